@@ -1,0 +1,1 @@
+"""The graph IR, its operators, ONNX import, autodiff and the unsharded evaluator."""

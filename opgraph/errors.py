@@ -1,0 +1,29 @@
+"""The errors that a user's input can cause. Anything else that is raised is a bug or a fault."""
+
+
+class Error(Exception):
+    """Bad input. The message names the cause and the way out."""
+
+
+class ModelError(Error):
+    """A model cannot be read, or its graph is not valid."""
+
+
+class InputError(Error):
+    """Sample data or sizes do not fit the model."""
+
+
+class OptionError(Error):
+    """An option has a value that cannot be used."""
+
+
+class StrategyError(Error):
+    """A strategy is not valid for its operator."""
+
+
+class RunError(Error):
+    """A run folder cannot be used as asked."""
+
+
+class ClusterError(Error):
+    """A cluster cannot be reached, or cannot hold the devices."""

@@ -1,0 +1,1 @@
+"""Graph-to-graph rewrites, including the lowering of a plan to the devices' program."""

@@ -1,0 +1,1 @@
+"""Devices, transports, collectives and the executor."""

@@ -1,0 +1,1 @@
+"""Search for the fastest way to shard a neural network."""

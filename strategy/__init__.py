@@ -1,0 +1,1 @@
+"""Layouts, operator strategies, redistribution, costs, the solver and the Optuna study."""
