@@ -1,109 +1,145 @@
-"""Bounded variable elimination, with a price on memory."""
+"""The order in which the methods are tried, and how much work each gets."""
 
-import heapq
 import math
-import time
+from dataclasses import replace
 
 import numpy as np
 
+from strategy.solver.blend import blend
+from strategy.solver.clock import Clock
+from strategy.solver.graph import Graph
+from strategy.solver.minimiser import ROUNDING
+from strategy.solver.neighbourhoods import MAX_ENTRIES, NODES, Neighbourhoods
+from strategy.solver.presolve import presolve
+from strategy.solver.prices import PriceSearch
 from strategy.solver.problem import Problem, Solution
+from strategy.solver.program import solve_part
+from strategy.solver.progress import Progress
+from strategy.solver.substitution import among, substitute
+from strategy.solver.usage import Usage, fitting_choices
 
-MAX_TABLE = 300_000
+# The first pass stops refining when it is proven to be this close.
+TOLERANCE = 0.005
+ROUNDS = 30
+SWEEPS = 16
+# The largest integer programs of the first pass: the whole problem, and its rivals' choices.
+WHOLE_ENTRIES = 1_500
+RIVAL_ENTRIES = 3_000
 
 
 def solve(problem: Problem, *, timeout: float | None = None, seed: int = 0) -> Solution:
-    """Return the best choices found, with a lower bound on the cost of any that are feasible."""
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    """The best choices that can be found, and a lower bound on the cost of any that are feasible.
+
+    With a `timeout` in seconds, the search goes on until then or until it has a proof. Without
+    one it makes a single quick pass, whose result depends only on the problem and the seed.
+    """
+    if not problem.costs:
+        return Solution((), 0.0, 0.0, 0, True)
+    clock = Clock(timeout)
     rng = np.random.default_rng(seed)
-    memory = problem.memory
-    choices = [int(np.argmin(cost)) for cost in problem.costs]
-    bound = sum(float(c.min()) for c in problem.costs)
-    bound += sum(float(table.min()) for _, _, table in problem.edges)
+    graph = Graph.of(problem)
+    if problem.memory is None:
+        usage, limit, fitting = None, 0.0, graph
+    else:
+        usage = Usage.of(problem.memory, graph)
+        fitting, limit = fitting_choices(usage, graph)
+        usage = replace(usage, limit=limit)
 
-    def attempt(price: float) -> Solution:
-        nonlocal choices, bound
-        costs = list(problem.costs)
-        if memory and price:
-            costs = [c + price * u for c, u in zip(costs, memory.usages, strict=True)]
-        exact = False
-        for _ in range(3):
-            choices, exact = _eliminate(costs, problem, choices, rng)
-            if exact or time.monotonic() > deadline:
-                break
-        cost = sum(float(c[i]) for c, i in zip(problem.costs, choices, strict=True))
-        cost += sum(float(table[choices[a], choices[b]]) for a, b, table in problem.edges)
-        if exact and not price:
-            bound = cost
-        peak = 0
-        if memory and choices:
-            steps = np.zeros(max(map(max, memory.intervals)) + 1, np.int64)
-            for (start, end), u, i in zip(memory.intervals, memory.usages, choices, strict=True):
-                if start < end:
-                    steps[start] += int(u[i])
-                    steps[end] -= int(u[i])
-            peak = int(steps.cumsum().max())
-        fits = not memory or peak <= memory.limit
-        return Solution(tuple(choices), cost, bound, peak, fits and cost < math.inf)
+    def measure(choices: np.ndarray, bound: float) -> Solution:
+        cost = graph.cost(choices)
+        peak = int(usage.load(choices).max()) if usage else 0
+        fits = problem.memory is None or peak <= problem.memory.limit
+        return Solution(
+            tuple(choices.tolist()), cost, min(bound, cost), peak, bool(fits) and cost < math.inf
+        )
 
-    found = [attempt(0.0)]
-    if memory and not found[0].feasible:
-        low, high = (max(found[0].cost, 1e-9) / max(found[0].peak, 1) * f for f in (1e-4, 1e6))
-        while high > 1.2 * low and time.monotonic() < deadline:
-            price = math.sqrt(low * high)
-            found.append(attempt(price))
-            low, high = (low, price) if found[-1].feasible else (price, high)
-    return min(found, key=lambda s: (not s.feasible, s.cost if s.feasible else s.peak))
+    found = measure(*_search(fitting, usage, rng, clock))
+    if usage and (found.cost == math.inf or found.peak > limit) and not clock.expired:
+        # Nothing fits, so the choices that were ruled out may be the ones with the least peak.
+        choices, _ = _search(graph, usage, rng, clock)
+        other = measure(choices, found.lower_bound)
+        return min(found, other, key=lambda s: (s.cost == math.inf, s.peak, s.cost))
+    return found
 
 
-def _eliminate(
-    costs: list[np.ndarray], problem: Problem, current: list[int], rng: np.random.Generator
-) -> tuple[list[int], bool]:
-    """Minimise exactly over all variables but a few, which keep their `current` choice."""
-    logs = [math.log(len(cost)) for cost in costs]
-    near: list[set[int]] = [set() for _ in costs]
-    for a, b, _ in problem.edges:
-        if a != b and logs[a] and logs[b]:
-            near[a].add(b)
-            near[b].add(a)
-    weight = [logs[v] + sum(logs[u] for u in near[v]) for v in range(len(costs))]
-    heap = sorted((w, v) for v, w in enumerate(weight) if logs[v])
-    rank: dict[int, int] = {}
-    held: set[int] = set()
-    while heap:
-        w, v = heapq.heappop(heap)
-        if v in rank or v in held or w != weight[v]:
-            continue
-        if w > math.log(MAX_TABLE) and near[v]:
-            heapq.heappush(heap, (w, v))
-            v = max([v, *sorted(near[v])], key=lambda u: len(near[u]) * rng.uniform(0.3, 1))
-            held.add(v)
-        else:
-            rank[v] = len(rank)
-        for u in near[v]:
-            fill = set() if v in held else near[v] - near[u] - {u}
-            near[u] |= fill
-            near[u].remove(v)
-            weight[u] += sum(logs[x] for x in fill) - logs[v]
-            heapq.heappush(heap, (weight[u], u))
+def _search(
+    graph: Graph, usage: Usage | None, rng: np.random.Generator, clock: Clock
+) -> tuple[np.ndarray, float]:
+    reduced = presolve(graph)
+    if reduced is None:
+        return np.zeros(len(graph.costs), int), math.inf
+    progress = Progress(
+        reduced.inner, usage.through(reduced) if usage else Usage.none(reduced.inner)
+    )
+    prices = PriceSearch(progress, rng)
+    # The last step of the search and the way back take no longer than the way here did.
+    clock = clock.within(clock.left - clock.elapsed)
+    done = clock.expired or _first_pass(progress, prices, rng, clock)
+    if not done and clock.left < math.inf:
+        _refine(progress, prices, rng, clock)
+    return reduced.expand(progress.best.choices), progress.bound
 
-    buckets: dict[int, list[tuple[list[int], np.ndarray]]] = {v: [([v], costs[v])] for v in rank}
-    for a, b, table in problem.edges:
-        if a in rank and b in rank and a != b:
-            scope = sorted((a, b), key=rank.__getitem__)
-            buckets[scope[0]].append((scope, table if scope[0] == a else table.T))
-        elif a in rank:
-            buckets[a].append(([a], table.diagonal() if a == b else table[:, current[b]]))
-        elif b in rank:
-            buckets[b].append(([b], table[current[a]]))
-    for v in rank:
-        scope = sorted({u for s, _ in buckets[v] for u in s}, key=rank.__getitem__)
-        joint: np.ndarray = np.zeros(())
-        for s, table in buckets[v]:
-            joint = joint + table.reshape([len(costs[u]) if u in s else 1 for u in scope])
-        if len(scope) > 1:
-            buckets[scope[1]].append((scope[1:], joint.min(axis=0)))
-    choices = list(current)
-    for v in reversed(rank):
-        rows = [table.T[tuple(choices[u] for u in s[:0:-1])] for s, table in buckets[v]]
-        choices[v] = int(np.argmin(sum(rows)))
-    return choices, not held
+
+def _first_pass(
+    progress: Progress, prices: PriceSearch, rng: np.random.Generator, clock: Clock
+) -> bool:
+    graph = progress.graph
+    unlimited = not len(progress.usage.labels)
+    first = prices.try_prices(prices.prices, 4 * SWEEPS if unlimited else SWEEPS, 0, clock)
+    if first.feasible and not unlimited and not progress.within(TOLERANCE):
+        prices.try_prices(prices.prices, 4 * SWEEPS, 0, clock)
+    if progress.within(ROUNDING):
+        return True
+    if graph.entries <= WHOLE_ENTRIES and _solve_whole(progress, NODES, clock):
+        return True
+    _price(progress, prices, SWEEPS, TOLERANCE, rng, clock)
+    if prices.rivals and not progress.within(2 * TOLERANCE) and not clock.expired:
+        part = substitute(graph, among([c.choices for c in [progress.best, *prices.rivals]]))
+        if part.inner.entries <= RIVAL_ENTRIES:
+            solve_part(progress, part, NODES, clock)
+    return progress.within(ROUNDING)
+
+
+def _price(
+    progress: Progress,
+    prices: PriceSearch,
+    sweeps: int,
+    tolerance: float,
+    rng: np.random.Generator,
+    clock: Clock,
+) -> None:
+    prices.converge(ROUNDS, sweeps, tolerance, clock.part(0.7))
+    if not progress.within(tolerance):
+        prices.make_fit(6, sweeps, tolerance, clock)
+    if len(prices.rivals) > 1 and not progress.within(tolerance) and not clock.expired:
+        blend(progress, prices.rivals, prices.prices, tolerance, rng, clock)
+
+
+def _refine(
+    progress: Progress, prices: PriceSearch, rng: np.random.Generator, clock: Clock
+) -> None:
+    """Give each method a turn, again and again, with more effort every time."""
+    neighbourhoods = Neighbourhoods(progress, rng)
+    sweeps, tolerance, turn = SWEEPS, TOLERANCE, 1.0
+    while not (clock.expired or progress.within(ROUNDING)):
+        sweeps, tolerance, turn = 2 * sweeps, tolerance / 4, 2 * turn
+        prices.try_prices(prices.prices, 4 * sweeps, 0, clock.within(turn))
+        _price(progress, prices, sweeps, tolerance, rng, clock.within(2 * turn))
+        parts = clock.within(turn)
+        while not (parts.expired or progress.within(ROUNDING)):
+            neighbourhoods.improve(prices.rivals, parts)
+        small = progress.graph.entries <= MAX_ENTRIES
+        if (
+            small
+            and not progress.within(ROUNDING)
+            and _solve_whole(progress, None, clock.within(turn))
+        ):
+            return
+
+
+def _solve_whole(progress: Progress, nodes: int | None, clock: Clock) -> bool:
+    graph = progress.graph
+    whole = substitute(graph, [np.arange(size) for size in graph.sizes])
+    outcome = solve_part(progress, whole, nodes, clock)
+    progress.raise_bound(outcome.bound)
+    return outcome.finished

@@ -1,0 +1,124 @@
+"""Least cost with no regard to memory: the step that the search repeats under changing prices."""
+
+import math
+
+import numpy as np
+
+from strategy.solver.clock import Clock
+from strategy.solver.elimination import Order, eliminate, find_order
+from strategy.solver.graph import Graph, Table
+from strategy.solver.messages import Messages
+from strategy.solver.peeling import Peeling
+from strategy.solver.substitution import substitute
+
+# Elimination of the whole core is affordable up to this many table entries, in one and in all.
+MAX_TABLE = 10_000_000
+MAX_WORK = 100_000_000
+# The largest table of an elimination that only improves a solution.
+MOVE_TABLE = 10_000
+# How many of its most promising choices each variable is offered, in successive such eliminations.
+SHORTLISTS = (2, 6)
+FIRST_DECODING = 8
+# Relative differences in cost below this are rounding.
+ROUNDING = 1e-9
+
+
+class Minimiser:
+    """Minimises graphs that differ only in the costs of their choices."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._messages: Messages | None = None
+        self._order: Order | None = None
+
+    def minimise(
+        self, graph: Graph, start: np.ndarray, sweeps: int, slack: float, clock: Clock
+    ) -> tuple[np.ndarray, float]:
+        """Choices no worse than `start`, and a lower bound.
+
+        It stops when the two are within `slack` of each other, or after `sweeps` sweeps.
+        """
+        peeling = Peeling(graph)
+        choices, bound = self._minimise_core(
+            _finite(peeling.core), start[peeling.kept], sweeps, slack, clock
+        )
+        return peeling.expand(choices), bound
+
+    def _minimise_core(
+        self, core: Graph, best: np.ndarray, sweeps: int, slack: float, clock: Clock
+    ) -> tuple[np.ndarray, float]:
+        if self._messages is None:
+            self._messages = Messages(core)
+        else:
+            self._messages.load(core)
+        cost, bound = core.cost(best), -math.inf
+
+        def settled() -> bool:
+            return cost - bound <= slack + ROUNDING * abs(cost) or clock.expired
+
+        for done in range(1, sweeps + 1):
+            bound = max(bound, self._messages.sweep())
+            # Decoding costs several sweeps, so it is tried at doubling intervals.
+            due = done == sweeps or (done >= FIRST_DECODING and done.bit_count() == 1)
+            if not (due or settled()):
+                continue
+            choices, scores = self._messages.decode(self._rng)
+            cost, best = _cheaper(core, cost, best, choices)
+            if settled():
+                break
+            if order := self._exact_order(core):
+                best = eliminate(core, order.variables)
+                return best, core.cost(best)
+            if done == sweeps:
+                for width in SHORTLISTS:
+                    if not settled():
+                        picks = _shortlists(scores, width, best)
+                        cost, best = _cheaper(core, cost, best, self._best_of(core, picks, best))
+        return best, bound
+
+    def _exact_order(self, core: Graph) -> Order | None:
+        if self._order is None:
+            self._order = find_order(core.links, core.sizes, MAX_TABLE, self._rng)
+        return None if self._order.held or self._order.work > MAX_WORK else self._order
+
+    def _best_of(self, core: Graph, picks: list[np.ndarray], current: np.ndarray) -> np.ndarray:
+        """The best choices among `picks`, with a few held at `current` if the tables need it."""
+        order = find_order(core.links, [len(pick) for pick in picks], MOVE_TABLE, self._rng)
+        for v in order.held:
+            picks[v] = current[v : v + 1]
+        part = substitute(core, picks)
+        return part.expand(eliminate(part.inner, [part.owners[v] for v in order.variables]))
+
+
+def _cheaper(
+    graph: Graph, cost: float, best: np.ndarray, other: np.ndarray
+) -> tuple[float, np.ndarray]:
+    other_cost = graph.cost(other)
+    return (other_cost, other) if other_cost < cost else (cost, best)
+
+
+def _shortlists(scores: list[np.ndarray], width: int, current: np.ndarray) -> list[np.ndarray]:
+    return [
+        np.array(sorted({choice, *score.argsort(kind="stable")[:width].tolist()}))
+        for choice, score in zip(current.tolist(), scores, strict=True)
+    ]
+
+
+def _finite(graph: Graph) -> Graph:
+    """Replace infinity by a cost so large that one such term is worse than any allowed solution."""
+    tables = {table for _, _, table in graph.edges()}
+    forbidding = {table for table in tables if np.isinf(table.values).any()}
+    costs = np.concatenate(graph.costs)
+    if not forbidding and np.isfinite(costs).all():
+        return graph
+
+    def extent(values: np.ndarray) -> float:
+        return np.abs(values).max(initial=0.0, where=np.isfinite(values))
+
+    extents = {table: extent(table.values) for table in tables}
+    total = sum(map(extent, graph.costs)) + sum(extents[table] for _, _, table in graph.edges())
+    penalty = 3 * total or 1.0
+    capped = {table: Table(np.minimum(table.values, penalty)) for table in forbidding}
+    capped |= {table.flipped: new.flipped for table, new in capped.items()}
+    links = [{u: capped.get(table, table) for u, table in near.items()} for near in graph.links]
+    return Graph(graph.split(np.minimum(costs, penalty)), links)
