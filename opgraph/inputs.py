@@ -1,0 +1,110 @@
+"""Checks data against a graph's inputs, and makes data up."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from opgraph.dims import concrete, evaluate, format_shape, symbol_name
+from opgraph.errors import InputError
+from opgraph.graph import Graph, Value
+
+_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+
+
+def size_names(inputs: Sequence[Value]) -> list[str]:
+    names = (symbol_name(dim) for value in inputs for dim in value.shape)
+    return list(dict.fromkeys(name for name in names if name))
+
+
+def bind_sizes(inputs: Sequence[Value], arrays: Mapping[str, np.ndarray]) -> dict[str, int]:
+    """The symbolic sizes that the arrays' shapes give."""
+    sizes: dict[str, int] = {}
+    givers: dict[str, str] = {}
+    for value in inputs:
+        shape = np.shape(arrays[value.name])
+        for dim, size in zip(value.shape, shape, strict=False):
+            if name := symbol_name(dim):
+                if sizes.setdefault(name, size) != size:
+                    raise InputError(
+                        f"the size '{name}' is {sizes[name]} in input '{givers[name]}' "
+                        f"but {size} in input '{value.name}'."
+                    )
+                givers.setdefault(name, value.name)
+        if len(shape) != value.rank or shape != concrete(value.shape, sizes):
+            raise InputError(
+                f"input '{value.name}' has shape {format_shape(shape)}, "
+                f"but {format_shape(value.shape)} is needed."
+            )
+    return sizes
+
+
+def check_names(inputs: Sequence[Value], given: Mapping[str, object]) -> None:
+    names = [value.name for value in inputs]
+    faults = [f"'{name}' is missing" for name in names if name not in given]
+    faults += [f"'{name}' is not one of them" for name in given if name not in names]
+    if faults:
+        wanted = ", ".join(f"'{value.name}' {value.type}" for value in inputs) or "none"
+        raise InputError(f"the inputs are {wanted}, but {' and '.join(faults)}.")
+
+
+def conform(graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, np.ndarray]:
+    """The data in the graph's own dtypes, once names, shapes and sizes are found to fit."""
+    check_names(graph.inputs, given)
+    arrays = {value.name: _convert(np.asarray(given[value.name]), value) for value in graph.inputs}
+    sizes = bind_sizes(graph.inputs, arrays)
+    for name, size in sizes.items():
+        if size < 1:
+            raise InputError(f"the size '{name}' is 0. It must be at least 1.")
+    for guard in graph.guards:
+        if not _RELATIONS[guard.relation](evaluate(guard.size, sizes), 0):
+            given_sizes = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+            raise InputError(
+                f"node '{guard.node}' needs {guard.size} {guard.relation} 0, "
+                f"which does not hold at {given_sizes}."
+            )
+    return arrays
+
+
+def _convert(array: np.ndarray, value: Value) -> np.ndarray:
+    """Floats may change width. Integers and booleans may change type if no value changes."""
+    if array.dtype.kind in ("f" if value.is_float else "biu"):
+        converted = array.astype(value.dtype, order="C", copy=False)
+        if value.is_float or np.array_equal(converted, array):
+            return converted
+        raise InputError(f"input '{value.name}' has values that {value.dtype} cannot hold.")
+    raise InputError(f"input '{value.name}' has dtype {array.dtype}, but {value.dtype} is needed.")
+
+
+def make_up(graph: Graph, seed: int = 0) -> dict[str, np.ndarray]:
+    """Valid data: normal floats, indices in range, and ones for other integers, such as masks."""
+    rng = np.random.default_rng(seed)
+    arrays = {}
+    for value in graph.inputs:
+        shape = concrete(value.shape, graph.sizes)
+        array: np.ndarray
+        if value.is_float:
+            array = rng.standard_normal(shape)
+        elif value.dtype != bool and (bound := index_bound(graph, value)):
+            array = rng.integers(0, min(bound, np.iinfo(value.dtype).max), shape)
+        else:
+            array = np.ones(shape)
+        arrays[value.name] = np.asarray(array, value.dtype)
+    return arrays
+
+
+def index_bound(graph: Graph, value: Value) -> int | None:
+    """The size of the smallest axis that `value`, or a rearrangement of it, indexes."""
+    bounds = []
+    for node in graph.consumers[value.name]:
+        if "size" in node.attrs and node.inputs[1:2] == (value,):
+            bounds.append(evaluate(node.attrs["size"], graph.sizes))
+        elif node.op.name == "GatherND" and node.inputs[1] == value:
+            indexed = concrete(node.inputs[0].shape, graph.sizes)[node.attrs["batch_dims"] :]
+            bounds.append(min(indexed[: evaluate(value.shape[-1], {})]))
+        elif node.op.view or node.op.name in ("Cast", "Concat", "Gather"):
+            bounds += filter(None, (index_bound(graph, output) for output in node.outputs))
+    return min(bounds, default=None)

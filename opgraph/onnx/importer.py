@@ -1,0 +1,145 @@
+"""Turns an ONNX file into a graph, inferring types and folding shape arithmetic as it goes."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import onnx
+
+from opgraph.dims import substitute
+from opgraph.errors import Error, ModelError
+from opgraph.graph import Graph, Origin
+from opgraph.onnx import math_ops, shape_ops, window_ops
+from opgraph.onnx.call import Call
+from opgraph.onnx.file import (
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    STANDARD_DOMAINS,
+    OnnxFile,
+    compute_dtype,
+)
+from opgraph.onnx.folding import FoldingBuilder
+from opgraph.rewrite import as_tuple, map_values, without_dead_code
+from opgraph.tensor import Tensor
+
+CONVERTERS = shape_ops.CONVERTERS | math_ops.CONVERTERS | window_ops.CONVERTERS
+
+_LARGEST_CONSTANT = 1024
+"""Larger tensors stay in the file and are sharded like weights, trainable or not."""
+
+
+def check_supported(file: OnnxFile) -> None:
+    """Refuse a file that cannot be imported, naming every unsupported operator at once."""
+    missing: dict[str, list[str]] = {}
+    for node in file.graph.node:
+        standard = node.domain in STANDARD_DOMAINS
+        if not standard or node.op_type not in CONVERTERS:
+            op = node.op_type if standard else f"{node.domain}.{node.op_type}"
+            missing.setdefault(op, []).append(f"'{_name(node)}'")
+    if missing:
+        lines = [
+            f"  {op}: {', '.join(names[:5])}" + (f" and {len(names) - 5} more" * (len(names) > 5))
+            for op, names in sorted(missing.items())
+        ]
+        raise ModelError(
+            f"'{file.path}' uses operators that are not supported:\n" + "\n".join(lines) + "\n"
+            "Export the model without them; docs/models.md lists the supported ones."
+        )
+    # An older or newer opset will do if it leaves these operators as they are in a known one.
+    known = min(max(file.opset, OLDEST_OPSET), NEWEST_OPSET)
+    changed = sorted(
+        op
+        for op in {node.op_type for node in file.graph.node}
+        if _version(op, file.opset) != _version(op, known)
+    )
+    if changed:
+        raise ModelError(
+            f"'{file.path}' has opset {file.opset}, in which {', '.join(changed)} differ from the "
+            f"supported opsets, {OLDEST_OPSET} to {NEWEST_OPSET}. Convert it with "
+            "onnx.version_converter."
+        )
+
+
+def _version(op: str, opset: int) -> int | None:
+    return onnx.defs.get_schema(op, opset).since_version if onnx.defs.has(op, opset) else None
+
+
+def _name(node: onnx.NodeProto) -> str:
+    return node.name or f"{node.op_type}.{node.output[0]}"
+
+
+def _scope(node: onnx.NodeProto) -> str:
+    """The module's path: from PyTorch's metadata, or from a name like `/layer.0/query/MatMul`."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            try:
+                return str(ast.literal_eval(entry.value)[-2])
+            except (ValueError, SyntaxError, IndexError):
+                break
+    return ".".join(node.name.strip("/").split("/")[:-1])
+
+
+class _Importer(FoldingBuilder):
+    def __init__(
+        self, file: OnnxFile, static: Mapping[str, int], dynamic: Mapping[str, int]
+    ) -> None:
+        super().__init__(dynamic)
+        self._file = file
+        self._stored = file.tensors
+        self._initializers = {tensor.name for tensor in file.graph.initializer}
+        self._tensors: dict[str, Tensor] = {}
+        self._names.update(self._stored)
+        for value in file.inputs:
+            shape = [substitute(dim, static) for dim in value.shape]
+            self._tensors[value.name] = self.input(value.name, shape, value.dtype)
+
+    def convert(self) -> Graph:
+        for node in self._file.graph.node:
+            if node.output[0] not in self._stored:
+                self._convert_node(node)
+        graph = self.finish({info.name: self._read(info.name) for info in self._file.graph.output})
+        graph = replace(graph, sizes=dict(self.sizes), guards=tuple(self.guards.values()))
+        names = {
+            tensor.value.name: name
+            for name, tensor in reversed(self._tensors.items())
+            if tensor.value.name in graph.producers and name not in graph.values
+        }
+        graph = without_dead_code(graph)
+        return map_values(graph, lambda v: replace(v, name=names.get(v.name, v.name)))
+
+    def _convert_node(self, node: onnx.NodeProto) -> None:
+        name = _name(node)
+        try:
+            inputs = [self._read(each) if each else None for each in node.input]
+            with self._naming(name, Origin(_scope(node))):
+                results = CONVERTERS[node.op_type](Call(self, node, inputs, self._file.opset))
+        except (Error, ValueError, TypeError, IndexError) as error:  # the last three: malformed
+            cause = str(error).removeprefix(f"{node.op_type} '{name}' ")
+            raise ModelError(f"cannot import {node.op_type} '{name}': {cause}") from error
+        self._tensors.update(zip(node.output, as_tuple(results), strict=False))
+
+    def _read(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            if name not in self._stored:
+                raise ModelError(f"the value '{name}' is used before it is defined.")
+            self._tensors[name] = self._read_stored(name, self._stored[name])
+        return self._tensors[name]
+
+    def _read_stored(self, name: str, tensor: onnx.TensorProto) -> Tensor:
+        dtype, shape = compute_dtype(tensor.data_type, f"'{name}'"), tuple(tensor.dims)
+        source, size = self._file.source(tensor), math.prod(shape)
+        # Nothing in the file marks a parameter, so every float initializer might be one.
+        trainable = name in self._initializers and dtype.kind == "f" and size > 1
+        if trainable or size > _LARGEST_CONSTANT:
+            return self._weight(name, shape, source, dtype, trainable)
+        with self._naming(name, Origin()):
+            return self.constant(source.load(shape), dtype)
+
+
+def import_onnx(file: OnnxFile, static: Mapping[str, int], dynamic: Mapping[str, int]) -> Graph:
+    """`static` sizes become integers. `dynamic` ones stay symbolic, with these sample values."""
+    check_supported(file)
+    return _Importer(file, static, dynamic).convert()

@@ -1,0 +1,49 @@
+"""Converters for convolution and pooling, whose padding ONNX can state in several ways."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opgraph.onnx.call import Call
+from opgraph.ops.shapes import require
+from opgraph.ops.windows import window_form
+from opgraph.tensor import Tensor
+
+
+def _window(call: Call, kernel: Sequence[Any]) -> dict[str, Any]:
+    """Strides, dilations and explicit pads. `ceil_mode` becomes more padding at the end."""
+    x, mode = call[0], call.attr("auto_pad", "NOTSET")
+    form = window_form(x.rank, call.attr("strides"), call.attr("dilations"), call.attr("pads"))
+    pads: list[Any] = list(form["pads"])
+    spatial = x.rank - 2
+    for axis, size in enumerate(x.shape[2:]):
+        stride, span = form["strides"][axis], (kernel[axis] - 1) * form["dilations"][axis] + 1
+        low, high = pads[axis], pads[spatial + axis]
+        if mode.startswith("SAME"):
+            total = ((size + stride - 1) // stride - 1) * stride + span - size
+            total = total if call.builder.at_most(0, total) else 0
+            low = total // 2 if mode == "SAME_UPPER" else total - total // 2
+            high = total - low
+        elif call.attr("ceil_mode"):
+            last = (size + low + high - span + stride - 1) // stride * stride
+            # A window that would start in the padding at the end does not count.
+            if call.builder.at_most(last, size + low - 1):
+                high = last + span - size - low
+        pads[axis], pads[spatial + axis] = low, high
+    return {**form, "pads": pads}
+
+
+def _conv(call: Call) -> Tensor:
+    x, w, bias = call[0], call[1], call.optional(2)
+    y = x.apply("Conv", w, group=call.attr("group", 1), **_window(call, w.shape[2:]))
+    return y if bias is None else y.apply("BiasAdd", bias, axis=1)
+
+
+def _max_pool(call: Call) -> Tensor:
+    require(not call.wants(1), "its Indices output is not supported.")
+    kernel = call.attr("kernel_shape")
+    return call[0].apply("MaxPool", kernel=kernel, **_window(call, kernel))
+
+
+CONVERTERS: dict[str, Callable[[Call], Any]] = {"Conv": _conv, "MaxPool": _max_pool}

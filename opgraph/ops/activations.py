@@ -1,0 +1,72 @@
+"""Elementwise composites."""
+
+from __future__ import annotations
+
+import math
+
+from opgraph.graph import Type, Value
+from opgraph.operator import Operator, Sample
+from opgraph.ops.elementwise import elementwise, floating
+from opgraph.ops.shapes import common_dtype, require, wrap_axis
+from opgraph.rule import Rule
+from opgraph.tensor import Tensor
+
+_SLOPE = math.sqrt(2 / math.pi)
+_CUBIC = 0.044715
+
+
+def _gelu_form(*inputs: Value, approximate: str = "none") -> dict:
+    require(approximate in ("none", "tanh"), "`approximate` must be 'none' or 'tanh'.")
+    return {"approximate": approximate}
+
+
+def _odd_part(x: Tensor, approximate: str) -> Tensor:
+    """Twice the normal distribution function, less one."""
+    if approximate == "tanh":
+        return ((x * x * (_SLOPE * _CUBIC) + _SLOPE) * x).apply("Tanh")
+    return (x * math.sqrt(0.5)).apply("Erf")
+
+
+def _gelu_grad(g: Tensor, x: Tensor, approximate: str) -> Tensor:
+    odd = _odd_part(x, approximate)
+    if approximate == "tanh":
+        density = (1 - odd * odd) * (x * x * (3 * _SLOPE * _CUBIC) + _SLOPE)
+    else:
+        density = (x * x * -0.5).apply("Exp") * _SLOPE
+    return (density * x + odd + 1) * 0.5 * g
+
+
+def _bias_add_type(x: Value, bias: Value, axis: int) -> Type:
+    require(bias.shape == (x.shape[axis],), f"the bias must be as long as axis {axis}.")
+    return Type(common_dtype((x, bias)), x.shape)
+
+
+SIGMOID = elementwise(
+    "Sigmoid",
+    dtype=floating,
+    expansion=lambda x: 1 / ((-x).apply("Exp") + 1),
+    gradient=lambda g, y, x: g * y * (1 - y),
+)
+GELU = elementwise(
+    "Gelu",
+    samples=[Sample((5, 7)), Sample((5, 7), approximate="tanh")],
+    dtype=floating,
+    normalize=_gelu_form,
+    expansion=lambda x, approximate: (_odd_part(x, approximate) + 1) * x * 0.5,
+    gradient=lambda g, y, x, approximate: g.apply("GeluGrad", x, approximate=approximate),
+)
+GELU_GRAD = elementwise(
+    "GeluGrad", samples=[Sample((5, 7), (5, 7))], normalize=_gelu_form, expansion=_gelu_grad
+)
+BIAS_ADD = Operator(
+    "BiasAdd",
+    _bias_add_type,
+    lambda x, bias, axis: Rule([range(x.rank), [axis]], [range(x.rank)]),
+    normalize=lambda x, bias, axis=1: {"axis": wrap_axis(axis, x.rank)},
+    expansion=lambda x, bias, axis: x + bias.reshape(bias.shape + (1,) * (x.rank - 1 - axis)),
+    gradient=lambda g, y, x, bias, axis: (
+        g,
+        g.sum([other for other in range(x.rank) if other != axis]).reshape(bias.shape),
+    ),
+    samples=[Sample((3, 5, 4), (5,)), Sample((3, 5), (5,), axis=-1)],
+)

@@ -1,0 +1,49 @@
+"""The operators that lowering adds to move a tensor between layouts.
+
+A collective runs among the ranks that differ only on the mesh `axes`. Its boxes `have` and `want`
+are symbolic in the mesh coordinates, so each member can work out every other member's. Only the
+runtime can run collectives.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from opgraph.box import Box
+from opgraph.graph import Type, Value
+from opgraph.operator import Operator, no_work
+from opgraph.ops.shapes import like_first, require
+
+
+def _moved(x: Value, have: Box, want: Box, **attrs: Any) -> Type:
+    require(x.shape == have.shape, f"the operand is not the box {have}.")
+    require(have.factors == want.factors, f"{have} and {want} are not boxes of one tensor.")
+    return Type(x.dtype, want.shape)
+
+
+def _keep_first(x: np.ndarray, *, out: np.ndarray, position: int) -> None:
+    np.copyto(out, 0 if position else x, casting="unsafe")
+
+
+LOCAL_SLICE = Operator(
+    "LocalSlice", _moved, view=lambda x, have, want: want.select(x, have), work=no_work
+)
+KEEP_FIRST = Operator(
+    "KeepFirst",  # turns copies into terms of a pending sum: zeros, except at `position` 0
+    like_first,
+    kernel=_keep_first,
+)
+
+ALL_REDUCE = Operator("AllReduce", _moved)
+REDUCE_SCATTER = Operator("ReduceScatter", _moved)
+ALL_GATHER = Operator("AllGather", _moved)
+BROADCAST = Operator("Broadcast", _moved)
+ALL_TO_ALL_V = Operator("AllToAllv", _moved)
+SEND = Operator("Send", like_first)
+"""Starts sending its box to the member that wants it. Its result stands for the message, which is
+under way until the Receive that takes that result has returned."""
+RECEIVE = Operator("Receive", _moved)
+
+COLLECTIVES = (ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, ALL_TO_ALL_V, SEND, RECEIVE)

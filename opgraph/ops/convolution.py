@@ -1,0 +1,157 @@
+"""Convolution and its two gradients, as matrix products. Batch and channels can be split."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraph.box import Box
+from opgraph.dims import Dim, Shape, product
+from opgraph.graph import Node, Type, Value
+from opgraph.operator import Operator, Sample, Work
+from opgraph.ops.matmul import product_work
+from opgraph.ops.shapes import common_dtype, require
+from opgraph.ops.windows import Ints, Window, window_form
+from opgraph.rule import Rule
+from opgraph.tensor import Tensor
+
+# The three operators relate the same three tensors: image x, weight w and result y.
+
+
+def _rule(roles: str, x: Shape, w: Shape, group: Dim) -> Rule:
+    """`roles` names the two inputs, then the output. Grouped channels split by whole groups."""
+    spatial = [None] * (len(x) - 2)
+    labels: dict[str, Any] = {"x": ["n", "c"], "w": ["o", "c"], "y": ["n", "o"]}
+    known: dict[str, Any] = {}
+    if group != 1:
+        labels = {"x": ["n", ("g", "c")], "w": [("g", "o"), "c"], "y": ["n", ("g", "o")]}
+        known = {"sizes": {"g": group, "o": w[0] // group}, "whole": ["c", "o"]}
+    *inputs, output = ([*labels[role], *spatial] for role in roles)
+    return Rule(inputs, [output], **known)
+
+
+def _localize(roles: str) -> Callable[..., dict]:
+    def localize(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
+        shapes = {role: box.shape for role, box in zip(roles, [*inputs, *outputs], strict=True)}
+        group = 1 if attrs["group"] == 1 else shapes["x"][1] // shapes["w"][1]
+        return {"group": group} | ({"shape": outputs[0].shape} if "shape" in attrs else {})
+
+    return localize
+
+
+def _work(roles: str) -> Callable[[Node], Work]:
+    def work(node: Node) -> Work:
+        values = dict(zip(roles, node.inputs + node.outputs, strict=True))
+        flops, streamed = product_work(node, values["y"].size * product(values["w"].shape[1:]))
+        taps: Any = product(values["w"].shape[2:])
+        return Work(flops, streamed * (1 + taps / 2))
+
+    return work
+
+
+def _window(w: Shape, attrs: Mapping[str, Any]) -> Window:
+    kernel: Any = w[2:]
+    return Window(kernel, attrs["strides"], attrs["dilations"], attrs["pads"])
+
+
+def _form(x: Value, w: Value, group: Dim = 1, **window: Any) -> dict:
+    require(x.rank == w.rank, "image and weight need the same rank.")
+    return {"group": group, **window_form(x.rank, **window)}
+
+
+def _infer(x: Value, w: Value, group: Dim, **attrs: Any) -> Type:
+    require(x.shape[1] == w.shape[1] * group, f"the channels do not make {group} groups.")
+    positions = _window(w.shape, attrs).positions(x.shape[2:])
+    return Type(common_dtype((x, w)), (x.shape[0], w.shape[0], *positions))
+
+
+def _grouped(array: np.ndarray, group: int) -> np.ndarray:
+    """One matrix per group, with a row per leading index."""
+    return array.reshape(group, len(array) // group, math.prod(array.shape[1:]))
+
+
+def _columns(image: np.ndarray, window: Window, positions: Ints, group: int) -> np.ndarray:
+    """Per group, a row for each channel and tap, and a column for each position."""
+    if window.is_point:
+        return _grouped(image, group)
+    taps = np.stack(list(window.taps(window.pad(image, 0), positions)), axis=1)
+    return _grouped(taps.reshape(len(image) * taps.shape[1], *positions), group)
+
+
+def _conv(x: np.ndarray, w: np.ndarray, *, out: np.ndarray, group: int, **attrs: Any) -> None:
+    window, weights = _window(w.shape, attrs), _grouped(w, group)
+    for image, result in zip(x, out, strict=True):
+        columns = _columns(image, window, out.shape[2:], group)
+        np.matmul(weights, columns, out=_grouped(result, group))
+
+
+def _input_grad(g: np.ndarray, w: np.ndarray, *, out: np.ndarray, group: int, **attrs: Any) -> None:
+    window, weights = _window(w.shape, attrs), _grouped(w, group).mT
+    for result, image in zip(g, out, strict=True):
+        columns = (weights @ _grouped(result, group)).reshape(len(image), -1, *g.shape[2:])
+        padded, inner = window.frame(image, 0)
+        for index, tap in enumerate(window.taps(padded, g.shape[2:])):
+            tap += columns[:, index]
+        image[...] = inner
+
+
+def _weight_grad(
+    g: np.ndarray, x: np.ndarray, *, out: np.ndarray, group: int, **attrs: Any
+) -> None:
+    window, total = _window(out.shape, attrs), _grouped(out, group)
+    total.fill(0)
+    for result, image in zip(g, x, strict=True):
+        total += _grouped(result, group) @ _columns(image, window, g.shape[2:], group).mT
+
+
+def _gradient(g: Tensor, y: Tensor, x: Tensor, w: Tensor, **attrs: Any) -> tuple[Tensor, Tensor]:
+    return (
+        g.apply("ConvInputGrad", w, shape=x.shape, **attrs),
+        g.apply("ConvWeightGrad", x, shape=w.shape, **attrs),
+    )
+
+
+_STRIDED: dict[str, Any] = {"strides": (2,), "dilations": (1,), "pads": (1, 0)}
+
+CONV = Operator(
+    "Conv",
+    _infer,
+    lambda x, w, group, **attrs: _rule("xwy", x.shape, w.shape, group),
+    _conv,
+    normalize=_form,
+    localize=_localize("xwy"),
+    gradient=_gradient,
+    work=_work("xwy"),
+    samples=[
+        Sample((3, 2, 5, 4), (5, 2, 3, 2), pads=(1, 0, 1, 1), dilations=(1, 2)),
+        Sample((2, 6, 7), (9, 2, 3), group=3, **_STRIDED),
+        Sample((2, 3, 2, 2), (4, 3, 1, 1)),
+    ],
+)
+CONV_INPUT_GRAD = Operator(
+    "ConvInputGrad",
+    lambda g, w, shape, **attrs: Type(g.dtype, shape),
+    lambda g, w, shape, group, **attrs: _rule("ywx", shape, w.shape, group),
+    _input_grad,
+    localize=_localize("ywx"),
+    work=_work("ywx"),
+    samples=[
+        Sample((2, 9, 3), (9, 2, 3), shape=(2, 6, 7), group=3, **_STRIDED),
+        Sample((2, 5, 3), (5, 3, 3), shape=(2, 3, 7), group=1, **_STRIDED),
+    ],
+)
+CONV_WEIGHT_GRAD = Operator(
+    "ConvWeightGrad",
+    lambda g, x, shape, **attrs: Type(g.dtype, shape),
+    lambda g, x, shape, group, **attrs: _rule("yxw", x.shape, shape, group),
+    _weight_grad,
+    localize=_localize("yxw"),
+    work=_work("yxw"),
+    samples=[
+        Sample((2, 9, 3), (2, 6, 7), shape=(9, 2, 3), group=3, **_STRIDED),
+        Sample((2, 5, 3), (2, 3, 7), shape=(5, 3, 3), group=1, **_STRIDED),
+    ],
+)

@@ -1,0 +1,186 @@
+"""Operators that work element by element, with broadcasting.
+
+Their kernels stay right when `out` is one of the inputs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraph.graph import Type, Value
+from opgraph.operator import Data, Operator, Sample, flags, positive, streaming
+from opgraph.ops.erf import erf
+from opgraph.ops.shapes import broadcast, common_dtype, require
+from opgraph.rule import Rule, broadcast_labels
+from opgraph.tensor import Tensor
+
+UNARY = (Sample((5, 7)), Sample(()))
+POSITIVE = (Sample(positive(5, 7)),)
+BINARY = (Sample((5, 7), (5, 7)), Sample((3, 1, 7), (5, 1)), Sample((), (7,)))
+LOGICAL = (Sample(flags(5, 7), flags(7)),)
+INTEGERS = Sample(Data((5, 7), -9, 9, "int64"), Data((7,), 1, 4, "int64"))
+
+
+def elementwise_rule(
+    *inputs: Value, outputs: int = 1, linear: Sequence[tuple[int, ...]] = ()
+) -> Rule:
+    shape = broadcast(*(value.shape for value in inputs))
+    axes = range(len(shape))
+    labels = [broadcast_labels(value.shape, shape) for value in inputs]
+    return Rule(labels, [axes] * outputs, order=axes, linear=linear)
+
+
+def elementwise(
+    name: str,
+    kernel: Callable[..., Any] | None = None,
+    samples: Sequence[Sample] = UNARY,
+    *,
+    dtype: Callable[..., Any] = lambda *inputs, **attrs: common_dtype(inputs),
+    linear: Sequence[tuple[int, ...]] = (),
+    effort: float = 1.0,
+    **fields: Any,
+) -> Operator:
+    """An elementwise primitive or, given an `expansion`, composite."""
+    arity = len(samples[0].inputs)
+
+    def infer(*inputs: Value, **attrs: Any) -> Type:
+        require(len(inputs) == arity, f"it takes {arity} operands.")
+        return Type(np.dtype(dtype(*inputs, **attrs)), broadcast(*(x.shape for x in inputs)))
+
+    def rule(*inputs: Value, **attrs: Any) -> Rule:
+        # Integer division rounds, so it is not linear.
+        return elementwise_rule(*inputs, linear=linear if inputs[0].is_float else ())
+
+    work = streaming(effort)
+    return Operator(
+        name, infer, rule, kernel, work=work, blockwise=bool(kernel), samples=samples, **fields
+    )
+
+
+def floating(*inputs: Value, **attrs: Any) -> np.dtype:
+    require(inputs[0].is_float, "it needs floating-point operands.")
+    return common_dtype(inputs)
+
+
+def _function(
+    name: str, kernel: Any, gradient: Any, effort: float, samples: Any = UNARY
+) -> Operator:
+    return elementwise(name, kernel, samples, dtype=floating, effort=effort, gradient=gradient)
+
+
+def _predicate(name: str, kernel: Any, samples: Sequence[Sample] = BINARY) -> Operator:
+    def dtype(*inputs: Value) -> type:
+        common_dtype(inputs)
+        return bool
+
+    return elementwise(name, kernel, samples, dtype=dtype)
+
+
+def _divide(a: np.ndarray, b: np.ndarray, *, out: np.ndarray) -> None:
+    if out.dtype.kind == "f":
+        np.divide(a, b, out=out)
+    else:  # ONNX truncates, numpy floors
+        np.floor_divide(a - np.fmod(a, b), b, out=out)
+
+
+def _power(base: np.ndarray, exponent: np.ndarray, *, out: np.ndarray) -> None:
+    np.power(base, exponent, out=out, casting="unsafe")
+
+
+def _power_gradient(g: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> tuple[Tensor, Tensor]:
+    exponent = exponent.cast(base.dtype)
+    log = base.apply("Equal", 0).apply("Where", 1, base).apply("Log")
+    return g * exponent * base.apply("Pow", exponent - 1), g * y * log
+
+
+def _extremum_gradient(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """A tie shares the gradient, as in PyTorch."""
+    first, second = (x.apply("Equal", y).cast(g.dtype) for x in (a, b))
+    share = g / (first + second)
+    return share * first, share * second
+
+
+def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray, *, out: np.ndarray) -> None:
+    out[...] = np.where(condition, a, b)
+
+
+def _where_dtype(condition: Value, a: Value, b: Value) -> np.dtype:
+    require(condition.dtype == bool, "the condition must be bool.")
+    return common_dtype((a, b))
+
+
+ADD = elementwise("Add", np.add, BINARY, linear=[(0, 1)], gradient=lambda g, y, a, b: (g, g))
+SUB = elementwise("Sub", np.subtract, BINARY, linear=[(0, 1)], gradient=lambda g, y, a, b: (g, -g))
+MUL = elementwise(
+    "Mul", np.multiply, BINARY, linear=[(0,), (1,)], gradient=lambda g, y, a, b: (g * b, g * a)
+)
+DIV = elementwise(
+    "Div",
+    _divide,
+    [Sample((5, 7), positive(5, 1)), INTEGERS],
+    linear=[(0,)],
+    gradient=lambda g, y, a, b: (g / b, -(g * y) / b),
+)
+POW = elementwise(
+    "Pow",
+    _power,
+    [Sample(positive(5, 7), (7,)), INTEGERS],
+    dtype=lambda base, exponent: base.dtype,
+    effort=8,
+    gradient=_power_gradient,
+)
+MAX = elementwise("Max", np.maximum, BINARY, gradient=_extremum_gradient)
+MIN = elementwise("Min", np.minimum, BINARY, gradient=_extremum_gradient)
+NEG = elementwise("Neg", np.negative, linear=[(0,)], gradient=lambda g, y, x: -g)
+ABS = elementwise("Abs", np.abs, gradient=lambda g, y, x: g * x.apply("Sign"))
+SIGN = elementwise("Sign", np.sign, gradient=lambda g, y, x: None)
+RELU = elementwise(
+    "Relu",
+    lambda x, out: np.maximum(x, 0, out=out),
+    gradient=lambda g, y, x: g * y.apply("Greater", 0).cast(g.dtype),
+)
+POSITIVE_PART = elementwise(
+    "PositivePart",  # Relu that also turns NaN into zero
+    lambda x, out: np.fmax(x, 0, out=out),
+    gradient=RELU.gradient,
+)
+
+COS = _function("Cos", np.cos, lambda g, y, x: -g * x.apply("Sin"), 3)
+SIN = _function("Sin", np.sin, lambda g, y, x: g * x.apply("Cos"), 3)
+ERF = _function("Erf", erf, lambda g, y, x: g * (-x * x).apply("Exp") * (2 / math.pi**0.5), 10)
+EXP = _function("Exp", np.exp, lambda g, y, x: g * y, 3)
+LOG = _function("Log", np.log, lambda g, y, x: g / x, 3, POSITIVE)
+LOG1P = _function("Log1p", np.log1p, lambda g, y, x: g / (x + 1), 3, POSITIVE)
+SQRT = _function("Sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, 1.5, POSITIVE)
+TANH = _function("Tanh", np.tanh, lambda g, y, x: g * (1 - y * y), 3)
+RECIPROCAL = _function("Reciprocal", np.reciprocal, lambda g, y, x: -g * y * y, 1.5, POSITIVE)
+
+EQUAL = _predicate("Equal", np.equal, [INTEGERS])
+GREATER = _predicate("Greater", np.greater)
+GREATER_OR_EQUAL = _predicate("GreaterOrEqual", np.greater_equal)
+LESS = _predicate("Less", np.less)
+LESS_OR_EQUAL = _predicate("LessOrEqual", np.less_equal)
+IS_NAN = _predicate("IsNaN", np.isnan, UNARY)
+AND = _predicate("And", np.logical_and, LOGICAL)
+OR = _predicate("Or", np.logical_or, LOGICAL)
+NOT = _predicate("Not", np.logical_not, [Sample(flags(5, 7))])
+
+WHERE = elementwise(
+    "Where",
+    _where,
+    [Sample(flags(5, 1), (3, 5, 7), (7,))],
+    dtype=_where_dtype,
+    effort=3,
+    gradient=lambda g, y, c, a, b: (None, c.apply("Where", g, 0), c.apply("Where", 0, g)),
+)
+CAST = elementwise(
+    "Cast",
+    lambda x, out, dtype: np.copyto(out, x, casting="unsafe"),
+    [Sample((5, 7), dtype="int64"), Sample((5, 7), dtype="float64")],
+    dtype=lambda x, dtype: dtype,
+    gradient=lambda g, y, x, dtype: g.cast(x.dtype),
+)

@@ -1,0 +1,333 @@
+"""Operators that read or add at positions given by an index tensor.
+
+Gather and GatherElements can split the axis that they index. A shard then knows its `offset` and
+the axis's global `size`, gives zeros for positions that it does not hold, and leaves a pending sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraph.box import Box
+from opgraph.dims import Dim, Shape
+from opgraph.errors import InputError
+from opgraph.graph import Node, Type, Value
+from opgraph.operator import Operator, Sample, Work, indices, nbytes, streaming
+from opgraph.ops.shapes import local_shape, require, with_dim, wrap_axis
+from opgraph.rule import Labels, Rule, all_but
+from opgraph.tensor import Tensor
+
+
+def _positions(index: np.ndarray, size: int) -> np.ndarray:
+    """Indices made non-negative. Checked here, since a shard would take a bad one for a peer's."""
+    low, high = index.min(initial=0), index.max(initial=-1)
+    if low < -size or high >= size:
+        bad = high if high >= size else low
+        raise InputError(f"index {bad} is out of range for an axis of size {size}.")
+    return index % size if low < 0 else index
+
+
+def _held(index: np.ndarray, size: int, offset: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Positions in a shard that holds `count` from `offset` on, and which of them it does hold."""
+    local = _positions(index, size) - offset
+    return local, (local >= 0) & (local < count)
+
+
+def _form(x: Value, index: Value, axis: int = 0, size: Dim | None = None, offset: Dim = 0) -> dict:
+    require(index.dtype.kind == "i", "the indices must be signed integers.")
+    axis = wrap_axis(axis, x.rank)
+    return {"axis": axis, "size": x.shape[axis] if size is None else size, "offset": offset}
+
+
+def _scatter_form(
+    x: Value, index: Value, shape: Shape, axis: int, size: Dim | None = None, offset: Dim = 0
+) -> dict:
+    size = shape[axis] if size is None else size
+    return {"shape": shape, "axis": axis, "size": size, "offset": offset}
+
+
+def _local_gather(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
+    return {"offset": inputs[0].offset(attrs["axis"])}
+
+
+def _local_scatter(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
+    return {"shape": outputs[0].shape, "offset": outputs[0].offset(attrs["axis"])}
+
+
+def _scatter_type(x: Value, index: Value, shape: Shape, **attrs: Any) -> Type:
+    return Type(x.dtype, shape)
+
+
+def _scatter_rule(labels: tuple[Labels, Labels, Labels], axis: int) -> Rule:
+    table, index, picked = labels
+    return Rule([picked, index], [table], contiguous=[axis], takes_shape=True)
+
+
+def _gather_work(node: Node) -> Work:
+    return Work(streamed=3 * nbytes(node.outputs[0]) + 8 * nbytes(node.inputs[1]))
+
+
+def _scatter_work(node: Node) -> Work:
+    return Work(streamed=nbytes(node.outputs[0]) + 10 * sum(map(nbytes, node.inputs)))
+
+
+def _gather_labels(rank: int, index: Value, axis: int) -> tuple[Labels, Labels, Labels]:
+    own = [f"index{a}" for a in range(index.rank)]
+    return range(rank), own, [*range(axis), *own, *range(axis + 1, rank)]
+
+
+def _gather_rule(x: Value, index: Value, axis: int, **attrs: Any) -> Rule:
+    table, own, picked = _gather_labels(x.rank, index, axis)
+    return Rule([table, own], [picked], contiguous=[axis])
+
+
+def _gather(
+    x: np.ndarray, index: np.ndarray, *, out: np.ndarray, axis: int, size: int, offset: int
+) -> None:
+    local, held = _held(index, size, offset, x.shape[axis])
+    if x.shape[axis]:
+        x.take(local, axis, out, mode="clip")
+    if x.shape[axis] < size:
+        out[(slice(None),) * axis + (~held,)] = 0
+
+
+def _scatter_add(
+    x: np.ndarray,
+    index: np.ndarray,
+    *,
+    out: np.ndarray,
+    axis: int,
+    size: int,
+    offset: int,
+    **_: Any,
+) -> None:
+    out.fill(0)
+    local, held = _held(index.ravel(), size, offset, out.shape[axis])
+    flat = x.reshape(*out.shape[:axis], index.size, *out.shape[axis + 1 :])
+    rows, table = np.moveaxis(flat, axis, 0), np.moveaxis(out, axis, 0)
+    # `np.add.at` goes element by element. Instead, each round adds whole rows, one per position.
+    waiting = np.flatnonzero(held)
+    while waiting.size:
+        positions, first, counts = np.unique(local[waiting], return_index=True, return_counts=True)
+        if counts.max() > len(positions):  # few positions, often repeated: sum each at once
+            for position in positions:
+                table[position] += rows[waiting[local[waiting] == position]].sum(axis=0)
+            return
+        table[positions] += rows[waiting[first]]
+        waiting = np.delete(waiting, first)
+
+
+GATHER = Operator(
+    "Gather",
+    lambda x, index, axis, **attrs: Type(
+        x.dtype, x.shape[:axis] + index.shape + x.shape[axis + 1 :]
+    ),
+    _gather_rule,
+    _gather,
+    normalize=_form,
+    localize=_local_gather,
+    gradient=lambda g, y, x, index, **attrs: (
+        g.apply("ScatterAdd", index, shape=x.shape, **attrs),
+        None,
+    ),
+    work=_gather_work,
+    samples=[
+        Sample((7, 5), indices(3, 4, below=7)),
+        Sample((3, 2, 4), indices(9, below=2), axis=1),
+        Sample((3, 5), indices(below=5), axis=1),
+    ],
+)
+SCATTER_ADD = Operator(
+    "ScatterAdd",  # the transpose of Gather: adds into zeros of `shape`
+    _scatter_type,
+    lambda x, index, shape, axis, **_: _scatter_rule(_gather_labels(len(shape), index, axis), axis),
+    _scatter_add,
+    normalize=_scatter_form,
+    localize=_local_scatter,
+    work=_scatter_work,
+    samples=[Sample((3, 4, 5), indices(3, 4, below=7), shape=(7, 5), axis=0)],
+)
+
+
+def _element_labels(shape: Shape, index: Value, axis: int) -> tuple[Labels, Labels, Labels]:
+    shorter = [a for a, dim in enumerate(shape) if a != axis and dim != index.shape[a]]
+    table = all_but(len(shape), shorter)
+    own = [*table[:axis], "index", *table[axis + 1 :]]
+    return table, own, own
+
+
+def _elements_type(x: Value, index: Value, **attrs: Any) -> Type:
+    require(x.rank == index.rank, "data and indices need the same rank.")
+    return Type(x.dtype, index.shape)
+
+
+def _elements_rule(x: Value, index: Value, axis: int, **attrs: Any) -> Rule:
+    table, own, picked = _element_labels(x.shape, index, axis)
+    return Rule([table, own], [picked], contiguous=[axis])
+
+
+def _element_index(local: np.ndarray, held: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
+    where = np.nonzero(held)
+    return (*where[:axis], local[held], *where[axis + 1 :])
+
+
+def _gather_elements(
+    x: np.ndarray, index: np.ndarray, *, out: np.ndarray, axis: int, size: int, offset: int
+) -> None:
+    local, held = _held(index, size, offset, x.shape[axis])
+    out.fill(0)
+    out[held] = x[_element_index(local, held, axis)]
+
+
+def _scatter_elements(
+    x: np.ndarray,
+    index: np.ndarray,
+    *,
+    out: np.ndarray,
+    axis: int,
+    size: int,
+    offset: int,
+    **_: Any,
+) -> None:
+    local, held = _held(index, size, offset, out.shape[axis])
+    out.fill(0)
+    np.add.at(out, _element_index(local, held, axis), x[held])
+
+
+GATHER_ELEMENTS = Operator(
+    "GatherElements",
+    _elements_type,
+    _elements_rule,
+    _gather_elements,
+    normalize=_form,
+    localize=_local_gather,
+    gradient=lambda g, y, x, index, **attrs: (
+        g.apply("ScatterElementsAdd", index, shape=x.shape, **attrs),
+        None,
+    ),
+    work=_gather_work,
+    samples=[
+        Sample((5, 7), indices(5, 3, below=7), axis=1),
+        Sample((5, 7), indices(4, 3, below=5), axis=0),
+    ],
+)
+SCATTER_ELEMENTS_ADD = Operator(
+    "ScatterElementsAdd",
+    _scatter_type,
+    lambda x, index, shape, axis, **_: _scatter_rule(_element_labels(shape, index, axis), axis),
+    _scatter_elements,
+    normalize=_scatter_form,
+    localize=_local_scatter,
+    work=_scatter_work,
+    samples=[Sample((5, 3), indices(5, 3, below=7), shape=(5, 7), axis=1)],
+)
+
+
+def _nd_type(x: Value, index: Value, batch_dims: int) -> Type:
+    depth = index.shape[-1]
+    assert isinstance(depth, int)
+    require(batch_dims + depth <= x.rank, "the index tuples are longer than the data's rank.")
+    require(x.shape[:batch_dims] == index.shape[:batch_dims], "the batch dimensions differ.")
+    return Type(x.dtype, index.shape[:-1] + x.shape[batch_dims + depth :])
+
+
+def _nd_form(x: Value, index: Value, batch_dims: int = 0) -> dict:
+    require(index.dtype.kind == "i", "the indices must be signed integers.")
+    require(index.rank and isinstance(index.shape[-1], int), "index tuples need a fixed length.")
+    return {"batch_dims": batch_dims}
+
+
+def _nd_labels(rank: int, index: Value, batch_dims: int) -> tuple[Labels, Labels, Labels]:
+    end = batch_dims + index.shape[-1]
+    assert isinstance(end, int)
+    own = [*range(batch_dims), *(f"index{a}" for a in range(batch_dims, index.rank - 1))]
+    return all_but(rank, range(batch_dims, end)), [*own, None], [*own, *range(end, rank)]
+
+
+def _nd_rule(x: Value, index: Value, batch_dims: int) -> Rule:
+    table, own, picked = _nd_labels(x.rank, index, batch_dims)
+    return Rule([table, own], [picked])
+
+
+def _scatter_nd_rule(x: Value, index: Value, shape: Shape, batch_dims: int) -> Rule:
+    table, own, picked = _nd_labels(len(shape), index, batch_dims)
+    return Rule([picked, own], [table], takes_shape=True)
+
+
+def _nd_index(shape: tuple[int, ...], index: np.ndarray, batch_dims: int) -> tuple[np.ndarray, ...]:
+    batch = np.indices(index.shape[:-1], sparse=True)[:batch_dims]
+    columns = range(index.shape[-1])
+    return (*batch, *(_positions(index[..., c], shape[batch_dims + c]) for c in columns))
+
+
+def _scatter_nd(
+    x: np.ndarray, index: np.ndarray, *, out: np.ndarray, shape: Shape, batch_dims: int
+) -> None:
+    out.fill(0)
+    np.add.at(out, _nd_index(out.shape, index, batch_dims), x)
+
+
+GATHER_ND = Operator(
+    "GatherND",
+    _nd_type,
+    _nd_rule,
+    lambda x, index, out, batch_dims: np.copyto(out, x[_nd_index(x.shape, index, batch_dims)]),
+    normalize=_nd_form,
+    gradient=lambda g, y, x, index, batch_dims: (
+        g.apply("ScatterNDAdd", index, shape=x.shape, batch_dims=batch_dims),
+        None,
+    ),
+    work=_gather_work,
+    samples=[
+        Sample((4, 4, 5), indices(7, 2, below=4)),
+        Sample((3, 4, 5), indices(3, 2, 1, below=4), batch_dims=1),
+    ],
+)
+SCATTER_ND_ADD = Operator(
+    "ScatterNDAdd",
+    _scatter_type,
+    _scatter_nd_rule,
+    _scatter_nd,
+    localize=local_shape,
+    work=_scatter_work,
+    samples=[Sample((7, 5), indices(7, 2, below=4), shape=(4, 4, 5), batch_dims=0)],
+)
+
+
+def _top_k_form(x: Value, k: Dim, axis: int = -1, largest: bool = True) -> dict:
+    axis = wrap_axis(axis, x.rank)
+    size = x.shape[axis]
+    fits = not (isinstance(k, int) and isinstance(size, int)) or 0 <= k <= size
+    require(fits, f"it cannot take {k} of {size}.")
+    return {"k": k, "axis": axis, "largest": bool(largest)}
+
+
+def _top_k(x: np.ndarray, *, out: Sequence[np.ndarray], k: int, axis: int, largest: bool) -> None:
+    """Among equal values the lower index comes first."""
+    if largest:  # by reversal, since negation would wrap integers
+        order = np.flip(x.shape[axis] - 1 - np.flip(x, axis).argsort(axis, kind="stable"), axis)
+    else:
+        order = x.argsort(axis, kind="stable")
+    out[1][...] = order.take(range(k), axis)
+    out[0][...] = np.take_along_axis(x, out[1], axis)
+
+
+def _top_k_gradient(g: Any, y: Sequence[Tensor], x: Tensor, axis: int, **attrs: Any) -> Tensor:
+    return g[0].apply("ScatterElementsAdd", y[1], shape=x.shape, axis=axis)
+
+
+TOP_K = Operator(
+    "TopK",
+    lambda x, k, axis, largest: [
+        Type(dtype, with_dim(x.shape, axis, k)) for dtype in (x.dtype, np.dtype("int64"))
+    ],
+    lambda x, k, axis, largest: Rule([all_but(x.rank, [axis])], [all_but(x.rank, [axis])] * 2),
+    _top_k,
+    normalize=_top_k_form,
+    gradient=_top_k_gradient,
+    work=streaming(40),
+    samples=[Sample((5, 7), k=3), Sample((4, 5), k=2, axis=0, largest=False)],
+)

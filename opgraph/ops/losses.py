@@ -1,0 +1,103 @@
+"""Losses, before their mean. The expansions can split the classes, with no gather and no clamp."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from opgraph.graph import Type, Value
+from opgraph.operator import Data, Operator, Sample
+from opgraph.ops.elementwise import elementwise, floating
+from opgraph.ops.shapes import require, with_dim
+from opgraph.rule import Rule, all_but
+from opgraph.tensor import Tensor
+
+IGNORED = -100
+"""The label of a row that does not count."""
+
+
+def _per_row(logits: Value) -> Type:
+    return Type(logits.dtype, with_dim(logits.shape, logits.rank - 1, 1))
+
+
+def _row_rule(*inputs: Value, outputs: int = 1) -> Rule:
+    rank = inputs[0].rank
+    rows = [all_but(rank, [rank - 1]) if value.rank else [] for value in inputs]
+    return Rule(rows, [rows[0]] * outputs)
+
+
+def _cross_entropy_type(logits: Value, labels: Value) -> Type:
+    require(labels.shape == _per_row(logits).shape, "it needs one label per row.")
+    return _per_row(logits)
+
+
+def _shifted_exp(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    largest = logits.max([-1])
+    exp = (logits - largest).apply("Exp")
+    return largest, exp, exp.sum([-1])
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    picked = logits.apply("GatherElements", labels.apply("Max", 0), axis=-1)
+    ignored = labels.apply("Equal", IGNORED)
+    largest, _, total = _shifted_exp(logits)
+    return ignored.apply("Where", 0, total.apply("Log") + (largest - picked))
+
+
+def _cross_entropy_grad(logits: Tensor, labels: Tensor, g: Tensor) -> Tensor:
+    classes = logits.builder.apply("Range", shape=logits.shape[-1:], dtype=labels.dtype.name)
+    scale = labels.apply("Equal", IGNORED).apply("Where", 0, g)
+    _, exp, total = _shifted_exp(logits)
+    return (exp / total - labels.apply("Equal", classes).cast(logits.dtype)) * scale
+
+
+def _dense_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    largest, exp, total = _shifted_exp(logits)
+    return (labels * (total.apply("Log") - (logits - largest))).sum([-1]), exp / total - labels
+
+
+def _dense_gradient(g: Sequence[Any], y: Any, logits: Tensor, labels: Tensor) -> tuple:
+    probabilities = y[1] + labels
+    of_logits = g[0] * (probabilities * labels.sum([-1]) - labels)
+    of_labels = -g[0] * logits.apply("LogSoftmax")
+    if g[1] is None:
+        return of_logits, of_labels
+    return of_logits + g[1].apply("SoftmaxGrad", probabilities), of_labels - g[1]
+
+
+def _square(x: Tensor) -> Tensor:
+    return x * x
+
+
+_LABELS = Data((3, 5, 1), 0, 7, "int64")
+
+SQUARED_ERROR = elementwise(
+    "SquaredError",
+    samples=[Sample((5, 7), (5, 7))],
+    dtype=floating,
+    expansion=lambda x, target: _square(x - target),
+    gradient=lambda g, y, x, target: ((x - target) * (g * 2), (target - x) * (g * 2)),
+)
+CROSS_ENTROPY = Operator(
+    "CrossEntropy",  # classes on the last axis; labels and losses have size 1 there
+    _cross_entropy_type,
+    _row_rule,
+    expansion=_cross_entropy,
+    gradient=lambda g, y, logits, labels: (logits.apply("CrossEntropyGrad", labels, g), None),
+    samples=[Sample((3, 5, 7), _LABELS), Sample(Data((3, 5, 7), -500, 500), _LABELS)],
+)
+CROSS_ENTROPY_GRAD = Operator(
+    "CrossEntropyGrad",
+    lambda logits, labels, g: logits.type,
+    _row_rule,
+    expansion=_cross_entropy_grad,
+    samples=[Sample((3, 5, 7), _LABELS, (3, 5, 1))],
+)
+DENSE_CROSS_ENTROPY = Operator(
+    "SoftmaxCrossEntropyWithLogits",  # labels are probabilities; gives the loss and p - labels
+    lambda logits, labels: [_per_row(logits), Type(floating(logits, labels), logits.shape)],
+    lambda *inputs: _row_rule(*inputs, outputs=2),
+    expansion=_dense_cross_entropy,
+    gradient=_dense_gradient,
+    samples=[Sample((5, 7), Data((5, 7), 0, 1))],
+)

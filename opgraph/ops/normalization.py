@@ -1,0 +1,144 @@
+"""Composites that normalise along an axis, which they keep whole. Their expansions need not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opgraph.graph import Type, Value
+from opgraph.operator import Data, Operator, Sample, positive
+from opgraph.ops.elementwise import floating
+from opgraph.ops.shapes import broadcast, require, wrap_axis
+from opgraph.rule import Rule, all_but, broadcast_labels
+from opgraph.tensor import Tensor
+
+
+def _along_axis(name: str, expansion: Callable[..., Tensor], arity: int, **fields: Any) -> Operator:
+    def rule(*inputs: Value, axis: int) -> Rule:
+        labels = all_but(inputs[0].rank, [axis])
+        return Rule([labels] * len(inputs), [labels])
+
+    return Operator(
+        name,
+        lambda *inputs, axis: Type(floating(*inputs), inputs[0].shape),
+        rule,
+        normalize=lambda x, *others, axis=-1: {"axis": wrap_axis(axis, x.rank)},
+        expansion=expansion,
+        samples=[
+            Sample(*[(3, 5, 7)] * arity, axis=1),
+            Sample(*[Data((5, 7), 995, 1000)] * arity),
+        ],
+        **fields,
+    )
+
+
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    exp = (x - x.max([axis])).apply("Exp")
+    return exp * exp.sum([axis]).apply("Reciprocal")
+
+
+def _softmax_grad(g: Tensor, y: Tensor, axis: int) -> Tensor:
+    # A row that is masked throughout has NaNs, which the model removes later. They must not
+    # come back through the gradient.
+    y = y.apply("PositivePart")
+    return (g - (g * y).sum([axis])) * y
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = x - x.max([axis])
+    # The maximum's own term is left to Log1p, so that a probability near 1 keeps its digits.
+    largest = shifted.apply("Equal", 0).cast(x.dtype)
+    others = (shifted.apply("Exp") - largest).sum([axis]) + (largest.sum([axis]) - 1)
+    return shifted - others.apply("Log1p")
+
+
+SOFTMAX = _along_axis(
+    "Softmax", _softmax, 1, gradient=lambda g, y, x, axis: g.apply("SoftmaxGrad", y, axis=axis)
+)
+SOFTMAX_GRAD = _along_axis("SoftmaxGrad", _softmax_grad, 2)
+LOG_SOFTMAX = _along_axis(
+    "LogSoftmax",
+    _log_softmax,
+    1,
+    gradient=lambda g, y, x, axis: g - y.apply("Exp") * g.sum([axis]),
+)
+
+
+def _layer_norm_form(x: Value, *others: Value, axis: int = -1, epsilon: float = 1e-5) -> dict:
+    return {"axis": wrap_axis(axis, x.rank), "epsilon": epsilon}
+
+
+def _layer_norm_type(x: Value, scale: Value, bias: Value, axis: int, epsilon: float) -> list[Type]:
+    fits = broadcast(x.shape, scale.shape, bias.shape) == x.shape
+    require(fits, "scale and bias must broadcast to the input's shape.")
+    statistic = Type(floating(x, scale, bias), x.shape[:axis] + (1,) * (x.rank - axis))
+    return [x.type, statistic, statistic]
+
+
+def _row_rule(inputs: Sequence[Value], outputs: int, axis: int) -> Rule:
+    shape = inputs[0].shape
+
+    def rows(value: Value) -> list[int | None]:
+        labels = broadcast_labels(value.shape, shape)
+        return [None if label is None or label >= axis else label for label in labels]
+
+    return Rule([rows(value) for value in inputs], [rows(inputs[0])] * outputs)
+
+
+def _layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, axis: int, epsilon: float
+) -> tuple[Tensor, ...]:
+    axes = range(axis, x.rank)
+    mean = x.mean(axes)
+    centred = x - mean
+    variance = (centred * centred).mean(axes)
+    return centred * inverse_deviation(variance, epsilon) * scale + bias, mean, variance
+
+
+def inverse_deviation(variance: Tensor, epsilon: float) -> Tensor:
+    return (variance + epsilon).apply("Sqrt").apply("Reciprocal")
+
+
+def _layer_norm_grad(
+    g: Tensor, x: Tensor, scale: Tensor, mean: Tensor, variance: Tensor, axis: int, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The gradient of `x`, and that of the scale before it is summed over rows."""
+    axes = range(axis, x.rank)
+    inverse = inverse_deviation(variance, epsilon)
+    normal = (x - mean) * inverse
+    scaled = g * scale
+    of_scale = g * normal
+    along = normal * (scaled * normal).mean(axes)
+    return (scaled - scaled.mean(axes) - along) * inverse, of_scale
+
+
+def _layer_norm_gradient(
+    g: Sequence[Any], y: Sequence[Tensor], x: Tensor, scale: Tensor, bias: Tensor, **attrs: Any
+) -> tuple[Tensor, ...]:
+    (of_y, of_mean, of_variance), (_, mean, variance) = g, y
+    of_x, of_scale = of_y.apply("LayerNormGrad", x, scale, mean, variance, **attrs)
+    count = x.value.size // mean.value.size
+    if of_mean is not None:
+        of_x += of_mean / count
+    if of_variance is not None:
+        of_x += of_variance * 2 / count * (x - mean)
+    return of_x, of_scale, of_y
+
+
+LAYER_NORM = Operator(
+    "LayerNorm",  # gives the result, the mean and the population variance
+    _layer_norm_type,
+    lambda *inputs, axis, epsilon: _row_rule(inputs, 3, axis),
+    normalize=_layer_norm_form,
+    expansion=_layer_norm,
+    gradient=_layer_norm_gradient,
+    samples=[Sample((3, 5, 7), (7,), (7,)), Sample((5, 3, 4), (3, 4), (), axis=1)],
+)
+LAYER_NORM_GRAD = Operator(
+    "LayerNormGrad",
+    lambda g, *others, axis, epsilon: [g.type, g.type],
+    lambda *inputs, axis, epsilon: _row_rule(inputs, 2, axis),
+    normalize=_layer_norm_form,
+    expansion=_layer_norm_grad,
+    samples=[Sample((5, 7), (5, 7), (7,), (5, 1), positive(5, 1))],
+)

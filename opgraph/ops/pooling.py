@@ -1,0 +1,74 @@
+"""Pooling over spatial windows. Batch and channels can be split."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraph.graph import Type, Value
+from opgraph.operator import Data, Operator, Sample, streaming
+from opgraph.ops.reductions import lowest
+from opgraph.ops.shapes import like_first, require
+from opgraph.ops.windows import Window, window_form
+from opgraph.rule import Rule, all_but
+
+
+def _form(x: Value, *others: Value, kernel: Sequence[int], **window: Any) -> dict:
+    require(len(kernel) == x.rank - 2, "the kernel needs a size for each spatial axis.")
+    return {"kernel": tuple(kernel), **window_form(x.rank, **window)}
+
+
+def _infer(x: Value, **window: Any) -> Type:
+    return Type(x.dtype, x.shape[:2] + Window(**window).positions(x.shape[2:]))
+
+
+def _rule(*inputs: Value, **attrs: Any) -> Rule:
+    labels = all_but(inputs[0].rank, range(2, inputs[0].rank))
+    return Rule([labels] * len(inputs), [labels])
+
+
+def _max_pool(x: np.ndarray, *, out: np.ndarray, **attrs: Any) -> None:
+    window = Window(**attrs)
+    for image, result in zip(x, out, strict=True):
+        first, *others = window.taps(window.pad(image, lowest(x.dtype)), out.shape[2:])
+        result[...] = first
+        for tap in others:
+            np.maximum(result, tap, out=result)
+
+
+def _max_pool_grad(
+    x: np.ndarray, y: np.ndarray, g: np.ndarray, *, out: np.ndarray, **attrs: Any
+) -> None:
+    """The first maximum in each window takes its gradient."""
+    window = Window(**attrs)
+    total, inner = window.frame(out, 0)
+    unclaimed = np.ones(y.shape, bool)
+    taps = window.taps(window.pad(x, -np.inf), y.shape[2:])
+    for tap, target in zip(taps, window.taps(total, y.shape[2:]), strict=True):
+        wins = (tap == y) & unclaimed
+        target += g * wins
+        unclaimed ^= wins
+    out[...] = inner
+
+
+MAX_POOL = Operator(
+    "MaxPool",
+    _infer,
+    _rule,
+    _max_pool,
+    normalize=_form,
+    gradient=lambda g, y, x, **attrs: x.apply("MaxPoolGrad", y, g, **attrs),
+    work=streaming(10),
+    samples=[Sample((3, 5, 5, 4), kernel=(3, 2), strides=(2, 1), pads=(1, 0, 1, 1))],
+)
+MAX_POOL_GRAD = Operator(
+    "MaxPoolGrad",
+    like_first,
+    _rule,
+    _max_pool_grad,
+    normalize=_form,
+    work=streaming(25),
+    samples=[Sample(Data((3, 5, 4), 1, 1), Data((3, 5, 3), 1, 1), (3, 5, 3), kernel=(2,))],
+)

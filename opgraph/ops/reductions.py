@@ -1,0 +1,95 @@
+"""Reductions. They keep the reduced axes, with size 1; dropping those is a Reshape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgraph.dims import Dim, product
+from opgraph.graph import Type, Value
+from opgraph.operator import Data, Operator, Sample, streaming
+from opgraph.ops.shapes import wrap_axes
+from opgraph.rule import Reduction, Rule, all_but
+from opgraph.tensor import Tensor
+
+Axes = tuple[int, ...]
+
+_SAMPLES = (
+    Sample((5, 7), axes=[0]),
+    Sample(Data((3, 5, 4), -9, -1), axes=[0, 2]),
+    Sample(Data((7,), 1, 9)),
+)
+
+
+def _reduction(
+    name: str, kernel: Callable[..., Any], reduction: Reduction, **fields: Any
+) -> Operator:
+    def infer(x: Value, axes: Axes, **attrs: Any) -> Type:
+        return Type(x.dtype, tuple(1 if a in axes else dim for a, dim in enumerate(x.shape)))
+
+    def rule(x: Value, axes: Axes, **attrs: Any) -> Rule:
+        linear = [(0,)] if reduction == "sum" and x.is_float else []
+        rounds = "count" in attrs and not x.is_float  # so the shards' means would not add up
+        kept = all_but(x.rank, axes)
+        return Rule([kept if rounds else range(x.rank)], [kept], reduction=reduction, linear=linear)
+
+    fields.setdefault("normalize", lambda x, axes=None: {"axes": wrap_axes(axes, x.rank)})
+    return Operator(
+        name, infer, rule, kernel, work=streaming(2), blockwise=True, samples=_SAMPLES, **fields
+    )
+
+
+def _sum(x: np.ndarray, *, out: np.ndarray, axes: Axes) -> None:
+    np.add.reduce(x, axes, out.dtype, out, keepdims=True)
+
+
+def _mean(x: np.ndarray, *, out: np.ndarray, axes: Axes, count: int) -> None:
+    _sum(x, out=out, axes=axes)
+    np.divide(out, count, out=out, casting="unsafe")
+
+
+def _mean_form(x: Value, axes: Sequence[int] | None = None, count: Dim | None = None) -> dict:
+    """A shard keeps the whole tensor's `count`, so that the shards' means add up."""
+    axes = wrap_axes(axes, x.rank)
+    return {"axes": axes, "count": product(x.shape[a] for a in axes) if count is None else count}
+
+
+def lowest(dtype: np.dtype) -> Any:
+    return -np.inf if dtype.kind == "f" else False if dtype.kind == "b" else np.iinfo(dtype).min
+
+
+def _highest(dtype: np.dtype) -> Any:
+    return np.inf if dtype.kind == "f" else True if dtype.kind == "b" else np.iinfo(dtype).max
+
+
+def _extremum_gradient(g: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    hits = x.apply("Equal", y).cast(g.dtype)
+    return hits * (g / hits.sum(axes))
+
+
+REDUCE_SUM = _reduction("ReduceSum", _sum, "sum", gradient=lambda g, y, x, axes: g.expand(x.shape))
+REDUCE_MEAN = _reduction(
+    "ReduceMean",
+    _mean,
+    "sum",
+    normalize=_mean_form,
+    gradient=lambda g, y, x, axes, count: (g / count).expand(x.shape),
+)
+REDUCE_MAX = _reduction(
+    "ReduceMax",
+    lambda x, out, axes: np.maximum.reduce(
+        x, axes, out=out, keepdims=True, initial=lowest(x.dtype)
+    ),
+    "max",
+    gradient=_extremum_gradient,
+)
+REDUCE_MIN = _reduction(
+    "ReduceMin",
+    lambda x, out, axes: np.minimum.reduce(
+        x, axes, out=out, keepdims=True, initial=_highest(x.dtype)
+    ),
+    "min",
+    gradient=_extremum_gradient,
+)

@@ -1,0 +1,111 @@
+"""A graph as plain JSON data. Weights that live in the model are stored by name only."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from opgraph.dims import Call, Expr, polynomial
+from opgraph.graph import Graph, Guard, Node, Origin, Value, Weight
+from opgraph.ops import lookup
+from opgraph.sources import Detached, Seeded
+
+Json = dict[str, Any]
+
+
+def encode(value: Any) -> Any:
+    """An attribute or a size as JSON."""
+    if isinstance(value, Expr):
+        return {"sum": [[factor, *map(encode, monomial)] for monomial, factor in value.terms]}
+    if isinstance(value, Call):
+        return {value.function: [encode(value.left), encode(value.right)]}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    return [encode(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def decode(data: Any) -> Any:
+    match data:
+        case {"sum": terms}:
+            return polynomial((decode(atoms), factor) for factor, *atoms in terms)
+        case {"floordiv": operands}:
+            return Call("floordiv", *decode(operands))
+        case {"min": operands}:
+            return Call("min", *decode(operands))
+        case {"float": text}:
+            return float(text)
+        case list():
+            return tuple(map(decode, data))
+    return data
+
+
+def _value(value: Value) -> Json:
+    return {"name": value.name, "dtype": value.dtype.name, "shape": encode(value.shape)}
+
+
+def _weight(weight: Weight) -> Json:
+    seeded = {"seeded": asdict(weight.source)} if isinstance(weight.source, Seeded) else {}
+    return {**_value(weight.value), "trainable": weight.trainable, **seeded}
+
+
+def _node(node: Node) -> Json:
+    return {
+        "name": node.name,
+        "op": node.op.name,
+        "inputs": [value.name for value in node.inputs],
+        "outputs": [_value(value) for value in node.outputs],
+        "attrs": {name: encode(value) for name, value in node.attrs.items()},
+        "origin": {key: value for key, value in asdict(node.origin).items() if value},
+    }
+
+
+def graph_to_json(graph: Graph) -> Json:
+    groups = {"outputs": graph.outputs, "updates": graph.updates, "probes": graph.probes}
+    return {
+        "inputs": [_value(value) for value in graph.inputs],
+        "weights": [_weight(weight) for weight in graph.weights.values()],
+        "nodes": [_node(node) for node in graph.nodes],
+        **{kind: {key: v.name for key, v in group.items()} for kind, group in groups.items()},
+        "sizes": dict(graph.sizes),
+        "guards": [[encode(guard.size), guard.relation, guard.node] for guard in graph.guards],
+    }
+
+
+def graph_from_json(data: Json) -> Graph:
+    values: dict[str, Value] = {}
+
+    def define(entry: Json) -> Value:
+        value = Value(entry["name"], np.dtype(entry["dtype"]), decode(entry["shape"]))
+        values[value.name] = value
+        return value
+
+    def weight(entry: Json) -> Weight:
+        source = Seeded(**entry["seeded"]) if "seeded" in entry else Detached()
+        return Weight(define(entry), source, entry["trainable"])
+
+    def node(entry: Json) -> Node:
+        return Node(
+            entry["name"],
+            lookup(entry["op"]),
+            tuple(values[name] for name in entry["inputs"]),
+            tuple(map(define, entry["outputs"])),
+            {name: decode(value) for name, value in entry["attrs"].items()},
+            Origin(**entry["origin"]),
+        )
+
+    def named(kind: str) -> dict[str, Value]:
+        return {key: values[name] for key, name in data[kind].items()}
+
+    return Graph(
+        tuple(map(define, data["inputs"])),
+        {entry["name"]: weight(entry) for entry in data["weights"]},
+        tuple(map(node, data["nodes"])),
+        named("outputs"),
+        named("updates"),
+        named("probes"),
+        data["sizes"],
+        tuple(Guard(*decode(guard)) for guard in data["guards"]),
+    )
