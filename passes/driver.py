@@ -1,0 +1,40 @@
+"""Runs passes in order, and checks the IR after each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from opgraph.graph import Graph
+from opgraph.verify import InvalidGraph, verify
+
+Pass = Callable[[Graph], Graph]
+"""Returns the very graph that it was given if it changes nothing."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A graph as a pass left it."""
+
+    name: str
+    graph: Graph
+    changed: bool
+
+
+def checked(name: str, graph: Graph) -> Graph:
+    try:
+        verify(graph)
+    except InvalidGraph as error:
+        raise InvalidGraph(f"pass '{name}' left an invalid graph: {error}") from error
+    return graph
+
+
+def run_passes(graph: Graph, passes: Iterable[tuple[str, Pass]]) -> list[Stage]:
+    stages = []
+    for name, function in passes:
+        result = function(graph)
+        stages.append(
+            Stage(name, result if result is graph else checked(name, result), result is not graph)
+        )
+        graph = result
+    return stages

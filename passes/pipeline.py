@@ -1,0 +1,60 @@
+"""The order of the passes: those before the solver, and those that turn its plan into a program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from opgraph.graph import Graph
+from opgraph.program import Program
+from opgraph.training import Training, training_step
+from passes.clean_up import clean_up
+from passes.driver import Pass, Stage, checked, run_passes
+from passes.expand import expand_for_sharding
+from passes.fuse_kernels import fuse_kernels
+from passes.lower import lower
+from strategy.plan import Plan
+
+OPTIONAL = ("expand", "concat-matmul", "fuse-collectives", "shard-optimizer")
+
+
+def prepare(model: Graph, training: Training | None) -> list[Stage]:
+    """From an imported model to the graph of one step."""
+    passes: list[tuple[str, Pass]] = [("clean-up", clean_up)]
+    if training:
+        passes += [("autodiff", partial(training_step, training=training)), ("clean-up", clean_up)]
+    return [Stage("import", checked("import", model), True), *run_passes(model, passes)]
+
+
+def expanded(step: Graph, ops: tuple[str, ...] | None = None) -> Graph:
+    """The graph after the `expand` pass; `step` itself if that changes nothing."""
+    graph = expand_for_sharding(step, ops)
+    return step if graph is step else checked("expand", clean_up(graph))
+
+
+@dataclass(frozen=True)
+class Compiled:
+    program: Program
+    stages: list[Stage]
+    passes: tuple[str, ...]
+    """The optional passes that changed the graph."""
+
+
+def _after_lowering(plan: Plan) -> list[tuple[str, Pass]]:
+    passes: list[tuple[str, Pass]] = [
+        ("fuse-kernels", fuse_kernels),
+    ]
+    return [each for each in passes if each[0] not in OPTIONAL or each[0] in plan.rewrites.passes]
+
+
+def compile_plan(plan: Plan) -> Compiled:
+    program = lower(plan)
+    stages = [Stage("lower", checked("lower", program.graph), True)]
+    stages += run_passes(program.graph, _after_lowering(plan))
+    changed = {stage.name for stage in stages if stage.changed}
+    if any(node.origin.composite for node in plan.graph.nodes):
+        changed.add("expand")
+    if plan.shards_optimizer():
+        changed.add("shard-optimizer")
+    passes = tuple(name for name in OPTIONAL if name in changed)
+    return Compiled(replace(program, graph=stages[-1].graph), stages, passes)

@@ -1,0 +1,34 @@
+"""The figures from which the cost model prices work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Link:
+    latency: float
+    """Seconds for an empty message."""
+    bandwidth: float
+    """Bytes per second that one device can receive."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The defaults are those of one core of a current x86 server running numpy."""
+
+    hosts: int = 1
+    devices_per_host: int = 1
+    flops: float = 100e9
+    """Per second and device, in large matrix products."""
+    memory_bandwidth: float = 30e9
+    """Bytes per second that one device reads and writes in elementwise kernels."""
+    kernel_overhead: float = 1e-6
+    within_host: Link = Link(4e-6, 6e9)
+    between_hosts: Link = Link(2e-3, 0.4e9)
+    devices_per_core: float = 1.0
+    """Above 1, devices take turns, and a step lasts as long as the work of all that share."""
+
+    @property
+    def devices(self) -> int:
+        return self.hosts * self.devices_per_host

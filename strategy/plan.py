@@ -1,0 +1,97 @@
+"""A plan: a graph, and a layout for everything in it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from opgraph.graph import Graph
+from opgraph.serialize import Json, decode, encode
+from strategy.layout import Layout, Mesh
+from strategy.redistribution import LOCAL, redistribute
+from strategy.sharding import Sharding
+
+
+@dataclass(frozen=True)
+class Rewrites:
+    """The choices that passes read."""
+
+    passes: tuple[str, ...] = ()
+    """The optional passes that are switched on."""
+    bucket_bytes: int = 4 << 20
+    """The most that a fused collective may carry."""
+    device_profile: str = "cpu"
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    graph: Graph
+    mesh: Mesh
+    shardings: tuple[Sharding, ...]
+    """One per node."""
+    held: Mapping[str, Layout]
+    """Where inputs and weights are placed and results are collected, and the layout through
+    which a value with several consumers reaches them all."""
+    rewrites: Rewrites = Rewrites()
+
+    @property
+    def layouts(self) -> list[Layout]:
+        each = (
+            layout for sharding in self.shardings for layout in sharding.inputs + sharding.outputs
+        )
+        return [*each, *self.held.values()]
+
+    def digest(self) -> str:
+        """Equal for plans that place everything alike, even if their meshes differ."""
+        layouts = self.layouts
+        normal = {layout: repr(layout.normalized()) for layout in set(layouts)}
+        return hashlib.sha256("".join(normal[layout] for layout in layouts).encode()).hexdigest()
+
+    def shards_optimizer(self) -> bool:
+        """Whether a trained weight or its update must move between devices."""
+        layouts = dict(self.held)
+        routes = []
+        for node, sharding in zip(self.graph.nodes, self.shardings, strict=True):
+            reads = zip(node.inputs, sharding.inputs, strict=True)
+            routes += [(layouts[v.name], want) for v, want in reads if self.graph.is_state(v.name)]
+            layouts.update(zip((v.name for v in node.outputs), sharding.outputs, strict=True))
+        routes += [(layouts[v.name], self.held[name]) for name, v in self.graph.updates.items()]
+        return any(step.op not in LOCAL for route in set(routes) for step in redistribute(*route))
+
+
+def plan_to_json(plan: Plan) -> Json:
+    """Everything but the graph. Layouts are listed once and referred to by number."""
+    numbers = {layout: number for number, layout in enumerate(dict.fromkeys(plan.layouts))}
+    return {
+        "mesh": list(plan.mesh),
+        "rewrites": {key: encode(value) for key, value in asdict(plan.rewrites).items()},
+        "layouts": [
+            {key: encode(getattr(each, key)) for key in ("factors", "axes", "pending", "reduction")}
+            for each in numbers
+        ],
+        "nodes": [
+            [
+                [numbers[x] for x in each.inputs],
+                [numbers[y] for y in each.outputs],
+                each.takes_shape,
+            ]
+            for each in plan.shardings
+        ],
+        "held": {name: numbers[layout] for name, layout in plan.held.items()},
+    }
+
+
+def plan_from_json(data: Json, graph: Graph) -> Plan:
+    def fields(entry: Json) -> dict[str, Any]:
+        return {key: decode(value) for key, value in entry.items()}
+
+    mesh = tuple(data["mesh"])
+    layouts = [Layout(mesh, **fields(entry)) for entry in data["layouts"]]
+    shardings = tuple(
+        Sharding(tuple(layouts[x] for x in inputs), tuple(layouts[y] for y in outputs), takes_shape)
+        for inputs, outputs, takes_shape in data["nodes"]
+    )
+    held = {name: layouts[number] for name, number in data["held"].items()}
+    return Plan(graph, mesh, shardings, held, Rewrites(**fields(data["rewrites"])))
