@@ -1,0 +1,94 @@
+"""A device as a Ray actor, and its links to its peers."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+from threadpoolctl import threadpool_limits
+
+from runtime.collectives import Endpoint
+from runtime.device import Device
+from runtime.host import processor, usable_cores
+from runtime.shared_memory import Address, Ring, SharedLink, slot_bytes
+from runtime.transport import Link, MailLink
+
+
+class Whereabouts(NamedTuple):
+    host: str
+    cores: int
+    processor: str
+
+
+class _RayPost:
+    """Sends through Ray's object transport, by calling the peer's `deliver`."""
+
+    def __init__(self, sender: int, peer: Any) -> None:
+        self._sender, self._peer = sender, peer
+        self._last: deque[ray.ObjectRef] = deque(maxlen=1)
+
+    def __call__(self, number: int, array: np.ndarray) -> None:
+        # Ray has copied the array when this call returns, so its buffer may be reused.
+        self._last.append(
+            self._peer.deliver.remote(self._sender, number, np.asarray(array, order="C"))
+        )
+
+    def alive(self) -> bool:
+        try:
+            ray.get(self._peer.ping.remote(), timeout=1)
+        except ray.exceptions.GetTimeoutError:
+            return True
+        except ray.exceptions.RayActorError:
+            return False
+        return True
+
+
+@ray.remote(max_concurrency=4)  # type: ignore[call-overload]
+class DeviceActor:
+    """One thread takes the steps. The others answer pings and receive mail meanwhile."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._rings: dict[int, Ring] = {}
+        self._links: dict[int, Link] = {}
+        self._stop = threading.Event()
+        self._device = Device(Endpoint(rank, self._links))
+
+    def whereabouts(self) -> Whereabouts:
+        return Whereabouts(ray.get_runtime_context().get_node_id(), usable_cores(), processor())
+
+    def open_rings(self, neighbours: Sequence[int], has_own_core: bool) -> dict[int, Address]:
+        size = slot_bytes(len(neighbours) + 1, has_own_core) if neighbours else 0
+        for peer in neighbours:
+            self._rings[peer] = Ring.create(size)
+        return {peer: ring.address for peer, ring in self._rings.items()}
+
+    def connect(
+        self, actors: Sequence[Any], rings: Mapping[int, Address], has_own_core: bool, threads: int
+    ) -> None:
+        threadpool_limits(threads)
+        for peer, actor in enumerate(actors):
+            if peer in rings:
+                outgoing = Ring(rings[peer], create=False)
+                outgoing.unlink()  # both of its ends are attached now
+                self._links[peer] = SharedLink(
+                    peer, self._rings[peer], outgoing, has_own_core, self._stop
+                )
+            elif peer != self._rank:
+                post = _RayPost(self._rank, actor)
+                self._links[peer] = MailLink(peer, post, post.alive, self._stop)
+
+    def deliver(self, sender: int, number: int, array: np.ndarray) -> None:
+        link = self._links[sender]
+        assert isinstance(link, MailLink)
+        link.deliver(number, array)
+
+    def ping(self) -> None:
+        pass
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._device, method)(*arguments)

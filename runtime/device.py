@@ -1,0 +1,99 @@
+"""One device: its weights, its program, and the steps that it takes. It knows nothing of Ray."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from opgraph.evaluate import Arrays, Results
+from opgraph.program import Program
+from runtime.collectives import Call, Endpoint, barrier
+from runtime.executor import Executable, Timing, traced
+
+
+class Profile(NamedTuple):
+    node_seconds: list[float]
+    received_bytes: int
+    peak_bytes: int
+    """Weights, state, shared buffers, and all that was allocated to bind and to take a step."""
+    weight_bytes: dict[str, int]
+
+
+class Device:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._weights: dict[str, np.ndarray] = {}
+        self._state: dict[str, np.ndarray] = {}
+        self._program: Program | None = None
+        self._executable: Executable | None = None
+        self._barrier: list[Call] = []
+
+    def load(self, program: Program | None, keep: Collection[str]) -> None:
+        """Switch programs. Of the weights, only those in `keep` stay."""
+        self._executable, self._state = None, {}
+        self._weights = {name: self._weights[name] for name in keep}
+        self._program = program
+        self._barrier = barrier(self._endpoint, program.devices) if program else []
+
+    def store(self, weights: Arrays) -> None:
+        """Copied, so that the object store can let go and the kernel can use huge pages."""
+        self._weights |= {name: np.array(array, order="C") for name, array in weights.items()}
+
+    def reset(self) -> None:
+        """Return to the model's own weights. Training only ever writes to copies of them."""
+        for name, array in self._state.items():
+            array[...] = self._weights[name]
+
+    def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
+        assert self._program
+        if self._executable is None or self._executable.sizes != sizes:
+            self._executable = None  # free its arena first
+            if not self._state:
+                self._state = {n: self._weights[n].copy() for n in self._program.graph.updates}
+            weights = self._weights | self._state
+            self._executable = Executable(self._program, self._endpoint, sizes, weights)
+        self._executable.feed(inputs)
+
+    def run(
+        self, inputs: Arrays, sizes: Mapping[str, int], steps: int, probe: bool
+    ) -> list[Results]:
+        self.feed(inputs, sizes)
+        with np.errstate(all="ignore"):
+            return [self._bound.step_for_results(probe) for _ in range(steps)]
+
+    def state(self, names: Collection[str]) -> Arrays:
+        return {name: self._state.get(name, self._weights[name]) for name in names}
+
+    def time(self, steps: int) -> list[Timing]:
+        """Steps that all devices begin together."""
+        timings = []
+        with np.errstate(all="ignore"):
+            for _ in range(steps):
+                self._synchronize()
+                timings.append(self._bound.step())
+        return timings
+
+    def profile(self) -> Profile:
+        executable = self._bound
+        with np.errstate(all="ignore"):
+            _, transient = traced(executable.step)
+            self._synchronize()
+            node_seconds = executable.step_by_node()
+        weights = {name: array.nbytes for name, array in self._weights.items()}
+        peers = [
+            link for rank, link in self._endpoint.links.items() if rank < executable.program.devices
+        ]
+        shared = sum(getattr(link, "shared_bytes", 0) for link in peers)
+        peak = sum(weights.values()) + shared + executable.allocated_bytes + transient
+        return Profile(node_seconds, executable.received_bytes, peak, weights)
+
+    @property
+    def _bound(self) -> Executable:
+        assert self._executable, "feed the device first"
+        return self._executable
+
+    def _synchronize(self) -> None:
+        for call in self._barrier:
+            call()

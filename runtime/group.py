@@ -1,0 +1,188 @@
+"""The driver's side of a group of devices: placing shards, running, timing and collecting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Protocol
+
+import numpy as np
+
+from opgraph.box import Box, coordinates
+from opgraph.dims import concrete
+from opgraph.evaluate import Arrays, Results
+from opgraph.graph import Weight
+from opgraph.program import Program
+from runtime.device import Profile
+
+_BATCH_BYTES = 64 << 20
+"""Weights travel in batches of about this size, so that the object store can be small."""
+
+
+class DeviceFault(RuntimeError):
+    """A device raised, died or hung. The group must be restarted before it is used again."""
+
+
+class DeviceLost(DeviceFault):
+    """The fault was the device's or its host's, and says nothing of the plan."""
+
+
+class Pool(Protocol):
+    """A fixed number of devices, connected to each other."""
+
+    size: int
+    threads: int
+    """BLAS threads of each device."""
+    devices_per_core: float
+    hosts: list[str]
+    """The host of each rank."""
+
+    def call(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
+        """Call a method of `Device` on the first `len(arguments)` ranks at once."""
+
+    def restart(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+Shards = list[tuple[Box, np.ndarray]]
+"""One tensor, as every rank holds it."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    steps: tuple[float, ...]
+    """Each step's seconds on its slowest device."""
+    compute: float
+    comm: float
+    """Median seconds per step, on the device where they are largest."""
+
+    @property
+    def median(self) -> float:
+        return float(np.median(self.steps))
+
+    @property
+    def spread(self) -> float:
+        return float(np.subtract(*np.percentile(self.steps, [75, 25])))
+
+
+def summarize(timings: np.ndarray) -> Measurement:
+    """`timings` is indexed by rank, step, and (seconds, of which communication)."""
+    total, comm = timings[..., 0], timings[..., 1]
+    parts = (float(np.median(part, axis=1).max()) for part in (total - comm, comm))
+    return Measurement(tuple(total.max(axis=0).tolist()), *parts)
+
+
+def assemble(shards: Shards) -> np.ndarray:
+    box, array = shards[0]
+    whole = np.empty(concrete(box.global_shape, {}), array.dtype)
+    for box, array in dict(shards).items():
+        box.select(whole)[...] = box.select(array, box)
+    return whole
+
+
+class DeviceGroup:
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.program: Program | None = None
+        self._loaded: list[dict[str, tuple]] = [{} for _ in range(pool.size)]
+        self._sizes: Mapping[str, int] = {}
+
+    def restart(self) -> None:
+        self.program, self._loaded = None, [{} for _ in range(self.pool.size)]
+        self.pool.restart()
+
+    def load(self, program: Program, weights: Mapping[str, Weight]) -> None:
+        """Send a program, and those shards of its weights that the devices do not have yet."""
+        self.program, self._sizes = program, {}
+        wanted: list[dict[str, tuple]] = [{} for _ in self._loaded]
+        for name, weight in program.graph.weights.items():
+            for rank, box in enumerate(self._boxes(program.arguments[name])):
+                wanted[rank][name] = weights[name].source, weight.value.dtype, box
+        self._loaded = [
+            dict(old.items() & new.items()) for old, new in zip(self._loaded, wanted, strict=True)
+        ]
+        programs = [program if rank < program.devices else None for rank in range(self.pool.size)]
+        self.pool.call(
+            "load", [(p, list(kept)) for p, kept in zip(programs, self._loaded, strict=True)]
+        )
+        for batch in self._missing_shards(program, weights):
+            self.pool.call("store", [(shards,) for shards in batch])
+        self._loaded = wanted
+
+    def run(
+        self, inputs: Arrays, sizes: Mapping[str, int], steps: int = 1, probe: bool = False
+    ) -> list[tuple[dict[str, Shards], dict[str, Shards]]]:
+        """Take steps on one batch. Gives the outputs and the probes of each."""
+        program = self._program
+        ranks: list[list[Results]] = self.pool.call(
+            "run", [(shards, sizes, steps, probe) for shards in self._place(inputs, sizes)]
+        )
+        return [
+            (
+                self._collect(program.outputs, [each.outputs for each in step]),
+                self._collect(program.probes, [each.probes for each in step]),
+            )
+            for step in zip(*ranks, strict=True)
+        ]
+
+    def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
+        self.pool.call("feed", [(shards, sizes) for shards in self._place(inputs, sizes)])
+
+    def state(self, names: Sequence[str]) -> dict[str, Shards]:
+        """These weights, as the steps so far have left them."""
+        return self._collect(self._program.arguments, self._everywhere("state", list(names)))
+
+    def reset(self) -> None:
+        self._everywhere("reset")
+
+    def time(self, steps: int) -> np.ndarray:
+        """Timings of steps on the last batch, for `summarize`."""
+        return np.array(self._everywhere("time", steps))
+
+    def profile(self) -> list[Profile]:
+        return self._everywhere("profile")
+
+    @property
+    def _program(self) -> Program:
+        assert self.program, "load a program first"
+        return self.program
+
+    def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
+        return self.pool.call(method, [arguments] * self._program.devices)
+
+    def _boxes(self, box: Box) -> list[Box]:
+        mesh = self._program.mesh
+        return [box.at({**self._sizes, **coordinates(mesh, rank)}) for rank in range(prod(mesh))]
+
+    def _place(self, inputs: Arrays, sizes: Mapping[str, int]) -> list[dict[str, np.ndarray]]:
+        self._sizes, program = sizes, self._program
+        placed: list[dict[str, np.ndarray]] = [{} for _ in range(program.devices)]
+        for value in program.graph.inputs:
+            for shards, box in zip(placed, self._boxes(program.arguments[value.name]), strict=True):
+                shards[value.name] = box.take(inputs[value.name])
+        return placed
+
+    def _collect(self, boxes: Mapping[str, Box], ranks: Sequence[Arrays]) -> dict[str, Shards]:
+        return {
+            name: list(zip(self._boxes(boxes[name]), (rank[name] for rank in ranks), strict=True))
+            for name in ranks[0]
+        }
+
+    def _missing_shards(
+        self, program: Program, weights: Mapping[str, Weight]
+    ) -> Iterator[list[dict[str, np.ndarray]]]:
+        batch: list[dict[str, np.ndarray]] = [{} for _ in range(program.devices)]
+        for name, weight in program.graph.weights.items():
+            lacking = [rank for rank in range(program.devices) if name not in self._loaded[rank]]
+            if not lacking:
+                continue
+            whole, boxes = weights[name].load(), self._boxes(program.arguments[name])
+            for rank in lacking:
+                batch[rank][name] = np.asarray(boxes[rank].take(whole), weight.value.dtype, "C")
+            if sum(array.nbytes for shards in batch for array in shards.values()) > _BATCH_BYTES:
+                yield batch
+                batch = [{} for _ in batch]
+        if any(batch):
+            yield batch

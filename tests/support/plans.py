@@ -1,0 +1,96 @@
+"""Loading the cases, making plans, and running them on threads."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+
+from opgraph.evaluate import evaluate
+from opgraph.inputs import bind_sizes
+from opgraph.onnx.file import OnnxFile
+from opgraph.onnx.importer import import_onnx
+from passes.pipeline import compile_plan
+from runtime.group import DeviceGroup, assemble
+from strategy.baselines import data_parallel
+from strategy.cost import CostModel
+from strategy.hardware import Hardware
+from strategy.plan import Rewrites
+from strategy.space import FactoredGraph, Request, Space
+from tests.support.threads import ThreadPool
+
+CASES = Path(__file__).parent.parent / "cases"
+MODELS = [path for path in sorted(CASES.glob("models/*.onnx")) if path.stem != "dlrm-bag"]
+TRAPS = sorted(CASES.glob("traps/*.onnx"))
+
+
+def arrays(model, kind):
+    """A case's `inputs`, `expected` outputs or `training` batch."""
+    return dict(np.load(model.with_suffix(f".{kind}.npz")))
+
+
+def load_case(model, dynamic=False):
+    file = OnnxFile(model)
+    sizes = bind_sizes(file.inputs, arrays(model, "inputs"))
+    return import_onnx(file, {} if dynamic else sizes, sizes if dynamic else {})
+
+
+def make_space(graph, mesh):
+    hardware = Hardware(devices_per_host=int(np.prod(mesh)))
+    return Space(FactoredGraph.of(graph), mesh, CostModel(hardware))
+
+
+def best_plan(space, **rewrites):
+    return space.complete(Request(rewrites=Rewrites(**rewrites)))
+
+
+def data_parallel_plan(space, **rewrites):
+    return space.complete(Request(data_parallel(space), Rewrites(**rewrites)))
+
+
+def random_plan(space, seed, **rewrites):
+    rng = random.Random(seed)
+    allowed = {variable: [rng.randrange(len(each))] for variable, each in enumerate(space.choices)}
+    return space.complete(Request(allowed, Rewrites(**rewrites)))
+
+
+def run_program(program, weights, inputs, sizes, steps=1):
+    """Every output, probe and updated weight after the last step, whole. Replicas must agree."""
+    pool = ThreadPool(program.devices)
+    try:
+        group = DeviceGroup(pool)
+        group.load(program, weights)
+        outputs, probes = group.run(inputs, sizes, steps, probe=True)[-1]
+        groups = outputs, group.state(list(program.graph.updates)), probes
+    finally:
+        pool.close()
+    results = [{name: assemble(shards) for name, shards in each.items()} for each in groups]
+    for each, wholes in zip(groups, results, strict=True):
+        for name, shards in each.items():
+            for box, shard in shards:
+                np.testing.assert_array_equal(shard, box.take(wholes[name]), err_msg=name)
+    return results
+
+
+def run_plan(plan, inputs, steps=1):
+    sizes = bind_sizes(plan.graph.inputs, inputs)
+    return run_program(compile_plan(plan).program, plan.graph.weights, inputs, sizes, steps)
+
+
+def assert_close(got, want, floor=0.0, tolerance=1e-4):
+    """Each array is within `tolerance` of the largest expected value, or of `floor`."""
+    assert got.keys() == want.keys()
+    for name, expected in want.items():
+        assert (got[name].shape, got[name].dtype) == (expected.shape, expected.dtype), name
+        finite = np.abs(expected[np.isfinite(expected)].astype(float))
+        atol = tolerance * max(finite.max(initial=0), floor)
+        np.testing.assert_allclose(got[name], expected, rtol=0, atol=atol, err_msg=name)
+
+
+def assert_matches_whole(plan, inputs):
+    """The plan gives the outputs, gradients and new weights of its graph run unsharded."""
+    outputs, updates, probes = run_plan(plan, inputs)
+    want = evaluate(plan.graph, inputs)
+    largest = max((np.abs(gradient).max() for gradient in want.probes.values()), default=0)
+    assert_close(outputs, want.outputs)
+    assert_close(probes, want.probes, floor=1e-2 * largest)
+    assert_close(updates, want.updates, floor=1e-2 * largest)

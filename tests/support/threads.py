@@ -1,0 +1,67 @@
+"""Devices on threads: the real executor and collectives, without Ray."""
+
+import threading
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from itertools import permutations
+
+from opgraph.errors import Error
+from runtime.collectives import Endpoint
+from runtime.device import Device
+from runtime.group import DeviceFault
+from runtime.shared_memory import Ring, SharedLink
+from runtime.transport import MailLink, PeerLost
+
+
+def mail_links(size, stop, capacity):
+    links = [{} for _ in range(size)]
+    for rank, peer in permutations(range(size), 2):
+
+        def post(number, array, rank=rank, peer=peer):
+            assert array.nbytes <= capacity
+            links[peer][rank].deliver(number, array.copy())
+
+        links[rank][peer] = MailLink(peer, post, lambda: True, stop)
+        links[rank][peer].capacity = capacity
+    return links
+
+
+def shared_links(size, stop, capacity):
+    rings = {pair: Ring.create(capacity) for pair in permutations(range(size), 2)}
+    links = [{} for _ in range(size)]
+    for (rank, peer), incoming in rings.items():
+        outgoing = Ring(rings[peer, rank].address, create=False)
+        outgoing.unlink()
+        links[rank][peer] = SharedLink(peer, incoming, outgoing, False, stop)
+    return links
+
+
+class ThreadPool:
+    threads, devices_per_core, processor = 1, 1.0, "threads"
+
+    def __init__(self, size, address=None, transport="auto", links=shared_links, capacity=1 << 16):
+        self.size, self.hosts = size, ["here"] * size
+        self._connect = lambda stop: links(size, stop, capacity)
+        self._workers = ThreadPoolExecutor(size)
+        self.restart()
+
+    def restart(self):
+        self._stop = threading.Event()
+        self.endpoints = [Endpoint(*each) for each in enumerate(self._connect(self._stop))]
+        self._devices = [Device(endpoint) for endpoint in self.endpoints]
+
+    def call(self, method, arguments):
+        futures = [
+            self._workers.submit(getattr(device, method), *each)
+            for device, each in zip(self._devices, arguments, strict=False)
+        ]
+        if wait(futures, timeout=60, return_when=FIRST_EXCEPTION).not_done:
+            self._stop.set()
+        errors = [error for future in futures if (error := future.exception())]
+        for error in sorted(errors, key=lambda error: isinstance(error, PeerLost)):
+            if isinstance(error, Error):
+                raise error
+            raise DeviceFault(f"{type(error).__name__}: {error}") from error
+        return [future.result() for future in futures]
+
+    def close(self):
+        self._workers.shutdown()
