@@ -7,8 +7,6 @@ from strategy.solver.minimiser import Minimiser
 from strategy.solver.progress import Candidate, Progress
 from strategy.solver.substitution import among, substitute
 
-# Memory is this many times dearer on one side of the border, and cheaper on the other.
-TILT = 2.0
 BISECTIONS = 8
 SWEEPS = 16
 
@@ -28,7 +26,10 @@ def blend(
     """
     part = substitute(progress.graph, among([rival.choices for rival in rivals]))
     graph = part.inner
-    charges = part.narrow(progress.usage.charges(prices))
+    usage = progress.usage
+    overflowing = np.any([rival.overflow > 0 for rival in rivals], axis=0)
+    cheap = part.narrow(usage.charges(prices)) / 2
+    dear = part.narrow(usage.charges(prices) + prices.sum() * usage.during(overflowing))
     places = np.argsort(list(graph.walk(0))).repeat(graph.sizes)
     minimiser = Minimiser(rng)
     choices = np.zeros(len(graph.costs), int)
@@ -38,7 +39,7 @@ def blend(
         if high - low < 2 or clock.expired or progress.within(tolerance):
             return
         border = (low + high) // 2
-        tilted = graph.charged(charges * np.where(places < border, TILT, 1 / TILT))
+        tilted = graph.charged(np.where(places < border, dear, cheap))
         choices, _ = minimiser.minimise(tilted, choices, SWEEPS, slack, clock)
         fits = not progress.offer(part.expand(choices)).excess
         low, high = (low, border) if fits else (border, high)

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+# HiGHS looks at its time limit only between stages, which last longer the more columns there are.
+LAG_PER_COLUMN = 2e-5
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -51,8 +54,12 @@ class LinearProgram:
     ) -> Answer:
         """`nodes` bounds the branching. `start` gives known good values of the whole columns."""
         from highspy import HighsModelStatus as Status
+        from highspy import kSolutionStatusFeasible
 
         highs = self._highs
+        seconds -= LAG_PER_COLUMN * highs.getNumCol()
+        if seconds <= 0:
+            return Answer(finished=False, values=None, duals=np.zeros(0), bound=-math.inf)
         highs.setOptionValue("time_limit", seconds)
         if nodes is not None:
             highs.setOptionValue("mip_max_nodes", nodes)
@@ -60,7 +67,7 @@ class LinearProgram:
             highs.setSolution(len(start), _indices(len(start)), start)
         highs.run()
         solution, info = highs.getSolution(), highs.getInfo()
-        found = info.primal_solution_status == 2  # feasible
+        found = info.primal_solution_status == kSolutionStatusFeasible
         return Answer(
             finished=highs.getModelStatus() in (Status.kOptimal, Status.kInfeasible),
             values=np.array(solution.col_value) if found else None,

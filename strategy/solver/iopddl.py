@@ -34,7 +34,10 @@ def read_problem(path: str | Path) -> Problem:
 
 
 def exact_cost(problem: Problem, choices: Sequence[int]) -> int:
-    """The cost as the contest counts it: an integer, with 1e18 for each forbidden term."""
+    """The cost as the contest counts it: an integer, with 1e18 for each forbidden term.
+
+    Each term is exact up to 2^53, and so is their sum however large it grows.
+    """
     terms = [cost[choice] for cost, choice in zip(problem.costs, choices, strict=True)]
     terms += [table[choices[a], choices[b]] for a, b, table in problem.edges]
     return sum(int(min(term, FORBIDDEN)) for term in terms)
@@ -108,8 +111,8 @@ def _rows(document: Any, name: str) -> list[np.ndarray]:
         except TypeError:  # a nested list, which the check below reports
             array = None
         if array is None:
-            if not (isinstance(row, list) and all(map(_is_count, row))):
-                raise InputError(f"{name}[{index}] must be a list of whole numbers from 0")
+            if not (isinstance(row, list) and _are_counts(row)):
+                raise InputError(f"{name}[{index}] must be a list of whole numbers in [0, 2^63)")
             array = distinct[tuple(row)] = np.array(row, np.int64)
         rows.append(array)
     return rows
@@ -125,6 +128,12 @@ def _list(document: Any, name: str) -> list[Any]:
     if not isinstance(value, list):
         raise InputError(f"{name} must be a list")
     return value
+
+
+def _are_counts(values: list[Any]) -> bool:
+    if set(map(type, values)) == {int}:  # the usual case, without a Python call per value
+        return min(values) >= 0 and max(values) < 2**63
+    return all(map(_is_count, values))
 
 
 def _is_count(value: Any) -> bool:

@@ -159,18 +159,23 @@ def _colour(graph: Graph) -> list[int]:
 
 def _group_edges(graph: Graph, colours: list[int]) -> list[list[tuple[int, int]]]:
     """Directed edges in the order of sending: up through the colours, then down again."""
-    kinds = defaultdict(list)
+    kinds: dict[tuple[bool, int, int], dict[Table, list[tuple[int, int]]]] = defaultdict(dict)
     for a, near in enumerate(graph.links):
-        for b in near:
+        for b, table in near.items():
             down = colours[b] < colours[a]
-            kinds[down, -colours[a] if down else colours[a], graph.sizes[a]].append((a, b))
+            kind = down, -colours[a] if down else colours[a], graph.sizes[a]
+            kinds[kind].setdefault(table, []).append((a, b))
     groups: list[list[tuple[int, int]]] = []
-    for _, edges in sorted(kinds.items()):
+    for kind in sorted(kinds):
         entries = BATCH
-        for a, b in edges:
-            if entries >= BATCH:
-                groups.append([])
-                entries = 0
-            groups[-1].append((a, b))
-            entries += graph.sizes[a] * graph.sizes[b]
+        for table, edges in kinds[kind].items():
+            # A batch with a single table is likely to recur, and is then stored only once.
+            if entries >= BATCH // 8:
+                entries = BATCH
+            for edge in edges:
+                if entries >= BATCH:
+                    groups.append([])
+                    entries = 0
+                groups[-1].append(edge)
+                entries += table.values.size
     return groups

@@ -1,6 +1,7 @@
 """Least cost with no regard to memory: the step that the search repeats under changing prices."""
 
 import math
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -14,10 +15,13 @@ from strategy.solver.substitution import substitute
 # Elimination of the whole core is affordable up to this many table entries, in one and in all.
 MAX_TABLE = 10_000_000
 MAX_WORK = 100_000_000
-# The largest table of an elimination that only improves a solution.
+WORK_PER_SECOND = 100_000_000
+# A sweep takes as long as eliminating this many entries for each entry of the graph.
+SWEEP_WORK = 8
+# The largest table of a move, and how many choices successive moves offer each variable.
 MOVE_TABLE = 10_000
-# How many of its most promising choices each variable is offered, in successive such eliminations.
-SHORTLISTS = (2, 6)
+SHORTLISTS = (2, 6, 3, 12, 4, 20)
+SWEEPS_PER_MOVE = 8
 FIRST_DECODING = 8
 # Relative differences in cost below this are rounding.
 ROUNDING = 1e-9
@@ -51,38 +55,51 @@ class Minimiser:
             self._messages = Messages(core)
         else:
             self._messages.load(core)
+        messages = self._messages
         cost, bound = core.cost(best), -math.inf
+        widths = cycle(SHORTLISTS)
 
         def settled() -> bool:
             return cost - bound <= slack + ROUNDING * abs(cost) or clock.expired
 
         for done in range(1, sweeps + 1):
-            bound = max(bound, self._messages.sweep())
+            bound = max(bound, messages.sweep())
             # Decoding costs several sweeps, so it is tried at doubling intervals.
             due = done == sweeps or (done >= FIRST_DECODING and done.bit_count() == 1)
             if not (due or settled()):
                 continue
-            choices, scores = self._messages.decode(self._rng)
-            cost, best = _cheaper(core, cost, best, choices)
+            cost, best = _cheaper(core, cost, best, messages.decode(self._rng)[0])
             if settled():
                 break
-            if order := self._exact_order(core):
-                best = eliminate(core, order.variables)
-                return best, core.cost(best)
-            if done == sweeps:
-                for width in SHORTLISTS:
-                    if not settled():
-                        picks = _shortlists(scores, width, best)
-                        cost, best = _cheaper(core, cost, best, self._best_of(core, picks, best))
+            if order := self._exact_order(core, clock):
+                # More sweeps may still settle it, so they go on until they have cost as much.
+                if done == sweeps or order.work <= done * SWEEP_WORK * core.entries:
+                    best = eliminate(core, order.variables)
+                    return best, core.cost(best)
+            elif done > FIRST_DECODING:
+                for width in islice(widths, done // SWEEPS_PER_MOVE):
+                    cost, best = _cheaper(core, cost, best, self._move(core, messages, best, width))
+                    if settled():
+                        return best, bound
         return best, bound
 
-    def _exact_order(self, core: Graph) -> Order | None:
+    def _exact_order(self, core: Graph, clock: Clock) -> Order | None:
+        """An order in which the whole core can be eliminated, if that is affordable."""
         if self._order is None:
             self._order = find_order(core.links, core.sizes, MAX_TABLE, self._rng)
-        return None if self._order.held or self._order.work > MAX_WORK else self._order
+        affordable = min(MAX_WORK, clock.left * WORK_PER_SECOND)
+        return None if self._order.held or self._order.work > affordable else self._order
 
-    def _best_of(self, core: Graph, picks: list[np.ndarray], current: np.ndarray) -> np.ndarray:
-        """The best choices among `picks`, with a few held at `current` if the tables need it."""
+    def _move(self, core: Graph, messages: Messages, current: np.ndarray, width: int) -> np.ndarray:
+        """Every variable may keep its choice or take one of the `width` best of a new decoding.
+
+        Elimination finds the best such move, with a few variables held if its tables need that.
+        """
+        _, scores = messages.decode(self._rng)
+        picks = [
+            np.array(sorted({choice, *score.argsort(kind="stable")[:width].tolist()}))
+            for choice, score in zip(current.tolist(), scores, strict=True)
+        ]
         order = find_order(core.links, [len(pick) for pick in picks], MOVE_TABLE, self._rng)
         for v in order.held:
             picks[v] = current[v : v + 1]
@@ -95,13 +112,6 @@ def _cheaper(
 ) -> tuple[float, np.ndarray]:
     other_cost = graph.cost(other)
     return (other_cost, other) if other_cost < cost else (cost, best)
-
-
-def _shortlists(scores: list[np.ndarray], width: int, current: np.ndarray) -> list[np.ndarray]:
-    return [
-        np.array(sorted({choice, *score.argsort(kind="stable")[:width].tolist()}))
-        for choice, score in zip(current.tolist(), scores, strict=True)
-    ]
 
 
 def _finite(graph: Graph) -> Graph:

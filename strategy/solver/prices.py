@@ -12,6 +12,7 @@ import numpy as np
 from strategy.solver.clock import Clock
 from strategy.solver.highs import LinearProgram
 from strategy.solver.minimiser import Minimiser
+from strategy.solver.peaks import PeakPrices
 from strategy.solver.progress import Candidate, Progress
 
 # The total price may grow by this factor a round, up to this multiple of its first guess.
@@ -19,6 +20,9 @@ GROWTH = 4
 MAX_GROWTH = 1e9
 # How far the next prices stay with the best so far. Without this they swing between extremes.
 STABILITY = 0.3
+# The first surcharge, relative to the highest price, and how many are tried.
+FIRST_SURCHARGE = 0.1
+SURCHARGES = 8
 
 
 class PriceSearch:
@@ -31,77 +35,119 @@ class PriceSearch:
         self._minimiser = Minimiser(rng)
         self._seen: list[Candidate] = []
         self._tried: list[np.ndarray] = []
+        self._peaks: PeakPrices | None = None
 
     def try_prices(self, prices: np.ndarray, sweeps: int, slack: float, clock: Clock) -> Candidate:
-        progress, usage = self._progress, self._progress.usage
-        start = min(
-            self._seen or [progress.best], key=lambda seen: seen.cost + prices @ seen.overflow
-        )
-        graph = progress.graph.charged(usage.charges(prices))
-        choices, bound = self._minimiser.minimise(graph, start.choices, sweeps, slack, clock)
-        progress.raise_bound(bound - prices.sum() * usage.limit)
-        candidate = progress.offer(choices)
-        if candidate.cost < math.inf:
-            self._seen.append(candidate)
-            self._tried.append(prices)
+        """Minimise at these prices, to within `slack`, and raise the lower bound if they do."""
+        usage = self._progress.usage
+        candidate, bound = self._minimise(usage.charges(prices), sweeps, slack, clock)
+        self._progress.raise_bound(bound - prices.sum() * usage.limit)
+        self._tried.append(prices)
         return candidate
 
-    def converge(self, rounds: int, sweeps: int, tolerance: float, clock: Clock) -> None:
-        """Adjust the prices until no others could raise the bound by the relative `tolerance`."""
+    def converge(self, rounds: int, sweeps: int, tolerance: float, clock: Clock) -> bool:
+        """Adjust the prices until no others could raise the bound by the relative `tolerance`.
+
+        Returns False if the rounds or the time ran out first.
+        """
         progress = self._progress
         if not self._seen or not (progress.watched or progress.watch(self._seen[-1].overflow)):
-            return
-        unit = _typical([seen.cost for seen in self._seen] + [progress.best.cost])
-        guess = unit / max(1.0, progress.usage.limit)
+            return True
+        guess = self._guess()
         most = max(guess, 2 * self.prices.sum())
         for _ in range(rounds):
-            if clock.expired or progress.within(tolerance) or most > MAX_GROWTH * guess:
-                return
             value = self._recentre()
+            if progress.within(tolerance) or most > MAX_GROWTH * guess:
+                return True
             if self.prices.sum() > most / 2:
                 most *= GROWTH
-            proposal, ceiling = self._propose(most, unit)
+            proposal, ceiling = self._propose(most, guess)
             capped = proposal.sum() > 0.99 * most
             if ceiling - value <= tolerance * abs(value):
                 if not capped:
-                    return
+                    return True
                 most *= GROWTH
+            if clock.expired:
+                break
             if not capped:
                 proposal = STABILITY * self.prices + (1 - STABILITY) * proposal
             # While the prices are far off, a rough minimum says as much about them as an exact one.
             doubt = min(max(0.0, ceiling - value), abs(value))
             self.try_prices(proposal, sweeps, doubt / 10, clock)
-        self._recentre()
+        return False
 
-    def make_fit(self, rounds: int, sweeps: int, tolerance: float, clock: Clock) -> None:
-        """Raise the prices, most where memory runs out, until the cheapest choices fit."""
-        prices = self.prices
-        for attempt in range(rounds):
-            if clock.expired or not prices.any() or any(rival.feasible for rival in self.rivals):
-                return
-            candidate = self.try_prices(prices, sweeps, tolerance * abs(self._recentre()), clock)
-            self.rivals.append(candidate)
-            self._progress.watch(candidate.overflow)
-            prices = prices.copy()
-            prices[candidate.overflow.argmax()] += 0.05 * 2**attempt * prices.sum()
+    def balance(self, rounds: int, sweeps: int, tolerance: float, clock: Clock) -> None:
+        """Search for each peak's price on its own, for when there are too many to `converge`."""
+        if self._peaks is None:
+            self._peaks = PeakPrices(len(self.prices), max(self._guess(), self.prices.sum()))
+        trail = [min(self._seen, key=lambda seen: seen.cost + self.prices @ seen.overflow)]
+        for _ in range(rounds):
+            if clock.expired or self._progress.within(tolerance):
+                break
+            prices = self._peaks.adjust(trail[-1].overflow)
+            trail.append(self.try_prices(prices, sweeps, tolerance * abs(trail[-1].cost), clock))
+            self._recentre()
+            if self.prices is prices:
+                self.rivals = trail[-3:]
+
+    def make_fit(self, sweeps: int, tolerance: float, clock: Clock) -> None:
+        """Unless a rival fits, add one that does: surcharge whatever is live when memory runs out.
+
+        Unlike a price, a surcharge does not care how many peaks there are or where exactly.
+        """
+        if not self.rivals or any(rival.feasible for rival in self.rivals):
+            return
+        usage = self._progress.usage
+        charges = usage.charges(self.prices)
+        rate = FIRST_SURCHARGE * (self.prices.max() or self._guess())
+        candidate = min(self.rivals, key=lambda rival: rival.rank)
+        for _ in range(SURCHARGES):
+            if clock.expired or not candidate.excess:
+                break
+            charges = charges + rate * usage.during(candidate.overflow > 0)
+            candidate, _ = self._minimise(charges, sweeps, tolerance * abs(candidate.cost), clock)
+            rate *= 3
+        self.rivals.append(candidate)
+
+    def _minimise(
+        self, charges: np.ndarray, sweeps: int, slack: float, clock: Clock
+    ) -> tuple[Candidate, float]:
+        progress, graph = self._progress, self._progress.graph
+        start = min(
+            self._seen or [progress.best],
+            key=lambda seen: seen.cost + charges[graph.offsets[:-1] + seen.choices].sum(),
+        )
+        choices, bound = self._minimiser.minimise(
+            graph.charged(charges), start.choices, sweeps, slack, clock
+        )
+        candidate = progress.offer(choices)
+        if candidate.cost < math.inf:
+            self._seen.append(candidate)
+        return candidate, bound
+
+    def _guess(self) -> float:
+        """A total price at which all of the memory costs as much as a good solution."""
+        costs = [abs(seen.cost) for seen in [*self._seen, self._progress.best]]
+        least = min((cost for cost in costs if 0 < cost < math.inf), default=1.0)
+        return least / max(1.0, self._progress.usage.limit)
 
     def _recentre(self) -> float:
         """Take the prices whose lowest cap is highest. Later solutions can unseat earlier ones."""
-        watched = self._progress.watched
+        priced = np.flatnonzero(np.any(self._tried, axis=0))
         costs = np.array([seen.cost for seen in self._seen])
-        overflows = np.array([seen.overflow[watched] for seen in self._seen])
-        values = [(costs + overflows @ prices[watched]).min() for prices in self._tried]
+        overflows = np.array([seen.overflow[priced] for seen in self._seen])
+        values = [(costs + overflows @ prices[priced]).min() for prices in self._tried]
         self.prices = self._tried[int(np.argmax(values))]
         return max(values)
 
-    def _propose(self, most: float, unit: float) -> tuple[np.ndarray, float]:
+    def _propose(self, most: float, guess: float) -> tuple[np.ndarray, float]:
         """The prices, `most` in total, that are best by the solutions seen, and their value.
 
         They are the duals of the cheapest mixture of those solutions, which pays for its excess.
         """
         progress = self._progress
         size = max(1.0, progress.usage.limit)
-        count = len(self._seen)
+        unit, count = guess * size, len(self._seen)
         costs = np.array([seen.cost for seen in self._seen] + [most * size]) / unit
         overflows = np.array([seen.overflow for seen in self._seen]) / size
         program = LinearProgram(costs, np.full(count + 1, math.inf))
@@ -120,7 +166,3 @@ class PriceSearch:
         prices = np.zeros_like(self.prices)
         prices[progress.watched] = np.maximum(0, -answer.duals[1:]) * unit / size
         return prices, answer.bound * unit
-
-
-def _typical(costs: list[float]) -> float:
-    return min((abs(cost) for cost in costs if 0 < abs(cost) < math.inf), default=1.0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from strategy.solver.clock import Clock
 from strategy.solver.highs import LinearProgram
-from strategy.solver.progress import Candidate, Progress
+from strategy.solver.progress import Progress
 from strategy.solver.substitution import Substitution
 
 # HiGHS has absolute tolerances near 1e-6, so costs and memory are scaled to about these sizes.
@@ -26,7 +26,7 @@ class Outcome:
 
 
 def solve_part(progress: Progress, part: Substitution, nodes: int | None, clock: Clock) -> Outcome:
-    """Offer the best solution within `part`, which must contain the best so far.
+    """Offer the best solution within `part`.
 
     If none fits, that is the cheapest of those with the least excess.
     """
@@ -80,22 +80,20 @@ class _Program:
         best = self._progress.best
         allowed = np.isfinite(self._extras)
         span = self._extras[allowed].max(initial=0)
-        known = best.cost < math.inf and best.excess <= excess
-        if known:
+        if best.cost < math.inf and best.excess <= excess:
             span = max(0.0, best.cost - self._floor) + 1e-9 * abs(best.cost)
             allowed &= self._extras <= span
         unit = span / COST_SCALE or 1.0
         costs = np.append(np.where(allowed, self._extras, 0) / unit, 0)
-        outcome = self._solve(costs, np.append(allowed, 0), excess, known)
+        outcome = self._solve(costs, np.append(allowed, 0), excess)
         return Outcome(outcome.finished, self._floor + outcome.bound * unit)
 
     def least_excess(self) -> Outcome:
         costs = np.append(np.zeros_like(self._extras), 1)
         upper = np.append(np.isfinite(self._extras), math.inf)
-        known = self._progress.best.cost < math.inf
-        return Outcome(self._solve(costs, upper, 0, known).finished)
+        return Outcome(self._solve(costs, upper, 0).finished)
 
-    def _solve(self, costs: np.ndarray, upper: np.ndarray, excess: float, known: bool) -> Outcome:
+    def _solve(self, costs: np.ndarray, upper: np.ndarray, excess: float) -> Outcome:
         progress, part = self._progress, self._part
         elastic = upper[-1] > 0
         program = LinearProgram(costs, upper, self._labels)
@@ -106,10 +104,10 @@ class _Program:
         for _ in range(MAX_NEW_ROWS):
             if self._clock.expired:
                 break
-            start = self._taken(progress.best) if known else None
+            start = self._start(math.inf if elastic else excess)
             answer = program.solve(self._clock.left, self._nodes, start)
             if answer.values is None:
-                return Outcome(answer.finished and not known, bound)
+                return Outcome(answer.finished and start is None, bound)
             bound = max(bound, answer.bound)
             choices = np.array([shares.argmax() for shares in part.inner.split(answer.values)])
             candidate = progress.offer(part.expand(choices))
@@ -125,7 +123,8 @@ class _Program:
         return Outcome(False, bound)
 
     def _held(self, step: int) -> np.ndarray:
-        return self._part.narrow(self._progress.usage.at(step))
+        usage = self._progress.usage
+        return self._part.narrow(usage.during(np.arange(usage.steps) == step))
 
     def _limit(self, program: LinearProgram, step: int, excess: float) -> None:
         row = np.zeros(len(self._extras) + 1)
@@ -140,7 +139,12 @@ class _Program:
         no_less = held >= held[graph.offsets[:-1] + choices].repeat(graph.sizes)
         program.at_most(no_less.astype(float), len(choices) - 1)
 
-    def _taken(self, candidate: Candidate) -> np.ndarray:
+    def _start(self, excess: float) -> np.ndarray | None:
+        """The labels of the best solution, if it lies in the part and is within this excess."""
+        best, graph = self._progress.best, self._part.inner
+        choices = self._part.contract(best.choices)
+        if choices is None or best.cost == math.inf or best.excess > excess:
+            return None
         taken = np.zeros(self._labels)
-        taken[self._part.inner.offsets[:-1] + self._part.contract(candidate.choices)] = 1
+        taken[graph.offsets[:-1] + choices] = 1
         return taken

@@ -14,13 +14,15 @@ from strategy.solver.presolve import presolve
 from strategy.solver.prices import PriceSearch
 from strategy.solver.problem import Problem, Solution
 from strategy.solver.program import solve_part
-from strategy.solver.progress import Progress
+from strategy.solver.progress import Candidate, Progress
 from strategy.solver.substitution import among, substitute
 from strategy.solver.usage import Usage, fitting_choices
 
 # The first pass stops refining when it is proven to be this close.
 TOLERANCE = 0.005
-ROUNDS = 30
+# A solution this close to the bound is better than one that is forced to fit would be.
+NEAR = 0.02
+ROUNDS = 20
 SWEEPS = 16
 # The largest integer programs of the first pass: the whole problem, and its rivals' choices.
 WHOLE_ENTRIES = 1_500
@@ -84,19 +86,18 @@ def _first_pass(
     progress: Progress, prices: PriceSearch, rng: np.random.Generator, clock: Clock
 ) -> bool:
     graph = progress.graph
-    unlimited = not len(progress.usage.labels)
-    first = prices.try_prices(prices.prices, 4 * SWEEPS if unlimited else SWEEPS, 0, clock)
-    if first.feasible and not unlimited and not progress.within(TOLERANCE):
-        prices.try_prices(prices.prices, 4 * SWEEPS, 0, clock)
+    free = np.zeros(progress.usage.steps)
+    binds = False
+    if progress.usage.amounts.any():
+        rough = prices.try_prices(free, SWEEPS // 2, 0, clock)
+        binds = rough.excess > 0 and rough.cost < math.inf
+    if not (binds or progress.within(ROUNDING) or clock.expired):
+        prices.try_prices(free, 4 * SWEEPS, 0, clock)
     if progress.within(ROUNDING):
         return True
     if graph.entries <= WHOLE_ENTRIES and _solve_whole(progress, NODES, clock):
         return True
     _price(progress, prices, SWEEPS, TOLERANCE, rng, clock)
-    if prices.rivals and not progress.within(2 * TOLERANCE) and not clock.expired:
-        part = substitute(graph, among([c.choices for c in [progress.best, *prices.rivals]]))
-        if part.inner.entries <= RIVAL_ENTRIES:
-            solve_part(progress, part, NODES, clock)
     return progress.within(ROUNDING)
 
 
@@ -108,11 +109,24 @@ def _price(
     rng: np.random.Generator,
     clock: Clock,
 ) -> None:
-    prices.converge(ROUNDS, sweeps, tolerance, clock.part(0.7))
-    if not progress.within(tolerance):
-        prices.make_fit(6, sweeps, tolerance, clock)
-    if len(prices.rivals) > 1 and not progress.within(tolerance) and not clock.expired:
+    def unsettled() -> bool:
+        return bool(prices.rivals) and not (progress.within(tolerance) or clock.expired)
+
+    def recombine(candidates: list[Candidate]) -> None:
+        part = substitute(progress.graph, among([candidate.choices for candidate in candidates]))
+        if part.inner.entries <= RIVAL_ENTRIES:
+            solve_part(progress, part, NODES, clock)
+
+    if not prices.converge(ROUNDS, sweeps, tolerance, clock.part(0.4)):
+        prices.balance(ROUNDS, sweeps, tolerance, clock.part(0.4))
+    if unsettled():
+        recombine(prices.rivals)
+    if unsettled() and not progress.within(NEAR):
+        prices.make_fit(sweeps, tolerance, clock)
+    if unsettled():
         blend(progress, prices.rivals, prices.prices, tolerance, rng, clock)
+    if unsettled():
+        recombine([progress.best, *prices.rivals])
 
 
 def _refine(
@@ -120,21 +134,19 @@ def _refine(
 ) -> None:
     """Give each method a turn, again and again, with more effort every time."""
     neighbourhoods = Neighbourhoods(progress, rng)
-    sweeps, tolerance, turn = SWEEPS, TOLERANCE, 1.0
+    small = progress.graph.entries <= MAX_ENTRIES
+    sweeps, tolerance, turn = SWEEPS, TOLERANCE, max(1.0, clock.elapsed / 4)
     while not (clock.expired or progress.within(ROUNDING)):
         sweeps, tolerance, turn = 2 * sweeps, tolerance / 4, 2 * turn
         prices.try_prices(prices.prices, 4 * sweeps, 0, clock.within(turn))
         _price(progress, prices, sweeps, tolerance, rng, clock.within(2 * turn))
+        if progress.within(ROUNDING) or (
+            small and _solve_whole(progress, None, clock.within(turn))
+        ):
+            return
         parts = clock.within(turn)
         while not (parts.expired or progress.within(ROUNDING)):
             neighbourhoods.improve(prices.rivals, parts)
-        small = progress.graph.entries <= MAX_ENTRIES
-        if (
-            small
-            and not progress.within(ROUNDING)
-            and _solve_whole(progress, None, clock.within(turn))
-        ):
-            return
 
 
 def _solve_whole(progress: Progress, nodes: int | None, clock: Clock) -> bool:

@@ -28,13 +28,13 @@ class Substitution:
         inner = choices.tolist()
         return np.array([p[inner[o]] for p, o in zip(self.picks, self.owners, strict=True)], int)
 
-    def contract(self, choices: np.ndarray) -> np.ndarray:
-        """The inverse of `expand`, where no variable follows another."""
+    def contract(self, choices: np.ndarray) -> np.ndarray | None:
+        """The inverse of `expand`, or None if no inner choices stand for these."""
         inner = np.zeros(len(self.inner.costs), int)
         for pick, owner, choice in zip(self.picks, self.owners, choices.tolist(), strict=True):
             if owner:
-                inner[owner] = pick.tolist().index(choice)
-        return inner
+                inner[owner] = (pick == choice).argmax()
+        return inner if np.array_equal(self.expand(inner), choices) else None
 
     def narrow(self, per_label: np.ndarray) -> np.ndarray:
         """Values on outer labels, summed onto the inner labels that take them."""

@@ -78,9 +78,10 @@ class Usage:
         rates = paid[self.ends] - paid[self.starts]
         return np.bincount(self.labels, self.amounts * rates, self.offsets[-1])
 
-    def at(self, step: int) -> np.ndarray:
-        """What each label holds at one step."""
-        live = (self.starts <= step) & (step < self.ends)
+    def during(self, steps: np.ndarray) -> np.ndarray:
+        """What each label holds at some step of a mask. For one step, that is held all at once."""
+        passed = np.concatenate([[0], steps.cumsum()])
+        live = passed[self.ends] > passed[self.starts]
         return np.bincount(self.labels[live], self.amounts[live], self.offsets[-1])
 
 
