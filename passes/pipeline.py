@@ -9,10 +9,13 @@ from opgraph.graph import Graph
 from opgraph.program import Program
 from opgraph.training import Training, training_step
 from passes.clean_up import clean_up
+from passes.concat_matmul import concat_matmul
 from passes.driver import Pass, Stage, checked, run_passes
 from passes.expand import expand_for_sharding
+from passes.fuse_collectives import fuse_collectives
 from passes.fuse_kernels import fuse_kernels
 from passes.lower import lower
+from passes.split_scatter_inputs import split_scatter_inputs
 from strategy.plan import Plan
 
 OPTIONAL = ("expand", "concat-matmul", "fuse-collectives", "shard-optimizer")
@@ -41,10 +44,17 @@ class Compiled:
 
 
 def _after_lowering(plan: Plan) -> list[tuple[str, Pass]]:
+    mesh, rewrites = plan.mesh, plan.rewrites
     passes: list[tuple[str, Pass]] = [
+        ("concat-matmul", concat_matmul),
+        (
+            "fuse-collectives",
+            partial(fuse_collectives, mesh=mesh, bucket_bytes=rewrites.bucket_bytes),
+        ),
+        ("split-scatter-inputs", partial(split_scatter_inputs, mesh=mesh)),
         ("fuse-kernels", fuse_kernels),
     ]
-    return [each for each in passes if each[0] not in OPTIONAL or each[0] in plan.rewrites.passes]
+    return [each for each in passes if each[0] not in OPTIONAL or each[0] in rewrites.passes]
 
 
 def compile_plan(plan: Plan) -> Compiled:
