@@ -45,7 +45,7 @@ class Graph:
         links: Links = [{} for _ in costs]
         tables: dict[int, Table] = {}
         plus = cache(Table.plus)
-        for a, b, values in list(problem.edges):
+        for a, b, values in problem.edges:
             if a == b:
                 costs[a] = costs[a] + values.diagonal()
                 continue

@@ -20,8 +20,9 @@ GROWTH = 4
 MAX_GROWTH = 1e9
 # How far the next prices stay with the best so far. Without this they swing between extremes.
 STABILITY = 0.3
-# The first surcharge, relative to the highest price, and how many are tried.
+# The first surcharge, relative to the highest price, its growth, and how many are tried.
 FIRST_SURCHARGE = 0.1
+SURCHARGE_GROWTH = 3
 SURCHARGES = 8
 
 
@@ -38,7 +39,7 @@ class PriceSearch:
         self._peaks: PeakPrices | None = None
 
     def try_prices(self, prices: np.ndarray, sweeps: int, slack: float, clock: Clock) -> Candidate:
-        """Minimise at these prices, to within `slack`, and raise the lower bound if they do."""
+        """Minimise at these prices, to within `slack`, and raise the lower bound if possible."""
         usage = self._progress.usage
         candidate, bound = self._minimise(usage.charges(prices), sweeps, slack, clock)
         self._progress.raise_bound(bound - prices.sum() * usage.limit)
@@ -106,7 +107,7 @@ class PriceSearch:
                 break
             charges = charges + rate * usage.during(candidate.overflow > 0)
             candidate, _ = self._minimise(charges, sweeps, tolerance * abs(candidate.cost), clock)
-            rate *= 3
+            rate *= SURCHARGE_GROWTH
         self.rivals.append(candidate)
 
     def _minimise(

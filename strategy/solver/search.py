@@ -51,9 +51,8 @@ def solve(problem: Problem, *, timeout: float | None = None, seed: int = 0) -> S
         cost = graph.cost(choices)
         peak = int(usage.load(choices).max()) if usage else 0
         fits = problem.memory is None or peak <= problem.memory.limit
-        return Solution(
-            tuple(choices.tolist()), cost, min(bound, cost), peak, bool(fits) and cost < math.inf
-        )
+        feasible = bool(fits) and cost < math.inf
+        return Solution(tuple(choices.tolist()), cost, min(bound, cost), peak, feasible)
 
     found = measure(*_search(fitting, usage, rng, clock))
     if usage and (found.cost == math.inf or found.peak > limit) and not clock.expired:
@@ -70,9 +69,8 @@ def _search(
     reduced = presolve(graph)
     if reduced is None:
         return np.zeros(len(graph.costs), int), math.inf
-    progress = Progress(
-        reduced.inner, usage.through(reduced) if usage else Usage.none(reduced.inner)
-    )
+    usage = usage.through(reduced) if usage else Usage.none(reduced.inner)
+    progress = Progress(reduced.inner, usage)
     prices = PriceSearch(progress, rng)
     # The last step of the search and the way back take no longer than the way here did.
     clock = clock.within(clock.left - clock.elapsed)
@@ -85,8 +83,9 @@ def _search(
 def _first_pass(
     progress: Progress, prices: PriceSearch, rng: np.random.Generator, clock: Clock
 ) -> bool:
-    graph = progress.graph
+    """Returns whether nothing is left to find."""
     free = np.zeros(progress.usage.steps)
+    # A rough look tells whether memory binds. If it does not, one minimum gets all the effort.
     binds = False
     if progress.usage.amounts.any():
         rough = prices.try_prices(free, SWEEPS // 2, 0, clock)
@@ -95,7 +94,7 @@ def _first_pass(
         prices.try_prices(free, 4 * SWEEPS, 0, clock)
     if progress.within(ROUNDING):
         return True
-    if graph.entries <= WHOLE_ENTRIES and _solve_whole(progress, NODES, clock):
+    if progress.graph.entries <= WHOLE_ENTRIES and _solve_whole(progress, NODES, clock):
         return True
     _price(progress, prices, SWEEPS, TOLERANCE, rng, clock)
     return progress.within(ROUNDING)
@@ -109,6 +108,8 @@ def _price(
     rng: np.random.Generator,
     clock: Clock,
 ) -> None:
+    """Find the prices, then a solution that fits from among the rivals at those prices."""
+
     def unsettled() -> bool:
         return bool(prices.rivals) and not (progress.within(tolerance) or clock.expired)
 
@@ -117,6 +118,7 @@ def _price(
         if part.inner.entries <= RIVAL_ENTRIES:
             solve_part(progress, part, NODES, clock)
 
+    # Each stage leaves most of the time to those after it: prices alone are not a solution.
     if not prices.converge(ROUNDS, sweeps, tolerance, clock.part(0.4)):
         prices.balance(ROUNDS, sweeps, tolerance, clock.part(0.4))
     if unsettled():
@@ -140,9 +142,9 @@ def _refine(
         sweeps, tolerance, turn = 2 * sweeps, tolerance / 4, 2 * turn
         prices.try_prices(prices.prices, 4 * sweeps, 0, clock.within(turn))
         _price(progress, prices, sweeps, tolerance, rng, clock.within(2 * turn))
-        if progress.within(ROUNDING) or (
-            small and _solve_whole(progress, None, clock.within(turn))
-        ):
+        if progress.within(ROUNDING):
+            return
+        if small and _solve_whole(progress, None, clock.within(turn)):
             return
         parts = clock.within(turn)
         while not (parts.expired or progress.within(ROUNDING)):
