@@ -51,19 +51,19 @@ def _reduce_pair(
     ufunc: np.ufunc, link: Link, own: np.ndarray, first: bool, out: np.ndarray
 ) -> None:
     if first:
-        ufunc(own, link.receive(out), out)
+        ufunc(own, link.receive(out), out=out)
     else:
-        ufunc(link.receive(out), own, out)
+        ufunc(link.receive(out), own, out=out)
     link.release()
 
 
 def _reduce_more(ufunc: np.ufunc, link: Link, out: np.ndarray) -> None:
-    ufunc(out, link.receive(out), out)
+    ufunc(out, link.receive(out), out=out)
     link.release()
 
 
 def _reduce_peers(ufunc: np.ufunc, first: Link, second: Link, out: np.ndarray) -> None:
-    ufunc(first.receive(out), second.receive(out), out)
+    ufunc(first.receive(out), second.receive(out), out=out)
     first.release()
     second.release()
 
@@ -109,7 +109,7 @@ class _Group:
             ]
         for member in range(2, self.size):
             if member == self.me:
-                lanes.append([partial(ufunc, y, x, y) for x, y in pairs])
+                lanes.append([partial(ufunc, y, x, out=y) for x, y in pairs])
             else:
                 lanes.append(
                     [partial(_reduce_more, ufunc, self.links[member], y) for _, y in pairs]
