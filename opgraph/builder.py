@@ -10,13 +10,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from opgraph.dims import Dim, symbol
+from opgraph.dims import Dim, Shape, symbol
 from opgraph.errors import ModelError
 from opgraph.graph import Graph, Node, Origin, Value, Weight
 from opgraph.operator import Operator
 from opgraph.ops import lookup
+from opgraph.ops.shapes import as_shape
 from opgraph.sources import InMemory, Seeded, Source
 from opgraph.tensor import Tensor
+
+
+def _named_shape(shape: Sequence[Dim | str]) -> Shape:
+    return as_shape(symbol(dim) if isinstance(dim, str) else dim for dim in shape)
 
 
 class Builder:
@@ -39,8 +44,7 @@ class Builder:
 
     def input(self, name: str, shape: Sequence[Dim | str], dtype: DTypeLike = "float32") -> Tensor:
         """Declare an input. A string in `shape` names a size that is bound later."""
-        dims = tuple(symbol(dim) if isinstance(dim, str) else dim for dim in shape)
-        self._inputs.append(Value(self._claim(name), np.dtype(dtype), dims))
+        self._inputs.append(Value(self._claim(name), np.dtype(dtype), _named_shape(shape)))
         return Tensor(self, self._inputs[-1])
 
     def weight(
@@ -71,11 +75,10 @@ class Builder:
         flat = tuple(array.ravel().tolist())
         return self.apply("Constant", values=flat, shape=array.shape, dtype=np.dtype(dtype).name)
 
-    def fill(self, shape: Tensor | Sequence[Dim], value: Tensor | float) -> Tensor:
+    def fill(self, shape: Tensor | Sequence[Dim | str], value: Tensor | float) -> Tensor:
         """FillV2: a tensor of one value. The shape is a tuple, or a constant integer vector."""
-        if isinstance(shape, Tensor):
-            shape = self._known_shape(shape)
-        return self.apply("FillV2", value, shape=shape)
+        dims = self._known_shape(shape) if isinstance(shape, Tensor) else _named_shape(shape)
+        return self.apply("FillV2", value, shape=dims)
 
     def apply(self, op: str | Operator, *inputs: Tensor | float | Dim, **attrs: Any) -> Any:
         """Add a node, and return its output, or a tuple if it has several.
@@ -84,10 +87,7 @@ class Builder:
         """
         record = lookup(op) if isinstance(op, str) else op
         like = [each.dtype for each in inputs if isinstance(each, Tensor)] or [np.dtype("float32")]
-        values = tuple(
-            (each if isinstance(each, Tensor) else self.constant(each, like[-1])).value
-            for each in inputs
-        )
+        values = tuple(self._operand(each, like[-1]).value for each in inputs)
         outputs = self._add(record, values, attrs)
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -101,6 +101,15 @@ class Builder:
     def finish(self, outputs: Mapping[str, Tensor]) -> Graph:
         values = {name: tensor.value for name, tensor in outputs.items()}
         return Graph(tuple(self._inputs), dict(self._weights), tuple(self._nodes), values)
+
+    def _operand(self, operand: Tensor | float | Dim, dtype: np.dtype) -> Tensor:
+        if isinstance(operand, Tensor):
+            if operand.builder is not self:
+                raise ModelError(f"'{operand.value.name}' belongs to another builder's graph.")
+            return operand
+        if dtype.kind != "f" and isinstance(operand, float) and not operand.is_integer():
+            raise ModelError(f"{dtype} cannot hold {operand}. Cast the tensor to a float first.")
+        return self.constant(operand, dtype)
 
     def _known_shape(self, shape: Tensor) -> Sequence[Dim]:
         node = self._producers.get(shape.value.name)

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal, TypeAlias
 
 
@@ -35,9 +36,13 @@ class Expr:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, _SIZES):
+            return NotImplemented
         return polynomial([*self.terms, *_terms(other)])
 
     def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, _SIZES):
+            return NotImplemented
         return polynomial((m + n, a * b) for m, a in self.terms for n, b in _terms(other))
 
     __radd__ = __add__
@@ -71,6 +76,7 @@ class Expr:
 
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
+_SIZES = (int, Expr, Integral)
 
 
 def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 
 from opgraph.dims import Dim
 from opgraph.errors import StrategyError
@@ -77,6 +77,17 @@ def enumerate_counts(
         if _fits(size, counts[index] * odd, factoring, strict)
     ]
     return [*variants, (1,) * len(sizes)]
+
+
+def default_counts(factoring: Factoring, devices: int) -> Counts:
+    """MindSpore's choice when no strategy is given: the first dimension of the first operand in
+    as many equal parts as can share the devices. A dynamic one stays whole."""
+    counts = [1] * len(factoring.factors)
+    if first := next(iter(factoring.strategy_operands), ()):
+        size, factor = _outermost(first[0])
+        if factor is not None and isinstance(size, int):
+            counts[factor] = gcd(size, devices)
+    return tuple(counts)
 
 
 def check_values(factoring: Factoring, strategy: Strategy, devices: int, policy: Policy) -> None:

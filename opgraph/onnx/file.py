@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, inliner, numpy_helper
+from onnx.checker import ValidationError
 
 from opgraph.dims import Dim, symbol
 from opgraph.errors import ModelError
@@ -52,8 +53,15 @@ class OnnxFile:
             raise ModelError(f"'{path}' is not an ONNX model, or it is cut short.")
         self.opset = versions[0]
         if self.model.functions:
-            self.model = inliner.inline_local_functions(self.model)
+            try:
+                self.model = inliner.inline_local_functions(self.model)
+            except (ValidationError, RuntimeError) as error:
+                message = f"cannot inline the local functions of '{path}': {error}"
+                raise ModelError(message) from error
         self.graph = self.model.graph
+        for node in self.graph.node:
+            if not node.output:
+                raise ModelError(f"in '{path}', {node.op_type} '{node.name}' has no output.")
 
     @property
     def inputs(self) -> list[Value]:
@@ -79,19 +87,30 @@ class OnnxFile:
 
     def source(self, tensor: TensorProto) -> Source:
         if tensor.data_location != TensorProto.EXTERNAL:
-            return InMemory(partial(numpy_helper.to_array, tensor))
+            return InMemory(partial(_values, tensor))
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = PurePath(entries.get("location", ""))
         if location.is_absolute() or ".." in location.parts:
             raise ModelError(f"the data of '{tensor.name}' lies outside the model's folder.")
         # Not resolved: in a Hugging Face cache the model and its data are links, side by side.
-        path, offset = self.path.parent / location, int(entries.get("offset", 0))
+        path, start = self.path.parent / location, entries.get("offset", "0")
+        if not start.isdecimal():
+            raise ModelError(f"'{tensor.name}' has the offset '{start}', which is no byte count.")
+        offset, size = int(start), math.prod(tensor.dims)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if not path.is_file():
             raise ModelError(f"the weights file '{path}' is missing. Keep it beside the model.")
-        if path.stat().st_size < offset + math.prod(tensor.dims) * dtype.itemsize:
+        if path.stat().st_size < offset + size * dtype.itemsize:
             raise ModelError(f"the weights file '{path}' is cut short, in '{tensor.name}'.")
-        return FileRange(path, offset, dtype)
+        return FileRange(path, offset, dtype) if size else InMemory(partial(np.empty, 0, dtype))
+
+
+def _values(tensor: TensorProto) -> np.ndarray:
+    try:
+        return numpy_helper.to_array(tensor)
+    except ValueError as error:
+        message = f"the values of '{tensor.name}' do not fill its shape. Export the model again."
+        raise ModelError(message) from error
 
 
 def _input(info: onnx.ValueInfoProto) -> Value:

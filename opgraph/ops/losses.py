@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from opgraph.errors import InputError
 from opgraph.graph import Type, Value
 from opgraph.operator import Data, Operator, Sample
 from opgraph.ops.elementwise import elementwise, floating
@@ -37,8 +40,15 @@ def _shifted_exp(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return largest, exp, exp.sum([-1])
 
 
+def _class_index(labels: np.ndarray, *, out: np.ndarray) -> None:
+    """Class 0 for ignored rows. Any other negative label would be read from the end."""
+    if (bad := labels[(labels < 0) & (labels != IGNORED)]).size:
+        raise InputError(f"label {bad[0]} is not a class. Mark rows to ignore with {IGNORED}.")
+    np.maximum(labels, 0, out=out)
+
+
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    picked = logits.apply("GatherElements", labels.apply("Max", 0), axis=-1)
+    picked = logits.apply("GatherElements", labels.apply("ClassIndex"), axis=-1)
     ignored = labels.apply("Equal", IGNORED)
     largest, _, total = _shifted_exp(logits)
     return ignored.apply("Where", 0, total.apply("Log") + (largest - picked))
@@ -71,6 +81,7 @@ def _square(x: Tensor) -> Tensor:
 
 _LABELS = Data((3, 5, 1), 0, 7, "int64")
 
+CLASS_INDEX = elementwise("ClassIndex", _class_index, [Sample(_LABELS)])
 SQUARED_ERROR = elementwise(
     "SquaredError",
     samples=[Sample((5, 7), (5, 7))],

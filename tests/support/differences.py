@@ -1,0 +1,45 @@
+"""Checks autodiff against central differences, in float64."""
+
+import numpy as np
+
+from opgraph.autodiff import gradients
+from opgraph.evaluate import evaluate
+from opgraph.rewrite import Rewriter, in_float64
+from opgraph.verify import verify
+
+STEP = 1e-6
+
+
+def _with_gradients(graph, outputs, wrt):
+    """The graph of a randomly weighted sum of these outputs, with its gradients as probes."""
+    b = Rewriter(graph)
+    for node in graph.nodes:
+        b.keep(node)
+    rng = np.random.default_rng(2)
+    weighted = (y * b.constant(rng.normal(size=y.shape), y.dtype) for y in b.tensors(outputs))
+    loss = sum(each.sum().reshape(()) for each in weighted)
+    probes = {name: g.value for name, g in gradients(b, b.result().nodes, loss, wrt)}
+    return b.result(outputs={"loss": loss.value}, probes=probes)
+
+
+def assert_gradients_match_differences(graph, inputs):
+    """For every float input, along random directions; for all outputs, and for each alone."""
+    graph = in_float64(graph)
+    inputs = {v.name: np.asarray(inputs[v.name], v.dtype) for v in graph.inputs}
+    wrt = [value.name for value in graph.inputs if value.is_float]
+    floats = tuple(value for value in graph.outputs.values() if value.is_float)
+    assert wrt and floats
+    rng = np.random.default_rng(3)
+    for outputs in dict.fromkeys([floats, *zip(floats)]):
+        step = _with_gradients(graph, outputs, wrt)
+        verify(step)
+        found = evaluate(step, inputs).probes
+        for name in wrt * 2:
+            direction = rng.normal(size=inputs[name].shape)
+            above, below = (
+                evaluate(step, {**inputs, name: inputs[name] + shift * direction}).outputs["loss"]
+                for shift in (STEP, -STEP)
+            )
+            slope = (found.get(name, 0) * direction).sum()
+            difference = (above - below) / (2 * STEP)
+            np.testing.assert_allclose(slope, difference, rtol=1e-6, atol=1e-6, err_msg=name)
