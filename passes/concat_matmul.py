@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
@@ -18,9 +18,13 @@ from opgraph.tensor import Tensor
 from passes.regroup import Group, dependencies, independent_groups, regrouped
 
 _log = logging.getLogger(__name__)
+_LEFT_ALONE = "concat-matmul leaves the layout of '%s' alone: %s."
 
 
 def concat_matmul(graph: Graph, min_branches: int = 2) -> Graph:
+    for node in graph.nodes:
+        if node.op.name == "TiledMatMul":
+            _log.warning(_LEFT_ALONE, node.name, f"it is stored as {node.attrs['formats'][-1]}")
     for shared in (0, 1):
         graph = _Joiner(graph, shared, max(min_branches, 2)).result()
     return graph
@@ -106,21 +110,15 @@ class _Joiner:
         return keys
 
     def _forms(self, siblings: Sequence[Node]) -> dict[Node, Hashable]:
-        """What must be equal in the siblings' own operands, for those whose layout is supported."""
+        """What must be equal in the siblings' own operands."""
         forms: dict[Node, Hashable] = {
             node: with_dim(node.inputs[1 - self._shared].shape, self._own_axis(node), 0)
             for node in siblings
-            if node.attrs.get("format", "default") == "default"
         }
-        found = list(forms.values())
-        for node in siblings:
-            if node not in forms:
-                cause = f"it is stored as {node.attrs['format']}"
-            elif len(found) > 1 and found.count(forms[node]) == 1:
-                cause = "no sibling has its batch dimensions"
-            else:
-                continue
-            _log.warning("concat-matmul leaves the layout of '%s' alone: %s.", node.name, cause)
+        counts = Counter(forms.values())
+        for node, form in forms.items():
+            if counts[form] == 1:
+                _log.warning(_LEFT_ALONE, node.name, "no sibling has its batch dimensions")
         return forms
 
     def _levels(self, products: Group) -> list[Group]:

@@ -15,6 +15,7 @@ from passes.expand import expand_for_sharding
 from passes.fuse_collectives import fuse_collectives
 from passes.fuse_kernels import fuse_kernels
 from passes.lower import lower
+from passes.select_formats import select_formats
 from passes.split_scatter_inputs import split_scatter_inputs
 from strategy.plan import Plan
 
@@ -44,17 +45,15 @@ class Compiled:
 
 
 def _after_lowering(plan: Plan) -> list[tuple[str, Pass]]:
-    mesh, rewrites = plan.mesh, plan.rewrites
+    mesh, profile, bucket = plan.mesh, plan.rewrites.device_profile, plan.rewrites.bucket_bytes
     passes: list[tuple[str, Pass]] = [
         ("concat-matmul", concat_matmul),
-        (
-            "fuse-collectives",
-            partial(fuse_collectives, mesh=mesh, bucket_bytes=rewrites.bucket_bytes),
-        ),
+        ("select-formats", partial(select_formats, mesh=mesh, profile=profile)),
+        ("fuse-collectives", partial(fuse_collectives, mesh=mesh, bucket_bytes=bucket)),
         ("split-scatter-inputs", partial(split_scatter_inputs, mesh=mesh)),
         ("fuse-kernels", fuse_kernels),
     ]
-    return [each for each in passes if each[0] not in OPTIONAL or each[0] in rewrites.passes]
+    return [each for each in passes if each[0] not in OPTIONAL or each[0] in plan.rewrites.passes]
 
 
 def compile_plan(plan: Plan) -> Compiled:
