@@ -131,7 +131,7 @@ def _combine(x: np.ndarray, *, out: np.ndarray, reduction: str) -> None:
     ufunc = {"sum": np.add, "max": np.maximum, "min": np.minimum}[reduction]
     out[...] = x[0]
     for term in x[1:]:
-        ufunc(out, term, out)
+        ufunc(out, term, out=out)
 
 
 TO_WORDS = Operator(
