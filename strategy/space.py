@@ -172,8 +172,9 @@ class Space:
         layouts = {Layout.replicated(self.mesh, self.factored.shapes[value.name]): None}
         for port in dict.fromkeys(end.port for end in ends):
             layouts |= dict.fromkeys(port.distinct[0])
-        if settled:
-            layouts = dict.fromkeys(x.with_pending(()) if x.pending else x for x in layouts)
+        # Users that summed two axes in different orders would not see the same value.
+        most = 0 if settled else 1
+        layouts = dict.fromkeys(x.with_pending(()) if len(x.pending) > most else x for x in layouts)
         self.held[value.name] = End(len(self.choices) + len(self.held), self._port(list(layouts)))
         return self.held[value.name]
 
