@@ -59,3 +59,9 @@ class Call:
         if self.optional(index) is None:
             return self.attr(name)
         return self.known(index, name).ravel().tolist()
+
+    def number(self, index: int, name: str, default: Any = None) -> Any:
+        """Like `numbers`, for a single one."""
+        if self.optional(index) is None:
+            return self.attr(name, default)
+        return self.known(index, name).item()

@@ -17,7 +17,7 @@ from opgraph.errors import ModelError
 from opgraph.graph import Value
 from opgraph.sources import FileRange, InMemory, Source
 
-OLDEST_OPSET = 11
+OLDEST_OPSET = 9
 NEWEST_OPSET = 29
 STANDARD_DOMAINS = ("", "ai.onnx")
 

@@ -29,6 +29,10 @@ def _is_symbolic(array: np.ndarray) -> bool:
     return array.dtype == object
 
 
+def _only_shows(node: Node) -> bool:
+    return bool(node.op.view) or node.op.name in ("Cast", "Gather")
+
+
 class FoldingBuilder(Builder):
     def __init__(self, sizes: Mapping[str, int]) -> None:
         super().__init__()
@@ -43,6 +47,15 @@ class FoldingBuilder(Builder):
         values = node.attrs["values"]
         symbolic = any(isinstance(value, Expr) for value in values)
         return np.array(values, object if symbolic else tensor.dtype).reshape(node.attrs["shape"])
+
+    def frozen(self, tensor: Tensor) -> Tensor:
+        """Mark the weight that `tensor` is, or shows, as one that training leaves alone."""
+        name = tensor.value.name
+        while (node := self._producers.get(name)) and node.inputs and _only_shows(node):
+            name = node.inputs[0].name
+        if name in self._weights:
+            self._weights[name] = replace(self._weights[name], trainable=False)
+        return tensor
 
     def at_most(self, left: Dim, right: Dim) -> bool:
         gap = right - left
@@ -88,7 +101,7 @@ class FoldingBuilder(Builder):
         name = node.op.name
         if node.outputs[0].is_float:
             return None
-        if function := self._scalar_functions().get(name):
+        if function := self._scalar_functions(node).get(name):
             if name == "Cast" and node.outputs[0].dtype == bool:
                 return None
             objects = [array.astype(object) for array in inputs]
@@ -99,13 +112,18 @@ class FoldingBuilder(Builder):
             return run_node(replace(node, outputs=outputs), inputs, {})
         return None
 
-    def _scalar_functions(self) -> dict[str, Callable[..., Any]]:
+    def _truncated(self, a: Dim, b: Dim) -> Dim:
+        return a // b if self.at_most(0, a * b) else -(-a // b)
+
+    def _scalar_functions(self, node: Node) -> dict[str, Callable[..., Any]]:
+        quotient = self._truncated if node.attrs.get("fmod") else operator.floordiv
         return {
             "Add": operator.add,
             "Sub": operator.sub,
             "Mul": operator.mul,
             "Neg": operator.neg,
-            "Div": lambda a, b: a // b if self.at_most(0, a * b) else -(-a // b),
+            "Div": self._truncated,
+            "Mod": lambda a, b: a - quotient(a, b) * b,
             "Cast": lambda a: a,
             "Where": lambda condition, a, b: a if condition else b,
             "Equal": self.equal,

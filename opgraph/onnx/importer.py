@@ -12,7 +12,17 @@ import onnx
 from opgraph.dims import substitute
 from opgraph.errors import Error, ModelError
 from opgraph.graph import Graph, Origin
-from opgraph.onnx import math_ops, shape_ops, window_ops
+from opgraph.onnx import (
+    activation_ops,
+    attention_ops,
+    einsum,
+    math_ops,
+    norm_ops,
+    pad,
+    reduction_ops,
+    shape_ops,
+    window_ops,
+)
 from opgraph.onnx.call import Call
 from opgraph.onnx.file import (
     NEWEST_OPSET,
@@ -25,7 +35,18 @@ from opgraph.onnx.folding import FoldingBuilder
 from opgraph.rewrite import as_tuple, map_values, without_dead_code
 from opgraph.tensor import Tensor
 
-CONVERTERS = shape_ops.CONVERTERS | math_ops.CONVERTERS | window_ops.CONVERTERS
+_FAMILIES = (
+    activation_ops,
+    attention_ops,
+    einsum,
+    math_ops,
+    norm_ops,
+    pad,
+    reduction_ops,
+    shape_ops,
+    window_ops,
+)
+CONVERTERS = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}
 
 _LARGEST_CONSTANT = 1024
 """Larger tensors stay in the file and are sharded like weights, trainable or not."""

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from opgraph.dims import product
 from opgraph.onnx.call import Call
 from opgraph.onnx.file import compute_dtype
 from opgraph.onnx.shape_ops import drop_axes
-from opgraph.ops.normalization import inverse_deviation
-from opgraph.ops.shapes import wrap_axes, wrap_axis
+from opgraph.ops.shapes import wrap_axes
 from opgraph.tensor import Tensor
 
 _SAME_IN_THE_IR = (
     *("Abs", "Add", "And", "Cos", "Div", "Equal", "Erf", "Exp", "Greater", "GreaterOrEqual"),
     *("IsNaN", "Less", "LessOrEqual", "Log", "Mul", "Neg", "Not", "Or", "Pow", "Reciprocal"),
     *("Relu", "Sigmoid", "Sign", "Sin", "Sqrt", "Sub", "Tanh", "Where"),
+    *("Ceil", "Floor", "Round", "Xor"),
 )
 
 
@@ -48,49 +48,30 @@ def _gemm(call: Call) -> Tensor:
     return y + (bias if beta == 1 else bias * beta)
 
 
-def _reduce(call: Call) -> Tensor:
-    x, axes = call[0], call.numbers(1, "axes")
-    if not axes and call.attr("noop_with_empty_axes"):
-        return x
-    axes = wrap_axes(axes or None, x.rank)
-    y = x.apply(call.node.op_type, axes=axes)
-    return y if call.attr("keepdims", 1) else drop_axes(y, axes)
-
-
-def _softmax(call: Call) -> Tensor:
-    x, op = call[0], call.node.op_type
-    if call.opset >= 13:
-        return x.apply(op, axis=call.attr("axis", -1))
-    # Older opsets normalise over the axis and all that follow it.
-    axis = wrap_axis(call.attr("axis", 1), x.rank)
-    return x.reshape((*x.shape[:axis], product(x.shape[axis:]))).apply(op).reshape(x.shape)
-
-
-def _layer_normalization(call: Call) -> list[Tensor]:
-    epsilon = call.attr("epsilon", 1e-5)
-    y, mean, variance = call[0].apply(
-        "LayerNorm", call[1], call.optional(2) or 0, axis=call.attr("axis", -1), epsilon=epsilon
+def _is_inf(call: Call) -> Tensor:
+    x, never = call[0], math.nan
+    above = x.apply("Equal", math.inf if call.attr("detect_positive", 1) else never)
+    return above.apply(
+        "Or", x.apply("Equal", -math.inf if call.attr("detect_negative", 1) else never)
     )
-    return [y, mean, inverse_deviation(variance, epsilon)]
 
 
 def _top_k(call: Call) -> Any:
-    k, largest = call.known(1, "k").item(), call.attr("largest", 1)
+    k, largest = call.number(1, "k"), call.attr("largest", 1)
     return call[0].apply("TopK", k=k, axis=call.attr("axis", -1), largest=largest)
 
 
 CONVERTERS: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(_SAME_IN_THE_IR, _same),
-    **dict.fromkeys(("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), _reduce),
-    **dict.fromkeys(("LogSoftmax", "Softmax"), _softmax),
     "Cast": lambda call: call[0].cast(compute_dtype(call.attr("to"), "its result")),
     "CastLike": lambda call: call[0].cast(call[1].dtype),
-    "Gelu": lambda call: call[0].apply("Gelu", approximate=call.attr("approximate", "none")),
     "Gemm": _gemm,
-    "LayerNormalization": _layer_normalization,
+    "IsInf": _is_inf,
     "MatMul": lambda call: _multiply(call[0], call[1]),
     "Max": _variadic("Max"),
+    "Mean": lambda call: _variadic("Add")(call) / len(call.inputs),
     "Min": _variadic("Min"),
+    "Mod": lambda call: call[0].apply("Mod", call[1], fmod=call.attr("fmod", 0)),
     "Sum": _variadic("Add"),
     "TopK": _top_k,
 }

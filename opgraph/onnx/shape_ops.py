@@ -93,6 +93,21 @@ def _expand(call: Call) -> Tensor:
     return call[0].expand(broadcast(call[0].shape, as_shape(call.numbers(1, "shape"))))
 
 
+def _tile(call: Call) -> Tensor:
+    pairs = list(zip(call.numbers(1, "repeats"), call[0].shape, strict=True))
+    spaced = call[0].reshape([dim for _, size in pairs for dim in (1, size)])
+    repeated = spaced.expand([dim for pair in pairs for dim in pair])
+    return repeated.reshape([count * size for count, size in pairs])
+
+
+def _trilu(call: Call) -> Tensor:
+    x, shift = call[0], call.optional(1)
+    rows, columns = (call.builder.apply("Range", shape=(size,)) for size in x.shape[-2:])
+    diagonal = rows.reshape((*rows.shape, 1)) + (shift.reshape(()) if shift else 0)
+    kept = columns.apply("GreaterOrEqual" if call.attr("upper", 1) else "LessOrEqual", diagonal)
+    return kept.apply("Where", x, 0)
+
+
 def _clamp(call: Call, index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     """A bound of a slice, counted from the start and kept within [low, high]."""
     if isinstance(index, int) and abs(index) >= _UNBOUNDED:
@@ -162,6 +177,8 @@ CONVERTERS: dict[str, Callable[[Call], Any]] = {
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,
+    "Tile": _tile,
     "Transpose": lambda call: call[0].apply("Transpose", perm=call.attr("perm")),
+    "Trilu": _trilu,
     "Unsqueeze": _unsqueeze,
 }

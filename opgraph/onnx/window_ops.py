@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from opgraph.ops.windows import window_form
 from opgraph.tensor import Tensor
 
 
-def _window(call: Call, kernel: Sequence[Any]) -> dict[str, Any]:
+def _window(call: Call, kernel: Sequence[Any], round_up: bool = True) -> dict[str, Any]:
     """Strides, dilations and explicit pads. `ceil_mode` becomes more padding at the end."""
     x, mode = call[0], call.attr("auto_pad", "NOTSET")
     form = window_form(x.rank, call.attr("strides"), call.attr("dilations"), call.attr("pads"))
@@ -25,7 +26,7 @@ def _window(call: Call, kernel: Sequence[Any]) -> dict[str, Any]:
             total = total if call.builder.at_most(0, total) else 0
             low = total // 2 if mode == "SAME_UPPER" else total - total // 2
             high = total - low
-        elif call.attr("ceil_mode"):
+        elif round_up and call.attr("ceil_mode"):
             last = (size + low + high - span + stride - 1) // stride * stride
             # A window that would start in the padding at the end does not count.
             if call.builder.at_most(last, size + low - 1):
@@ -46,4 +47,24 @@ def _max_pool(call: Call) -> Tensor:
     return call[0].apply("MaxPool", kernel=kernel, **_window(call, kernel))
 
 
-CONVERTERS: dict[str, Callable[[Call], Any]] = {"Conv": _conv, "MaxPool": _max_pool}
+def _average_pool(call: Call) -> Tensor:
+    x, kernel = call[0], call.attr("kernel_shape")
+    window, spatial = _window(call, kernel), x.shape[2:]
+    total, uncounted = x.apply("SumPool", kernel=kernel, **window), window["pads"]
+    if call.attr("count_include_pad"):  # but never the padding that `ceil_mode` adds
+        counted = _window(call, kernel, round_up=False)["pads"]
+        spatial = tuple(size + sum(counted[a :: len(kernel)]) for a, size in enumerate(spatial))
+        uncounted = [every - some for every, some in zip(uncounted, counted, strict=True)]
+    if not any(uncounted):
+        return total / math.prod(kernel)
+    ones = call.builder.constant(1, x.dtype).expand((1, 1, *spatial))
+    return total / ones.apply("SumPool", kernel=kernel, **{**window, "pads": uncounted})
+
+
+CONVERTERS: dict[str, Callable[[Call], Any]] = {
+    "AveragePool": _average_pool,
+    "Conv": _conv,
+    "GlobalAveragePool": lambda call: call[0].mean(range(2, call[0].rank)),
+    "GlobalMaxPool": lambda call: call[0].max(range(2, call[0].rank)),
+    "MaxPool": _max_pool,
+}

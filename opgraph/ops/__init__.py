@@ -21,6 +21,7 @@ from opgraph.ops import (
     packing,
     pooling,
     reductions,
+    scans,
     views,
 )
 
@@ -43,6 +44,7 @@ OPERATORS: dict[str, Operator] = {
         packing,
         pooling,
         reductions,
+        scans,
         views,
     )
     for op in vars(family).values()

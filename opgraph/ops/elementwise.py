@@ -97,11 +97,14 @@ def _power_gradient(g: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> tup
     return g * exponent * base.apply("Pow", exponent - 1), g * y * log
 
 
-def _extremum_gradient(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _extremum_gradient(g: Tensor, a: Tensor, b: Tensor, beats: str) -> tuple[Tensor, Tensor]:
     """A tie shares the gradient, as in PyTorch."""
-    first, second = (x.apply("Equal", y).cast(g.dtype) for x in (a, b))
-    share = g / (first + second)
-    return share * first, share * second
+    share = a.apply(beats, b).cast(g.dtype) + a.apply("Equal", b).cast(g.dtype) * 0.5
+    return g * share, g * (1 - share)
+
+
+def _remainder(a: np.ndarray, b: np.ndarray, *, out: np.ndarray, fmod: bool) -> None:
+    (np.fmod if fmod else np.mod)(a, b, out=out)
 
 
 def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray, *, out: np.ndarray) -> None:
@@ -133,8 +136,20 @@ POW = elementwise(
     effort=8,
     gradient=_power_gradient,
 )
-MAX = elementwise("Max", np.maximum, BINARY, gradient=_extremum_gradient)
-MIN = elementwise("Min", np.minimum, BINARY, gradient=_extremum_gradient)
+MAX = elementwise(
+    "Max", np.maximum, BINARY, gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "Greater")
+)
+MIN = elementwise(
+    "Min", np.minimum, BINARY, gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "Less")
+)
+MOD = elementwise(
+    "Mod",  # has the sign of the divisor or, with `fmod`, of the dividend
+    _remainder,
+    [Sample((5, 7), positive(7), fmod=True), INTEGERS],
+    normalize=lambda a, b, fmod=False: {"fmod": bool(fmod)},
+    effort=8,
+    gradient=lambda g, y, a, b, fmod: (g, g * (y - a) / b),
+)
 NEG = elementwise("Neg", np.negative, linear=[(0,)], gradient=lambda g, y, x: -g)
 ABS = elementwise("Abs", np.abs, gradient=lambda g, y, x: g * x.apply("Sign"))
 SIGN = elementwise("Sign", np.sign, gradient=lambda g, y, x: None)
@@ -158,6 +173,9 @@ LOG1P = _function("Log1p", np.log1p, lambda g, y, x: g / (x + 1), 3, POSITIVE)
 SQRT = _function("Sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, 1.5, POSITIVE)
 TANH = _function("Tanh", np.tanh, lambda g, y, x: g * (1 - y * y), 3)
 RECIPROCAL = _function("Reciprocal", np.reciprocal, lambda g, y, x: -g * y * y, 1.5, POSITIVE)
+FLOOR = _function("Floor", np.floor, SIGN.gradient, 1)
+CEIL = _function("Ceil", np.ceil, SIGN.gradient, 1)
+ROUND = _function("Round", np.rint, SIGN.gradient, 1)
 
 EQUAL = _predicate("Equal", np.equal, [INTEGERS])
 GREATER = _predicate("Greater", np.greater)
@@ -167,6 +185,7 @@ LESS_OR_EQUAL = _predicate("LessOrEqual", np.less_equal)
 IS_NAN = _predicate("IsNaN", np.isnan, UNARY)
 AND = _predicate("And", np.logical_and, LOGICAL)
 OR = _predicate("Or", np.logical_or, LOGICAL)
+XOR = _predicate("Xor", np.logical_xor, LOGICAL)
 NOT = _predicate("Not", np.logical_not, [Sample(flags(5, 7))])
 
 WHERE = elementwise(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opgraph.dims import Shape
 from opgraph.graph import Type, Value
 from opgraph.operator import Data, Operator, Sample, streaming
 from opgraph.ops.reductions import lowest
@@ -29,13 +30,20 @@ def _rule(*inputs: Value, **attrs: Any) -> Rule:
     return Rule([labels] * len(inputs), [labels])
 
 
-def _max_pool(x: np.ndarray, *, out: np.ndarray, **attrs: Any) -> None:
-    window = Window(**attrs)
+def _pool(ufunc: np.ufunc, padding: Any, x: np.ndarray, out: np.ndarray, window: Window) -> None:
     for image, result in zip(x, out, strict=True):
-        first, *others = window.taps(window.pad(image, lowest(x.dtype)), out.shape[2:])
+        first, *others = window.taps(window.pad(image, padding), out.shape[2:])
         result[...] = first
         for tap in others:
-            np.maximum(result, tap, out=result)
+            ufunc(result, tap, out=result)
+
+
+def _sum_pool_grad(g: np.ndarray, *, out: np.ndarray, spatial: Shape, **attrs: Any) -> None:
+    window = Window(**attrs)
+    total, inner = window.frame(out, 0)
+    for target in window.taps(total, g.shape[2:]):
+        target += g
+    out[...] = inner
 
 
 def _max_pool_grad(
@@ -57,7 +65,7 @@ MAX_POOL = Operator(
     "MaxPool",
     _infer,
     _rule,
-    _max_pool,
+    lambda x, out, **attrs: _pool(np.maximum, lowest(x.dtype), x, out, Window(**attrs)),
     normalize=_form,
     gradient=lambda g, y, x, **attrs: x.apply("MaxPoolGrad", y, g, **attrs),
     work=streaming(10),
@@ -71,4 +79,22 @@ MAX_POOL_GRAD = Operator(
     normalize=_form,
     work=streaming(25),
     samples=[Sample(Data((3, 5, 4), 1, 1), Data((3, 5, 3), 1, 1), (3, 5, 3), kernel=(2,))],
+)
+SUM_POOL = Operator(
+    "SumPool",
+    _infer,
+    _rule,
+    lambda x, out, **attrs: _pool(np.add, 0, x, out, Window(**attrs)),
+    normalize=_form,
+    gradient=lambda g, y, x, **attrs: g.apply("SumPoolGrad", spatial=x.shape[2:], **attrs),
+    work=streaming(10),
+    samples=MAX_POOL.samples,
+)
+SUM_POOL_GRAD = Operator(
+    "SumPoolGrad",
+    lambda g, spatial, **window: Type(g.dtype, g.shape[:2] + spatial),
+    _rule,
+    _sum_pool_grad,
+    work=streaming(10),
+    samples=[Sample((3, 5, 3), spatial=(6,), kernel=(3,), **window_form(3, (2,), pads=(1, 0)))],
 )

@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ from opgraph.autodiff import gradients
 from opgraph.builder import Builder
 from opgraph.errors import ModelError
 from opgraph.evaluate import evaluate
+from opgraph.inputs import make_up
 from opgraph.ops import OPERATORS
 from opgraph.rewrite import Rewriter, in_float64
 from opgraph.training import Training, training_step
@@ -14,7 +16,7 @@ from opgraph.verify import verify
 from passes.pipeline import expanded, prepare
 from tests.support.differences import assert_gradients_match_differences
 from tests.support.layouts import picked_plan
-from tests.support.plans import assert_close, make_space, run_plan
+from tests.support.plans import assert_close, assert_matches_whole, make_space, run_plan
 from tests.support.samples import sample_case, samples
 
 RNG = np.random.default_rng
@@ -124,3 +126,19 @@ def test_operator_without_a_gradient_rule_is_named():
     model = b.finish({"y": b.weight("w", (3,)).apply("GeluGrad", b.input("x", (3,)))})
     with pytest.raises(ModelError, match=r"GeluGrad .* no gradient rule.*--freeze"):
         training_step(model, Training("mse"))
+
+
+def test_maximum_of_a_sum_over_two_mesh_axes_keeps_its_gradient():
+    """The gradient looks for the maximum among the values, so both must be summed alike."""
+    b = Builder()
+    x = b.input("x", (12, 12))
+    model = b.finish({"y": (x @ b.weight("w", (12, 4))).max([1])})
+    space = make_space(training_step(model, Training("mse")), (2, 2))
+    product = space.graph.nodes[0].outputs[0].name
+    summed = next(each for each in space.choices[0] if each.outputs[0].pending == (0, 1))
+    hub = max(space.held[product].port.layouts, key=lambda layout: len(layout.pending))
+    inputs, rng = make_up(space.graph), random.Random(0)
+    for _ in range(10):
+        plan = picked_plan(space, rng.choice)
+        shardings, held = (summed, *plan.shardings[1:]), {**plan.held, product: hub}
+        assert_matches_whole(replace(plan, shardings=shardings, held=held), inputs)

@@ -31,18 +31,18 @@ def test_dead_values_give_their_memory_back():
             x = x @ w
         return [x], None
 
-    assert Storage(graph_of(chain), {}).arena_bytes == 2 * SIZE
+    assert Storage(graph_of(chain), {}).place() == 2 * SIZE
 
 
 def test_elementwise_chain_runs_in_place_but_spares_its_arguments():
     storage = Storage(graph_of(lambda x, w: ([-(x + w).apply("Exp") * x], None)), {})
-    assert storage.arena_bytes == SIZE
+    assert storage.place() == SIZE
     assert [name for name, block in storage.own.items() if block.argument] == ["x", "w"]
 
 
 def test_views_take_no_memory_unless_they_need_a_copy():
     def arena(function):
-        return Storage(graph_of(lambda x, w: ([function(x)], None)), {}).arena_bytes
+        return Storage(graph_of(lambda x, w: ([function(x)], None)), {}).place()
 
     assert arena(lambda x: x.reshape((4, 64)).transpose((1, 0))) == 0
     assert arena(lambda x: x.transpose((1, 0)).reshape((256,))) == SIZE
@@ -52,7 +52,7 @@ def test_update_is_written_straight_into_its_weight():
     graph = graph_of(lambda x, w: ([], w - x))
     storage = Storage(graph, {})
     assert storage.own[graph.updates["w"].name] is storage.own["w"]
-    assert storage.arena_bytes == 0
+    assert storage.place() == 0
 
 
 def test_blocks_that_live_together_never_overlap():
@@ -60,7 +60,7 @@ def test_blocks_that_live_together_never_overlap():
     step = fuse_kernels(prepare(model, Training("mse", optimizer="adam"))[-1].graph)
     storage = Storage(step, {})
     blocks = [block for block in set(storage.own.values()) if not block.argument]
-    assert storage.arena_bytes < sum(block.nbytes for block in blocks) / 2
+    assert storage.place() < sum(block.nbytes for block in blocks) / 2
     assert all(block.offset % ALIGNMENT == 0 for block in blocks)
     for a, b in combinations(blocks, 2):
         if a.first <= b.last and b.first <= a.last:

@@ -71,7 +71,7 @@ def test_device_matrix(case):
             assert {box.shape for box in boxes} == {tuple(expected["slice_shape"])}
         case kind:
             assert kind == "invalid"
-            with pytest.raises((InvalidStrategy, ValueError), match="not divide|out of bounds"):
+            with pytest.raises((InvalidStrategy, ValueError), match=r"not divide|out of bounds"):
                 counts_of(independent([mesh]), (mesh,), len(devices), STRICT)
                 coordinates(mesh, rank)
 

@@ -61,7 +61,7 @@ class Grower:
         return None
 
     def grow_reduce(self, x):
-        op = self.rng.choice(["ReduceSum", "ReduceMean"])
+        op = self.rng.choice(["ReduceSum", "ReduceMean", "ReduceMax"])
         y = x.apply(op, axes=[self.rng.randrange(x.rank)])
         return self.rng.choice([y, y.expand(x.shape), x + y])
 
@@ -94,6 +94,14 @@ class Grower:
         axis = self.rng.randrange(x.rank)
         size = x.shape[axis]
         return x.apply("Gather", self.b.apply("Range", shape=(size,), start=-1), axis=axis)
+
+    def grow_slice(self, x):
+        axis = self.rng.randrange(x.rank)
+        size = x.shape[axis]
+        return x.apply("Slice", axis=axis, start=size - 1, count=(size + 1) // 2, step=-2)
+
+    def grow_scan(self, x):
+        return x.apply("CumSum", axis=self.rng.randrange(x.rank))
 
     def grow_fill(self, x):
         return x + self.b.fill(x.shape, self.weight())

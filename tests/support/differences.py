@@ -10,14 +10,20 @@ from opgraph.verify import verify
 STEP = 1e-6
 
 
+def _irregular(like, seed):
+    """Values of both signs, in a shape that may be dynamic."""
+    positions = like.builder.apply(
+        "Range", shape=(like.value.size,), start=seed + 1, dtype="float64"
+    )
+    return (positions * positions).apply("Sin").reshape(like.shape)
+
+
 def _with_gradients(graph, outputs, wrt):
-    """The graph of a randomly weighted sum of these outputs, with its gradients as probes."""
+    """The graph of a weighted sum of these outputs, with its gradients as probes."""
     b = Rewriter(graph)
     for node in graph.nodes:
         b.keep(node)
-    rng = np.random.default_rng(2)
-    weighted = (y * b.constant(rng.normal(size=y.shape), y.dtype) for y in b.tensors(outputs))
-    loss = sum(each.sum().reshape(()) for each in weighted)
+    loss = sum((y * _irregular(y, n)).sum().reshape(()) for n, y in enumerate(b.tensors(outputs)))
     probes = {name: g.value for name, g in gradients(b, b.result().nodes, loss, wrt)}
     return b.result(outputs={"loss": loss.value}, probes=probes)
 
