@@ -91,7 +91,9 @@ class _Lowering:
     @staticmethod
     def _move(x: Tensor, step: Step) -> Tensor:
         if step.op == "KeepFirst":
-            return x.apply(step.op, position=sum(map(coordinate, step.axes)))
+            # Every copy is a term of a maximum or minimum, and a zero would not be.
+            axes = step.axes if step.target.reduction == "sum" else ()
+            return x.apply(step.op, position=sum(map(coordinate, axes)))
         boxes = {"have": step.source.box, "want": step.target.box}
         if step.op == "LocalSlice":
             return x.apply(step.op, **boxes)

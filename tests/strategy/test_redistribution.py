@@ -1,5 +1,4 @@
 import random
-from itertools import product
 from math import prod
 
 import numpy as np
@@ -70,16 +69,19 @@ def test_a_rank_receives_exactly_what_it_lacks(group, mesh):
             assert count == prod(want.shape) - prod(want.overlap(have).shape), (source, target)
 
 
-@pytest.mark.parametrize(("mesh", "reduction"), product([(2, 3), (2, 2, 2)], ["sum", "max"]))
+@pytest.mark.parametrize("reduction", ["sum", "max"])
+@pytest.mark.parametrize("mesh", [(2, 3), (2, 2, 2)])
 def test_pending_reductions_reach_any_layout(group, mesh, reduction):
     rng = random.Random(1)
     for _ in range(50):
-        source, target = random_layout(rng, mesh, 5, reduction), random_layout(rng, mesh, 5)
+        source = random_layout(rng, mesh, 5, reduction)
+        target = random_layout(rng, mesh, 5, rng.choice(["sum", "max", "min"]))
         terms = terms_for(source)
         whole = getattr(terms, reduction)(axis=0, keepdims=True)
         shards = move(group, source, target, terms)
         for rank, (box, _) in enumerate(shards):
-            total = sum(shards[member][1] for member in group_of(mesh, target.pending, rank))
+            parts = [shards[member][1] for member in group_of(mesh, target.pending, rank)]
+            total = getattr(np, target.reduction)(parts, axis=0)
             np.testing.assert_array_equal(total, box.take(whole), f"{source} to {target}")
 
 
