@@ -27,3 +27,7 @@ class RunError(Error):
 
 class ClusterError(Error):
     """A cluster cannot be reached, or cannot hold the devices."""
+
+
+class DivergedError(Error):
+    """The loss stopped being finite during training."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import cached_property
 
 from opgraph.autodiff import gradients
 from opgraph.dims import Shape
 from opgraph.errors import OptionError
 from opgraph.graph import Graph, Origin, Value
+from opgraph.names import matching, some_of
 from opgraph.ops.losses import IGNORED
 from opgraph.rewrite import Rewriter, as_tuple, without_dead_code
 from opgraph.tensor import Tensor
@@ -33,16 +33,6 @@ class Training:
     optimizer: str = "sgd"
     lr: float = 0.01
     freeze: tuple[str, ...] = ()
-
-
-def matching(names: Sequence[str], pattern: str) -> list[str]:
-    """The names that a glob matches. A name always matches itself, brackets and all."""
-    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
-
-
-def some_of(names: Sequence[str], most: int = 8) -> str:
-    listed = ", ".join(f"'{name}'" for name in names[:most])
-    return listed + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def training_step(model: Graph, training: Training) -> Graph:

@@ -26,9 +26,15 @@ def expand_composites(graph: Graph, chosen: Callable[[Node], bool]) -> Graph:
     return graph if expanded is graph else expand_composites(without_dead_code(expanded), chosen)
 
 
-def expand_for_sharding(graph: Graph, ops: Collection[str] | None = None) -> Graph:
+def expand_for_sharding(
+    graph: Graph, ops: Collection[str] | None = None, keep: Collection[str] = ()
+) -> Graph:
     """The `expand` pass: open the composites named in `ops`, or all, so that each primitive gets
-    a strategy of its own. A node stays if it is fused or basic, or if its expander declines."""
-    return expand_composites(
-        graph, lambda node: not node.origin.basic and (ops is None or node.op.name in ops)
-    )
+    a strategy of its own. A node stays if it is fused, basic or named in `keep`, or if its
+    expander declines."""
+
+    def chosen(node: Node) -> bool:
+        listed = ops is None or node.op.name in ops
+        return listed and not node.origin.basic and node.name not in keep
+
+    return expand_composites(graph, chosen)

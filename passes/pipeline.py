@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -30,9 +31,9 @@ def prepare(model: Graph, training: Training | None) -> list[Stage]:
     return [Stage("import", checked("import", model), True), *run_passes(model, passes)]
 
 
-def expanded(step: Graph, ops: tuple[str, ...] | None = None) -> Graph:
-    """The graph after the `expand` pass; `step` itself if that changes nothing."""
-    graph = expand_for_sharding(step, ops)
+def expanded(step: Graph, keep: Collection[str] = ()) -> Graph:
+    """The graph after the `expand` pass, but for the nodes named in `keep`."""
+    graph = expand_for_sharding(step, keep=keep)
     return step if graph is step else checked("expand", clean_up(graph))
 
 

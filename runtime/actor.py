@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from runtime.collectives import Endpoint
 from runtime.device import Device
-from runtime.host import processor, usable_cores
+from runtime.host import processor, total_memory, usable_cores
 from runtime.shared_memory import Address, Ring, SharedLink, slot_bytes
 from runtime.transport import Link, MailLink
 
@@ -22,6 +22,7 @@ class Whereabouts(NamedTuple):
     host: str
     cores: int
     processor: str
+    memory: int
 
 
 class _RayPost:
@@ -59,7 +60,9 @@ class DeviceActor:
         self._device = Device(Endpoint(rank, self._links))
 
     def whereabouts(self) -> Whereabouts:
-        return Whereabouts(ray.get_runtime_context().get_node_id(), usable_cores(), processor())
+        return Whereabouts(
+            ray.get_runtime_context().get_node_id(), usable_cores(), processor(), total_memory()
+        )
 
     def open_rings(self, neighbours: Sequence[int], has_own_core: bool) -> dict[int, Address]:
         size = slot_bytes(len(neighbours) + 1, has_own_core) if neighbours else 0

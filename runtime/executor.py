@@ -57,7 +57,7 @@ class Executable:
         self._storage = Storage(program.graph, self._bound)
         self._scratch = Scratch()
         self._arrays = dict(weights)
-        self._arena, self._arena_bytes = traced(self._allocate)
+        self._arena, self._arena_bytes = traced(partial(self._allocate, self._storage.place()))
         self._calls = [self._bind(node) for node in program.graph.nodes]
         self._run_once()
         self._write_back: list[Call] = [
@@ -132,10 +132,10 @@ class Executable:
             if node.origin.once:
                 calls.clear()
 
-    def _allocate(self) -> np.ndarray:
+    def _allocate(self, size: int) -> np.ndarray:
         for value in self.program.graph.inputs:
             self._arrays[value.name] = np.zeros(self._storage.shapes[value.name], value.dtype)
-        return aligned_bytes(self._storage.arena_bytes)
+        return aligned_bytes(size)
 
     def _own_array(self, value: Value) -> np.ndarray:
         block = self._storage.own[value.name]

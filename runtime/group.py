@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -37,11 +37,19 @@ class Pool(Protocol):
     devices_per_core: float
     hosts: list[str]
     """The host of each rank."""
+    processor: str
+    memory: int
+    """Each device's share of its host's bytes."""
+    link_bytes: int
+    """The shared memory that a device maps for each peer on its host."""
 
     def call(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
         """Call a method of `Device` on the first `len(arguments)` ranks at once."""
 
     def restart(self) -> None: ...
+
+    def abort(self) -> None:
+        """Make calls fail, those under way too. Any thread may call this."""
 
     def close(self) -> None: ...
 
@@ -85,13 +93,34 @@ def assemble(shards: Shards) -> np.ndarray:
 class DeviceGroup:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
+        self.closed = self._broken = False
         self.program: Program | None = None
         self._loaded: list[dict[str, tuple]] = [{} for _ in range(pool.size)]
         self._sizes: Mapping[str, int] = {}
 
-    def restart(self) -> None:
-        self.program, self._loaded = None, [{} for _ in range(self.pool.size)]
-        self.pool.restart()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def abort(self) -> None:
+        self.closed = True
+        self.pool.abort()
+
+    def close(self) -> None:
+        self.closed = True
+        self.pool.close()
+
+    def mark_broken(self) -> None:
+        """After a fault, devices may be waiting for each other, with messages half sent."""
+        self._broken = True
+
+    def ensure_started(self) -> None:
+        if self._broken:
+            self.program, self._loaded = None, [{} for _ in range(self.pool.size)]
+            self.pool.restart()
+            self._broken = False
 
     def load(self, program: Program, weights: Mapping[str, Weight]) -> None:
         """Send a program, and those shards of its weights that the devices do not have yet."""

@@ -15,11 +15,12 @@ from opgraph.errors import ClusterError, Error
 from runtime.actor import DeviceActor, Whereabouts
 from runtime.cluster import CONNECTION
 from runtime.group import DeviceFault, DeviceLost
+from runtime.shared_memory import link_bytes
 from runtime.transport import PeerLost
 
 _PLACEMENT_SECONDS = 20.0
 _START_SECONDS = 120.0
-_PING_SECONDS = 1.0
+_PING_SECONDS = 0.5
 SILENCE_SECONDS = 20.0
 """A device that answers no ping for this long counts as hung."""
 _TOKEN_CPU = 0.001
@@ -27,14 +28,19 @@ _TOKEN_CPU = 0.001
 
 
 class RayPool:
-    def __init__(self, size: int, address: str | None = None, transport: str = "auto") -> None:
+    def __init__(
+        self, size: int, address: str | None = None, transport: str = "auto", lanes: int = 1
+    ) -> None:
+        """`lanes` pools of this size share the cores."""
+        self._lanes = lanes
         self.size, self._transport = size, transport
         self.threads, self.devices_per_core = 1, 1.0
         self.hosts: list[str] = []
-        self.processor = ""
+        self.processor, self.memory, self.link_bytes = "", 0, 0
+        self._aborted = False
         self._actors: list[Any] = []
         self._group: Any = None
-        CONNECTION.acquire(size, address)
+        CONNECTION.acquire(size * lanes, address)
         self._open = True
         try:
             self._start()
@@ -49,6 +55,9 @@ class RayPool:
     def restart(self) -> None:
         self._stop()
         self._start()
+
+    def abort(self) -> None:
+        self._aborted = True
 
     def close(self) -> None:
         if self._open:
@@ -86,11 +95,12 @@ class RayPool:
 
     def _connect(self, places: Sequence[Whereabouts]) -> None:
         self.hosts, self.processor = [place.host for place in places], places[0].processor
-        crowd = Counter(self.hosts)
+        crowd = Counter(self.hosts * (self._lanes if CONNECTION.private else 1))
+        self.memory = min(place.memory // crowd[place.host] for place in places)
         self.devices_per_core = max(1.0, *(crowd[place.host] / place.cores for place in places))
         own_core = self.devices_per_core == 1
         # On a shared cluster a device has reserved one CPU, and the others are not ours.
-        self.threads = max(1, places[0].cores // self.size) if CONNECTION.private else 1
+        self.threads = max(1, places[0].cores // crowd.total()) if CONNECTION.private else 1
         shared = self._transport == "auto"
         neighbours = [
             [
@@ -103,6 +113,9 @@ class RayPool:
         actors = list(enumerate(self._actors))
         rings = self._gather(
             [actor.open_rings.remote(neighbours[rank], own_core) for rank, actor in actors]
+        )
+        self.link_bytes = max(
+            (link_bytes(ring) for each in rings for ring in each.values()), default=0
         )
         to_peers = [{peer: rings[peer][rank] for peer in neighbours[rank]} for rank, _ in actors]
         self._gather(
@@ -124,6 +137,8 @@ class RayPool:
         waiting, results = list(calls), {}
         pings: dict[Any, tuple[Any, float]] = {}
         while waiting:
+            if self._aborted:
+                raise DeviceFault("the search was stopped")
             done, waiting = ray.wait(waiting, timeout=_PING_SECONDS)
             for call in done:
                 results[call] = _result(call, calls.index(call))

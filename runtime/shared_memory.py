@@ -62,6 +62,11 @@ class Address(NamedTuple):
     pid: int
 
 
+def link_bytes(address: Address) -> int:
+    """Both rings of a link."""
+    return 2 * _SLOTS * address.slot_bytes
+
+
 class Ring:
     def __init__(self, address: Address, create: bool) -> None:
         self.address = address
@@ -112,7 +117,7 @@ class SharedLink:
         self, peer: int, incoming: Ring, outgoing: Ring, spin: bool, stop: threading.Event
     ) -> None:
         self.capacity = min(incoming.address.slot_bytes, outgoing.address.slot_bytes)
-        self.shared_bytes = len(incoming.memory) + len(outgoing.memory)
+        self.shared_bytes = link_bytes(incoming.address)
         self.release = incoming.free.release
         self._peer, self._incoming, self._outgoing, self._stop = peer, incoming, outgoing, stop
         self._spins = range(_SPINS if spin else 0)

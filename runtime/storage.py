@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from math import prod
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from opgraph.attributes import bind_attrs
 from opgraph.dims import concrete
@@ -50,6 +51,12 @@ def may_overwrite(node: Node, source: Value, result: Value) -> bool:
     return source.type == result.type and elementwise and not read_later
 
 
+def _phantom(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array with the strides of a dense one, and no memory. It must never be read."""
+    strides = [dtype.itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return as_strided(np.empty(1, dtype), shape, strides, writeable=False)
+
+
 class Storage:
     """`own` has the block of every value that some node writes. The others are views."""
 
@@ -61,23 +68,33 @@ class Storage:
         self._dense: set[str] = set()
         self._find_lifetimes()
         self._write_in_place()
-        arena = [block for block in dict.fromkeys(self.own.values()) if not block.argument]
-        self.arena_bytes = _place(arena)
+        self._arena = [block for block in dict.fromkeys(self.own.values()) if not block.argument]
+
+    def place(self) -> int:
+        """Give the blocks their offsets. Returns the arena's size."""
+        return _place(self._arena)
+
+    def live_bytes(self) -> int:
+        """The most that the arena's blocks need at one time."""
+        changes = np.zeros(len(self._graph.nodes) + 3, np.int64)
+        for block in self._arena:
+            changes[block.first + 1] += block.nbytes
+            changes[block.last + 2] -= block.nbytes
+        return int(changes.cumsum().max())
 
     def _nbytes(self, value: Value) -> int:
         return prod(self.shapes[value.name]) * value.dtype.itemsize
 
     def _find_lifetimes(self) -> None:
-        """Whether a view needs a copy depends on strides, so it is tried on arrays never read."""
+        """Whether a view needs a copy depends on strides, so it is tried on phantoms."""
         graph = self._graph
-        blank = np.empty(max(map(self._nbytes, graph.values.values()), default=0), np.uint8)
         fakes: dict[str, np.ndarray] = {}
 
         def allocate(value: Value, index: int, argument: str = "") -> None:
             self._base[value.name] = self.own[value.name] = Block(
                 self._nbytes(value), index, index, argument
             )
-            fakes[value.name] = np.ndarray(self.shapes[value.name], value.dtype, blank)
+            fakes[value.name] = _phantom(self.shapes[value.name], value.dtype)
 
         for value in graph.arguments:
             allocate(value, -1, value.name)

@@ -1,1 +1,52 @@
-"""Search for the fastest way to shard a neural network."""
+"""Finds the fastest way to shard a neural network, by running and checking plans on Ray.
+
+What is named in `__all__` is public and will keep working. The other packages are internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from opgraph.errors import (
+    ClusterError,
+    DivergedError,
+    Error,
+    InputError,
+    ModelError,
+    OptionError,
+    RunError,
+    StrategyError,
+)
+
+if TYPE_CHECKING:
+    from opgraph.builder import Builder
+    from shardtune.api import search
+    from shardtune.run import Run, load
+
+# Imported on first use, so that `--help` does not wait for numpy, pandas, Optuna or Ray.
+_LAZY = {
+    "Builder": "opgraph.builder",
+    "Run": "shardtune.run",
+    "load": "shardtune.run",
+    "search": "shardtune.api",
+}
+
+__all__ = [
+    "Builder",
+    "ClusterError",
+    "DivergedError",
+    "Error",
+    "InputError",
+    "ModelError",
+    "OptionError",
+    "Run",
+    "RunError",
+    "StrategyError",
+    "load",
+    "search",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'shardtune' has no attribute '{name}'")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,8 +1,11 @@
-"""Data parallel, as a restriction of a space."""
+"""Well-known kinds of plan, as restrictions of a space."""
 
 from __future__ import annotations
 
+from math import prod
+
 from strategy.layout import Layout
+from strategy.memory import is_optimizer_state
 from strategy.space import FactoredGraph, Space
 
 Place = tuple[str, int]
@@ -60,4 +63,22 @@ def data_parallel(space: Space) -> dict[int, list[int]]:
         allowed[variable] = by_batch + whole if optional else by_batch
     for name in space.graph.weights.keys() - space.graph.updates.keys():
         allowed[space.held[name].variable] = [0]  # replicated
+    return allowed
+
+
+def sharded_state(space: Space, weights: bool) -> dict[int, list[int]]:
+    """Hold the optimizer's state, and with `weights` the weights too, in the smallest shards.
+
+    An optimizer without state splits its update instead.
+    """
+    graph, allowed = space.graph, {}
+    for name in graph.updates:
+        if weights or is_optimizer_state(graph, name):
+            end = space.held[name]
+            parts = [prod(layout.splits) for layout in end.port.layouts]
+            allowed[end.variable] = [n for n, count in enumerate(parts) if count == max(parts)]
+    for value in graph.updates.values():
+        variable = space.made[value.name].variable
+        parts = [choice.parts for choice in space.choices[variable]]
+        allowed[variable] = [n for n, count in enumerate(parts) if count == max(parts)]
     return allowed

@@ -1,4 +1,4 @@
-"""Predicts how long kernels and collectives take."""
+"""Predicts how long kernels and collectives take, on rank 0, which has the largest shards."""
 
 from __future__ import annotations
 
@@ -6,26 +6,26 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 
+import numpy as np
+
 from opgraph.box import coordinates
 from opgraph.composites import body_of, has_body
+from opgraph.dims import concrete
 from opgraph.graph import Node, Value
 from opgraph.operator import nbytes
 from opgraph.ops.collectives import COLLECTIVES, SEND
 from opgraph.program import Program
+from strategy.corrections import Corrections, Term
+from strategy.formats import conversion_bytes
 from strategy.hardware import Hardware
 from strategy.layout import Axes, Layout, Mesh
-from strategy.redistribution import Step, redistribute
+from strategy.redistribution import outline, redistribute
 from strategy.sharding import Sharding
 
-_CACHE_SPEEDUP = 3.0
-"""How much faster kernels stream blocks that a fused kernel keeps in cache."""
 _VIEW_SHARE = 0.05
 """Views are free unless they force a copy. A small price makes the solver keep them small."""
-
-
-def _on_rank_0(values: Sequence[Value], layouts: Sequence[Layout], sizes: Mapping) -> tuple:
-    pairs = zip(values, layouts, strict=True)
-    return tuple(replace(value, shape=layout.largest_shape(sizes)) for value, layout in pairs)
+_UNFUSED_SHARE = 0.5
+"""The solver prices nodes before fusion, which spares most blockwise ones part of their traffic."""
 
 
 def _bound(node: Node, sizes: Mapping[str, int]) -> Node:
@@ -33,76 +33,158 @@ def _bound(node: Node, sizes: Mapping[str, int]) -> Node:
     return replace(node, inputs=inputs, outputs=outputs)
 
 
-class CostModel:
-    """Seconds on rank 0, which has the largest shard of everything."""
+def _kind(node: Node) -> str:
+    return node.attrs.get("kernel", node.op.name) if "body" in node.attrs else node.op.name
 
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
-        self._kernels: dict[Hashable, float] = {}
+
+def _call(node: Node) -> int:
+    """Equal for bound nodes that should take equally long."""
+    switches = tuple(value for value in node.attrs.values() if isinstance(value, bool | str))
+    return hash((_kind(node), tuple(v.type for v in node.inputs + node.outputs), switches))
+
+
+class CostModel:
+    def __init__(self, hardware: Hardware, float_width: float = 1.0, profile: str = "cpu") -> None:
+        """`float_width` scales the bytes of floats: 0.5 prices float32 values as bfloat16."""
+        self.hardware, self.float_width = hardware, float_width
+        self._profile = profile
+        self.corrections = Corrections()
+        self._modelled: dict[Hashable, float] = {}
+
+    def itemsize(self, dtype: np.dtype) -> float:
+        return dtype.itemsize * (self.float_width if dtype.kind == "f" else 1)
 
     def sharded(self, node: Node, sharding: Sharding, sizes: Mapping[str, int]) -> float:
-        inputs = _on_rank_0(node.inputs, sharding.inputs, sizes)
-        local = replace(
-            node, inputs=inputs, outputs=_on_rank_0(node.outputs, sharding.outputs, sizes)
-        )
-        if (signature := local.signature) not in self._kernels:
-            self._kernels[signature] = self._kernel(local, sizes)
-        return self._kernels[signature]
+        """The time of a node of a plan."""
+
+        def local(values: Sequence[Value], layouts: Sequence[Layout]) -> tuple[Value, ...]:
+            pairs = zip(values, layouts, strict=True)
+            return tuple(Value(v.name, v.dtype, layout.largest_shape(sizes)) for v, layout in pairs)
+
+        inputs, outputs = local(node.inputs, sharding.inputs), local(node.outputs, sharding.outputs)
+        node = replace(node, inputs=inputs, outputs=outputs)
+        seconds = self._kernel(node, sizes) * self._crowding(sharding.outputs[0].mesh)
+        if node.op.view or has_body(node):
+            return seconds
+        if node.op.blockwise:
+            return seconds * _UNFUSED_SHARE
+        return self.corrections.corrected(_kind(node), _call(node), seconds)
 
     def redistribution(
-        self, source: Layout, target: Layout, itemsize: int, sizes: Mapping[str, int]
+        self, source: Layout, target: Layout, dtype: np.dtype, sizes: Mapping[str, int]
     ) -> float:
-        return sum(self._step(step, itemsize, sizes) for step in redistribute(source, target))
+        involved, steps = outline(source, target)
+        if not steps:
+            return 0.0
+        shape = concrete(source.box.factored_shape, sizes)
+        split = [shape[factor] for factor in involved]
+        unit = prod(shape) / prod(split) * self.itemsize(dtype)
+        seconds = 0.0
+        for op, axes, before, after in steps:
+            have = unit * prod(-(-size // n) for size, n in zip(split, before, strict=True))
+            want = unit * prod(-(-size // n) for size, n in zip(split, after, strict=True))
+            seconds += self._step(op, source.mesh, axes, have, want)
+        if self._profile != "cpu":
+            moves = redistribute(source, target)
+            extra = sum(conversion_bytes(step, dtype, self._profile, sizes) for step in moves)
+            seconds += extra / self.hardware.memory_bandwidth
+        return seconds * self._crowding(source.mesh)
 
-    def program(self, program: Program) -> list[float]:
-        """The time of each node of a final program."""
+    @property
+    def comm_correction(self) -> float:
+        """By how much collectives have cost more than `redistribution` says."""
+        return self.corrections.ratio([op.name for op in COLLECTIVES])
+
+    def predict(self, terms: Sequence[Term]) -> list[float]:
+        """The time of each node of a final program, given its `terms`."""
+        return [self.corrections.overall * self.corrections.corrected(*term) for term in terms]
+
+    def learn(
+        self, terms: Sequence[Term], node_seconds: Sequence[float], step_seconds: float
+    ) -> None:
+        """Correct the model with what a program was measured to take."""
+        if self.hardware.devices_per_core > 1:  # a node's time includes other devices' turns
+            self.corrections.learn_total(sum(term.modelled for term in terms), step_seconds)
+        else:
+            self.corrections.learn(terms, node_seconds, step_seconds)
+
+    def terms(self, program: Program) -> list[Term]:
         sizes = {**program.graph.sizes, **coordinates(program.mesh, 0)}
-        times = []
-        for node in program.graph.nodes:
-            local = _bound(node, sizes)
-            if node.op.view or node.op is SEND or node.origin.once:
-                times.append(0.0)
-            elif node.op in COLLECTIVES:
-                have, want = nbytes(local.inputs[0]), nbytes(local.outputs[0])
-                times.append(
-                    self._collective(node.op.name, program.mesh, node.attrs["axes"], have, want)
-                )
+        terms = []
+        for symbolic in program.graph.nodes:
+            node = _bound(symbolic, sizes)
+            if node.op is SEND or node.origin.once:
+                terms.append(Term("", 0, 0.0))
+                continue
+            if node.op in COLLECTIVES:
+                have, want = (self._bytes(side) for side in (node.inputs, node.outputs))
+                seconds = self._step(node.op.name, program.mesh, node.attrs["axes"], have, want)
             else:
-                times.append(self._kernel(local, sizes))
-        return times
+                seconds = self._kernel(node, sizes)
+            terms.append(Term(_kind(node), _call(node), seconds * self._crowding(program.mesh)))
+        return terms
 
-    def _stream(self, size: float) -> float:
-        return size / self.hardware.memory_bandwidth * self.hardware.devices_per_core
+    def _crowding(self, mesh: Mesh) -> float:
+        return max(1.0, self.hardware.devices_per_core * prod(mesh) / self.hardware.devices)
+
+    def _bytes(self, values: Sequence[Value]) -> float:
+        return sum(nbytes(v) * self.itemsize(v.dtype) / v.dtype.itemsize for v in values)
 
     def _kernel(self, node: Node, sizes: Mapping[str, int]) -> float:
-        traffic = self._stream(sum(map(nbytes, node.inputs + node.outputs)))
+        if (key := _call(node)) not in self._modelled:
+            self._modelled[key] = self._model_kernel(node, sizes)
+        return self._modelled[key]
+
+    def _model_kernel(self, node: Node, sizes: Mapping[str, int]) -> float:
+        hardware = self.hardware
         if node.op.view:
-            return _VIEW_SHARE * traffic
+            return _VIEW_SHARE * self._bytes(node.outputs) / hardware.memory_bandwidth
         if has_body(node):
-            inner = [self._kernel(_bound(each, sizes), sizes) for each in body_of(node).nodes]
-            return traffic + sum(inner) / _CACHE_SPEEDUP
+            return self._model_fused(node, sizes)
         flops, streamed = node.op.work(node)
-        alone = self.hardware.kernel_overhead + flops / self.hardware.flops
-        return alone * self.hardware.devices_per_core + self._stream(streamed)
+        streamed *= self.float_width
+        if not flops:
+            return hardware.kernel_overhead + streamed / hardware.memory_bandwidth
+        if hardware.packing_bandwidth:
+            busy = flops / hardware.flops + streamed / hardware.packing_bandwidth
+        else:
+            busy = max(flops / hardware.flops, streamed / hardware.memory_bandwidth)
+        return hardware.kernel_overhead + busy
 
-    def _step(self, step: Step, itemsize: int, sizes: Mapping[str, int]) -> float:
-        have, want = (prod(x.largest_shape(sizes)) * itemsize for x in (step.source, step.target))
-        if step.op == "LocalSlice":
-            return _VIEW_SHARE * self._stream(want)
-        if step.op == "KeepFirst":
-            return self.hardware.kernel_overhead + self._stream(have + want)
-        return self._collective(step.op, step.source.mesh, step.axes, have, want)
+    def _model_fused(self, node: Node, sizes: Mapping[str, int]) -> float:
+        hardware = self.hardware
+        seconds = self._bytes(node.inputs + node.outputs) / hardware.memory_bandwidth
+        if not hardware.cache_bandwidth:
+            return seconds + hardware.kernel_overhead
+        inner = [_bound(each, sizes) for each in body_of(node).nodes if each.op.kernel]
+        streamed = sum(each.op.work(each).streamed for each in inner) * self.float_width
+        cached = max(streamed - self._bytes(node.inputs + node.outputs), 0)
+        return seconds + len(inner) * hardware.kernel_overhead + cached / hardware.cache_bandwidth
 
-    def _collective(self, op: str, mesh: Mesh, axes: Axes, have: int, want: int) -> float:
+    def _step(self, op: str, mesh: Mesh, axes: Axes, have: float, want: float) -> float:
+        """It grows with the size of the message, whatever the figures."""
+        hardware = self.hardware
+        if op == "LocalSlice":
+            return _VIEW_SHARE * want / hardware.memory_bandwidth
+        if op == "KeepFirst":
+            return hardware.kernel_overhead + (have + want) / hardware.memory_bandwidth
         members = prod(mesh[axis] for axis in axes)
-        received = {
-            "AllGather": want - have,
-            "ReduceScatter": want * (members - 1),
-            "AllReduce": 2 * want * (members - 1) / members,
-            "AllToAllv": want * (members - 1) / members,
-        }.get(op, want)
-        span = prod(mesh[min(axes) :])
-        spread = span > self.hardware.devices_per_host
-        link = self.hardware.between_hosts if spread else self.hardware.within_host
-        alone = link.latency * (members - 1) + received / link.bandwidth
-        return alone * self.hardware.devices_per_core + self._stream(want)
+        # Ranks go host by host, so a group has this many of its members on one host.
+        near = prod(
+            min(mesh[axis], max(1, hardware.devices_per_host // prod(mesh[axis + 1 :])))
+            for axis in axes
+        )
+        whole = {"ReduceScatter": have, "AllReduce": 2 * have}.get(op, want)
+        if op in ("Broadcast", "Receive"):
+            link = hardware.within_host if near == members else hardware.between_hosts
+            return link.latency + want / link.bandwidth
+        hosts = members / near
+        # Reductions and gathers cross hosts once for each host, and its devices share that work.
+        crossing = whole * (1 - 1 / hosts) / (1 if op == "AllToAllv" else near)
+        seconds = want / hardware.memory_bandwidth
+        for link, peers, size in (
+            (hardware.within_host, near - 1, whole * (1 - 1 / near)),
+            (hardware.between_hosts, hosts - 1, crossing),
+        ):
+            seconds += link.latency * peers + size / link.bandwidth
+        return seconds

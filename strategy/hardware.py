@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+MAX_DEVICES = 16_384
+MAX_NODES = 500_000
+"""Operators in one step."""
+
 
 @dataclass(frozen=True)
 class Link:
@@ -15,14 +19,21 @@ class Link:
 
 @dataclass(frozen=True)
 class Hardware:
-    """The defaults are those of one core of a current x86 server running numpy."""
+    """The defaults are roughly those of one core of an x86 server running numpy."""
 
     hosts: int = 1
     devices_per_host: int = 1
     flops: float = 100e9
     """Per second and device, in large matrix products."""
+    memory: int | None = None
+    """Bytes per device."""
     memory_bandwidth: float = 30e9
     """Bytes per second that one device reads and writes in elementwise kernels."""
+    cache_bandwidth: float | None = None
+    """The same within a fused kernel. Without it, fused intermediates are free, as on a GPU."""
+    packing_bandwidth: float | None = None
+    """How fast a matrix product gets through its operands besides multiplying them. Without it,
+    they stream at `memory_bandwidth` while it multiplies."""
     kernel_overhead: float = 1e-6
     within_host: Link = Link(4e-6, 6e9)
     between_hosts: Link = Link(2e-3, 0.4e9)

@@ -10,7 +10,7 @@ from typing import Any
 from opgraph.graph import Graph
 from opgraph.serialize import Json, decode, encode
 from strategy.layout import Layout, Mesh
-from strategy.redistribution import LOCAL, redistribute
+from strategy.redistribution import is_local
 from strategy.sharding import Sharding
 
 
@@ -58,7 +58,7 @@ class Plan:
             routes += [(layouts[v.name], want) for v, want in reads if self.graph.is_state(v.name)]
             layouts.update(zip((v.name for v in node.outputs), sharding.outputs, strict=True))
         routes += [(layouts[v.name], self.held[name]) for name, v in self.graph.updates.items()]
-        return any(step.op not in LOCAL for route in set(routes) for step in redistribute(*route))
+        return not all(is_local(*route) for route in set(routes))
 
 
 def plan_to_json(plan: Plan) -> Json:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
-from strategy.layout import Axes, Layout
+from strategy.layout import Axes, Layout, Mesh
 
 LOCAL = ("LocalSlice", "KeepFirst")
 
@@ -95,3 +96,40 @@ def _exchange(now: Layout, target: Layout) -> tuple[str, list[int]]:
     if same_boxes and not set(leaving) & set(coming):  # all members want one member's box
         return "Broadcast", leaving
     return "AllToAllv", leaving
+
+
+class Outline(NamedTuple):
+    """A step without its layouts: how many ways each factor is split before it and after."""
+
+    op: str
+    axes: Axes
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+
+def outline(source: Layout, target: Layout) -> tuple[list[int], tuple[Outline, ...]]:
+    """The factors that either layout splits, and what the steps of `redistribute` do to them.
+
+    The steps depend on nothing else, so the planner runs once for all tensors of every shape.
+    """
+    have, want = source.axes, target.axes
+    involved = [factor for factor in range(len(have)) if have[factor] or want[factor]]
+    ends = (
+        (tuple(layout.axes[factor] for factor in involved), layout.pending, layout.reduction)
+        for layout in (source, target)
+    )
+    return involved, _outline(source.mesh, *ends)
+
+
+@cache
+def _outline(mesh: Mesh, source: tuple, target: tuple) -> tuple[Outline, ...]:
+    def counts(layout: Layout) -> tuple[int, ...]:
+        return tuple(map(layout.count, layout.axes))
+
+    steps = redistribute(*(Layout(mesh, ((1,),) * len(end[0]), *end) for end in (source, target)))
+    return tuple(Outline(s.op, s.axes, counts(s.source), counts(s.target)) for s in steps)
+
+
+def is_local(source: Layout, target: Layout) -> bool:
+    """Whether no rank needs another to get from one layout to the other."""
+    return all(step.op in LOCAL for step in outline(source, target)[1])

@@ -37,9 +37,11 @@ def shared_links(size, stop, capacity):
 
 class ThreadPool:
     threads, devices_per_core, processor = 1, 1.0, "threads"
+    memory = 1 << 33
 
     def __init__(self, size, address=None, transport="auto", links=shared_links, capacity=1 << 16):
         self.size, self.hosts = size, ["here"] * size
+        self.link_bytes = 4 * capacity if links is shared_links else 0
         self._connect = lambda stop: links(size, stop, capacity)
         self._workers = ThreadPoolExecutor(size)
         self.restart()
@@ -62,6 +64,9 @@ class ThreadPool:
                 raise error
             raise DeviceFault(f"{type(error).__name__}: {error}") from error
         return [future.result() for future in futures]
+
+    def abort(self):
+        self._stop.set()
 
     def close(self):
         self._workers.shutdown()

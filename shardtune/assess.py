@@ -1,0 +1,74 @@
+"""Compiles a plan, and predicts its time and memory from the final program."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from opgraph.box import coordinates
+from opgraph.graph import Node
+from opgraph.ops.collectives import COLLECTIVES
+from opgraph.program import Program
+from passes.pipeline import compile_plan
+from runtime.kernels import BLOCK_BYTES
+from runtime.storage import Storage
+from strategy.cost import CostModel
+from strategy.memory import is_optimizer_state
+from strategy.plan import Plan
+from strategy.planner import Candidate
+
+_SCRATCH_BLOCKS = 4
+"""About how many blocks fused kernels and their temporaries take."""
+
+
+def assess(plan: Plan, cost: CostModel, link_bytes: int) -> Candidate:
+    """`link_bytes` is what a device sets aside for talking to one peer."""
+    compiled = compile_plan(plan)
+    program = compiled.program
+    counts = sorted(collective_counts(program).items())
+    identity = f"{plan.digest()} {compiled.passes} {counts}"
+    peak = _footprint(program, cost) + link_bytes * (program.devices - 1)
+    key = hashlib.sha256(identity.encode()).hexdigest()[:24]
+    return Candidate(plan, program, compiled.passes, key, cost.terms(program), peak)
+
+
+def _footprint(program: Program, cost: CostModel) -> int:
+    graph = program.graph
+    storage = Storage(graph, {**graph.sizes, **coordinates(program.mesh, 0)})
+    total = storage.live_bytes() * cost.float_width
+    for value in graph.arguments:
+        narrow = value.is_float and not is_optimizer_state(graph, value.name)
+        total += storage.own[value.name].nbytes * (cost.float_width if narrow else 1)
+    fused = (node.outputs[0] for node in graph.nodes if "body" in node.attrs)
+    largest = max(
+        (prod(storage.shapes[value.name]) * value.dtype.itemsize for value in fused), default=0
+    )
+    return round(total) + _SCRATCH_BLOCKS * min(largest, BLOCK_BYTES)
+
+
+def collective_counts(program: Program) -> Counter[str]:
+    return Counter(node.op.name for node in program.graph.nodes if node.op in COLLECTIVES)
+
+
+def _owners(node: Node) -> Iterator[str]:
+    for inner in node.attrs["body"].nodes if "body" in node.attrs else (node,):
+        yield inner.origin.planned
+
+
+def by_operator(candidate: Candidate, node_seconds: Sequence[float]) -> dict[str, list[float]]:
+    """Milliseconds of a program's nodes, added up for each node of the plan.
+
+    A fused kernel's time is shared evenly among its parts. A collective counts for the operator
+    that first needs its result.
+    """
+    compute, comm = ({node.name: 0.0 for node in candidate.plan.graph.nodes} for _ in range(2))
+    for node, seconds in zip(candidate.program.graph.nodes, node_seconds, strict=True):
+        owners = [name for name in _owners(node) if name]
+        for name in owners:
+            (comm if node.op in COLLECTIVES else compute)[name] += seconds * 1e3 / len(owners)
+    return {
+        "compute": [round(ms, 6) for ms in compute.values()],
+        "comm": [round(ms, 6) for ms in comm.values()],
+    }

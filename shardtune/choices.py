@@ -1,0 +1,10 @@
+"""The values that options accept. This module imports nothing, so `--help` can read it."""
+
+SAMPLERS = ("tpe", "random", "grid")
+LOSSES = ("mse", "cross-entropy", "causal-lm")
+OPTIMIZERS = ("sgd", "momentum", "nesterov", "adam", "adamw")
+PASSES = ("expand", "concat-matmul", "fuse-collectives", "shard-optimizer")
+DEVICE_PROFILES = ("cpu", "ascend")
+TRANSPORTS = ("auto", "ray")
+DTYPES = ("float32", "bfloat16")
+TARGETS = ("jax", "dtensor", "mindspore")

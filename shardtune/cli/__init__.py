@@ -1,0 +1,56 @@
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import Any
+
+import click
+
+from opgraph.errors import Error
+from shardtune.cli.inspecting import show
+from shardtune.cli.planning import calibrate, solve, strategies
+from shardtune.cli.running import run
+from shardtune.cli.searching import search
+from shardtune.terminal import printable
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{record.levelname.lower()}: {printable(record.getMessage())}"
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up each time, since the progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        handler = _Stderr()
+        handler.setFormatter(_Formatter())
+        for package in ("opgraph", "passes", "runtime", "shardtune", "strategy"):
+            logging.getLogger(package).handlers = [handler]
+        try:
+            return super().invoke(context)
+        except Error as error:
+            click.echo(f"error: {printable(str(error))}", err=True)
+            context.exit(2)
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            click.echo(f"error: {printable(str(error))}", err=True)
+            context.exit(1)
+
+
+@click.group(cls=_Commands, commands=[search, run, show, strategies, calibrate, solve])
+@click.version_option(package_name="shardtune")
+def cli() -> None:
+    """Find the fastest way to shard a neural network, by running and checking plans."""
+
+
+def main() -> None:
+    cli(prog_name="shardtune")

@@ -1,0 +1,57 @@
+"""`shardtune run`."""
+
+from __future__ import annotations
+
+from itertools import repeat
+from pathlib import Path
+
+import click
+
+from opgraph.errors import OptionError
+
+_FILE = click.Path(path_type=Path)
+
+
+@click.command()
+@click.argument("folder", metavar="RUN")
+@click.option("--inputs", type=_FILE, metavar="FILE.npz", required=True, help="The data, by name.")
+@click.option("--outputs", type=_FILE, metavar="FILE.npz", required=True, help="Where results go.")
+@click.option("--trial", type=int, help="Whose plan to run.  [default: the best]")
+@click.option("--model", metavar="PATH", help="The model, if it has moved.")
+@click.option(
+    "--steps", type=click.IntRange(min=1), help="Training steps on the batch.  [default: 1]"
+)
+@click.option("--save-model", type=_FILE, metavar="FILE.onnx", help="Keep the trained weights.")
+@click.option("--address", help="Join this Ray cluster instead of starting a private one.")
+def run(
+    folder: str,
+    inputs: Path,
+    outputs: Path,
+    trial: int | None,
+    model: str | None,
+    steps: int | None,
+    save_model: Path | None,
+    address: str | None,
+) -> None:
+    """Run a plan on the devices. Writes the model's outputs or, for training, `losses`."""
+    from opgraph.dims import format_shape
+    from shardtune.files import check_writable, read_arrays, write_arrays
+    from shardtune.run import load
+    from shardtune.terminal import print_text
+
+    with load(folder, model=model, address=address) as opened:
+        batch = read_arrays(inputs)
+        check_writable(outputs)
+        if outputs.resolve() in (inputs.resolve(), save_model and save_model.resolve()):
+            raise OptionError("--outputs must be a file of its own, or it would replace another.")
+        if steps or save_model:
+            results = {"losses": opened.train(repeat(batch, steps or 1), trial, save_model)}
+        else:
+            results = opened.execute(batch, trial)
+    write_arrays(outputs, results)
+    for name, array in results.items():
+        print_text(f"{name}: {array.dtype}{format_shape(array.shape)}")
+    if steps:
+        print_text(
+            f"loss: {results['losses'][0]:.6g} at first, {results['losses'][-1]:.6g} at last"
+        )

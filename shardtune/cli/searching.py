@@ -1,0 +1,107 @@
+"""`shardtune search`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from shardtune import choices
+
+
+def _assignments(option: str, form: str, given: Sequence[str]) -> dict[str, str]:
+    pairs = [text.rpartition("=") for text in given]
+    for text, (name, _, value) in zip(given, pairs, strict=True):
+        if not name.strip() or not value.strip():
+            raise click.BadParameter(f"'{text}' is not {form}.", param_hint=option)
+    return {name.strip(): value for name, _, value in pairs}
+
+
+def _dims(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, int]:
+    pairs = _assignments("--dim", "NAME=SIZE", given).items()
+    return {name: click.INT(size, option, context) for name, size in pairs}
+
+
+def _pins(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, str]:
+    return _assignments("--pin", "NODE_GLOB=STRATEGY", given)
+
+
+_PASS = click.Choice(choices.PASSES)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--devices", type=int, help="How many devices share the model.")
+@click.option("--out", metavar="RUN", help="The run folder.  [default: runs/<model>-<hash>]")
+@click.option("--inputs", metavar="FILE.npz", help="Sample data, which also binds the sizes.")
+@click.option(
+    "--dim", "dims", metavar="NAME=SIZE", multiple=True, callback=_dims, help="Bind a size."
+)
+@click.option("--dynamic", metavar="NAME", multiple=True, help="Let the plan run at any such size.")
+@click.option("--trials", default=20, show_default=True, help="The run's total of distinct plans.")
+@click.option("--timeout", type=float, metavar="SECONDS", help="Stop after this long.")
+@click.option("--seed", default=0, show_default=True, help="Seeds the sampler.")
+@click.option("--sampler", type=click.Choice(choices.SAMPLERS), default="tpe", show_default=True)
+@click.option("--parallel", default=1, show_default=True, help="Trials that run side by side.")
+@click.option("--train", is_flag=True, help="Search a whole training step.")
+@click.option("--loss", type=click.Choice(choices.LOSSES), help="Not needed for a scalar output.")
+@click.option("--loss-output", metavar="NAME", help="The output that the loss is of.")
+@click.option("--optimizer", type=click.Choice(choices.OPTIMIZERS), help="[default: sgd]")
+@click.option("--lr", type=float, help="The learning rate.  [default: 0.01]")
+@click.option("--freeze", metavar="GLOB", multiple=True, help="Do not train these weights.")
+@click.option("--memory-limit", metavar="SIZE", help="Per device, such as 2GiB.")
+@click.option(
+    "--pin",
+    "pins",
+    metavar="GLOB=STRATEGY",
+    multiple=True,
+    callback=_pins,
+    help="Fix the strategy of these nodes, as in 'MatMul*=((2,1),(1,4))'.",
+)
+@click.option(
+    "--for",
+    "for_",
+    type=click.Choice(choices.TARGETS),
+    help="Only plans that this framework can express.",
+)
+@click.option("--with-pass", "with_passes", type=_PASS, multiple=True, help="Always run this pass.")
+@click.option("--without-pass", "without_passes", type=_PASS, multiple=True, help="Never run it.")
+@click.option(
+    "--device-profile",
+    type=click.Choice(choices.DEVICE_PROFILES),
+    default="cpu",
+    show_default=True,
+    help="Whose dtypes and storage formats the devices have.",
+)
+@click.option("--address", help="Join this Ray cluster instead of starting a private one.")
+@click.option(
+    "--transport",
+    type=click.Choice(choices.TRANSPORTS),
+    default="auto",
+    show_default=True,
+    help="'ray' keeps even devices on one host off shared memory.",
+)
+@click.option("--cluster", metavar="FILE.toml", help="Price plans with these hardware figures.")
+@click.option("--predict-only", is_flag=True, help="Run nothing: start no Ray, load no weights.")
+@click.option(
+    "--dtype",
+    type=click.Choice(choices.DTYPES),
+    default="float32",
+    help="With --predict-only, the width at which floats are priced.",
+)
+def search(model: str, **options: Any) -> None:
+    """Search for the fastest plan of MODEL. The same command again continues the run.
+
+    MODEL is an ONNX file, FILE.py:FUNCTION, or a built-in model: mlp, gpt or llama.
+    """
+    from shardtune import api
+    from shardtune.folder import RunFolder
+    from shardtune.summary import print_summary
+
+    run = api.search(model, progress=True, **options)
+    statuses = set(run.results["status"])
+    if not statuses & {"ok", "predicted", "over_memory"}:
+        reason = "no trial ran and matched" if statuses else "no trial finished in time"
+        raise click.ClickException(f"{reason}. The run is in '{run.path}'.")
+    print_summary(RunFolder(run.path), options["trials"])

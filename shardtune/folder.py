@@ -1,0 +1,86 @@
+"""The run folder. `study.db` is the record; the other files follow from it and from `run.json`."""
+
+from __future__ import annotations
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from opgraph.errors import RunError
+from opgraph.serialize import Json
+from opgraph.training import Training
+from shardtune.quantities import format_bytes
+from shardtune.results import ranked, results_frame
+from shardtune.settings import whole
+from strategy.history import History, Record
+from strategy.plan import Plan
+
+FORMAT = 1
+"""Of the folder as a whole, and of a plan file."""
+
+DESCRIPTION, STUDY = "run.json", "study.db"
+RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
+
+
+class RunFolder:
+    """Reads a run. It changes nothing, so it may be opened while a search is writing."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.path = path = Path(location)
+        try:
+            self.description: Json = json.loads((path / DESCRIPTION).read_bytes())
+            version = self.description["format"]
+        except OSError as error:
+            raise RunError(f"'{path}' is not a run folder: it has no {DESCRIPTION}.") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise RunError(f"'{path / DESCRIPTION}' is damaged, or is not shardtune's.") from error
+        if version != FORMAT:
+            raise RunError(
+                f"'{path}' has format {version}, and this shardtune reads format {FORMAT}. "
+                "Upgrade shardtune."
+            )
+        self.identity: Json = self.description["identity"]
+        """The settings, and the hashes of the model and the inputs."""
+        self._plans: dict[int, Plan] = {}
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.path / STUDY)
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        return frame_of(self.history.records(), self.history.note("retimed") or {})
+
+    @cached_property
+    def training(self) -> Training | None:
+        return Training(**stored) if (stored := self.identity["training"]) else None
+
+    def trial(self, trial: int | None) -> int:
+        """The number of a trial that exists; by default, of the best."""
+        results = self.results
+        if trial is not None:
+            if whole("--trial", trial, least=0) >= len(results):
+                raise RunError(f"there is no trial {trial}: the run has {len(results)}, from 0.")
+            return int(trial)
+        if not (board := ranked(results)).empty:
+            return int(board["trial"].iloc[0])
+        if not (heavy := results[results["status"].eq("over_memory")]).empty:
+            least = heavy["peak_bytes"].fillna(heavy["predicted_peak_bytes"]).min()
+            raise RunError(
+                f"no plan fits the memory limit. The least found is {format_bytes(least)} "
+                f"({least} bytes) per device. Raise --memory-limit, or use more devices."
+            )
+        raise RunError(f"'{self.path}' has no best plan: no trial has run and matched.")
+
+    def plan(self, trial: int) -> Plan:
+        if trial not in self._plans:
+            self._plans = {trial: self.history.plan(trial)}
+        return self._plans[trial]
+
+
+def frame_of(records: list[Record], retimed: Json) -> pd.DataFrame:
+    rows = [record.row | retimed.get(str(record.row["trial"]), {}) for record in records]
+    return results_frame(rows, [record.params for record in records])

@@ -1,0 +1,234 @@
+"""The search loop: ask, run, record, tell; then time the leaders again."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import numpy as np
+
+from opgraph.ops.collectives import COLLECTIVES
+from opgraph.serialize import Json
+from passes.pipeline import compile_plan
+from runtime.group import DeviceFault, DeviceGroup, summarize
+from shardtune.assess import by_operator, collective_counts
+from shardtune.check import Checker
+from shardtune.measure import Outcome, measure, steps_within, timing_columns
+from shardtune.quantities import format_bytes
+from shardtune.results import COLLECTIVE_COLUMNS, ranked
+from shardtune.workload import Workload
+from shardtune.writer import RunWriter
+from strategy.history import Record
+from strategy.planner import Candidate, Planner
+from strategy.samplers import mesh_name
+from strategy.study import Proposal, Study
+
+_LEADERS = 4
+_CLOSE = 1.15
+"""A plan within this factor of the fastest might be the faster one."""
+_ROUNDS = 3
+_ROUND_SECONDS = 0.25
+_CLOSING_SHARE = 0.1
+"""Of a timeout, what is kept for timing the leaders again."""
+
+logger = logging.getLogger(__name__)
+
+
+class _Started(NamedTuple):
+    proposal: Proposal
+    predicted: list[float]
+    """Each node's seconds, as predicted before the trial ran."""
+    group: DeviceGroup | None
+
+
+@dataclass
+class Loop:
+    workload: Workload
+    planner: Planner
+    study: Study
+    writer: RunWriter
+    groups: Sequence[DeviceGroup]
+    """Empty if plans are only predicted."""
+    checker: Checker | None
+    on_trial: Callable[[Json], None]
+
+    def run(self, trials: int, deadline: float) -> None:
+        closing = _CLOSING_SHARE * (deadline - time.monotonic()) if self.groups else 0
+        self.study.deadline = deadline - closing if np.isfinite(deadline) else deadline
+        with ThreadPoolExecutor(max(1, len(self.groups))) as workers:
+            try:
+                self._try_plans(workers, trials, deadline)
+            except BaseException:
+                self._abort()
+                raise
+        if self.groups and not self.groups[0].closed:
+            self._retime_leaders(self.groups[0], deadline)
+
+    def _abort(self) -> None:
+        for group in self.groups:
+            group.abort()
+
+    def _try_plans(self, workers: ThreadPoolExecutor, trials: int, deadline: float) -> None:
+        idle, running = list(self.groups), dict[Future[Outcome], _Started]()
+        while True:
+            wanted = len(self.writer.records) + len(running) < trials
+            in_time = time.monotonic() < self.study.deadline
+            if wanted and in_time and (idle or not self.groups) and (proposal := self.study.ask()):
+                started = _Started(
+                    proposal, self.planner.cost.predict(proposal.candidate.terms), None
+                )
+                if outcome := self._without_running(proposal.candidate):
+                    self._record(started, outcome)
+                else:
+                    assert self.checker
+                    group = idle.pop()
+                    arguments = group, proposal.candidate, self.checker, self._best_seconds()
+                    running[workers.submit(measure, *arguments)] = started._replace(group=group)
+                continue
+            if not running:
+                return None
+            left = max(0, deadline - time.monotonic()) if np.isfinite(deadline) else None
+            done = wait(running, left, FIRST_COMPLETED).done
+            if not done:  # out of time: the trials under way get no row
+                return self._abort()
+            for future in done:
+                started = running.pop(future)
+                self._record(started, future.result())
+                idle += filter(None, [started.group])
+
+    def _without_running(self, candidate: Candidate) -> Outcome | None:
+        if self.planner.rating(candidate)[0]:
+            return Outcome(
+                "over_memory", {"error": self._too_large("predicted", candidate.peak_bytes)}
+            )
+        return None if self.groups else Outcome("predicted")
+
+    def _too_large(self, how: str, peak: int) -> str:
+        limit = self.planner.bounds.memory_limit or 0
+        return f"its {how} peak of {format_bytes(peak)} is above the limit of {format_bytes(limit)}"
+
+    def _best_seconds(self) -> float:
+        return float(min(ranked(self.writer.results)["step_ms"], default=np.inf)) / 1e3
+
+    def _record(self, started: _Started, outcome: Outcome) -> None:
+        proposal, candidate = started.proposal, started.proposal.candidate
+        peak = outcome.columns.get("peak_bytes", candidate.peak_bytes)
+        excess = max(0, peak - (self.planner.bounds.memory_limit or peak))
+        if excess and outcome.status == "ok":
+            columns = outcome.columns | {"error": self._too_large("measured", peak)}
+            outcome = replace(outcome, status="over_memory", columns=columns)
+        row = self._row(started, outcome)
+        times = {"predicted": by_operator(candidate, started.predicted)}
+        if outcome.profiles:
+            node_seconds = outcome.node_seconds(candidate)
+            times["measured"] = by_operator(candidate, node_seconds)
+            self.planner.cost.learn(candidate.terms, node_seconds, row["step_ms"] / 1e3)
+        value = {"ok": row.get("step_ms"), "predicted": row["predicted_ms"]}.get(outcome.status)
+        trial = proposal.trial
+        params = (trial.params, trial.distributions) if trial else ({}, {})
+        record = Record(candidate.key, value, row, excess, *params)
+        self.writer.add(record, candidate.plan, times)
+        self.study.tell(proposal, record)
+        if outcome.status == "ok" and row["trial"] in set(
+            ranked(self.writer.results)["trial"][:_LEADERS]
+        ):
+            self._keep_timeline(row["trial"], candidate, outcome)
+        if outcome.status == "mismatch":
+            logger.error(
+                "MISMATCH in trial %d: %s. This is a bug in shardtune; please report it with the "
+                "run folder. The plan will not be chosen.",
+                row["trial"],
+                row["error"],
+            )
+        elif outcome.status == "failed":
+            logger.warning("trial %d failed: %s", row["trial"], row["error"])
+        self.on_trial(row)
+
+    def _row(self, started: _Started, outcome: Outcome) -> Json:
+        candidate = started.proposal.candidate
+        counts = collective_counts(candidate.program)
+        crowding = started.group.pool.devices_per_core if started.group else 1
+        return {
+            "trial": len(self.writer.records),
+            "finished_at": datetime.now(UTC).isoformat(),
+            "origin": started.proposal.origin,
+            "status": outcome.status,
+            "predicted_ms": sum(started.predicted) * 1e3,
+            "predicted_peak_bytes": candidate.peak_bytes,
+            "retimed": False,
+            "mesh": mesh_name(candidate.plan.mesh),
+            "passes": ",".join(candidate.passes),
+            "oversubscribed": crowding * candidate.program.devices > self.planner.bounds.devices,
+            **{column: counts[op] for op, column in COLLECTIVE_COLUMNS.items()},
+            **outcome.columns,
+        }
+
+    def _keep_timeline(self, trial: int, candidate: Candidate, outcome: Outcome) -> None:
+        """Each device's milliseconds in each node of the final program, from one profiled step."""
+        assert self.writer.history
+        nodes = candidate.program.graph.nodes
+        busy = [i for i in range(len(nodes)) if any(p.node_seconds[i] for p in outcome.profiles)]
+        timeline = {
+            "names": [nodes[i].origin.planned or nodes[i].name for i in busy],
+            "ops": [
+                nodes[i].attrs.get("kernel") if "body" in nodes[i].attrs else nodes[i].op.name
+                for i in busy
+            ],
+            "communicates": [nodes[i].op in COLLECTIVES for i in busy],
+            "ms": [[round(p.node_seconds[i] * 1e3, 5) for i in busy] for p in outcome.profiles],
+        }
+        self.writer.history.set_note(f"timeline:{trial}", timeline)
+
+    def _retime_leaders(self, group: DeviceGroup, deadline: float) -> None:
+        """The least of many noisy timings is biased, so the leaders are timed afresh, in turns.
+
+        If that leaves a plan on top that was timed only once, it meets the leaders in turn.
+        """
+        for _ in range(_ROUNDS):
+            board = ranked(self.writer.results)
+            if board.empty or board["retimed"].iloc[0]:
+                return
+            leaders = board[board["step_ms"] <= _CLOSE * board["step_ms"].iloc[0]].head(_LEADERS)
+            try:
+                group.ensure_started()
+                timings = self._time_in_turns(
+                    group, dict(zip(leaders["trial"], leaders["step_ms"], strict=True)), deadline
+                )
+            except DeviceFault as error:
+                logger.warning("the leaders could not be timed again: %s", error)
+                return
+            if not timings:
+                return
+            self.writer.revise(timings)
+
+    def _time_in_turns(
+        self, group: DeviceGroup, leaders: dict[int, float], deadline: float
+    ) -> dict[int, Json]:
+        assert self.writer.history
+        assert self.workload.inputs is not None
+        plans = {trial: self.writer.history.plan(trial) for trial in leaders}
+        programs = {trial: compile_plan(plan).program for trial, plan in plans.items()}
+        rounds: list[dict[int, np.ndarray]] = []
+        while len(rounds) < _ROUNDS:
+            turn = {}
+            for trial, ms in leaders.items():
+                steps = steps_within(_ROUND_SECONDS, ms / 1e3, 2)
+                if time.monotonic() + (steps + 2) * ms / 1e3 > deadline:
+                    break
+                group.load(programs[trial], self.workload.step.weights)
+                group.feed(self.workload.inputs, self.workload.step.sizes)
+                turn[trial] = group.time(steps + 1)[:, 1:]
+            if len(turn) < len(leaders):
+                break
+            rounds.append(turn)
+        return {
+            trial: timing_columns(
+                summarize(np.concatenate([turn[trial] for turn in rounds], axis=1))
+            )
+            for trial in (leaders if rounds else ())
+        }

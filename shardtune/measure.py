@@ -1,0 +1,111 @@
+"""Runs one plan on the devices: checks it, times it and profiles it."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from opgraph.ops.collectives import COLLECTIVES
+from opgraph.rewrite import in_float64
+from passes.pipeline import compile_plan
+from runtime.device import Profile
+from runtime.group import DeviceGroup, DeviceLost, Measurement, summarize
+from shardtune.check import TOLERANCE, Checker
+from strategy.memory import is_optimizer_state
+from strategy.planner import Candidate
+
+_BUDGET_SECONDS = 0.4
+_FEWEST, _USUAL, _MOST = 3, 5, 100
+"""Timed steps: for a plan that is clearly slow, at least for any other, and at most."""
+_CLEARLY_SLOW = 1.25
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    columns: dict[str, Any] = field(default_factory=dict)
+    profiles: list[Profile] = field(default_factory=list)
+    """One for each rank."""
+
+    def node_seconds(self, candidate: Candidate) -> list[float]:
+        """On the slowest device; for a collective, on the one that came last and did not wait."""
+        seconds = np.array([profile.node_seconds for profile in self.profiles])
+        communicates = [node.op in COLLECTIVES for node in candidate.program.graph.nodes]
+        return np.where(communicates, seconds.min(axis=0), seconds.max(axis=0)).tolist()
+
+
+def timing_columns(measurement: Measurement) -> dict[str, Any]:
+    return {
+        "step_ms": measurement.median * 1e3,
+        "step_iqr_ms": measurement.spread * 1e3,
+        "compute_ms": measurement.compute * 1e3,
+        "comm_ms": measurement.comm * 1e3,
+        "steps": len(measurement.steps),
+    }
+
+
+def steps_within(budget: float, seconds: float, fewest: int) -> int:
+    return int(np.clip(budget / max(seconds, 1e-9), fewest, _MOST))
+
+
+def measure(
+    group: DeviceGroup, candidate: Candidate, checker: Checker, best_seconds: float
+) -> Outcome:
+    """Whatever goes wrong is the outcome. After a lost device the plan gets one more try."""
+    for may_retry in (True, False):
+        try:
+            group.ensure_started()
+            return _measure(group, candidate, checker, best_seconds)
+        except Exception as error:
+            group.mark_broken()
+            if group.closed or not (may_retry and isinstance(error, DeviceLost)):
+                logger.debug("a trial failed", exc_info=True)
+                return Outcome("failed", {"error": f"{type(error).__name__}: {error}"})
+            logger.warning("%s; starting the devices again.", error)
+    raise AssertionError
+
+
+def _measure(
+    group: DeviceGroup, candidate: Candidate, checker: Checker, best_seconds: float
+) -> Outcome:
+    plan = candidate.plan
+    group.load(candidate.program, plan.graph.weights)
+    difference = checker.plain.compare(group)  # this step also warms up
+    columns: dict[str, Any] = {"max_error": difference.error}
+    timings = group.time(_FEWEST - 1)
+    first = timings[..., 0].max(axis=0).min()
+    slow = first > _CLEARLY_SLOW * best_seconds
+    steps = steps_within(_BUDGET_SECONDS / (8 if slow else 1), first, _FEWEST if slow else _USUAL)
+    timings = np.concatenate([timings, group.time(steps - timings.shape[1])], axis=1)
+    profiles = group.profile()
+    columns |= timing_columns(summarize(timings)) | _memory_columns(candidate, profiles)
+    if difference.error > TOLERANCE:
+        # Another order of summation can flip a ReLU or a TopK. In float64 it does not.
+        wide = replace(plan, graph=in_float64(plan.graph))
+        group.load(compile_plan(wide).program, plan.graph.weights)
+        difference = checker.wide.compare(group)
+        columns["float64_error"] = difference.error
+    if difference.error > TOLERANCE:
+        columns["error"] = f"{difference.where} is off by {difference.error:.1e}, in float64 too"
+        return Outcome("mismatch", columns, profiles)
+    return Outcome("ok", columns, profiles)
+
+
+def _memory_columns(candidate: Candidate, profiles: list[Profile]) -> dict[str, int]:
+    graph = candidate.plan.graph
+    state = {name for name in graph.updates if is_optimizer_state(graph, name)}
+
+    def most(names: Any) -> int:
+        return max(sum(profile.weight_bytes[name] for name in names) for profile in profiles)
+
+    return {
+        "comm_bytes": max(profile.received_bytes for profile in profiles),
+        "peak_bytes": max(profile.peak_bytes for profile in profiles),
+        "weight_bytes": most(candidate.program.graph.weights.keys() - state),
+        "optimizer_bytes": most(state),
+    }

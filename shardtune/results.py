@@ -1,0 +1,79 @@
+"""The results as DataFrames. docs/results.md describes the columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from opgraph.serialize import Json
+from strategy.plan import Plan
+from strategy.sharding import format_strategy
+
+COLLECTIVE_COLUMNS = {
+    "AllReduce": "all_reduce",
+    "ReduceScatter": "reduce_scatter",
+    "AllGather": "all_gather",
+    "Broadcast": "broadcast",
+    "AllToAllv": "all_to_all_v",
+    "Send": "send",
+    "Receive": "receive",
+}
+
+COLUMNS = {
+    "trial": "int64",
+    "finished_at": "datetime64[us, UTC]",
+    "origin": "string",
+    "status": "string",
+    **dict.fromkeys(("step_ms", "step_iqr_ms", "compute_ms", "comm_ms"), "float64"),
+    **dict.fromkeys(("comm_bytes", "peak_bytes", "weight_bytes", "optimizer_bytes"), "Int64"),
+    "predicted_ms": "float64",
+    "predicted_peak_bytes": "Int64",
+    "max_error": "float64",
+    "float64_error": "float64",
+    "steps": "Int64",
+    "retimed": "bool",
+    "mesh": "string",
+    "passes": "string",
+    "oversubscribed": "bool",
+    "error": "string",
+    **dict.fromkeys(COLLECTIVE_COLUMNS.values(), "int64"),
+}
+
+
+def results_frame(rows: Sequence[Json], params: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    frame = pd.DataFrame(list(rows), columns=list(COLUMNS))
+    frame["finished_at"] = pd.to_datetime(frame["finished_at"], utc=True, format="ISO8601")
+    chosen = pd.DataFrame(list(params), index=frame.index).convert_dtypes(convert_floating=False)
+    return pd.concat([frame.astype(COLUMNS), chosen.add_prefix("param_")], axis=1)
+
+
+def ranked(results: pd.DataFrame) -> pd.DataFrame:
+    """The trials that may be chosen, best first: by measurement, or else by prediction."""
+    predicted = results["status"].eq("predicted")
+    if predicted.any():
+        return results[predicted].sort_values("predicted_ms", kind="stable")
+    return results[results["status"].eq("ok")].sort_values("step_ms", kind="stable")
+
+
+def operators_frame(trial: int, plan: Plan, times: Json) -> pd.DataFrame:
+    nodes, shardings = plan.graph.nodes, plan.shardings
+    text = {
+        "node": [node.name for node in nodes],
+        "op": [node.op.name for node in nodes],
+        "module": [node.origin.scope for node in nodes],
+        "phase": [node.origin.phase for node in nodes],
+        "composite": [node.origin.composite for node in nodes],
+        "strategy": [format_strategy(each.strategy) for each in shardings],
+        "input_layouts": [", ".join(map(str, each.inputs)) for each in shardings],
+        "output_layouts": [", ".join(map(str, each.outputs)) for each in shardings],
+    }
+    numbers = {
+        f"{source}{suffix}_ms": times.get(source, {}).get(part, [None] * len(nodes))
+        for source in ("predicted", "measured")
+        for part, suffix in (("compute", ""), ("comm", "_comm"))
+    }
+    frame = pd.DataFrame({"trial": trial, **text, **numbers})
+    types = {"trial": "int64"} | dict.fromkeys(text, "string") | dict.fromkeys(numbers, "float64")
+    return frame.astype(types)

@@ -1,0 +1,219 @@
+"""A run: its results, and its plans to execute."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from opgraph.errors import DivergedError, InputError, ModelError, OptionError, RunError
+from opgraph.evaluate import Arrays
+from opgraph.inputs import bind_sizes
+from opgraph.sources import Detached
+from opgraph.training import LOSS
+from passes.pipeline import compile_plan
+from runtime.group import DeviceGroup, assemble
+from shardtune import devices
+from shardtune.folder import RunFolder
+from shardtune.models import Model, ModelSpec, open_model
+from shardtune.results import operators_frame
+from shardtune.saving import model_saver
+from shardtune.workload import accept
+
+PathLike = str | os.PathLike[str]
+Batch = Mapping[str, ArrayLike]
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    trial: int
+    step_ms: float | None
+    """Measured; None if the plan was only predicted."""
+    predicted_ms: float
+    mesh: tuple[int, ...]
+    passes: tuple[str, ...]
+    strategies: Mapping[str, tuple[tuple[int, ...], ...]]
+    """Of each node, by name: a split count for each dimension of each operand."""
+
+    def __repr__(self) -> str:
+        time = f"{self.step_ms:.4g} ms" if self.step_ms else f"predicted {self.predicted_ms:.4g} ms"
+        return f"<plan of trial {self.trial} on mesh {self.mesh}: {time}>"
+
+
+class Run:
+    """A run folder, opened. It starts devices only to execute, and keeps them until closed."""
+
+    def __init__(
+        self, path: PathLike, *, model: ModelSpec | None = None, address: str | None = None
+    ) -> None:
+        self._folder = RunFolder(path)
+        self.path = self._folder.path
+        self._model_spec, self._address = model, address
+        self._group: DeviceGroup | None = None
+        self._loaded: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<Run '{self.path}' with {len(self.results)} trials>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the devices. The run can still be read, and executing starts them again."""
+        if self._group:
+            self._group.close()
+        self._group = self._loaded = None
+
+    @property
+    def results(self) -> pd.DataFrame:
+        """A row per trial."""
+        return self._folder.results.copy()
+
+    @cached_property
+    def operators(self) -> pd.DataFrame:
+        """A row per trial and operator."""
+        history = self._folder.history
+        trials = self._folder.results["trial"]
+        frames = [operators_frame(t, history.plan(t), history.operators(t)) for t in trials]
+        return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+
+    @property
+    def best(self) -> PlanSummary:
+        """The fastest plan that ran and matched or, if none was run, the best predicted one."""
+        trial = self._folder.trial(None)
+        row, plan = self._folder.results.iloc[trial], self._folder.plan(trial)
+        pairs = zip(plan.graph.nodes, plan.shardings, strict=True)
+        return PlanSummary(
+            trial,
+            float(row["step_ms"]) if row["status"] == "ok" else None,
+            float(row["predicted_ms"]),
+            plan.mesh,
+            tuple(filter(None, row["passes"].split(","))),
+            {node.name: sharding.strategy for node, sharding in pairs},
+        )
+
+    def execute(self, inputs: Batch, trial: int | None = None) -> dict[str, np.ndarray]:
+        """The model's outputs, computed on the devices with the best plan or that of `trial`.
+
+        For a training run this takes one step from the model's own weights, and gives `losses`.
+        """
+        if self._folder.training:
+            return {"losses": self.train([inputs], trial)}
+        return self._step(self._folder.trial(trial), inputs)
+
+    def train(
+        self, batches: Iterable[Batch], trial: int | None = None, save_model: PathLike | None = None
+    ) -> np.ndarray:
+        """Take a step on each batch, from the model's own weights. Gives the loss before each.
+
+        The trained weights are kept only in the ONNX file `save_model`.
+        """
+        if not self._folder.training:
+            raise OptionError(f"'{self.path}' is an inference run. Search with --train to train.")
+        if isinstance(batches, Mapping):
+            raise InputError("`train` takes an iterable of batches. For one, pass [batch].")
+        number = self._folder.trial(trial)
+        save = (
+            None
+            if save_model is None
+            else model_saver(self._model, self._folder.identity, Path(save_model))
+        )
+        losses: list[np.ndarray] = []
+        for batch in batches:
+            losses.append(self._step(number, batch, restart=not losses)[LOSS])
+            if not np.isfinite(losses[-1]):
+                before = f" after {losses[-2]:.6g}" if len(losses) > 1 else ""
+                raise DivergedError(
+                    f"the loss is not finite: it is {losses[-1]} at step {len(losses)}{before}. "
+                    "Nothing was saved. Search again with a lower --lr."
+                )
+        if not losses:
+            raise InputError("there are no batches to train on.")
+        if save:
+            assert self._group
+            names = self._folder.plan(number).graph.probes
+            save({name: assemble(self._group.state([name])[name]) for name in names})
+        return np.array(losses)
+
+    @cached_property
+    def _model(self) -> Model:
+        spec = self._model_spec or self._folder.description["model"]["path"]
+        if spec is None:
+            raise RunError(
+                "this run was made from a graph. Pass it again: load(path, model=graph)."
+            )
+        try:
+            model = open_model(spec, self._folder.identity["dims"])
+        except ModelError as error:
+            if self._model_spec:
+                raise
+            raise ModelError(
+                f"{error} If the run's model has moved, give it with --model."
+            ) from error
+        if model.digest() != self._folder.identity["model"]:
+            raise RunError(
+                f"'{model.reference or model.name}' is not the model that '{self.path}' was made "
+                "for: it or its weights differ. Give the original with --model, or search again."
+            )
+        return model
+
+    def _step(self, trial: int, inputs: Batch, restart: bool = False) -> dict[str, np.ndarray]:
+        graph = self._folder.plan(trial).graph
+        arrays = self._accept(trial, inputs)
+        try:
+            group = self._load(trial)
+            if restart:
+                group.reset()
+            [(outputs, _)] = group.run(arrays, bind_sizes(graph.inputs, arrays))
+        except BaseException:
+            self.close()  # some devices may be waiting for one that has given up
+            raise
+        return {name: assemble(shards) for name, shards in outputs.items()}
+
+    def _accept(self, trial: int, inputs: Batch) -> Arrays:
+        graph = self._folder.plan(trial).graph
+        if not isinstance(inputs, Mapping):
+            raise InputError("inputs are a dict of arrays, by name.")
+        try:
+            return accept(graph, inputs, self._folder.training)
+        except InputError as error:
+            if "has shape" not in str(error):
+                raise
+            advice = "A plan runs at other sizes only if it was searched with --dynamic."
+            raise InputError(f"{error} {advice}") from error
+
+    def _load(self, trial: int) -> DeviceGroup:
+        if self._group and self._loaded == trial:
+            return self._group
+        plan = self._folder.plan(trial)
+        graph = plan.graph
+        if any(isinstance(weight.source, Detached) for weight in graph.weights.values()):
+            stored = self._model.sources()
+            detached = (n for n, w in graph.weights.items() if isinstance(w.source, Detached))
+            graph = graph.with_sources({name: stored[name] for name in detached})
+        if not self._group:
+            count = self._folder.identity["devices"]
+            devices.check_device_count(count, self._address)
+            self._group = devices.start_group(
+                count, self._address, self._folder.identity["transport"]
+            )
+            weakref.finalize(self, self._group.close)
+        self._group.load(compile_plan(plan).program, graph.weights)
+        self._loaded = trial
+        return self._group
+
+
+def load(path: PathLike, *, model: ModelSpec | None = None, address: str | None = None) -> Run:
+    """Open a run folder. `model` is needed only to execute, and only if the model has moved."""
+    return Run(path, model=model, address=address)
