@@ -1,0 +1,28 @@
+import pytest
+
+from runtime.group import DeviceGroup
+from shardtune import calibration, devices
+from tests.support.threads import ThreadPool
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests neither read nor leave a calibration."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+
+
+@pytest.fixture
+def on_threads(monkeypatch):
+    """Searches and runs use devices on threads, default hardware figures and few timed steps."""
+    monkeypatch.setattr(devices, "start_group", lambda n, *_, **__: DeviceGroup(ThreadPool(n)))
+    monkeypatch.setattr(calibration, "calibrate", calibration.layout_of)
+    monkeypatch.setattr("shardtune.measure._MOST", 3)
+
+
+@pytest.fixture
+def no_devices(monkeypatch):
+    """Fails the test if anything tries to start devices."""
+    monkeypatch.setattr(devices, "start_group", lambda *_, **__: pytest.fail("devices started"))
