@@ -20,6 +20,7 @@ from opgraph.box import Box, chunk, coordinates, group_of
 from opgraph.graph import Node
 from runtime.blocks import blocks
 from runtime.transport import Link
+from runtime.two_level import TwoLevel, by_host
 
 Call = Callable[[], object]
 
@@ -31,6 +32,8 @@ _SMALL_BYTES = 32 << 10
 class Endpoint(NamedTuple):
     rank: int
     links: Mapping[int, Link]
+    hosts: Sequence[str] = ()
+    """The host of each rank; empty if there is only one."""
 
 
 @dataclass
@@ -171,14 +174,22 @@ def schedule(
     members = group_of(mesh, node.attrs["axes"], endpoint.rank)
     group = _Group(endpoint, members)
     ufunc = _UFUNCS.get(node.attrs.get("reduction", ""))
+    teams = by_host(members, endpoint.hosts)
+    levels = TwoLevel(endpoint.rank, endpoint.links, teams, ufunc) if teams else None
     if node.op.name == "AllReduce":
         assert ufunc
-        _all_reduce(group, ufunc, x, out)
+        if levels:
+            levels.all_reduce(x, out)
+        else:
+            _all_reduce(group, ufunc, x, out)
     else:
         bindings = [{**sizes, **coordinates(mesh, member)} for member in members]
         have, want = ([node.attrs[key].at(each) for each in bindings] for key in ("have", "want"))
-        _exchange(group, ufunc, x, out, have, want)
-    return group.schedule
+        if levels:
+            levels.exchange(x, out, have, want)
+        else:
+            _exchange(group, ufunc, x, out, have, want)
+    return Schedule(levels.calls, levels.received) if levels else group.schedule
 
 
 def barrier(endpoint: Endpoint, devices: int) -> list[Call]:
