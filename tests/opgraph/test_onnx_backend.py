@@ -124,15 +124,14 @@ def test_node(case, tmp_path):
             np.testing.assert_array_equal(got, want)
 
 
-@pytest.mark.parametrize(
-    "name", ["bvlc_alexnet", "densenet121", "inception_v1", "shufflenet", "squeezenet"]
-)
-def test_light_model(name):
-    """Those of ONNX's opset 9 CNNs that are quick. The others use no further operator."""
-    folder = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
-    graph = import_onnx(OnnxFile(folder / f"light_{name}.onnx"), {}, {})
+LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+
+
+@pytest.mark.parametrize("path", sorted(LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
+def test_opset_9_cnn_gives_its_stored_output(path):
+    graph = import_onnx(OnnxFile(path), {}, {})
     (image,) = graph.inputs
     ramp = (np.arange(image.size) / image.size).reshape(image.shape)  # as ONNX's runner feeds
     (got,) = evaluate(graph, {image.name: ramp}).outputs.values()
-    want = as_array(onnx.load_tensor(folder / f"light_{name}_output_0.pb"))
+    want = as_array(onnx.load_tensor(LIGHT / f"{path.stem}_output_0.pb"))
     np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-7, strict=True)
