@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from threadpoolctl import threadpool_limits
 
 from runtime.collectives import Endpoint
 from runtime.device import Device
-from runtime.host import processor, total_memory, usable_cores
+from runtime.host import pin_to, processor, total_memory, usable_cores
+from runtime.janitor import removing
 from runtime.shared_memory import Address, Ring, SharedLink, slot_bytes
 from runtime.transport import Link, MailLink
 
@@ -52,28 +54,40 @@ class _RayPost:
 class DeviceActor:
     """One thread takes the steps. The others answer pings and receive mail meanwhile."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, cores: Sequence[int]) -> None:
+        if cores:
+            pin_to(cores)
         self._rank = rank
+        self._janitor = ExitStack()
         self._rings: dict[int, Ring] = {}
         self._links: dict[int, Link] = {}
         self._stop = threading.Event()
-        self._device = Device(Endpoint(rank, self._links))
 
     def whereabouts(self) -> Whereabouts:
         return Whereabouts(
             ray.get_runtime_context().get_node_id(), usable_cores(), processor(), total_memory()
         )
 
-    def open_rings(self, neighbours: Sequence[int], has_own_core: bool) -> dict[int, Address]:
-        size = slot_bytes(len(neighbours) + 1, has_own_core) if neighbours else 0
-        for peer in neighbours:
-            self._rings[peer] = Ring.create(size)
-        return {peer: ring.address for peer, ring in self._rings.items()}
+    def slot_bytes(self, devices: int, has_own_core: bool) -> int:
+        return slot_bytes(devices, has_own_core)
+
+    def open_rings(self, neighbours: Sequence[int], size: int) -> dict[int, Address]:
+        addresses = {peer: Address.fresh(size) for peer in neighbours}
+        if files := [file for address in addresses.values() for file in address.files]:
+            self._janitor.enter_context(removing(files))
+        self._rings = {peer: Ring(address, create=True) for peer, address in addresses.items()}
+        return addresses
 
     def connect(
-        self, actors: Sequence[Any], rings: Mapping[int, Address], has_own_core: bool, threads: int
+        self,
+        actors: Sequence[Any],
+        hosts: Sequence[str],
+        rings: Mapping[int, Address],
+        has_own_core: bool,
+        threads: int,
     ) -> None:
         threadpool_limits(threads)
+        self._device = Device(Endpoint(self._rank, self._links, hosts))
         for peer, actor in enumerate(actors):
             if peer in rings:
                 outgoing = Ring(rings[peer], create=False)
@@ -84,6 +98,10 @@ class DeviceActor:
             elif peer != self._rank:
                 post = _RayPost(self._rank, actor)
                 self._links[peer] = MailLink(peer, post, post.alive, self._stop)
+
+    def dismiss_janitor(self) -> None:
+        """Once every peer has connected."""
+        self._janitor.close()
 
     def deliver(self, sender: int, number: int, array: np.ndarray) -> None:
         link = self._links[sender]

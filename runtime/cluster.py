@@ -10,17 +10,24 @@ import atexit
 import logging
 import os
 import secrets
+import signal
 import site
-import tempfile
+import socket
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from opgraph.errors import ClusterError
 from runtime.host import usable_cores
+from runtime.janitor import removing
+
+_CONNECT_SECONDS = 5.0
 
 
 @contextmanager
@@ -45,9 +52,9 @@ def loopback_settings() -> Iterator[Mapping[str, str]]:
     """
     with ExitStack() as stack:
         # Short, because Ray's socket paths go below it and must stay under about 100 bytes.
-        scratch = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="shardtune-", dir="/tmp", ignore_cleanup_errors=True)
-        )
+        scratch = f"/tmp/shardtune-{secrets.token_hex(4)}"
+        stack.enter_context(removing([Path(scratch)]))
+        Path(scratch).mkdir(mode=0o700)
         # While this file exists, Ray does not ask the metadata addresses.
         (Path(scratch) / "ray_bootstrap_config.yaml").write_text("{}\n")
         settings = {
@@ -70,6 +77,56 @@ def loopback_settings() -> Iterator[Mapping[str, str]]:
         yield {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}
 
 
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray replaces the handler of SIGTERM when it starts, and again when it ends."""
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if before is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    advice = "Give the HOST:PORT that `ray start --head` printed."
+    try:
+        parts = urlsplit(f"//{address}")
+        if not parts.hostname or not parts.port:
+            raise ValueError(address)
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except ValueError:
+        raise ClusterError(f"'{address}' is not the address of a Ray head. {advice}") from None
+    except OSError as error:
+        raise ClusterError(
+            f"cannot reach a Ray cluster at {address}: {error.strerror or error}. {advice}"
+        ) from error
+
+
+def _join(address: str) -> None:
+    if address != "auto":
+        _check_reachable(address)
+    try:
+        with _environment({"RAY_gcs_server_port_wait_time_s": "1"}):  # one attempt, not twenty
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except ray.exceptions.AuthenticationError as error:
+        raise ClusterError(
+            f"the Ray cluster at {address} needs a token, and it is missing or wrong. Set "
+            "RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN to the token that the cluster started with."
+        ) from error
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise ClusterError(
+            f"cannot join a Ray cluster at {address}: {' '.join(str(error).split()).rstrip('.')}. "
+            "Check that this is its head, and that it runs this version of Ray and of Python."
+        ) from error
+
+
+def _shut_down() -> None:
+    with _keeping_sigterm():
+        ray.shutdown(wait_for_processes=True)
+
+
 class _Connection:
     """This process's one connection to Ray, kept for as long as any pool uses it."""
 
@@ -83,7 +140,8 @@ class _Connection:
             self._undo.close()
             self._users = 0
             try:
-                self._connect(devices, address or os.environ.get("RAY_ADDRESS"))
+                with _keeping_sigterm():
+                    self._connect(devices, address or os.environ.get("RAY_ADDRESS"))
             except BaseException:
                 self._undo.close()
                 raise
@@ -98,12 +156,12 @@ class _Connection:
         atexit.register(self._undo.close)
         self._undo.callback(atexit.unregister, self._undo.close)
         if address and address != "local":
-            self._undo.callback(ray.shutdown)
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            self._undo.callback(_shut_down)
+            _join(address)
             return
         for_children = self._undo.enter_context(loopback_settings())
         self._undo.callback(setattr, self, "private", False)
-        self._undo.callback(ray.shutdown, wait_for_processes=True)
+        self._undo.callback(_shut_down)
         self.private = True
         with _environment(for_children):
             ray.init(

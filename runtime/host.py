@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import platform
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -19,6 +21,22 @@ def usable_cores() -> int:
             if quota.isdigit():
                 return max(1, min(cores, int(quota) // int(period)))
     return cores
+
+
+def cores_of_lane(lane: int, lanes: int) -> list[int]:
+    """One of `lanes` disjoint sets of cores. Empty if they cannot be had, or are not needed."""
+    if lanes == 1 or not hasattr(os, "sched_getaffinity"):
+        return []
+    cores = sorted(os.sched_getaffinity(0))
+    share = len(cores) // lanes
+    return cores[lane * share : (lane + 1) * share]
+
+
+def pin_to(cores: Collection[int]) -> None:
+    """Keep every thread of this process on these cores. Threads that start later inherit that."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)
 
 
 def processor() -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
@@ -15,10 +15,13 @@ from opgraph.errors import ClusterError, Error
 from runtime.actor import DeviceActor, Whereabouts
 from runtime.cluster import CONNECTION
 from runtime.group import DeviceFault, DeviceLost
+from runtime.host import cores_of_lane, usable_cores
 from runtime.shared_memory import link_bytes
 from runtime.transport import PeerLost
 
-_PLACEMENT_SECONDS = 20.0
+_PLACEMENT_SECONDS = 15.0
+_REPLACEMENT_SECONDS = 120.0
+"""After a fault. Ray has to notice that a host has gone, and another may have to start."""
 _START_SECONDS = 120.0
 _PING_SECONDS = 0.5
 SILENCE_SECONDS = 20.0
@@ -29,10 +32,15 @@ _TOKEN_CPU = 0.001
 
 class RayPool:
     def __init__(
-        self, size: int, address: str | None = None, transport: str = "auto", lanes: int = 1
+        self,
+        size: int,
+        address: str | None = None,
+        transport: str = "auto",
+        lane: int = 0,
+        lanes: int = 1,
     ) -> None:
-        """`lanes` pools of this size share the cores."""
-        self._lanes = lanes
+        """This pool is number `lane` of `lanes` that run side by side."""
+        self._lane, self._lanes = lane, lanes
         self.size, self._transport = size, transport
         self.threads, self.devices_per_core = 1, 1.0
         self.hosts: list[str] = []
@@ -43,7 +51,13 @@ class RayPool:
         CONNECTION.acquire(size * lanes, address)
         self._open = True
         try:
-            self._start()
+            self._start(_PLACEMENT_SECONDS)
+        except DeviceFault as fault:
+            self.close()
+            raise ClusterError(
+                f"the devices did not start: {str(fault).rstrip('.')}. Every node needs shardtune, "
+                "installed or shipped with the job."
+            ) from fault
         except BaseException:
             self.close()
             raise
@@ -54,7 +68,7 @@ class RayPool:
 
     def restart(self) -> None:
         self._stop()
-        self._start()
+        self._start(_REPLACEMENT_SECONDS)
 
     def abort(self) -> None:
         self._aborted = True
@@ -66,64 +80,87 @@ class RayPool:
                 self._stop()
             CONNECTION.release()
 
-    def _reserve(self) -> float:
+    def _reserve(self, patience: float) -> float:
         """Reserve a CPU for each device, on as few hosts as possible."""
         cpus = _TOKEN_CPU if CONNECTION.private else 1
         self._group = placement_group([{"CPU": cpus}] * self.size, strategy="PACK")
-        total = ray.cluster_resources().get("CPU", 0)
-        if not self._group.wait(_PLACEMENT_SECONDS):
-            free = ray.available_resources().get("CPU", 0)
-            raise ClusterError(
-                f"{self.size} devices need {self.size} CPUs, but the cluster has {total:g}, of "
-                f"which {free:g} are free. Use fewer devices, or add CPUs."
-            )
+        deadline = time.monotonic() + patience
+        while not self._group.wait(1):
+            self._check_not_aborted()
+            if time.monotonic() > deadline:
+                raise ClusterError(self._shortage())
         return cpus
 
-    def _start(self) -> None:
-        cpus = self._reserve()
+    def _shortage(self) -> str:
+        total = ray.cluster_resources().get("CPU", 0)
+        free = ray.available_resources().get("CPU", 0) + self._lane * self.size
+        groups = f"{self._lanes} groups of " if self._lanes > 1 else ""
+        return (
+            f"{groups}{self.size} devices need {self.size * self._lanes} CPUs, but the cluster has "
+            f"{total:g}, of which {free:g} are free. Use fewer devices, or add CPUs."
+        )
+
+    def _start(self, patience: float) -> None:
+        cpus = self._reserve(patience)
+        # On a shared cluster, which cores other tenants use is not known, so nothing is pinned.
+        cores = cores_of_lane(self._lane, self._lanes) if CONNECTION.private else []
         # Ranks go host by host, so that the mesh's inner axes stay on shared memory.
         nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         self._actors = [
             DeviceActor.options(  # type: ignore[attr-defined]
                 num_cpus=cpus,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
-            ).remote(rank)
+            ).remote(rank, cores)
             for rank, bundle in enumerate(sorted(nodes, key=lambda bundle: (nodes[bundle], bundle)))
         ]
         asked = [actor.whereabouts.remote() for actor in self._actors]
-        self._connect(self._gather(asked, silence=_START_SECONDS))
+        self._describe(self._gather(asked, starting=True))
+        self._connect()
 
-    def _connect(self, places: Sequence[Whereabouts]) -> None:
+    def _describe(self, places: Sequence[Whereabouts]) -> None:
         self.hosts, self.processor = [place.host for place in places], places[0].processor
         crowd = Counter(self.hosts * (self._lanes if CONNECTION.private else 1))
         self.memory = min(place.memory // crowd[place.host] for place in places)
-        self.devices_per_core = max(1.0, *(crowd[place.host] / place.cores for place in places))
-        own_core = self.devices_per_core == 1
-        # On a shared cluster a device has reserved one CPU, and the others are not ours.
-        self.threads = max(1, places[0].cores // crowd.total()) if CONNECTION.private else 1
+        if CONNECTION.private:
+            cores = usable_cores() // self._lanes or usable_cores() / self._lanes
+            self.devices_per_core = max(1.0, self.size / cores)
+            self.threads = max(1, int(cores) // self.size)
+        else:  # a device has reserved one CPU, and the others are not ours
+            self.devices_per_core = max(1.0, *(crowd[each.host] / each.cores for each in places))
+
+    def _connect(self) -> None:
+        hosts, own_core = self.hosts, self.devices_per_core == 1
         shared = self._transport == "auto"
         neighbours = [
-            [
-                peer
-                for peer, other in enumerate(self.hosts)
-                if shared and other == host and peer != rank
-            ]
-            for rank, host in enumerate(self.hosts)
+            [peer for peer, other in enumerate(hosts) if shared and other == host and peer != rank]
+            for rank, host in enumerate(hosts)
         ]
-        actors = list(enumerate(self._actors))
-        rings = self._gather(
-            [actor.open_rings.remote(neighbours[rank], own_core) for rank, actor in actors]
+        # One size for all rings, chosen before any exists: members must cut messages alike.
+        sizes = (
+            self._each(
+                lambda rank, actor: actor.slot_bytes.remote(len(neighbours[rank]) + 1, own_core)
+            )
+            if any(neighbours)
+            else [0]
+        )
+        rings = self._each(
+            lambda rank, actor: actor.open_rings.remote(neighbours[rank], min(sizes))
         )
         self.link_bytes = max(
             (link_bytes(ring) for each in rings for ring in each.values()), default=0
         )
-        to_peers = [{peer: rings[peer][rank] for peer in neighbours[rank]} for rank, _ in actors]
-        self._gather(
-            [
-                a.connect.remote(self._actors, to_peers[rank], own_core, self.threads)
-                for rank, a in actors
-            ]
+        to_peers = [
+            {peer: rings[peer][rank] for peer in near} for rank, near in enumerate(neighbours)
+        ]
+        self._each(
+            lambda rank, actor: actor.connect.remote(
+                self._actors, hosts, to_peers[rank], own_core, self.threads
+            )
         )
+        self._each(lambda rank, actor: actor.dismiss_janitor.remote())
+
+    def _each(self, call: Callable[[int, Any], Any]) -> list[Any]:
+        return self._gather([call(rank, actor) for rank, actor in enumerate(self._actors)])
 
     def _stop(self) -> None:
         for actor in self._actors:
@@ -132,19 +169,22 @@ class RayPool:
             remove_placement_group(self._group)
         self._actors, self._group = [], None
 
-    def _gather(self, calls: list[Any], silence: float = SILENCE_SECONDS) -> list[Any]:
+    def _gather(self, calls: list[Any], starting: bool = False) -> list[Any]:
         """The results, or the first fault, since the others may be waiting for that device."""
         waiting, results = list(calls), {}
         pings: dict[Any, tuple[Any, float]] = {}
         while waiting:
-            if self._aborted:
-                raise DeviceFault("the search was stopped")
+            self._check_not_aborted()
             done, waiting = ray.wait(waiting, timeout=_PING_SECONDS)
             for call in done:
                 results[call] = _result(call, calls.index(call))
             if not done:
-                self._check_pulse(pings, silence)
+                self._check_pulse(pings, _START_SECONDS if starting else SILENCE_SECONDS)
         return [results[call] for call in calls]
+
+    def _check_not_aborted(self) -> None:
+        if self._aborted:
+            raise DeviceFault("the search was stopped")
 
     def _check_pulse(self, pings: dict[Any, tuple[Any, float]], silence: float) -> None:
         for rank, actor in enumerate(self._actors):
@@ -166,4 +206,6 @@ def _result(call: Any, rank: int) -> Any:
         message = f"device {rank}: {type(cause).__name__}: {cause}"
         raise (DeviceLost if lost else DeviceFault)(message) from error
     except ray.exceptions.RayError as error:
-        raise DeviceLost(f"device {rank} was lost: {type(error).__name__}") from error
+        failed_to_start = getattr(error, "actor_init_failed", False)
+        reason = str(error).strip().splitlines()[-1] if failed_to_start else type(error).__name__
+        raise DeviceLost(f"device {rank} was lost: {reason}") from error

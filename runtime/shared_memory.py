@@ -1,7 +1,8 @@
 """The transport within a host: a ring of slots in shared memory for each direction of each pair.
 
-A device creates the rings through which it receives. Once its peers have attached, it unlinks
-them, so that no name is left behind however the processes end. Only the user can open them.
+A device creates the rings through which it receives. Each is unlinked as soon as its sender has
+attached, and until then a janitor watches over it, so that no name is left behind however the
+processes end. Only the user can open them.
 """
 
 from __future__ import annotations
@@ -61,6 +62,16 @@ class Address(NamedTuple):
     slot_bytes: int
     pid: int
 
+    @classmethod
+    def fresh(cls, slot_bytes: int) -> Address:
+        return cls(f"shardtune-{secrets.token_hex(8)}", slot_bytes, os.getpid())
+
+    @property
+    def files(self) -> list[Path]:
+        """The ring's memory and, where the system shows them as files, its semaphores."""
+        names = [self.name, *(f"sem.{self.name}-{kind}" for kind in "fe")]
+        return [_directory() / name for name in names]
+
 
 def link_bytes(address: Address) -> int:
     """Both rings of a link."""
@@ -88,7 +99,7 @@ class Ring:
 
     @classmethod
     def create(cls, slot_bytes: int) -> Ring:
-        return cls(Address(f"shardtune-{secrets.token_hex(8)}", slot_bytes, os.getpid()), True)
+        return cls(Address.fresh(slot_bytes), True)
 
     @property
     def _semaphore_names(self) -> list[str]:

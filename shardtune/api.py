@@ -38,8 +38,9 @@ from shardtune.models import Model, ModelSpec, open_model
 from shardtune.progress import progress_display
 from shardtune.run import Run
 from shardtune.settings import Settings, memory_bytes, names, positive, whole
+from shardtune.version import VERSION
 from shardtune.workload import Workload, make_workload
-from shardtune.writer import RunWriter, writing
+from shardtune.writer import RunWriter, check_outlives_job, writing
 from strategy.cost import CostModel
 from strategy.hardware import Hardware
 from strategy.pins import parse_strategy
@@ -89,6 +90,7 @@ def search(
     subclass of `shardtune.Error`, before Ray starts.
     """
     deadline = time.monotonic() + (math.inf if timeout is None else positive("--timeout", timeout))
+    check_outlives_job(out)
     trials, parallel = whole("--trials", trials), whole("--parallel", parallel)
     dims = {name: whole(f"--dim {name}", size) for name, size in (dims or {}).items()}
     hardware = None if cluster is None else read_cluster(Path(cluster))
@@ -129,14 +131,16 @@ def search(
     if checker and train:
         for warning in sharing_warnings(workload.imported, workload.step.probes):
             logger.warning(warning)
-    with writing(Path(out), description) as writer, ExitStack() as stack:
+    with writing(out, description) as writer, ExitStack() as stack:
         if _is_complete(writer, trials):
             writer.begin()
         else:
             on_trial = stack.enter_context(progress_display(writer.records, trials, progress))
             groups = [
-                stack.enter_context(device_groups.start_group(count, address, transport, parallel))
-                for _ in range(0 if predict_only else parallel)
+                stack.enter_context(
+                    device_groups.start_group(count, address, transport, lane, parallel)
+                )
+                for lane in range(0 if predict_only else parallel)
             ]
             planner = _begin(writer, workload, settings, groups)
             study = Study(planner, sampler, settings.seed, writer.records)
@@ -168,7 +172,8 @@ def _describe(model: Model, settings: Settings, workload: Workload) -> Json:
         "identity": {"model": model.digest(), "inputs": workload.inputs_digest, **identity},
         "versions": {
             "python": platform.python_version(),
-            **{name: version(name) for name in ("shardtune", "numpy", "onnx", "optuna", "ray")},
+            "shardtune": VERSION,
+            **{name: version(name) for name in ("numpy", "onnx", "optuna", "ray")},
         },
     }
 

@@ -9,7 +9,6 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +23,7 @@ from passes.fuse_kernels import fuse_kernels
 from runtime.group import DeviceGroup, summarize
 from shardtune.cluster_file import format_cluster, read_cluster
 from shardtune.files import write_atomically
+from shardtune.version import VERSION
 from strategy.hardware import Hardware, Link
 from strategy.layout import Layout, Mesh
 
@@ -37,7 +37,7 @@ def _whole(value: Value, mesh: Mesh) -> Layout:
     return Layout.replicated(mesh, tuple((dim,) for dim in value.shape))
 
 
-def _load(group: DeviceGroup, graph: Graph, mesh: Mesh) -> None:
+def load_replicated(group: DeviceGroup, graph: Graph, mesh: Mesh) -> None:
     """Load a graph of which every device runs all."""
     arguments = {value.name: _whole(value, mesh).box for value in graph.arguments}
     outputs = {name: _whole(value, mesh).box for name, value in graph.outputs.items()}
@@ -61,7 +61,7 @@ def _kernels(group: DeviceGroup, hardware: Hardware) -> Hardware:
     with b.scope("plain", basic=True):
         outputs |= {"add": wide + chain, "tiny": -b.input("d", (1,))}
     graph = fuse_kernels(b.finish(outputs))
-    _load(group, graph, (max(1, round(hardware.devices / hardware.devices_per_core)),))
+    load_replicated(group, graph, (max(1, round(hardware.devices / hardware.devices_per_core)),))
     runs = [[each.node_seconds for each in group.profile()] for _ in range(_REPEATS)]
     times = dict(
         zip((n.outputs[0] for n in graph.nodes), np.min(runs, axis=0).mean(axis=0), strict=True)
@@ -91,7 +91,7 @@ def _link(group: DeviceGroup, hardware: Hardware, axis: int) -> Link:
         x = b.input("x", (elements,))
         box = _whole(x.value, mesh).box
         y = x.apply("AllReduce", axes=(axis,), reduction="sum", have=box, want=box)
-        _load(group, b.finish({"y": y}), mesh)
+        load_replicated(group, b.finish({"y": y}), mesh)
         seconds.append(min(summarize(group.time(_REPEATS)).steps) / hardware.devices_per_core)
     members, size = mesh[axis], 4 * _LARGE
     moving = max(seconds[1] - seconds[0] - size / hardware.memory_bandwidth, seconds[1] / 4)
@@ -120,12 +120,12 @@ def calibrate(group: DeviceGroup) -> Hardware:
 
 
 def calibrate_cached(group: DeviceGroup, transport: str) -> Hardware:
-    """One host is measured once a day. A network is measured every time, as nothing identifies it."""
+    """One host is measured once a day. A network is measured each time: nothing identifies it."""
     pool, shape = group.pool, layout_of(group)
     if shape.hosts > 1:
         return calibrate(group)
     blas = [value for name, value in sorted(os.environ.items()) if name.startswith("OPENBLAS")]
-    versions = version("shardtune"), np.__version__
+    versions = VERSION, np.__version__
     identity = repr((shape, pool.processor, pool.threads, transport, blas, versions, date.today()))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or tempfile.gettempdir())
     folder /= f"shardtune-cache-{os.getuid()}"

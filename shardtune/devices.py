@@ -27,8 +27,10 @@ def check_device_count(devices: int, address: str | None) -> None:
         )
 
 
-def start_group(devices: int, address: str | None, transport: str, lanes: int = 1) -> DeviceGroup:
-    """One of `lanes` groups that share the cores."""
+def start_group(
+    devices: int, address: str | None, transport: str, lane: int = 0, lanes: int = 1
+) -> DeviceGroup:
+    """Number `lane` of `lanes` groups that run side by side."""
     from runtime.pool import RayPool
 
-    return DeviceGroup(RayPool(devices, address, transport, lanes))
+    return DeviceGroup(RayPool(devices, address, transport, lane, lanes))

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import shutil
+import tempfile
+import weakref
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from opgraph.errors import RunError
 from opgraph.serialize import Json
 from opgraph.training import Training
 from shardtune.quantities import format_bytes
+from shardtune.remote import RemoteFolder, is_uri
 from shardtune.results import ranked, results_frame
 from shardtune.settings import whole
 from strategy.history import History, Record
@@ -28,23 +32,37 @@ RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
 class RunFolder:
     """Reads a run. It changes nothing, so it may be opened while a search is writing."""
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    def __init__(self, location: str | os.PathLike[str], name: str | None = None) -> None:
+        self.location = name or str(location)
+        """Where the run is, as it may be shown. For a URI, `path` is a temporary copy."""
         self.path = path = Path(location)
+        if is_uri(location):
+            remote = RemoteFolder(str(location))
+            self.path = path = Path(tempfile.mkdtemp(prefix="shardtune-run-"))
+            weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+            remote.download(path, [DESCRIPTION, STUDY, RESULTS, BEST_PLAN])
+            self.location = remote.name
+        self._read_description()
+        self.identity: Json = self.description["identity"]
+        """The settings, and the hashes of the model and the inputs."""
+        self._plans: dict[int, Plan] = {}
+
+    def _read_description(self) -> None:
+        path, where = self.path, self.location
         try:
             self.description: Json = json.loads((path / DESCRIPTION).read_bytes())
             version = self.description["format"]
         except OSError as error:
-            raise RunError(f"'{path}' is not a run folder: it has no {DESCRIPTION}.") from error
+            raise RunError(f"'{where}' is not a run folder: it has no {DESCRIPTION}.") from error
         except (ValueError, KeyError, TypeError) as error:
-            raise RunError(f"'{path / DESCRIPTION}' is damaged, or is not shardtune's.") from error
+            raise RunError(
+                f"{DESCRIPTION} in '{where}' is damaged, or is not shardtune's."
+            ) from error
         if version != FORMAT:
             raise RunError(
-                f"'{path}' has format {version}, and this shardtune reads format {FORMAT}. "
+                f"'{where}' has format {version}, and this shardtune reads format {FORMAT}. "
                 "Upgrade shardtune."
             )
-        self.identity: Json = self.description["identity"]
-        """The settings, and the hashes of the model and the inputs."""
-        self._plans: dict[int, Plan] = {}
 
     @cached_property
     def history(self) -> History:
@@ -73,7 +91,7 @@ class RunFolder:
                 f"no plan fits the memory limit. The least found is {format_bytes(least)} "
                 f"({least} bytes) per device. Raise --memory-limit, or use more devices."
             )
-        raise RunError(f"'{self.path}' has no best plan: no trial has run and matched.")
+        raise RunError(f"'{self.location}' has no best plan: no trial has run and matched.")
 
     def plan(self, trial: int) -> Plan:
         if trial not in self._plans:

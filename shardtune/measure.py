@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opgraph.errors import ClusterError
 from opgraph.ops.collectives import COLLECTIVES
 from opgraph.rewrite import in_float64
 from passes.pipeline import compile_plan
@@ -56,11 +57,16 @@ def steps_within(budget: float, seconds: float, fewest: int) -> int:
 def measure(
     group: DeviceGroup, candidate: Candidate, checker: Checker, best_seconds: float
 ) -> Outcome:
-    """Whatever goes wrong is the outcome. After a lost device the plan gets one more try."""
+    """Whatever goes wrong is the outcome. After a lost device the plan gets one more try.
+
+    Only a cluster that can no longer hold the devices raises, since no later trial could run.
+    """
     for may_retry in (True, False):
         try:
             group.ensure_started()
             return _measure(group, candidate, checker, best_seconds)
+        except ClusterError:
+            raise
         except Exception as error:
             group.mark_broken()
             if group.closed or not (may_retry and isinstance(error, DeviceLost)):

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import errno
 import json
+import logging
+import os
+import secrets
+import sqlite3
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from opgraph.errors import RunError
+from opgraph.errors import OptionError, RunError
 from opgraph.serialize import Json, graph_to_json
+from runtime.janitor import removing
 from shardtune.files import write_atomically
 from shardtune.folder import BEST_PLAN, DESCRIPTION, FORMAT, RESULTS, STUDY, RunFolder, frame_of
+from shardtune.remote import RemoteFolder, is_uri
 from shardtune.results import ranked
 from strategy.history import History, Record
 from strategy.plan import Plan, plan_to_json
+
+logger = logging.getLogger(__name__)
 
 
 def _flatten(data: Json, prefix: str = "") -> Json:
@@ -27,26 +37,41 @@ def _flatten(data: Json, prefix: str = "") -> Json:
     return flat
 
 
+def _is_full_disk(error: BaseException | None) -> bool:
+    """Optuna and SQLAlchemy each wrap SQLite's error in one of their own."""
+    if isinstance(error, sqlite3.Error):
+        return error.sqlite_errorcode == sqlite3.SQLITE_FULL
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return error is not None and _is_full_disk(error.__cause__)
+
+
 class RunWriter:
     """The one writer of a run. A kill at any moment leaves every file whole."""
 
-    def __init__(self, path: Path, description: Json) -> None:
-        self.path, self.description = path, description
+    def __init__(self, path: Path, description: Json, remote: RemoteFolder | None = None) -> None:
+        """With a `remote`, `path` is its local copy."""
+        self.path, self.description, self._remote = path, description, remote
+        self._name = name = remote.name if remote else str(path)
         self.history: History | None = None
         self.records: list[Record] = []
         self.retimed: Json = {}
         """Columns that replace those of a trial's row, by its number as text."""
         self._best: int | None = None
         if (path / DESCRIPTION).exists():
-            stored = RunFolder(path)
+            stored = RunFolder(path, name)
             self._check_same(stored.description)
             self.description = stored.description | {"model": description["model"]}
             self.history = stored.history
             self.records, self.retimed = self.history.records(), self.history.note("retimed") or {}
-        elif any(not file.name.startswith(".") and file.name != STUDY for file in path.iterdir()):
-            raise RunError(f"'{path}' is not empty and is not a run folder. Choose another --out.")
-        elif (path / STUDY).exists() and History(path / STUDY).records():
-            raise RunError(f"'{path}' has trials but no {DESCRIPTION}. Choose another --out.")
+            for draft in path.glob(".*.tmp"):
+                draft.unlink()
+            return
+        files = remote.names() if remote else [file.name for file in path.iterdir()]
+        if any(not file.startswith(".") and file != STUDY for file in files):
+            raise RunError(f"'{name}' is not empty and is not a run folder. Choose another --out.")
+        if (path / STUDY).exists() and History(path / STUDY).records():
+            raise RunError(f"'{name}' has trials but no {DESCRIPTION}. Choose another --out.")
 
     def _check_same(self, stored: Json) -> None:
         old, new = (_flatten(each["identity"]) for each in (stored, self.description))
@@ -60,7 +85,7 @@ class RunWriter:
         ]
         if changes:
             raise RunError(
-                f"'{self.path}' holds another search: {'; '.join(changes)}. "
+                f"'{self._name}' holds another search: {'; '.join(changes)}. "
                 "Choose another --out, or repeat the earlier options to continue it."
             )
 
@@ -95,11 +120,30 @@ class RunWriter:
             data = head | plan_to_json(plan) | {"graph": graph_to_json(plan.graph)}
             write_atomically(self.path / BEST_PLAN, json.dumps(data).encode())
             self._best = best
+        try:
+            self.upload()
+        except OSError as error:
+            logger.warning("the run could not be uploaded, and will be tried again: %s", error)
+
+    def upload(self) -> None:
+        """The record goes first, so that nothing that is up is ahead of it."""
+        if self._remote:
+            first = [self.path / STUDY, self.path / DESCRIPTION]
+            self._remote.upload(first + sorted(set(self.path.glob("[!.]*")) - set(first)))
+
+
+def check_outlives_job(out: str | os.PathLike[str] | None) -> None:
+    """A Ray job runs in a temporary copy of its working folder."""
+    lasting = out is not None and (is_uri(out) or Path(out).is_absolute())
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not lasting:
+        raise OptionError(
+            "inside a Ray job, a run in a relative folder would vanish with the job. Give --out a "
+            "URI such as s3://bucket/run, or an absolute path on a disk that outlives the job."
+        )
 
 
 @contextmanager
-def writing(path: Path, description: Json) -> Iterator[RunWriter]:
-    """Lock a run folder, and check that it is new or holds this very search."""
+def _locked(path: Path) -> Iterator[None]:
     lock = FileLock(path / ".lock", blocking=False)
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -111,8 +155,33 @@ def writing(path: Path, description: Json) -> Iterator[RunWriter]:
     except OSError as error:
         raise RunError(f"cannot write to '{path}': {error.strerror}.") from error
     try:
-        for draft in path.glob(".*.tmp") if (path / DESCRIPTION).exists() else ():
-            draft.unlink()
-        yield RunWriter(path, json.loads(json.dumps(description)))
+        yield
     finally:
         lock.release()
+
+
+@contextmanager
+def writing(location: str | os.PathLike[str], description: Json) -> Iterator[RunWriter]:
+    """Lock a run folder, and check that it is new or holds this very search."""
+    remote = RemoteFolder(str(location)) if is_uri(location) else None
+    copy = Path(tempfile.gettempdir(), f"shardtune-run-{secrets.token_hex(8)}")
+    path = copy if remote else Path(location)
+    with ExitStack() as stack:
+        if remote:
+            stack.enter_context(remote.leased())
+            stack.enter_context(removing([copy]))
+            copy.mkdir(mode=0o700)
+            remote.download(copy, [DESCRIPTION, STUDY])
+        else:
+            stack.enter_context(_locked(path))
+        writer = RunWriter(path, json.loads(json.dumps(description)), remote)
+        try:
+            yield writer
+        except Exception as error:
+            if not _is_full_disk(error):
+                raise
+            raise RunError(
+                f"the disk of '{path}' is full. The finished trials are kept: make room, and "
+                "the same command continues."
+            ) from error
+        writer.upload()

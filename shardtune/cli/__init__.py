@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import signal
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardtune.cli.planning import calibrate, solve, strategies
 from shardtune.cli.running import run
 from shardtune.cli.searching import search
 from shardtune.terminal import printable
+from shardtune.version import VERSION
 
 
 class _Formatter(logging.Formatter):
@@ -47,10 +49,12 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, commands=[search, run, show, strategies, calibrate, solve])
-@click.version_option(package_name="shardtune")
+@click.version_option(VERSION)
 def cli() -> None:
     """Find the fastest way to shard a neural network, by running and checking plans."""
 
 
 def main() -> None:
+    # `ray job stop` then ends a search as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     cli(prog_name="shardtune")
