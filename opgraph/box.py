@@ -61,6 +61,8 @@ class Box:
 
     @property
     def shape(self) -> Shape:
+        if len(self.extents) == len(self.factors):
+            return self.extents
         extents = iter(self.extents)
         return tuple(product(islice(extents, len(sizes))) for sizes in self.factors)
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,10 +107,7 @@ def symbol(name: str) -> Expr:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(cast(Iterable[int], dims))
 
 
 def minimum(left: Dim, right: Dim) -> Dim:
@@ -174,7 +171,9 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     return value
 
 
-def concrete(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:
+def concrete(shape: Sequence[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    if Expr not in map(type, shape):
+        return cast(tuple[int, ...], tuple(shape))
     return tuple(evaluate(dim, sizes) for dim in shape)
 
 

@@ -48,7 +48,8 @@ class Value:
 
     def at(self, sizes: Mapping[str, int]) -> Value:
         """This value with its symbolic sizes bound."""
-        return Value(self.name, self.dtype, concrete(self.shape, sizes))
+        shape = concrete(self.shape, sizes)
+        return self if shape is self.shape else Value(self.name, self.dtype, shape)
 
 
 @dataclass(frozen=True, slots=True)

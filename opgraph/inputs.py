@@ -107,6 +107,6 @@ def index_bound(graph: Graph, value: Value) -> int | None:
             bounds.append(min(indexed[: evaluate(value.shape[-1], {})]))
         elif node.op.name == "CrossEntropy" and node.inputs[1] == value:
             bounds.append(evaluate(node.inputs[0].shape[-1], graph.sizes))
-        elif node.op.view or node.op.name in ("Cast", "Concat", "Gather", "Max"):
+        elif node.op.view or node.op.name in ("Cast", "Concat", "Gather", "ClassIndex"):
             bounds += filter(None, (index_bound(graph, output) for output in node.outputs))
     return min(bounds, default=None)

@@ -56,8 +56,8 @@ class Rewriter(Builder):
     def attempt(self, node: Node, rule: Callable[[Rewriter, Node], Replacement]) -> Replacement:
         """Let a rule replace a node. The first node that it adds inherits the name."""
         self._names.discard(node.name)
-        with self._naming(node.name, node.origin):
-            return rule(self, node)
+        self._label, self._origin = node.name, node.origin
+        return rule(self, node)
 
     def result(self, **changes: Any) -> Graph:
         built = self.finish({})
@@ -97,7 +97,18 @@ def rewrite(graph: Graph, rule: Callable[[Rewriter, Node], Replacement]) -> Grap
         value = replaced.get(value.name, value)
         return replace(value, name=names[value.name]) if value.name in names else value
 
-    return map_values(builder.result(), final)
+    built = builder.result()
+    touched = {*replaced, *names}
+
+    def renamed(node: Node) -> Node:
+        if touched.isdisjoint(value.name for value in node.inputs + node.outputs):
+            return node
+        inputs, outputs = tuple(map(final, node.inputs)), tuple(map(final, node.outputs))
+        return Node(node.name, node.op, inputs, outputs, node.attrs, node.origin)
+
+    return replace(
+        map_values(replace(built, nodes=()), final), nodes=tuple(map(renamed, built.nodes))
+    )
 
 
 def map_values(

@@ -1,5 +1,7 @@
 """Checks the invariants of the IR."""
 
+from collections.abc import Collection
+
 from opgraph.errors import ModelError
 from opgraph.graph import Graph, Node, Value
 from opgraph.text import format_node
@@ -9,8 +11,11 @@ class InvalidGraph(Exception):
     """A graph breaks an invariant: a bug in whatever made it."""
 
 
-def verify(graph: Graph) -> None:
-    """Names are unique, values are defined before use, and types follow the type rules."""
+def verify(graph: Graph, trusted: Collection[Node] = ()) -> None:
+    """Names are unique, values are defined before use, and types follow the type rules.
+
+    The types of `trusted` nodes have been checked before, and nodes cannot change.
+    """
     defined: dict[str, Value] = {}
     node_names: set[str] = set()
 
@@ -31,7 +36,8 @@ def verify(graph: Graph) -> None:
         node_names.add(node.name)
         for value in node.inputs:
             use(value, f"node '{node.name}'")
-        _verify_types(node)
+        if node not in trusted:
+            _verify_types(node)
         for value in node.outputs:
             define(value)
     for value in graph.results:

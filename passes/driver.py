@@ -21,9 +21,9 @@ class Stage:
     changed: bool
 
 
-def checked(name: str, graph: Graph) -> Graph:
+def checked(name: str, graph: Graph, before: Graph | None = None) -> Graph:
     try:
-        verify(graph)
+        verify(graph, set(before.nodes) if before else ())
     except InvalidGraph as error:
         raise InvalidGraph(f"pass '{name}' left an invalid graph: {error}") from error
     return graph
@@ -34,7 +34,11 @@ def run_passes(graph: Graph, passes: Iterable[tuple[str, Pass]]) -> list[Stage]:
     for name, function in passes:
         result = function(graph)
         stages.append(
-            Stage(name, result if result is graph else checked(name, result), result is not graph)
+            Stage(
+                name,
+                result if result is graph else checked(name, result, graph),
+                result is not graph,
+            )
         )
         graph = result
     return stages

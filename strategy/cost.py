@@ -76,7 +76,7 @@ class CostModel:
         involved, steps = outline(source, target)
         if not steps:
             return 0.0
-        shape = concrete(source.box.factored_shape, sizes)
+        shape = concrete(source.factored_shape, sizes)
         split = [shape[factor] for factor in involved]
         unit = prod(shape) / prod(split) * self.itemsize(dtype)
         seconds = 0.0

@@ -137,10 +137,12 @@ def factor_graph(graph: Graph) -> tuple[list[Factoring], dict[str, tuple[Shape, 
         name: tuple(tuple(high // low for low, high in pairwise(dim)) for dim in dims)
         for name, dims in cuts.items()
     }
-    refined = [
-        _refine(each, node_places, node, cuts)
-        for each, node_places, node in zip(coarse, places, graph.nodes, strict=True)
-    ]
+    refined, finer = [], dict[Hashable, Factoring]()
+    for each, node_places, node in zip(coarse, places, graph.nodes, strict=True):
+        key = id(each), tuple(shapes[value.name] for value in node.inputs + node.outputs)
+        if key not in finer:
+            finer[key] = _refine(each, node_places, node, cuts)
+        refined.append(finer[key])
     return refined, shapes
 
 
@@ -170,7 +172,8 @@ def _spread(factors: list[list[_Place]]) -> None:
     while changed:
         changed = False
         for places in factors:
-            if any(len(place.cuts) > 2 for place in places):
+            first = places[0] if places else None
+            if any(p.cuts != first.cuts or p.outer != first.outer for p in places if first):
                 wanted = dict.fromkeys(cut for place in places for cut in place.inner_cuts())
                 changed |= sum(place.cut(cut) for place in places for cut in wanted) > 0
         factors.reverse()

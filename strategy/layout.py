@@ -55,6 +55,10 @@ class Layout:
         """The mesh axes along which devices hold different data."""
         return frozenset(self.pending).union(*self.axes)
 
+    @cached_property
+    def factored_shape(self) -> Shape:
+        return sum(self.factors, ())
+
     @property
     def dim_axes(self) -> tuple[Axes, ...]:
         """The mesh axes that split each dimension."""
@@ -78,7 +82,7 @@ class Layout:
     def box(self) -> Box:
         """What a device holds, symbolic in its coordinates."""
         starts, extents = [], []
-        for size, axes in zip(sum(self.factors, ()), self.axes, strict=True):
+        for size, axes in zip(self.factored_shape, self.axes, strict=True):
             start: Dim = 0
             for axis in axes:
                 offset, size = chunk(size, self.mesh[axis], coordinate(axis))
@@ -116,7 +120,7 @@ class Layout:
         return layout
 
     def _act_together(self, outer: int, inner: int) -> bool:
-        for size, axes in zip(sum(self.factors, ()), self.axes, strict=True):
+        for size, axes in zip(self.factored_shape, self.axes, strict=True):
             if (outer, inner) in pairwise(axes):
                 return isinstance(size, int) and size % self.count(axes) == 0
         return {outer, inner} <= set(self.pending) or not {outer, inner} & self.used

@@ -63,11 +63,12 @@ def usage(space: Space) -> tuple[list[np.ndarray], list[tuple[int, int]]]:
     return usages, spans
 
 
-def peak(
+def in_use(
     usages: Sequence[np.ndarray], spans: Sequence[tuple[int, int]], picks: Sequence[int]
-) -> int:
+) -> np.ndarray:
+    """The bytes held at each node, under these choices."""
     changes = np.zeros(max(end for _, end in spans) + 1, np.int64)
     for sizes, (start, end), pick in zip(usages, spans, picks, strict=True):
         changes[start] += sizes[pick]
         changes[end] -= sizes[pick]
-    return int(changes.cumsum().max())
+    return changes.cumsum()

@@ -20,6 +20,8 @@ from strategy.space import FactoredGraph, Request, Space
 from strategy.splits import Strategy
 
 _MEMORY_ROUNDS = 4
+_HOPELESS = 1.5
+"""A plan this far over the limit in the solver's own model is not worth compiling."""
 _THREE_AXES_UP_TO = 8
 """Beyond this many devices, meshes have two axes: a third multiplies every node's choices."""
 
@@ -141,9 +143,11 @@ class Planner:
     def solve(self, space: Space, request: Request) -> Candidate:
         """The solver's best plan that fits the memory limit or, if none does, its smallest."""
         request = self._bounded(space, request)
-        plan, modelled = space.solve(request, track_memory=self.bounds.memory_limit is not None)
-        best = candidate = self.assess(plan)
         limit = self.bounds.memory_limit
+        plan, modelled = space.solve(request, track_memory=limit is not None)
+        if limit is not None and modelled > _HOPELESS * limit:
+            plan, modelled = space.solve(replace(request, memory_limit=limit), track_memory=True)
+        best = candidate = self.assess(plan)
         for _ in range(_MEMORY_ROUNDS):
             if limit is None or best.peak_bytes <= limit:
                 break

@@ -18,12 +18,15 @@ from opgraph.graph import Graph, Value
 from strategy.cost import CostModel
 from strategy.factoring import Factoring, factor_graph
 from strategy.layout import Layout, Mesh
-from strategy.memory import peak, usage
+from strategy.memory import in_use, usage
 from strategy.plan import Plan, Rewrites
 from strategy.redistribution import is_local
 from strategy.sharding import Sharding, candidates
 from strategy.solver import Memory, Problem, solve
+from strategy.tying import roles, tie
 
+_TIED_ABOVE = 2000
+"""Variables. In a larger problem, repeated layers get the same strategies."""
 _DISCOURAGED = 1e3
 """Seconds. Not infinite, so that a plan still exists when pins leave no other way."""
 
@@ -91,6 +94,7 @@ class Space:
         self.made: dict[str, End] = {}
         self.held: dict[str, End] = {}
         self.routes: list[Route] = []
+        self._layouts: dict[Layout, Layout] = {}
         self._ports: dict[tuple[Layout, ...], Port] = {}
         self._tables: dict[Hashable, np.ndarray] = {}
         self._prices: dict[Hashable, float] = {}
@@ -118,14 +122,16 @@ class Space:
                 scaled[id(table)] = table * (request.comm_weight * self.cost.comm_correction)
             edges.append((route.source.variable, route.target.variable, scaled[id(table)]))
         limit = request.memory_limit
-        solution = solve(
-            Problem(costs, edges, None if limit is None else Memory(*self._usage, limit))
-        )
-        picks = solution.choices
+        problem = Problem(costs, edges, None if limit is None else Memory(*self._usage, limit))
+        if len(costs) > _TIED_ABOVE:
+            problem, shared = tie(problem, self._roles)
+            picks = np.array(solve(problem).choices)[shared].tolist()
+        else:
+            picks = solve(problem).choices
         shardings = tuple(choices[pick] for choices, pick in zip(self.choices, picks, strict=False))
         held = {name: end.port.layouts[picks[end.variable]] for name, end in self.held.items()}
         plan = Plan(self.graph, self.mesh, shardings, held, request.rewrites)
-        return plan, peak(*self._usage, picks) if track_memory else 0
+        return plan, int(in_use(*self._usage, picks).max()) if track_memory else 0
 
     @property
     def node_costs(self) -> list[np.ndarray]:
@@ -152,8 +158,14 @@ class Space:
     def _usage(self) -> tuple[list[np.ndarray], list[tuple[int, int]]]:
         return usage(self)
 
+    @cached_property
+    def _roles(self) -> list[Hashable]:
+        return roles(self)
+
     def _port(self, layouts: Sequence[Layout]) -> Port:
-        return self._ports.setdefault(tuple(layouts), Port(tuple(layouts)))
+        """Equal layouts become one object, which makes them quick to look up."""
+        shared = tuple(self._layouts.setdefault(layout, layout) for layout in layouts)
+        return self._ports.setdefault(shared, Port(shared))
 
     def _add_nodes(self) -> dict[str, list[End]]:
         """Enumerate every node's choices. Returns each value's consumers."""
