@@ -19,11 +19,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import grpc  # type: ignore[import-untyped]
 import ray
 from ray._private import ray_constants
+from ray._private.grpc_utils import init_grpc_channel
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from opgraph.errors import ClusterError
+from runtime.agents import reporting_agents
 from runtime.host import usable_cores
 from runtime.janitor import removing
 
@@ -102,6 +105,13 @@ def _check_reachable(address: str) -> None:
         raise ClusterError(
             f"cannot reach a Ray cluster at {address}: {error.strerror or error}. {advice}"
         ) from error
+    with init_grpc_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        ready = grpc.channel_ready_future(channel)
+        try:
+            ready.result(_CONNECT_SECONDS)
+        except grpc.FutureTimeoutError:
+            ready.cancel()
+            raise ClusterError(f"what listens at {address} is not a Ray head. {advice}") from None
 
 
 def _join(address: str) -> None:
@@ -160,10 +170,11 @@ class _Connection:
             _join(address)
             return
         for_children = self._undo.enter_context(loopback_settings())
+        end_if_killed = self._undo.enter_context(removing([]))
         self._undo.callback(setattr, self, "private", False)
         self._undo.callback(_shut_down)
         self.private = True
-        with _environment(for_children):
+        with _environment(for_children), reporting_agents(end_if_killed):
             ray.init(
                 "local",
                 num_cpus=min(devices, usable_cores()),
