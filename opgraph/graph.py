@@ -83,6 +83,15 @@ class Node:
     origin: Origin = Origin()
 
     @property
+    def reduced(self) -> tuple[int, ...]:
+        """The axes along which a blockwise node combines elements; none if it is elementwise."""
+        return (self.attrs["axis"],) if "axis" in self.attrs else self.attrs.get("axes", ())
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.op.blockwise and not self.reduced
+
+    @property
     def signature(self) -> tuple[Any, ...]:
         """Equal for nodes that do the same work on other values, as in repeated layers."""
         return (self.op, tuple(v.type for v in self.inputs), tuple(self.attrs.items()))

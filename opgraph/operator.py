@@ -101,7 +101,7 @@ class Operator:
     work: Callable[[Node], Work] = field(default=streaming())
     """Called on a node whose shapes are local and bound."""
     blockwise: bool = False
-    """Elementwise, or a reduction over `axes` that keeps them: it can run a block at a time."""
+    """Elementwise, or along `axis` or `axes`, which it keeps: it can run a block at a time."""
     samples: Sequence[Sample] = ()
 
     def __repr__(self) -> str:

@@ -55,7 +55,7 @@ def _reshape(b: Rewriter, node: Node, x: Tensor) -> Tensor | None:
     if middle and first and (groups := _merged_axes(first.inputs[0].shape, first.attrs["shape"])):
         perm = [axis for group in middle.attrs["perm"] for axis in groups[group]]
         return Tensor(b, first.inputs[0]).transpose(perm).reshape(shape)
-    return None
+    return _bias_after_reshape(b, node, x)
 
 
 def _transpose(b: Rewriter, node: Node, x: Tensor) -> Tensor | None:
@@ -115,7 +115,7 @@ _RULES: dict[str, Callable[..., Tensor | None]] = {
 
 def _skip_broadcast(b: Rewriter, node: Node) -> Tensor | None:
     """Gradients of reductions are expanded in full, but elementwise kernels broadcast anyway."""
-    if node.origin.phase != "backward" or not node.op.blockwise or "axes" in node.attrs:
+    if node.origin.phase != "backward" or not node.is_elementwise:
         return None
     for side, value in enumerate(node.inputs):
         if inner := b.producer(value, "Expand", "FillV2"):
@@ -124,6 +124,36 @@ def _skip_broadcast(b: Rewriter, node: Node) -> Tensor | None:
     return None
 
 
+def _before_view(b: Rewriter, node: Node) -> Tensor | None:
+    """Scale a tensor before it is reshaped or transposed, while it is dense and can be fused."""
+    if node.op.name not in ("Mul", "Div") or node.inputs[1].rank:
+        return None
+    view = b.producer(node.inputs[0], "Reshape", "Transpose")
+    if view is None or len(b.graph.consumers.get(node.inputs[0].name, ())) != 1:
+        return None
+    scaled = b.apply(node.op, *b.tensors([view.inputs[0], node.inputs[1]]))
+    with b.naming(view.name, view.origin):
+        return b.apply(view.op, scaled, **view.attrs)
+
+
+def _bias_after_reshape(b: Rewriter, node: Node, x: Tensor) -> Tensor | None:
+    """Unflatten a product's rows before its bias, which can then fuse with what follows."""
+    add, shape = b.producer(x.value, "Add"), node.attrs["shape"]
+    if add is None or len(b.graph.consumers.get(x.value.name, ())) != 1 or len(shape) <= x.rank:
+        return None
+    product, bias = b.tensors(add.inputs)
+    if (
+        bias.shape != shape[-1:]
+        or bias.shape != x.shape[-1:]
+        or not b.producer(product.value, "MatMul")
+    ):
+        return None
+    rows = product.reshape(shape)
+    with b.naming(f"{add.name}.bias", add.origin):
+        return rows + bias
+
+
 def _simplify(b: Rewriter, node: Node) -> Replacement:
     rule = _RULES.get(node.op.name)
-    return (rule and rule(b, node, *b.tensors(node.inputs))) or _skip_broadcast(b, node)
+    simpler = rule and rule(b, node, *b.tensors(node.inputs))
+    return simpler or _skip_broadcast(b, node) or _before_view(b, node)

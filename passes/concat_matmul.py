@@ -40,7 +40,7 @@ def _constants(graph: Graph) -> set[str]:
 
 
 def _is_elementwise(node: Node) -> bool:
-    primitive = node.op.blockwise and "axes" not in node.attrs
+    primitive = node.is_elementwise
     return primitive or node.op in (BIAS_ADD, GELU, SIGMOID)
 
 

@@ -23,7 +23,7 @@ def fuse_kernels(graph: Graph) -> Graph:
 def _rows(node: Node) -> Hashable:
     """Equal for nodes that can be cut into the same blocks."""
     shape = node.outputs[0].shape
-    reduced = node.attrs.get("axes", (len(shape) - 1,))
+    reduced = node.reduced or (len(shape) - 1,)
     return (shape[:-1], reduced) if len(shape) > 1 else shape
 
 

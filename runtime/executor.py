@@ -17,11 +17,12 @@ import numpy as np
 from opgraph.box import coordinates
 from opgraph.evaluate import Results
 from opgraph.graph import Node, Value
+from opgraph.ops.buffers import aligned_bytes
 from opgraph.ops.collectives import COLLECTIVES, RECEIVE, SEND
 from opgraph.program import Program
 from runtime.collectives import Call, Endpoint, schedule
 from runtime.kernels import Scratch, kernel_calls
-from runtime.storage import Storage, aligned_bytes, is_view, views_of
+from runtime.storage import Storage, is_view, views_of
 
 T = TypeVar("T")
 

@@ -15,9 +15,10 @@ import numpy as np
 from opgraph.attributes import bind_attrs
 from opgraph.dims import concrete
 from opgraph.graph import Graph, Node
+from opgraph.ops.buffers import aligned_bytes
 from runtime.blocks import Index, blocks
 from runtime.collectives import Call
-from runtime.storage import aligned_bytes, may_overwrite
+from runtime.storage import may_overwrite
 
 BLOCK_BYTES = 128 << 10
 
@@ -103,7 +104,7 @@ def _blockwise(
         map(max, zip(*shapes, *(a.shape for a in arrays if a.ndim == len(shapes[0])), strict=True))
     )
     # An axis can be cut if no node reduces it or one before it, and every result spans it.
-    reduced = {axis for node in body.nodes for axis in node.attrs.get("axes", ())}
+    reduced = {axis for node in body.nodes for axis in node.reduced}
     whole = (a for a, size in enumerate(frame) if a in reduced or any(s[a] != size for s in shapes))
     limit = BLOCK_BYTES // max(value.dtype.itemsize for value in body.values.values())
     slots = _slots(body)

@@ -12,10 +12,9 @@ from numpy.lib.stride_tricks import as_strided
 from opgraph.attributes import bind_attrs
 from opgraph.dims import concrete
 from opgraph.graph import Graph, Node, Value
+from opgraph.ops.buffers import ALIGNMENT
 from opgraph.ops.collectives import SEND
 from opgraph.rewrite import as_tuple
-
-ALIGNMENT = 64
 
 
 @dataclass(eq=False)
@@ -47,8 +46,7 @@ def may_overwrite(node: Node, source: Value, result: Value) -> bool:
     steps = node.attrs["body"].nodes if "body" in node.attrs else (node,)
     writer = next(index for index, step in enumerate(steps) if result in step.outputs)
     read_later = any(source in step.inputs for step in steps[writer + 1 :])
-    elementwise = steps[writer].op.blockwise and "axes" not in steps[writer].attrs
-    return source.type == result.type and elementwise and not read_later
+    return source.type == result.type and steps[writer].is_elementwise and not read_later
 
 
 def _phantom(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -174,9 +172,3 @@ def _place(blocks: list[Block]) -> int:
         block.offset = int(floors[gaps[0] if gaps.size else -1])
         starts[count], ends[count] = block.offset, block.offset + size
     return int(ends.max(initial=0))
-
-
-def aligned_bytes(size: int) -> np.ndarray:
-    raw = np.empty(size + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + size]

@@ -157,7 +157,7 @@ class _Exporter:
                 return self.add(op, x[0], self.sizes(attrs["axes"]), noop_with_empty_axes=1)
             case "Cast":
                 return self.add(op, *x, to=_code(result.dtype))
-            case "Concat" | "Gather" | "GatherElements":
+            case "Concat" | "Gather" | "GatherElements" | "Softmax":
                 return self.add(op, *x, axis=attrs["axis"])
             case "TopK":
                 k, largest = self.sizes([attrs["k"]]), int(attrs["largest"])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from opgraph.box import Box
 from opgraph.dims import Dim, Shape, product
@@ -17,6 +18,8 @@ from opgraph.ops.shapes import common_dtype, require
 from opgraph.ops.windows import Ints, Window, window_form
 from opgraph.rule import Rule
 from opgraph.tensor import Tensor
+
+_ENOUGH_COLUMNS = 190
 
 # The three operators relate the same three tensors: image x, weight w and result y.
 
@@ -73,19 +76,43 @@ def _grouped(array: np.ndarray, group: int) -> np.ndarray:
     return array.reshape(group, len(array) // group, math.prod(array.shape[1:]))
 
 
-def _columns(image: np.ndarray, window: Window, positions: Ints, group: int) -> np.ndarray:
-    """Per group, a row for each channel and tap, and a column for each position."""
-    if window.is_point:
-        return _grouped(image, group)
-    taps = np.stack(list(window.taps(window.pad(image, 0), positions)), axis=1)
-    return _grouped(taps.reshape(len(image) * taps.shape[1], *positions), group)
+def _columns(images: np.ndarray, window: Window, positions: Ints, group: int) -> np.ndarray:
+    """Per group, a row for each channel and tap, and a column for each image and position."""
+    taps = window.pad(images, 0).swapaxes(0, 1)
+    # An axis at a time, the last first: all later copies then move long runs of elements.
+    for axis in range(-1, -len(positions) - 1, -1):
+        stride, dilation = window.strides[axis], window.dilations[axis]
+        views = sliding_window_view(taps, (window.kernel[axis] - 1) * dilation + 1, axis)
+        strided = (
+            ...,
+            slice(None, None, stride),
+            *(slice(None),) * (-1 - axis),
+            slice(None, None, dilation),
+        )
+        taps = np.moveaxis(views[strided], -1, 1)  # type: ignore[index]
+        if window.kernel[axis] > 1:
+            taps = np.ascontiguousarray(taps)
+    rows = images.shape[1] * math.prod(window.kernel)
+    return taps.reshape(group, rows // group, len(images) * math.prod(positions))
+
+
+def _batches(y: np.ndarray) -> list[slice]:
+    """Small images go together, since each product packs all the weights again."""
+    step = -(-_ENOUGH_COLUMNS // math.prod(y.shape[2:]))
+    return [slice(start, start + step) for start in range(0, len(y), step)]
 
 
 def _conv(x: np.ndarray, w: np.ndarray, *, out: np.ndarray, group: int, **attrs: Any) -> None:
     window, weights = _window(w.shape, attrs), _grouped(w, group)
-    for image, result in zip(x, out, strict=True):
-        columns = _columns(image, window, out.shape[2:], group)
-        np.matmul(weights, columns, out=_grouped(result, group))
+    for batch in _batches(out):
+        columns, result = (
+            _columns(x[batch], window, out.shape[2:], group),
+            out[batch].swapaxes(0, 1),
+        )
+        if result.flags.c_contiguous:
+            np.matmul(weights, columns, out=_grouped(result, group))
+        else:
+            result[...] = (weights @ columns).reshape(result.shape)
 
 
 def _input_grad(g: np.ndarray, w: np.ndarray, *, out: np.ndarray, group: int, **attrs: Any) -> None:
@@ -103,8 +130,9 @@ def _weight_grad(
 ) -> None:
     window, total = _window(out.shape, attrs), _grouped(out, group)
     total.fill(0)
-    for result, image in zip(g, x, strict=True):
-        total += _grouped(result, group) @ _columns(image, window, g.shape[2:], group).mT
+    for batch in _batches(g):
+        columns = _columns(x[batch], window, g.shape[2:], group)
+        total += _grouped(g[batch].swapaxes(0, 1), group) @ columns.mT
 
 
 def _gradient(g: Tensor, y: Tensor, x: Tensor, w: Tensor, **attrs: Any) -> tuple[Tensor, Tensor]:

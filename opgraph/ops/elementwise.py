@@ -13,6 +13,7 @@ import numpy as np
 
 from opgraph.graph import Type, Value
 from opgraph.operator import Data, Operator, Sample, flags, positive, streaming
+from opgraph.ops.buffers import filled
 from opgraph.ops.erf import erf
 from opgraph.ops.shapes import broadcast, common_dtype, require
 from opgraph.rule import Rule, broadcast_labels
@@ -107,6 +108,11 @@ def _remainder(a: np.ndarray, b: np.ndarray, *, out: np.ndarray, fmod: bool) -> 
     (np.fmod if fmod else np.mod)(a, b, out=out)
 
 
+def _zeros(like: np.ndarray) -> np.ndarray:
+    """numpy's maximum is four times faster against an array than against a scalar."""
+    return filled(like.size, like.dtype, 0).reshape(like.shape)
+
+
 def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray, *, out: np.ndarray) -> None:
     out[...] = np.where(condition, a, b)
 
@@ -155,18 +161,18 @@ ABS = elementwise("Abs", np.abs, gradient=lambda g, y, x: g * x.apply("Sign"))
 SIGN = elementwise("Sign", np.sign, gradient=lambda g, y, x: None)
 RELU = elementwise(
     "Relu",
-    lambda x, out: np.maximum(x, 0, out=out),
+    lambda x, out: np.maximum(x, _zeros(x), out=out),
     gradient=lambda g, y, x: g * y.apply("Greater", 0).cast(g.dtype),
 )
 POSITIVE_PART = elementwise(
     "PositivePart",  # Relu that also turns NaN into zero
-    lambda x, out: np.fmax(x, 0, out=out),
+    lambda x, out: np.fmax(x, _zeros(x), out=out),
     gradient=RELU.gradient,
 )
 
 COS = _function("Cos", np.cos, lambda g, y, x: -g * x.apply("Sin"), 3)
 SIN = _function("Sin", np.sin, lambda g, y, x: g * x.apply("Cos"), 3)
-ERF = _function("Erf", erf, lambda g, y, x: g * (-x * x).apply("Exp") * (2 / math.pi**0.5), 10)
+ERF = _function("Erf", erf, lambda g, y, x: g * (-x * x).apply("Exp") * (2 / math.pi**0.5), 8)
 EXP = _function("Exp", np.exp, lambda g, y, x: g * y, 3)
 LOG = _function("Log", np.log, lambda g, y, x: g / x, 3, POSITIVE)
 LOG1P = _function("Log1p", np.log1p, lambda g, y, x: g / (x + 1), 3, POSITIVE)

@@ -2,20 +2,13 @@
 
 import numpy as np
 
-# erf(x) = tanh(x * P(x^2)) on [-4, 4], beyond which float32 rounds it to 1. P is a minimax fit,
-# highest power first. The absolute error in float32 is below 2.5e-7.
-_LIMIT = np.float32(4.0)
-_POLYNOMIAL = np.array(
-    [
-        1.589504192e-07,
-        -5.985555300e-06,
-        8.971192431e-05,
-        -6.257181519e-04,
-        -1.843850278e-04,
-        1.027654819e-01,
-        1.128379705e00,
-    ],
-    np.float32,
+from opgraph.ops.buffers import temporaries
+
+# erf(x) = tanh(x * (A + B u + C / (u + D + E / (u + F)))) with u = x^2: a minimax rational fit,
+# as a continued fraction because that takes the fewest passes. Its error in float32 is below 3e-7.
+_A, _B, _C, _D, _E, _F = (
+    np.array(value, np.float32)
+    for value in (1.673461178, 0.051301991, -1.885795865, -11.79592772, 345.6171346, 22.65511569)
 )
 
 
@@ -26,12 +19,15 @@ def erf(x: np.ndarray, *, out: np.ndarray) -> None:
 
         special.erf(x, out=out)
         return
-    x.clip(-_LIMIT, _LIMIT, out=out)
-    square = out * out
-    series = square * _POLYNOMIAL[0]
-    for coefficient in _POLYNOMIAL[1:-1]:
-        series += coefficient
-        series *= square
-    series += _POLYNOMIAL[-1]
-    out *= series
-    np.tanh(out, out=out)
+    square, ratio = temporaries(x, 2)
+    np.multiply(x, x, out=square)
+    np.add(square, _F, out=ratio)
+    np.divide(_E, ratio, out=ratio)
+    ratio += square
+    ratio += _D
+    np.divide(_C, ratio, out=ratio)
+    square *= _B
+    square += ratio
+    square += _A
+    square *= x
+    np.tanh(square, out=out)

@@ -14,6 +14,8 @@ from opgraph.ops.shapes import broadcast, common_dtype, require
 from opgraph.rule import Rule, broadcast_labels
 from opgraph.tensor import Tensor
 
+_THIN = 32
+
 
 def _matrix(value: Value, transposed: bool) -> Shape:
     return value.shape[-2:][:: -1 if transposed else 1]
@@ -49,7 +51,11 @@ def _kernel(
     if b.ndim == 2 and a.ndim > 2:  # one GEMM, not one per matrix of the batch
         rows = math.prod(a.shape[:-1])
         a, out = a.reshape(rows, a.shape[-1]), out.reshape(rows, out.shape[-1], copy=False)
-    np.matmul(a, b, out=out)
+    if transpose_b and out.ndim == 2 and _THIN * len(out) <= min(b.shape):
+        # BLAS packs a large transposed matrix a third faster on the left than on the right.
+        out[...] = (b.T @ a.T).T
+    else:
+        np.matmul(a, b, out=out)
 
 
 def _times(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:

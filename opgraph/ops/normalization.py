@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from opgraph.graph import Type, Value
-from opgraph.operator import Data, Operator, Sample, positive
+from opgraph.operator import Data, Operator, Sample, positive, streaming
 from opgraph.ops.elementwise import floating
-from opgraph.ops.shapes import broadcast, require, wrap_axis
+from opgraph.ops.reductions import sum_into
+from opgraph.ops.shapes import broadcast, require, with_dim, wrap_axis
 from opgraph.rule import Rule, all_but, broadcast_labels
 from opgraph.tensor import Tensor
+
+_SAFE_SUM = 1e18
 
 
 def _along_axis(name: str, expansion: Callable[..., Tensor], arity: int, **fields: Any) -> Operator:
@@ -37,6 +42,17 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
     return exp * exp.sum([axis]).apply("Reciprocal")
 
 
+def _softmax_kernel(x: np.ndarray, *, out: np.ndarray, axis: int) -> None:
+    """Subtracting the maximum costs a third of the time, and is needed only where a sum comes
+    close to overflowing or vanishing."""
+    total = np.empty(with_dim(x.shape, axis, 1), x.dtype)  # type: ignore[type-var]
+    sum_into(np.exp(x, out=out), out=total, axes=(axis,))
+    if not 1 / _SAFE_SUM < total.min() <= total.max() < _SAFE_SUM:
+        np.subtract(x, x.max(axis, keepdims=True), out=out)
+        sum_into(np.exp(out, out=out), out=total, axes=(axis,))
+    out *= np.reciprocal(total, out=total)
+
+
 def _softmax_grad(g: Tensor, y: Tensor, axis: int) -> Tensor:
     # A row that is masked throughout has NaNs, which the model removes later. They must not
     # come back through the gradient.
@@ -53,7 +69,13 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
 
 
 SOFTMAX = _along_axis(
-    "Softmax", _softmax, 1, gradient=lambda g, y, x, axis: g.apply("SoftmaxGrad", y, axis=axis)
+    "Softmax",
+    _softmax,
+    1,
+    kernel=_softmax_kernel,
+    blockwise=True,
+    work=streaming(5),
+    gradient=lambda g, y, x, axis: g.apply("SoftmaxGrad", y, axis=axis),
 )
 SOFTMAX_GRAD = _along_axis("SoftmaxGrad", _softmax_grad, 2)
 LOG_SOFTMAX = _along_axis(

@@ -10,11 +10,14 @@ import numpy as np
 from opgraph.dims import Dim, product
 from opgraph.graph import Type, Value
 from opgraph.operator import Data, Operator, Sample, streaming
+from opgraph.ops.buffers import filled
 from opgraph.ops.shapes import wrap_axes
 from opgraph.rule import Reduction, Rule, all_but
 from opgraph.tensor import Tensor
 
 Axes = tuple[int, ...]
+
+_LONGEST_BY_BLAS = 1 << 14
 
 _SAMPLES = (
     Sample((5, 7), axes=[0]),
@@ -41,12 +44,28 @@ def _reduction(
     )
 
 
-def _sum(x: np.ndarray, *, out: np.ndarray, axes: Axes) -> None:
+def sum_into(x: np.ndarray, *, out: np.ndarray, axes: Axes) -> None:
+    """Many short sums are three times faster as a product with ones. One long sum is left to
+    numpy, which adds pairwise and so loses less."""
+    length = x.size // max(out.size, 1)
+    if (
+        x.dtype.char in "fd"
+        and out.size > 1
+        and 1 < length <= _LONGEST_BY_BLAS
+        and x.flags.c_contiguous
+    ):
+        ones, flat = filled(length, x.dtype, 1), out.reshape(-1, copy=False)
+        if axes[0] == x.ndim - len(axes):
+            np.matmul(x.reshape(-1, length), ones, out=flat)
+            return
+        if axes[-1] == len(axes) - 1:
+            np.matmul(ones, x.reshape(length, -1), out=flat)
+            return
     np.add.reduce(x, axes, out.dtype, out, keepdims=True)
 
 
 def _mean(x: np.ndarray, *, out: np.ndarray, axes: Axes, count: int) -> None:
-    _sum(x, out=out, axes=axes)
+    sum_into(x, out=out, axes=axes)
     np.divide(out, count, out=out, casting="unsafe")
 
 
@@ -69,7 +88,9 @@ def _extremum_gradient(g: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
     return hits * (g / hits.sum(axes))
 
 
-REDUCE_SUM = _reduction("ReduceSum", _sum, "sum", gradient=lambda g, y, x, axes: g.expand(x.shape))
+REDUCE_SUM = _reduction(
+    "ReduceSum", sum_into, "sum", gradient=lambda g, y, x, axes: g.expand(x.shape)
+)
 REDUCE_MEAN = _reduction(
     "ReduceMean",
     _mean,

@@ -50,10 +50,6 @@ class Window(NamedTuple):
         require(fits, "the window is larger than the padded input.")
         return counts
 
-    @property
-    def is_point(self) -> bool:
-        return {*self.kernel, *self.strides} == {1} and not any(self.pads)
-
     def frame(self, like: np.ndarray, fill: Any) -> tuple[np.ndarray, np.ndarray]:
         """A filled array of the padded shape, and the view of it that is not padding."""
         rank = len(self.kernel)
