@@ -20,13 +20,14 @@ from opgraph.errors import (
 if TYPE_CHECKING:
     from opgraph.builder import Builder
     from shardtune.api import search
-    from shardtune.run import Run, load
+    from shardtune.run import Run, load, load_results
 
 # Imported on first use, so that `--help` does not wait for numpy, pandas, Optuna or Ray.
 _LAZY = {
     "Builder": "opgraph.builder",
     "Run": "shardtune.run",
     "load": "shardtune.run",
+    "load_results": "shardtune.run",
     "search": "shardtune.api",
 }
 
@@ -42,6 +43,7 @@ __all__ = [
     "RunError",
     "StrategyError",
     "load",
+    "load_results",
     "search",
 ]
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import pandas as pd
 
 from opgraph.serialize import Json
+from shardtune.terminal import printable
+from strategy.layout import Layout
 from strategy.plan import Plan
 from strategy.sharding import format_strategy
 
@@ -59,6 +62,11 @@ def ranked(results: pd.DataFrame) -> pd.DataFrame:
 
 def operators_frame(trial: int, plan: Plan, times: Json) -> pd.DataFrame:
     nodes, shardings = plan.graph.nodes, plan.shardings
+
+    @cache
+    def written(layouts: tuple[Layout, ...]) -> str:
+        return ", ".join(map(str, layouts))
+
     text = {
         "node": [node.name for node in nodes],
         "op": [node.op.name for node in nodes],
@@ -66,8 +74,8 @@ def operators_frame(trial: int, plan: Plan, times: Json) -> pd.DataFrame:
         "phase": [node.origin.phase for node in nodes],
         "composite": [node.origin.composite for node in nodes],
         "strategy": [format_strategy(each.strategy) for each in shardings],
-        "input_layouts": [", ".join(map(str, each.inputs)) for each in shardings],
-        "output_layouts": [", ".join(map(str, each.outputs)) for each in shardings],
+        "input_layouts": [written(each.inputs) for each in shardings],
+        "output_layouts": [written(each.outputs) for each in shardings],
     }
     numbers = {
         f"{source}{suffix}_ms": times.get(source, {}).get(part, [None] * len(nodes))
@@ -77,3 +85,15 @@ def operators_frame(trial: int, plan: Plan, times: Json) -> pd.DataFrame:
     frame = pd.DataFrame({"trial": trial, **text, **numbers})
     types = {"trial": "int64"} | dict.fromkeys(text, "string") | dict.fromkeys(numbers, "float64")
     return frame.astype(types)
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet takes a cell for a formula by its first character, quoted or not."""
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    texts = frame.select_dtypes("string")
+    safe = {name: texts[name].map(_as_text, na_action="ignore") for name in texts}
+    return frame.assign(**safe).rename(columns=printable).to_csv(index=False, lineterminator="\n")

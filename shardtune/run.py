@@ -217,3 +217,19 @@ class Run:
 def load(path: PathLike, *, model: ModelSpec | None = None, address: str | None = None) -> Run:
     """Open a run folder. `model` is needed only to execute, and only if the model has moved."""
     return Run(path, model=model, address=address)
+
+
+def load_results(paths: Iterable[PathLike]) -> pd.DataFrame:
+    """The results of several runs in one frame, after the columns `run`, `model` and `devices`."""
+    frames = []
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        folder = RunFolder(path)
+        which = {
+            "run": folder.location,
+            "model": folder.description["model"]["name"],
+            "devices": folder.identity["devices"],
+        }
+        frames.append(pd.DataFrame(which, index=folder.results.index).join(folder.results))
+    if not frames:
+        raise RunError("there are no runs to load.")
+    return pd.concat(frames, ignore_index=True).astype({"run": "string", "model": "string"})

@@ -13,9 +13,8 @@ from opgraph.text import format_graph
 from passes.pipeline import compile_plan
 from shardtune.folder import RunFolder
 from shardtune.quantities import format_bytes
-from shardtune.results import ranked
+from shardtune.results import COLLECTIVE_COLUMNS, ranked
 from shardtune.terminal import print_table, print_text
-from strategy.sharding import format_strategy
 
 _NUMBERS = (
     "trial",
@@ -60,44 +59,74 @@ def _print_rows(rows: list[dict[str, str]]) -> None:
         print_table(list(rows[0]), (list(row.values()) for row in rows), _NUMBERS)
 
 
-def print_leaderboard(run: RunFolder) -> None:
+def cost_cells(row: pd.Series) -> dict[str, str]:
+    """Everything that a trial cost. What was not measured is empty."""
+    cells = _cells(row, False) | {"compute ms": _number(row["compute_ms"])}
+    cells |= {"received": _bytes(row["comm_bytes"])} | _cells(row, True)
+    counts = {op: str(row[column] or "") for op, column in COLLECTIVE_COLUMNS.items()}
+    del cells["trial"]
+    return cells | {"passes": row["passes"]} | counts
+
+
+def leaderboard(run: RunFolder) -> list[dict[str, Any]]:
+    board = ranked(run.results)
+    return [
+        _cells(row, run.identity["predict_only"])
+        | {"origin": row["origin"], "passes": row["passes"]}
+        for _, row in pd.concat([board, run.results.drop(board.index)]).iterrows()
+    ]
+
+
+def compared(run: RunFolder) -> dict[str, pd.Series]:
+    """The rows of the best plan, one device and data parallel."""
     results = run.results
-    board = ranked(results)
-    predicted = run.identity["predict_only"]
-    _print_rows(
-        [
-            _cells(row, predicted) | {"origin": row["origin"], "passes": row["passes"]}
-            for _, row in pd.concat([board, results.drop(board.index)]).iterrows()
-        ]
-    )
+    best = "best predicted" if run.identity["predict_only"] else "best"
+    chosen = {best: results.iloc[run.trial(None)]}
+    for label, origin in (("one device", "single"), ("data parallel", "data_parallel")):
+        for _, row in results[results["origin"].eq(origin)].iterrows():
+            chosen[label] = row
+    return chosen
+
+
+def speed_ups(run: RunFolder) -> list[dict[str, str]]:
+    chosen, predicted = compared(run), run.identity["predict_only"]
+    column = "predicted_ms" if predicted else "step_ms"
+    base = chosen["one device"][column] if "one device" in chosen else float("nan")
+    return [
+        {"plan": label} | _cells(row, predicted) | {"speed-up": _speed_up(base, row[column])}
+        for label, row in chosen.items()
+    ]
+
+
+def caveats(run: RunFolder) -> list[str]:
+    found = []
+    if run.identity["predict_only"]:
+        found.append("These figures are predicted: no plan was run.")
+    if run.results["oversubscribed"].any():
+        found.append("Devices outnumbered cores, so times are total work, not the critical path.")
+    if wrong := int(run.results["status"].eq("mismatch").sum()):
+        found.append(
+            f"MISMATCH: {wrong} plans gave wrong results. That is a bug in shardtune or a plugin."
+        )
+    return found
+
+
+def print_leaderboard(run: RunFolder) -> None:
+    _print_rows(leaderboard(run))
+    for caveat in caveats(run):
+        print_text(caveat)
 
 
 def print_summary(run: RunFolder, asked: int) -> None:
     """The best plan beside one device and data parallel."""
     results, best = run.results, run.trial(None)
-    predicted = run.identity["predict_only"]
-    column = "predicted_ms" if predicted else "step_ms"
-    chosen = {"best predicted" if predicted else "best": results.iloc[best]}
-    for label, origin in (("one device", "single"), ("data parallel", "data_parallel")):
-        for _, row in results[results["origin"].eq(origin)].iterrows():
-            chosen[label] = row
-    base = chosen["one device"][column] if "one device" in chosen else float("nan")
-    _print_rows(
-        [
-            {"plan": label} | _cells(row, predicted) | {"speed-up": _speed_up(base, row[column])}
-            for label, row in chosen.items()
-        ]
-    )
+    _print_rows(speed_ups(run))
     counts = ", ".join(f"{count} {status}" for status, count in Counter(results["status"]).items())
     short = "; time or the search space ran out" if len(results) < asked else ""
     print_text(f"\n{len(results)} trials: {counts}{short}.")
     print_text(f"Passes in the best plan: {results['passes'][best] or 'none'}.")
-    if predicted:
-        print_text("These figures are predicted: no plan was run.")
-    if results["oversubscribed"].any():
-        print_text("Devices outnumbered cores, so times are total work, not the critical path.")
-    if mismatches := int(results["status"].eq("mismatch").sum()):
-        print_text(f"MISMATCH: {mismatches} plans gave wrong results. That is a bug in shardtune.")
+    for caveat in caveats(run):
+        print_text(caveat)
     _print_trained(run, best)
     print_text(f"Run folder: {run.path}")
 
@@ -115,18 +144,6 @@ def _print_trained(run: RunFolder, trial: int) -> None:
             f"Trained with {training.optimizer}: {len(graph.probes)} weights, {size:,} parameters "
             f"({some_of(sorted(graph.probes), 3)}). Not trained: {some_of(fixed) or 'none'}."
         )
-
-
-def print_plan(run: RunFolder, trial: int | None) -> None:
-    number = run.trial(trial)
-    plan = run.plan(number)
-    print_text(f"\nTrial {number}, on mesh {list(plan.mesh)}:")
-    rows = (
-        (node.name, node.op.name, format_strategy(each.strategy), ", ".join(map(str, each.outputs)))
-        for node, each in zip(plan.graph.nodes, plan.shardings, strict=True)
-        if node.op.rule and not node.op.view
-    )
-    print_table(("node", "operator", "strategy", "output"), rows)
 
 
 def print_stages(run: RunFolder, trial: int | None) -> None:

@@ -12,7 +12,7 @@ Place = tuple[str, int]
 """A value, and the number of one of its factors."""
 
 
-def _factor_places(factored: FactoredGraph, index: int) -> list[list[Place]]:
+def factor_places(factored: FactoredGraph, index: int) -> list[list[Place]]:
     """For each factor of a node, the factors of values that it splits."""
     node, factoring = factored.graph.nodes[index], factored.factorings[index]
     places: list[list[Place]] = [[] for _ in factoring.factors]
@@ -28,7 +28,7 @@ def _batch_places(factored: FactoredGraph) -> set[Place]:
     """Everywhere that the first dimension of an input reappears."""
     links: dict[Place, list[list[Place]]] = {}
     for index in range(len(factored.graph.nodes)):
-        for places in _factor_places(factored, index):
+        for places in factor_places(factored, index):
             for place in places:
                 links.setdefault(place, []).append(places)
     batch = {(value.name, 0) for value in factored.graph.inputs if value.rank}

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from opgraph.errors import Error
-from shardtune.cli.inspecting import show
+from shardtune.cli.inspecting import export, report, show
 from shardtune.cli.planning import calibrate, solve, strategies
 from shardtune.cli.running import run
 from shardtune.cli.searching import search
@@ -48,7 +48,9 @@ class _Commands(click.Group):
             context.exit(1)
 
 
-@click.group(cls=_Commands, commands=[search, run, show, strategies, calibrate, solve])
+@click.group(
+    cls=_Commands, commands=[search, run, show, report, export, strategies, calibrate, solve]
+)
 @click.version_option(VERSION)
 def cli() -> None:
     """Find the fastest way to shard a neural network, by running and checking plans."""

@@ -2,24 +2,105 @@
 
 from __future__ import annotations
 
+import json
+from pathlib import Path
+
 import click
+
+from opgraph.errors import OptionError
+from shardtune import choices
+from shardtune.cli.plugins import plugin_option
+from shardtune.terminal import print_text
+
+_FOLDER = click.argument("folder", metavar="RUN")
+_TRIAL = click.option("--trial", type=int, help="Whose plan to take.  [default: the best]")
+_FILE = click.Path(path_type=Path)
 
 
 @click.command()
-@click.argument("folder", metavar="RUN")
-@click.option("--trial", type=int, help="Whose plan to show.  [default: the best]")
+@_FOLDER
+@_TRIAL
+@click.option("--against", type=click.IntRange(min=0), help="Compare with this trial's plan.")
+@click.option("--node", metavar="GLOB", multiple=True, help="Print strategies and tensor maps.")
+@click.option("--tensor", metavar="GLOB", multiple=True, help="Print which rank holds which slice.")
 @click.option("--ir", is_flag=True, help="Print the program after each pass.")
-@click.option("--csv", is_flag=True, help="Print the results as CSV.")
-def show(folder: str, trial: int | None, ir: bool, csv: bool) -> None:
+@click.option("--csv", is_flag=True, help="Print the results, or with --node those operators.")
+@plugin_option
+def show(
+    folder: str,
+    trial: int | None,
+    against: int | None,
+    node: tuple[str, ...],
+    tensor: tuple[str, ...],
+    ir: bool,
+    csv: bool,
+) -> None:
     """Show a run's leaderboard and a plan."""
-    from shardtune import summary
+    from shardtune import plan_text, summary
     from shardtune.folder import RunFolder
+    from shardtune.results import operators_frame, to_csv
+
+    if sum(map(bool, (against is not None, tensor, ir, csv or node))) > 1:
+        raise OptionError("give only one of --against, --tensor, --ir, and --node or --csv.")
+    run = RunFolder(folder)
+    if csv and not node:
+        rows = run.results if trial is None else run.results.iloc[[run.trial(trial)]]
+        return click.echo(to_csv(rows), nl=False)
+    if against is None and not (node or tensor or ir):
+        summary.print_leaderboard(run)
+        return plan_text.print_plan(run, run.trial(trial))
+    number = run.trial(trial)
+    if against is not None:
+        return plan_text.print_comparison(run, (number, run.trial(against)))
+    if ir:
+        return summary.print_stages(run, number)
+    if tensor:
+        return plan_text.print_tensors(run.plan(number), tensor)
+    if not csv:
+        return plan_text.print_nodes(run.plan(number), node)
+    frame = operators_frame(number, run.plan(number), run.history.operators(number))
+    chosen = plan_text.select(list(frame["node"]), node, "--node")
+    return click.echo(to_csv(frame[frame["node"].isin(chosen)]), nl=False)
+
+
+@click.command()
+@_FOLDER
+@click.option("--output", type=_FILE, metavar="FOLDER", help="Where they go.  [default: RUN]")
+@plugin_option
+def report(folder: str, output: Path | None) -> None:
+    """Write report.html, and the best plan's timeline as trace.json."""
+    from shardtune.folder import RunFolder
+    from shardtune.remote import is_uri
+    from shardtune.report import write_report
+
+    if is_uri(folder) and not output:
+        raise OptionError("the run is not a local folder. Say where to write, with --output.")
+    if output and output.is_file():
+        raise OptionError(f"--output takes a folder, and '{output}' is a file.")
+    print_text(str(write_report(RunFolder(folder), output)))
+
+
+@click.command()
+@_FOLDER
+@click.option("--to", type=click.Choice(choices.TARGETS), required=True, help="The framework.")
+@_TRIAL
+@click.option("--output", type=_FILE, metavar="FILE", required=True, help="Where the JSON goes.")
+def export(folder: str, to: str, trial: int | None, output: Path) -> None:
+    """Write a plan's placements for JAX, DTensor or MindSpore."""
+    from opgraph.names import some_of
+    from shardtune.export import export
+    from shardtune.files import check_writable, write_atomically
+    from shardtune.folder import BEST_PLAN, DESCRIPTION, RESULTS, STUDY, RunFolder
 
     run = RunFolder(folder)
-    if csv:
-        click.echo(run.results.to_csv(index=False), nl=False)
-    elif ir:
-        summary.print_stages(run, trial)
-    else:
-        summary.print_leaderboard(run)
-        summary.print_plan(run, trial)
+    check_writable(output)
+    if output.resolve() in (
+        run.path.resolve() / n for n in (BEST_PLAN, DESCRIPTION, RESULTS, STUDY)
+    ):
+        raise OptionError(f"'{output}' is one of the run's own files. Choose another --output.")
+    document = export(run, to, trial)
+    write_atomically(output, json.dumps(document, indent=1).encode())
+    what = f"trial {document['trial']} ({document['status']}) on mesh {document['mesh']['shape']}"
+    print_text(f"Wrote {what} to {output}.")
+    if unknown := [each["name"] for each in document["weights"] if not each["parameter"]]:
+        print_text(f"The model does not say which parameters these are: {some_of(unknown)}.")

@@ -1,0 +1,148 @@
+"""A plan in plain terms: what each module splits, sends and costs."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import TypeVar
+
+from opgraph.box import coordinates
+from opgraph.dims import evaluate
+from opgraph.graph import Graph, Node
+from opgraph.operator import nbytes
+from opgraph.ops.collectives import COLLECTIVES, SEND
+from passes.lower import lower
+from shardtune.folder import RunFolder
+from shardtune.parameters import parameter_of
+from shardtune.quantities import format_bytes
+from shardtune.split_words import SplitWords
+from strategy.plan import Plan
+
+_NO_MODULE = "(model)"
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass
+class Module:
+    lines: list[str] = field(default_factory=list)
+    ms: float = 0.0
+
+
+def _modules(graph: Graph) -> dict[str, str]:
+    """Each node's module. Where the exporter recorded none, the last named weight stands in."""
+    modules: dict[str, str] = {}
+    current = _NO_MODULE
+    for node in graph.nodes:
+        if not node.origin.scope:
+            for name in (value.name for value in node.inputs if value.name in graph.weights):
+                if parameter := parameter_of(graph, name):
+                    current = parameter.name.rpartition(".")[0] or current
+            current = modules.get(node.name.partition(".grad")[0], current)
+        modules[node.name] = node.origin.scope or current
+    return modules
+
+
+def _transfers(plan: Plan, modules: Mapping[str, str]) -> Iterator[tuple[Node, str, int, str]]:
+    """Each collective before fusion: the node that waits for it, its kind, bytes and cause."""
+    graph, local = plan.graph, lower(plan).graph
+    planned = {node.name: node for node in graph.nodes}
+    sizes = {**graph.sizes, **coordinates(plan.mesh, 0)}
+    for node in local.nodes:
+        if node.op in COLLECTIVES and node.op is not SEND:
+            source = node.inputs[0].name
+            while source not in graph.values:
+                source = local.producers[source].inputs[0].name
+            maker = graph.producers.get(source)
+            if maker:
+                path = [part for part in modules[maker.name].split(".") if not part.isdigit()]
+                cause = f"after {maker.op.name} in {'.'.join(path[-2:])}"
+            else:
+                cause = "for a weight" if source in graph.weights else f"for input {source}"
+            size = max(nbytes(value.at(sizes)) for value in node.inputs + node.outputs)
+            kind = node.op.name.replace("Receive", "Send/Receive")
+            yield planned.get(node.origin.planned, maker or graph.nodes[0]), kind, size, cause
+
+
+def _telling(nodes: Sequence[Node], graph: Graph) -> list[Node]:
+    """The nodes that stand for a module: its products and lookups, or else its largest."""
+    heavy = [
+        node
+        for node in nodes
+        if node.op.name in ("MatMul", "Conv")
+        or (node.op.name == "Gather" and node.inputs[0].name in graph.weights)
+    ]
+    return heavy or [
+        max(nodes, key=lambda n: (evaluate(n.outputs[0].size, graph.sizes), not n.op.view))
+    ]
+
+
+def explain(run: RunFolder, trial: int, source: str) -> dict[str, Module]:
+    """The modules in the order in which they run, with `measured` or `predicted` times."""
+    plan, times = run.plan(trial), run.history.operators(trial)[source]
+    graph, names = plan.graph, _modules(plan.graph)
+    found: dict[str, Module] = defaultdict(Module)
+    forward = defaultdict(list)
+    for node, compute, comm in zip(graph.nodes, times["compute"], times["comm"], strict=True):
+        found[names[node.name]].ms += compute + comm
+        if node.origin.phase == "forward":
+            forward[names[node.name]].append(node)
+    words = SplitWords(plan, run.identity["dims"])
+    shardings = dict(zip(graph.nodes, plan.shardings, strict=True))
+    for name, nodes in forward.items():
+        said = (f"{n.op.name}: {words.describe(n, shardings[n])}" for n in _telling(nodes, graph))
+        found[name].lines += dict.fromkeys(said)
+    sent = defaultdict(list)
+    for node, kind, size, cause in _transfers(plan, names) if prod(plan.mesh) > 1 else ():
+        when = {"backward": "in the backward pass", "update": "in the update"}
+        sent[names[node.name], kind, when.get(node.origin.phase, cause)].append(size)
+    for (name, kind, cause), sizes in sent.items():
+        count = f"{len(sizes)} x {kind}, in all" if sizes[1:] else f"{kind} of"
+        found[name].lines.append(f"{count} {format_bytes(sum(sizes))} {cause}")
+    return dict(found)
+
+
+def time_source(run: RunFolder, *trials: int) -> str:
+    """`measured` if all these trials were profiled, else `predicted`."""
+    profiled = all("measured" in run.history.operators(trial) for trial in trials)
+    return "measured" if profiled else "predicted"
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    starts = [n for n in sorted(numbers) if n - 1 not in numbers]
+    ends = [n for n in sorted(numbers) if n + 1 not in numbers]
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+
+
+def fold(contents: Mapping[str, Key]) -> list[tuple[str, list[str]]]:
+    """Groups the names that differ only in a layer's number and have equal contents, under a
+    label like `layers.{0-11}.mlp`."""
+    groups = [(name, [name]) for name in contents]
+    for _ in range(max((len(_INDEX.findall(name)) for name in contents), default=0)):
+        alike: dict[tuple[str, str, int, Key], list[tuple[str, list[str]]]] = defaultdict(list)
+        depth = max(len(_INDEX.findall(label)) for label, _ in groups)
+        for label, members in groups:
+            indices = list(_INDEX.finditer(label))
+            start, end = indices[-1].span() if indices and len(indices) == depth else (0, 0)
+            key = label[:start], label[end:], bool(end), contents[members[0]]
+            alike[key].append((label[start:end], members))
+        groups = [
+            (
+                f"{before}{{{_ranges([int(n) for n, _ in each])}}}{after}" if indexed else after,
+                [name for _, members in each for name in members],
+            )
+            for (before, after, indexed, _content), each in alike.items()
+        ]
+    return [(members[0] if len(members) == 1 else label, members) for label, members in groups]
+
+
+def folded(modules: Mapping[str, Module]) -> list[tuple[str, Module]]:
+    """Repeated layers as one. Its lines are those of one layer, its time is that of all."""
+    groups = fold({name: tuple(each.lines) for name, each in modules.items() if each.lines})
+    return [
+        (label, Module(modules[members[0]].lines, sum(modules[name].ms for name in members)))
+        for label, members in groups
+    ]

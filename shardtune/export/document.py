@@ -1,0 +1,123 @@
+"""A plan as the JSON document that docs/export.md describes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import lcm, prod
+from typing import Any
+
+from opgraph.errors import StrategyError
+from opgraph.graph import Value
+from opgraph.serialize import Json
+from shardtune.export.mindspore import strategy_file
+from shardtune.export.targets import PLACEMENTS, Inexpressible, axis_name, cuts
+from shardtune.parameters import parameter_of
+from strategy.layout import Layout
+from strategy.memory import is_optimizer_state
+from strategy.plan import Plan
+
+
+def _transposed(layout: Layout) -> Layout:
+    rows = len(layout.factors[0])
+    axes = layout.axes[rows:] + layout.axes[:rows]
+    return replace(layout, factors=layout.factors[::-1], axes=axes)
+
+
+class _Exporter:
+    def __init__(self, plan: Plan, target: str, devices: int) -> None:
+        self.plan, self.graph, self.target = plan, plan.graph, target
+        self.mesh = plan.mesh if prod(plan.mesh) == devices else (devices,)
+        self.multiples: dict[str, int] = {}
+
+    def placements(self, name: str, layout: Layout) -> list[Any]:
+        try:
+            found = PLACEMENTS[self.target](layout)
+        except Inexpressible as error:
+            raise StrategyError(
+                f"cannot export '{name}' to {self.target}: {error}. "
+                f"Search with --for {self.target} to get only plans that it can express."
+            ) from None
+        for cut in cuts(layout):
+            if cut.axes and not isinstance(cut.size, int):
+                size = str(cut.size)
+                self.multiples[size] = lcm(self.multiples.get(size, 1), layout.count(cut.axes))
+        return found
+
+    def tensor(self, value: Value, layout: Layout) -> Json:
+        return {
+            "name": value.name,
+            "dtype": value.dtype.name,
+            "shape": [dim if isinstance(dim, int) else str(dim) for dim in value.shape],
+            "placements": self.placements(value.name, layout),
+        }
+
+    def weights(self) -> list[Json]:
+        graph, states = self.graph, dict[str, dict[str, Value]]()
+        names = []
+        for name, weight in graph.weights.items():
+            if is_optimizer_state(graph, name):
+                owner, _, slot = name.rpartition("/")
+                states.setdefault(owner, {})[slot] = weight.value
+            else:
+                names.append(name)
+        return [self._weight(name, states.get(name, {})) for name in names]
+
+    def _weight(self, name: str, states: dict[str, Value]) -> Json:
+        held, parameter = self.plan.held, parameter_of(self.graph, name)
+
+        def of_parameter(name: str) -> list[Any] | None:
+            if parameter is None:
+                return None
+            flips = parameter.transposed and len(held[name].factors) == 2
+            return self.placements(name, _transposed(held[name]) if flips else held[name])
+
+        orientation = "transposed" if parameter and parameter.transposed else "same"
+        return self.tensor(self.graph.weights[name].value, held[name]) | {
+            "parameter": parameter and parameter.name,
+            "parameter_evidence": parameter and parameter.evidence,
+            "orientation": orientation if parameter else "unknown",
+            "parameter_placements": of_parameter(name),
+            "optimizer": {
+                slot: {
+                    "placements": self.placements(value.name, held[value.name]),
+                    "parameter_placements": of_parameter(value.name),
+                }
+                for slot, value in states.items()
+            },
+        }
+
+    def activations(self) -> list[Json]:
+        """Where the forward pass reads a value in another layout than it was made in. A framework
+        derives its own backward pass."""
+        made = {value.name: self.plan.held[value.name] for value in self.graph.arguments}
+        readers: dict[tuple[Value, Layout], list[str]] = {}
+        for node, sharding in zip(self.graph.nodes, self.plan.shardings, strict=True):
+            if node.origin.phase == "forward":
+                for value, layout in zip(node.inputs, sharding.inputs, strict=True):
+                    if made.get(value.name, layout) != layout:
+                        readers.setdefault((value, layout), []).append(node.name)
+                made.update(zip((v.name for v in node.outputs), sharding.outputs, strict=True))
+        return [
+            self.tensor(value, layout)
+            | {"pending": [axis_name(axis) for axis in layout.pending], "read_by": names}
+            for (value, layout), names in readers.items()
+        ]
+
+
+def plan_document(plan: Plan, target: str, devices: int) -> Json:
+    """A plan for one device becomes one that repeats everything on all `devices`."""
+    exporter = _Exporter(plan, target, devices)
+    graph, held, mesh = plan.graph, plan.held, exporter.mesh
+    document = {
+        "mesh": {"shape": list(mesh), "axis_names": [axis_name(a) for a in range(len(mesh))]},
+        "weights": exporter.weights(),
+        "inputs": [exporter.tensor(value, held[value.name]) for value in graph.inputs],
+        "activations": exporter.activations(),
+        "outputs": [
+            exporter.tensor(value, held[value.name]) | {"name": name}
+            for name, value in graph.outputs.items()
+        ],
+    }
+    if target == "mindspore":
+        document |= strategy_file(plan, devices, exporter.placements)
+    return document | {"multiples": exporter.multiples}
