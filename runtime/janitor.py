@@ -9,7 +9,7 @@ from pathlib import Path
 
 # It reads process ids until its input ends, which it does however the parent ends. It runs in the
 # background of a session of its own, since Ray kills the children and the group of a worker. After
-# a kill it sweeps for a while, because the parent's dying children may still write.
+# a kill it sweeps for half a minute: a worker that was just starting makes its folders again.
 _SCRIPT = """
 exec 3<&0
 (
@@ -19,7 +19,8 @@ exec 3<&0
     orphans="$orphans $line"
   done
   [ -z "$orphans" ] || kill -KILL $orphans
-  for _ in 1 2 3; do rm -rf -- "$@"; sleep 1; done
+  left=30
+  while [ $# -gt 0 ] && [ $((left -= 1)) -gt 0 ]; do rm -rf -- "$@"; sleep 1; done
   rm -rf -- "$@"
 ) &
 """

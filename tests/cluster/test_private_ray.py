@@ -1,0 +1,105 @@
+"""The Ray that a search starts for itself stays on this machine, and leaves nothing behind."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+from ray._private import ray_constants, services
+
+import shardtune
+from runtime.cluster import CONNECTION
+from tests.cluster.support import SEARCH, is_gone, wait_until
+
+
+def test_the_settings_come_before_any_ray_process_and_are_undone(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    start, homes = services.start_ray_process, []
+
+    def checked(*arguments, **options):
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert os.environ["RAY_USAGE_STATS_REPORT_URL"].startswith("file:")
+        assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+        assert os.environ["RAY_AUTH_MODE"] == "token"
+        assert not ray_constants.ENABLE_RAY_CLUSTER
+        assert (Path.home() / "ray_bootstrap_config.yaml").exists()
+        homes.append(Path.home())
+        return start(*arguments, **options)
+
+    def state():
+        return dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER, signal.getsignal(signal.SIGTERM)
+
+    monkeypatch.setattr(services, "start_ray_process", checked)
+    before = state()
+    CONNECTION.acquire(1, None)
+    try:
+        assert Path.home() == tmp_path
+    finally:
+        CONNECTION.release()
+    assert len(homes) >= 2 and not homes[0].exists()
+    assert state() == before and not ray.is_initialized()
+    assert not list(tmp_path.iterdir())
+
+
+def is_loopback(host):
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGKILL], ids=str)
+def test_it_listens_on_loopback_and_nothing_outlives_it(tmp_path, ending):
+    home, out = tmp_path / "home", tmp_path / "run"
+    home.mkdir()
+    trials = 1000 if ending else 8
+    command = [*SEARCH, "--devices=2", f"--trials={trials}", "--sampler=random", f"--out={out}"]
+    with subprocess.Popen(
+        command,
+        env=os.environ | {"HOME": str(home)},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's & ignores it
+    ) as search:
+        try:
+            assert search.stderr.readline().startswith("trial 0")
+            search.send_signal(signal.SIGSTOP)
+            family = psutil.Process(search.pid).children(recursive=True)
+            [raylet] = [p for p in family if p.name() == "raylet"]
+            scratch = Path(raylet.environ()["HOME"])
+            alive = [p for p in (psutil.Process(search.pid), *family) if not is_gone(p)]
+            sockets = [each for p in alive for each in p.net_connections()]
+            assert sum(each.status == psutil.CONN_LISTEN for each in sockets) >= 4
+            assert all(is_loopback(end.ip) for s in sockets for end in (s.laddr, s.raddr) if end)
+            maps = "".join(Path(f"/proc/{p.pid}/maps").read_text() for p in alive).splitlines()
+            rings = [line for line in maps if "/dev/shm/shardtune-" in line]
+            assert rings and all(line.endswith("(deleted)") for line in rings)
+            search.send_signal(signal.SIGCONT)
+            if ending:
+                search.send_signal(ending)
+            assert "Traceback" not in search.communicate(timeout=60)[1]
+        finally:
+            search.kill()
+    assert search.returncode == {None: 0, signal.SIGINT: 1, signal.SIGKILL: -9}[ending]
+    wait_until(lambda: all(map(is_gone, family)) and not scratch.exists(), 20 if ending == 9 else 2)
+    assert not list(home.iterdir())
+    assert shardtune.load(out).best.step_ms > 0
+
+
+def test_a_ring_goes_if_its_device_is_killed_before_a_peer_attaches():
+    script = (
+        "from runtime.actor import DeviceActor\n"
+        "device = DeviceActor.__ray_actor_class__(0, [])\n"
+        "print(*device.open_rings([1], 4096)[1].files, flush=True)\n"
+        "input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as device:
+        ring, *_ = map(Path, device.stdout.readline().split())
+        assert ring.exists()
+        device.kill()
+    wait_until(lambda: not list(ring.parent.glob(f"*{ring.name}*")), 10)
