@@ -31,11 +31,13 @@ from shardtune.calibration import calibrate_cached
 from shardtune.check import Checker
 from shardtune.choices import PASSES
 from shardtune.cluster_file import read_cluster
+from shardtune.export import expressible
 from shardtune.files import read_arrays
-from shardtune.folder import FORMAT
+from shardtune.folder import FORMAT, RunFolder
 from shardtune.loop import Loop
 from shardtune.models import Model, ModelSpec, open_model
 from shardtune.progress import progress_display
+from shardtune.report import write_report
 from shardtune.run import Run
 from shardtune.settings import Settings, memory_bytes, names, positive, whole
 from shardtune.version import VERSION
@@ -145,6 +147,8 @@ def search(
             planner = _begin(writer, workload, settings, groups)
             study = Study(planner, sampler, settings.seed, writer.records)
             Loop(workload, planner, study, writer, groups, checker, on_trial).run(trials, deadline)
+        stack.close()  # the devices are not needed for the report
+        write_report(RunFolder(writer.path, writer.name))
     return Run(out, model=model, address=address)
 
 
@@ -208,7 +212,10 @@ def _planner(
     if not any(node.op.expansion for node in workload.step.nodes):
         passes["expand"] = False
     limit = settings.memory_limit or (hardware.memory if settings.predict_only else None)
-    bounds = Bounds(settings.devices, passes, settings.pins, limit, settings.device_profile)
+    accepts = expressible(settings.target) if settings.target else None
+    bounds = Bounds(
+        settings.devices, passes, settings.pins, limit, settings.device_profile, accepts
+    )
     width = 0.5 if settings.dtype == "bfloat16" else 1.0
     cost = CostModel(hardware, width, settings.device_profile)
     judge = partial(assess, cost=cost, link_bytes=link_bytes)

@@ -52,7 +52,7 @@ class RunWriter:
     def __init__(self, path: Path, description: Json, remote: RemoteFolder | None = None) -> None:
         """With a `remote`, `path` is its local copy."""
         self.path, self.description, self._remote = path, description, remote
-        self._name = name = remote.name if remote else str(path)
+        self.name = name = remote.name if remote else str(path)
         self.history: History | None = None
         self.records: list[Record] = []
         self.retimed: Json = {}
@@ -85,7 +85,7 @@ class RunWriter:
         ]
         if changes:
             raise RunError(
-                f"'{self._name}' holds another search: {'; '.join(changes)}. "
+                f"'{self.name}' holds another search: {'; '.join(changes)}. "
                 "Choose another --out, or repeat the earlier options to continue it."
             )
 

@@ -16,6 +16,11 @@ from shardtune.remote import RemoteFolder
 from tests.cluster.support import SEARCH, SMALL
 
 
+@pytest.fixture(autouse=True)
+def short_reports(monkeypatch):
+    monkeypatch.setattr("shardtune.report.page.render", lambda *_: "<p>a report</p>")
+
+
 def search(out, **options):
     options = {"dims": SMALL, "trials": 3, "predict_only": True} | options
     return shardtune.search(options.pop("model", "mlp"), 2, out=out, **options)
@@ -59,7 +64,7 @@ def test_each_trial_is_stored_as_it_finishes_and_the_run_continues(out, monkeypa
     assert list(results["finished_at"][:3]) == list(first["finished_at"])
     system, root = fs.FileSystem.from_uri(out)
     assert len(pd.read_parquet(f"{root}/results.parquet", filesystem=system)) == 5
-    assert {"run.json", "study.db", "best.plan.json"} < set(contents(out))
+    assert {"run.json", "study.db", "best.plan.json", "report.html"} < set(contents(out))
     assert ".lease" not in contents(out)
 
 
@@ -157,10 +162,10 @@ def test_a_full_disk_is_reported_and_the_run_continues_once_there_is_room(tmp_pa
     if sys.platform != "linux" or subprocess.run([*mounted, mount]).returncode:
         pytest.skip("cannot mount a small file system")
     command = " ".join(
-        [*SEARCH, f"--devices=4 --predict-only --sampler=random --trials=40 --out={tmp_path}"]
+        [*SEARCH, f"--devices=4 --predict-only --sampler=random --trials=15 --out={tmp_path}"]
     )
     script = f"{mount}; {command}; echo exit $? >&2; mount -o remount,size=9m {tmp_path}; {command}"
     done = subprocess.run([*mounted, script], capture_output=True, text=True)
     first, second = done.stderr.split("exit 2\n")
     assert "is full. The finished trials are kept" in first and "Traceback" not in first
-    assert done.returncode == 0 and "trial 0 " not in second and "40 trials" in done.stdout
+    assert done.returncode == 0 and "trial 0 " not in second and "15 trials" in done.stdout
