@@ -52,10 +52,10 @@ class Peer:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._process.communicate("")
+        self._process.communicate("\n")
 
     def ask(self, *request: object) -> Any:
-        print(json.dumps(request), file=self._process.stdin, flush=True)
+        print(json.dumps(request) + "\n", end="", file=self._process.stdin, flush=True)
         return self._read()
 
     def _read(self) -> Any:

@@ -25,7 +25,7 @@ def collective(op, elements):
 
 def next_request():
     """Waits asleep: MPI would spin, and take the cores from whoever is being timed."""
-    line = sys.stdin.readline() if WORLD.rank == 0 else None
+    line = sys.stdin.readline().strip() if WORLD.rank == 0 else None
     ready = WORLD.Ibarrier()
     while not ready.Test():
         time.sleep(0.02)
