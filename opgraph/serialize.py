@@ -10,8 +10,10 @@ import numpy as np
 
 from opgraph.dims import Call, Expr, polynomial
 from opgraph.graph import Graph, Guard, Node, Origin, Value, Weight
-from opgraph.ops import lookup
+from opgraph.operator import Operator
+from opgraph.ops import ADDED_OPERATORS, lookup
 from opgraph.sources import Detached, Seeded
+from opgraph.user_operator import stand_in
 
 Json = dict[str, Any]
 
@@ -74,6 +76,10 @@ def graph_to_json(graph: Graph) -> Json:
     }
 
 
+def _operator(name: str) -> Operator:
+    return stand_in(name) if "." in name and name not in ADDED_OPERATORS else lookup(name)
+
+
 def graph_from_json(data: Json) -> Graph:
     values: dict[str, Value] = {}
 
@@ -89,7 +95,7 @@ def graph_from_json(data: Json) -> Graph:
     def node(entry: Json) -> Node:
         return Node(
             entry["name"],
-            lookup(entry["op"]),
+            _operator(entry["op"]),
             tuple(values[name] for name in entry["inputs"]),
             tuple(map(define, entry["outputs"])),
             {name: decode(value) for name, value in entry["attrs"].items()},

@@ -9,6 +9,7 @@ from functools import partial
 from opgraph.graph import Graph
 from opgraph.program import Program
 from opgraph.training import Training, training_step
+from opgraph.user_operator import missing_plugin
 from passes.clean_up import clean_up
 from passes.concat_matmul import concat_matmul
 from passes.driver import Pass, Stage, checked, run_passes
@@ -18,9 +19,14 @@ from passes.fuse_kernels import fuse_kernels
 from passes.lower import lower
 from passes.select_formats import select_formats
 from passes.split_scatter_inputs import split_scatter_inputs
+from passes.user_pass import ADDED_PASSES, user_pass
 from strategy.plan import Plan
 
 OPTIONAL = ("expand", "concat-matmul", "fuse-collectives", "shard-optimizer")
+
+
+def optional_passes() -> tuple[str, ...]:
+    return (*OPTIONAL, *ADDED_PASSES)
 
 
 def prepare(model: Graph, training: Training | None) -> list[Stage]:
@@ -47,7 +53,12 @@ class Compiled:
 
 def _after_lowering(plan: Plan) -> list[tuple[str, Pass]]:
     mesh, profile, bucket = plan.mesh, plan.rewrites.device_profile, plan.rewrites.bucket_bytes
+    added = [name for name in plan.rewrites.passes if name not in OPTIONAL]
+    for name in added:
+        if name not in ADDED_PASSES:
+            raise missing_plugin("pass", name)
     passes: list[tuple[str, Pass]] = [
+        *((name, partial(user_pass, name)) for name in added),
         ("concat-matmul", concat_matmul),
         ("select-formats", partial(select_formats, mesh=mesh, profile=profile)),
         ("fuse-collectives", partial(fuse_collectives, mesh=mesh, bucket_bytes=bucket)),
@@ -66,5 +77,5 @@ def compile_plan(plan: Plan) -> Compiled:
         changed.add("expand")
     if plan.shards_optimizer():
         changed.add("shard-optimizer")
-    passes = tuple(name for name in OPTIONAL if name in changed)
+    passes = tuple(name for name in optional_passes() if name in changed)
     return Compiled(replace(program, graph=stages[-1].graph), stages, passes)

@@ -20,12 +20,16 @@ from opgraph.errors import (
 if TYPE_CHECKING:
     from opgraph.builder import Builder
     from shardtune.api import search
+    from shardtune.extending import add_converter, add_operator, add_pass
     from shardtune.run import Run, load, load_results
 
 # Imported on first use, so that `--help` does not wait for numpy, pandas, Optuna or Ray.
 _LAZY = {
     "Builder": "opgraph.builder",
     "Run": "shardtune.run",
+    "add_converter": "shardtune.extending",
+    "add_operator": "shardtune.extending",
+    "add_pass": "shardtune.extending",
     "load": "shardtune.run",
     "load_results": "shardtune.run",
     "search": "shardtune.api",
@@ -42,6 +46,9 @@ __all__ = [
     "Run",
     "RunError",
     "StrategyError",
+    "add_converter",
+    "add_operator",
+    "add_pass",
     "load",
     "load_results",
     "search",

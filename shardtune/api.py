@@ -23,13 +23,13 @@ from opgraph.errors import OptionError
 from opgraph.serialize import Json
 from opgraph.training import Training
 from opgraph.weight_sharing import sharing_warnings
-from passes.pipeline import expanded
+from passes.pipeline import expanded, optional_passes
+from passes.user_pass import ADDED_PASSES
 from runtime.group import DeviceGroup
 from shardtune import devices as device_groups
 from shardtune.assess import assess
 from shardtune.calibration import calibrate_cached
 from shardtune.check import Checker
-from shardtune.choices import PASSES
 from shardtune.cluster_file import read_cluster
 from shardtune.export import expressible
 from shardtune.files import read_arrays
@@ -170,6 +170,8 @@ def _training(train: bool, model: Model, given: Mapping[str, Any]) -> Training |
 
 def _describe(model: Model, settings: Settings, workload: Workload) -> Json:
     identity = {**asdict(settings), "dims": dict(workload.sizes)}
+    if ADDED_PASSES:
+        identity["added_passes"] = list(ADDED_PASSES)
     return {
         "format": FORMAT,
         "model": {"name": model.name, "path": model.reference},
@@ -205,7 +207,7 @@ def _planner(
         else False
         if name in settings.without_passes
         else None
-        for name in PASSES
+        for name in optional_passes()
     }
     if not settings.training:
         passes["shard-optimizer"] = False

@@ -45,11 +45,18 @@ COLUMNS = {
 }
 
 
+def _parameter(values: list[Any]) -> Any:
+    """A trial has only some of the parameters, and the gaps must not turn the rest into floats."""
+    column = pd.array(values)
+    return column.to_numpy("float64", na_value=float("nan")) if column.dtype.kind == "f" else column
+
+
 def results_frame(rows: Sequence[Json], params: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     frame = pd.DataFrame(list(rows), columns=list(COLUMNS))
     frame["finished_at"] = pd.to_datetime(frame["finished_at"], utc=True, format="ISO8601")
-    chosen = pd.DataFrame(list(params), index=frame.index).convert_dtypes(convert_floating=False)
-    return pd.concat([frame.astype(COLUMNS), chosen.add_prefix("param_")], axis=1)
+    names = dict.fromkeys(name for each in params for name in each)
+    chosen = {f"param_{name}": _parameter([each.get(name) for each in params]) for name in names}
+    return pd.concat([frame.astype(COLUMNS), pd.DataFrame(chosen, index=frame.index)], axis=1)
 
 
 def ranked(results: pd.DataFrame) -> pd.DataFrame:

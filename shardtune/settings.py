@@ -11,6 +11,7 @@ from typing import Any
 
 from opgraph.errors import OptionError
 from opgraph.training import Training
+from passes.pipeline import optional_passes
 from shardtune import choices
 from shardtune.quantities import parse_bytes
 from strategy.hardware import MAX_DEVICES, Hardware
@@ -95,6 +96,6 @@ class Settings:
             ("--without-pass", self.without_passes),
         ):
             for name in given:
-                one_of(option, name, choices.PASSES)
+                one_of(option, name, optional_passes())
         for name in set(self.with_passes) & set(self.without_passes):
             raise OptionError(f"'{name}' is given to both --with-pass and --without-pass.")

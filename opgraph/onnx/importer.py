@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import onnx
 
@@ -34,6 +35,7 @@ from opgraph.onnx.file import (
 from opgraph.onnx.folding import FoldingBuilder
 from opgraph.rewrite import as_tuple, map_values, without_dead_code
 from opgraph.tensor import Tensor
+from opgraph.user_operator import blaming
 
 _FAMILIES = (
     activation_ops,
@@ -47,6 +49,8 @@ _FAMILIES = (
     window_ops,
 )
 CONVERTERS = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}
+ADDED_CONVERTERS: dict[str, Callable[..., Any]] = {}
+"""Users' own. They come first, so that a plugin keeps working when its operator is built in."""
 
 _LARGEST_CONSTANT = 1024
 """Larger tensors stay in the file and are sharded like weights, trainable or not."""
@@ -56,9 +60,7 @@ def check_supported(file: OnnxFile) -> None:
     """Refuse a file that cannot be imported, naming every unsupported operator at once."""
     missing: dict[str, list[str]] = {}
     for node in file.graph.node:
-        standard = node.domain in STANDARD_DOMAINS
-        if not standard or node.op_type not in CONVERTERS:
-            op = node.op_type if standard else f"{node.domain}.{node.op_type}"
+        if (op := _type(node)) not in CONVERTERS and op not in ADDED_CONVERTERS:
             missing.setdefault(op, []).append(f"'{_name(node)}'")
     if missing:
         lines = [
@@ -67,13 +69,14 @@ def check_supported(file: OnnxFile) -> None:
         ]
         raise ModelError(
             f"'{file.path}' uses operators that are not supported:\n" + "\n".join(lines) + "\n"
-            "Export the model without them; docs/models.md lists the supported ones."
+            "Export the model without them, or add them with --plugin. docs/models.md lists the "
+            "supported ones."
         )
     # An older or newer opset will do if it leaves these operators as they are in a known one.
     known = min(max(file.opset, OLDEST_OPSET), NEWEST_OPSET)
     changed = sorted(
         op
-        for op in {node.op_type for node in file.graph.node}
+        for op in set(map(_type, file.graph.node)) - ADDED_CONVERTERS.keys()
         if _version(op, file.opset) != _version(op, known)
     )
     if changed:
@@ -86,6 +89,22 @@ def check_supported(file: OnnxFile) -> None:
 
 def _version(op: str, opset: int) -> int | None:
     return onnx.defs.get_schema(op, opset).since_version if onnx.defs.has(op, opset) else None
+
+
+def _type(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def _convert(call: Call) -> Any:
+    op = _type(call.node)
+    if op not in ADDED_CONVERTERS:
+        return CONVERTERS[op](call)
+    attrs = {each.name: call.attr(each.name) for each in call.node.attribute}
+    with blaming("its converter"):
+        results = as_tuple(ADDED_CONVERTERS[op](*call.inputs, **attrs))
+    if not all(isinstance(each, Tensor) for each in results):
+        raise ModelError("its converter must return a tensor for each output.")
+    return results
 
 
 def _name(node: onnx.NodeProto) -> str:
@@ -136,7 +155,7 @@ class _Importer(FoldingBuilder):
         try:
             inputs = [self._read(each) if each else None for each in node.input]
             with self._naming(name, Origin(_scope(node))):
-                results = CONVERTERS[node.op_type](Call(self, node, inputs, self._file.opset))
+                results = _convert(Call(self, node, inputs, self._file.opset))
         except (Error, ValueError, TypeError, IndexError) as error:  # the last three: malformed
             cause = str(error).removeprefix(f"{node.op_type} '{name}' ")
             raise ModelError(f"cannot import {node.op_type} '{name}': {cause}") from error

@@ -1,4 +1,4 @@
-"""The built-in operators, by name."""
+"""The operators, by name."""
 
 import difflib
 
@@ -51,10 +51,14 @@ OPERATORS: dict[str, Operator] = {
     if isinstance(op, Operator)
 }
 
+ADDED_OPERATORS: dict[str, Operator] = {}
+"""Users' own, whose names have a dot. A device cannot look them up, so they are sent whole."""
+
 
 def lookup(name: str) -> Operator:
-    if name not in OPERATORS:
-        close = difflib.get_close_matches(name, OPERATORS)
+    known = ADDED_OPERATORS if "." in name else OPERATORS
+    if name not in known:
+        close = difflib.get_close_matches(name, OPERATORS | ADDED_OPERATORS)
         hint = f" Did you mean {' or '.join(close)}?" if close else ""
         raise ModelError(f"there is no operator '{name}'.{hint}")
-    return OPERATORS[name]
+    return known[name]

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from opgraph.errors import OptionError
+from shardtune.cli.plugins import plugin_option
 
 _FILE = click.Path(path_type=Path)
 
@@ -23,6 +24,7 @@ _FILE = click.Path(path_type=Path)
 )
 @click.option("--save-model", type=_FILE, metavar="FILE.onnx", help="Keep the trained weights.")
 @click.option("--address", help="Join this Ray cluster instead of starting a private one.")
+@plugin_option
 def run(
     folder: str,
     inputs: Path,

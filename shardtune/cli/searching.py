@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from shardtune import choices
+from shardtune.cli.plugins import plugin_option
 
 
 def _assignments(option: str, form: str, given: Sequence[str]) -> dict[str, str]:
@@ -25,9 +26,6 @@ def _dims(context: click.Context, option: click.Parameter, given: Sequence[str])
 
 def _pins(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, str]:
     return _assignments("--pin", "NODE_GLOB=STRATEGY", given)
-
-
-_PASS = click.Choice(choices.PASSES)
 
 
 @click.command()
@@ -65,8 +63,16 @@ _PASS = click.Choice(choices.PASSES)
     type=click.Choice(choices.TARGETS),
     help="Only plans that this framework can express.",
 )
-@click.option("--with-pass", "with_passes", type=_PASS, multiple=True, help="Always run this pass.")
-@click.option("--without-pass", "without_passes", type=_PASS, multiple=True, help="Never run it.")
+@click.option(
+    "--with-pass",
+    "with_passes",
+    metavar="NAME",
+    multiple=True,
+    help=f"Always run this pass: {', '.join(choices.PASSES)}, or a plugin's.",
+)
+@click.option(
+    "--without-pass", "without_passes", metavar="NAME", multiple=True, help="Never run it."
+)
 @click.option(
     "--device-profile",
     type=click.Choice(choices.DEVICE_PROFILES),
@@ -90,6 +96,7 @@ _PASS = click.Choice(choices.PASSES)
     default="float32",
     help="With --predict-only, the width at which floats are priced.",
 )
+@plugin_option
 def search(model: str, **options: Any) -> None:
     """Search for the fastest plan of MODEL. The same command again continues the run.
 

@@ -1,0 +1,10 @@
+"""What a plugin adds stays for the life of the process, unless a test removes it."""
+
+from opgraph.onnx.importer import ADDED_CONVERTERS
+from opgraph.ops import ADDED_OPERATORS
+from passes.user_pass import ADDED_PASSES
+
+
+def forget_plugins():
+    for added in (ADDED_CONVERTERS, ADDED_OPERATORS, ADDED_PASSES):
+        added.clear()
