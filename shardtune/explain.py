@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import prod
-from typing import TypeVar
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 from opgraph.box import coordinates
 from opgraph.dims import evaluate
@@ -22,6 +22,7 @@ from shardtune.split_words import SplitWords
 from strategy.plan import Plan
 
 _NO_MODULE = "(model)"
+_PHASES = {"backward": "in the backward pass", "update": "in the update"}
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -33,38 +34,49 @@ class Module:
 
 
 def _modules(graph: Graph) -> dict[str, str]:
-    """Each node's module. Where the exporter recorded none, the last named weight stands in."""
+    """Each node's module. Where the exporter recorded none, the last named weight stands in, or
+    its parent from a product without weights on: attention is no part of a projection."""
     modules: dict[str, str] = {}
-    current = _NO_MODULE
+    current = owner = _NO_MODULE
     for node in graph.nodes:
         if not node.origin.scope:
-            for name in (value.name for value in node.inputs if value.name in graph.weights):
-                if parameter := parameter_of(graph, name):
-                    current = parameter.name.rpartition(".")[0] or current
+            weights = [value.name for value in node.inputs if value.name in graph.weights]
+            for parameter in filter(None, (parameter_of(graph, name) for name in weights)):
+                current = owner = parameter.name.rpartition(".")[0] or current
+            if node.op.name == "MatMul" and not weights:
+                current = owner.rpartition(".")[0] or owner
             current = modules.get(node.name.partition(".grad")[0], current)
         modules[node.name] = node.origin.scope or current
     return modules
 
 
-def _transfers(plan: Plan, modules: Mapping[str, str]) -> Iterator[tuple[Node, str, int, str]]:
-    """Each collective before fusion: the node that waits for it, its kind, bytes and cause."""
+class _Transfer(NamedTuple):
+    kind: str
+    size: int
+    cause: str
+    module: str
+    """That which made the tensor or, for a weight or an input, that which reads it."""
+
+
+def _transfers(plan: Plan, modules: Mapping[str, str]) -> dict[str, list[_Transfer]]:
+    """The collectives before fusion, by the name of the node that waits for them."""
     graph, local = plan.graph, lower(plan).graph
-    planned = {node.name: node for node in graph.nodes}
     sizes = {**graph.sizes, **coordinates(plan.mesh, 0)}
+    found = defaultdict(list)
     for node in local.nodes:
         if node.op in COLLECTIVES and node.op is not SEND:
             source = node.inputs[0].name
             while source not in graph.values:
                 source = local.producers[source].inputs[0].name
-            maker = graph.producers.get(source)
-            if maker:
-                path = [part for part in modules[maker.name].split(".") if not part.isdigit()]
-                cause = f"after {maker.op.name} in {'.'.join(path[-2:])}"
+            if maker := graph.producers.get(source):
+                cause = _PHASES.get(maker.origin.phase, f"after {maker.op.name}")
             else:
                 cause = "for a weight" if source in graph.weights else f"for input {source}"
+            module = modules.get(maker.name if maker else node.origin.planned, _NO_MODULE)
             size = max(nbytes(value.at(sizes)) for value in node.inputs + node.outputs)
             kind = node.op.name.replace("Receive", "Send/Receive")
-            yield planned.get(node.origin.planned, maker or graph.nodes[0]), kind, size, cause
+            found[node.origin.planned].append(_Transfer(kind, size, cause, module))
+    return found
 
 
 def _telling(nodes: Sequence[Node], graph: Graph) -> list[Node]:
@@ -85,10 +97,13 @@ def explain(run: RunFolder, trial: int, source: str) -> dict[str, Module]:
     plan, times = run.plan(trial), run.history.operators(trial)[source]
     graph, names = plan.graph, _modules(plan.graph)
     found: dict[str, Module] = defaultdict(Module)
-    forward = defaultdict(list)
+    forward, transfers = defaultdict(list), _transfers(plan, names)
     for node, compute, comm in zip(graph.nodes, times["compute"], times["comm"], strict=True):
-        found[names[node.name]].ms += compute + comm
-        if node.origin.phase == "forward":
+        found[names[node.name]].ms += compute
+        senders = [each.module for each in transfers.get(node.name, ())] or [names[node.name]]
+        for name in senders:
+            found[name].ms += comm / len(senders)
+        if node.origin.phase == "forward" and node.op.name != "Constant":
             forward[names[node.name]].append(node)
     words = SplitWords(plan, run.identity["dims"])
     shardings = dict(zip(graph.nodes, plan.shardings, strict=True))
@@ -96,9 +111,8 @@ def explain(run: RunFolder, trial: int, source: str) -> dict[str, Module]:
         said = (f"{n.op.name}: {words.describe(n, shardings[n])}" for n in _telling(nodes, graph))
         found[name].lines += dict.fromkeys(said)
     sent = defaultdict(list)
-    for node, kind, size, cause in _transfers(plan, names) if prod(plan.mesh) > 1 else ():
-        when = {"backward": "in the backward pass", "update": "in the update"}
-        sent[names[node.name], kind, when.get(node.origin.phase, cause)].append(size)
+    for each in chain.from_iterable(transfers.values()):
+        sent[each.module, each.kind, each.cause].append(each.size)
     for (name, kind, cause), sizes in sent.items():
         count = f"{len(sizes)} x {kind}, in all" if sizes[1:] else f"{kind} of"
         found[name].lines.append(f"{count} {format_bytes(sum(sizes))} {cause}")
@@ -114,24 +128,24 @@ def time_source(run: RunFolder, *trials: int) -> str:
 def _ranges(numbers: Sequence[int]) -> str:
     starts = [n for n in sorted(numbers) if n - 1 not in numbers]
     ends = [n for n in sorted(numbers) if n + 1 not in numbers]
-    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+    text = ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+    return f"{{{text}}}" if numbers[1:] else text
 
 
 def fold(contents: Mapping[str, Key]) -> list[tuple[str, list[str]]]:
     """Groups the names that differ only in a layer's number and have equal contents, under a
-    label like `layers.{0-11}.mlp`."""
+    label like `layers.{0-11}.mlp`. The innermost numbers are folded first."""
     groups = [(name, [name]) for name in contents]
-    for _ in range(max((len(_INDEX.findall(name)) for name in contents), default=0)):
-        alike: dict[tuple[str, str, int, Key], list[tuple[str, list[str]]]] = defaultdict(list)
-        depth = max(len(_INDEX.findall(label)) for label, _ in groups)
+    for depth in reversed(range(max((len(_INDEX.findall(name)) for name in contents), default=0))):
+        alike: dict[tuple[str, str, bool, Key], list[tuple[str, list[str]]]] = defaultdict(list)
         for label, members in groups:
-            indices = list(_INDEX.finditer(label))
-            start, end = indices[-1].span() if indices and len(indices) == depth else (0, 0)
-            key = label[:start], label[end:], bool(end), contents[members[0]]
+            indices = list(_INDEX.finditer(label))[depth:]
+            start, end = indices[0].span() if indices else (0, 0)
+            key = label[:start], label[end:], bool(indices), contents[members[0]]
             alike[key].append((label[start:end], members))
         groups = [
             (
-                f"{before}{{{_ranges([int(n) for n, _ in each])}}}{after}" if indexed else after,
+                f"{before}{_ranges([int(n) for n, _ in each])}{after}" if indexed else after,
                 [name for _, members in each for name in members],
             )
             for (before, after, indexed, _content), each in alike.items()

@@ -74,8 +74,10 @@ class SplitWords:
             return summed.get(kind, "the reduced dimension")
         if kind == "Conv" and dim == 1:
             return "output channels"
-        last = dim == len(output.factors) - 1
-        return "output features" if last and kind in ("MatMul", "Gather") else f"dimension {dim}"
+        rank = len(output.factors)
+        if dim == rank - 1 and kind in ("MatMul", "Gather"):
+            return "output features"
+        return "features" if dim == rank - 1 and rank in (2, 3) else f"dimension {dim}"
 
     def describe(self, node: Node, sharding: Sharding) -> str:
         ways: dict[str, int] = {}

@@ -9,19 +9,27 @@ from itertools import groupby
 import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from opgraph.serialize import Json
-from shardtune.report.timeline import spans
+from shardtune.report.timeline import Span, spans
 
 _BLUE, _ORANGE, _GREY, _GREEN = "#3b75af", "#e8883a", "#9aa3ad", "#1d8a5b"
+_ACTIVITIES = {
+    "matrix products": _BLUE,
+    "other compute": "#a9c6e4",
+    "communication, with waiting": _ORANGE,
+}
+_MOST_BARS = 2000
+"""With more, the timeline is a bitmap, which keeps the page small."""
 
 
 def _axes(x: str, y: str, width: float = 5.4, height: float = 3.0, left: float = 0.75) -> Axes:
     """Margins are fixed, since fitting them to the text would draw everything twice."""
     figure = Figure((width, height))
-    figure.subplots_adjust(left / width, 0.55 / height, 0.98, 1 - 0.3 / height)
+    figure.subplots_adjust(left / width, 0.55 / height, 1 - 0.25 / width, 1 - 0.3 / height)
     axes = figure.add_subplot(xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
     axes.locator_params(nbins=5)
@@ -82,17 +90,26 @@ def accuracy(board: pd.DataFrame) -> str:
     return _svg(axes)
 
 
+def _activity(span: Span) -> str:
+    products, other, communication = _ACTIVITIES
+    multiplies = "MatMul" in span.op or "Conv" in span.op
+    return communication if span.communicates else products if multiplies else other
+
+
 def timeline(profile: Json) -> str:
     devices = len(profile["ms"])
     axes = _axes("ms", "rank", 11, min(1.1 + 0.3 * devices, 6))
-    bars: dict[tuple[int, bool], list[tuple[float, float]]] = {}
-    for key, run in groupby(spans(profile), lambda span: (span.rank, span.communicates)):
+    bars: dict[str, list[list[tuple[float, float]]]] = {name: [] for name in _ACTIVITIES}
+    for (rank, name), run in groupby(spans(profile), lambda span: (span.rank, _activity(span))):
         joined = list(run)
-        bars.setdefault(key, []).append((joined[0].start_ms, sum(span.ms for span in joined)))
-    for (rank, communicates), ranges in bars.items():
-        label = "communication, with waiting" if communicates else "compute"
-        color = _ORANGE if communicates else _BLUE
-        axes.broken_barh(ranges, (rank - 0.4, 0.8), fc=color, label=None if rank else label)
+        start, end = joined[0].start_ms, joined[-1].start_ms + joined[-1].ms
+        top, bottom = rank - 0.4, rank + 0.4
+        bars[name].append([(start, top), (end, top), (end, bottom), (start, bottom)])
+    many = sum(map(len, bars.values())) > _MOST_BARS
+    for name, corners in bars.items():
+        if corners:
+            color = _ACTIVITIES[name]
+            axes.add_collection(PolyCollection(corners, fc=color, label=name, rasterized=many))
     axes.set(yticks=range(0, devices, 1 + devices // 17), ylim=(devices - 0.5, -0.5))
-    axes.margins(x=0)
+    axes.set_xlim(0, max(map(sum, profile["ms"])) or 1)
     return _svg(axes)

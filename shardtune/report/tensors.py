@@ -35,8 +35,11 @@ def _runs(sizes: tuple[int, ...], starts: tuple[int, ...], extents: tuple[int, .
 
 def _picture(name: str, layout: Layout, sizes: dict[str, int]) -> Picture:
     """Of the dimensions, two are drawn: those that are split, before the others."""
+    caption = f"{list(concrete(layout.box.global_shape, sizes))}, {layout}"
+    if prod(layout.mesh) > _MOST_TILES:
+        return Picture(name, f"{caption}; too many devices to draw", [])
     shown = sorted(sorted(range(len(layout.factors)), key=lambda d: layout.splits[d] == 1)[:2])
-    holders: dict[tuple, list[int]] = {}
+    holders: dict[tuple[float, float, float, float], list[int]] = {}
     for rank in range(prod(layout.mesh)):
         box = layout.box.at({**sizes, **coordinates(layout.mesh, rank)})
         sides = [[(0.0, 1.0)]] * (2 - len(shown))
@@ -48,7 +51,6 @@ def _picture(name: str, layout: Layout, sizes: dict[str, int]) -> Picture:
         for tile in ((*rows, *columns) for rows in sides[0] for columns in sides[1]):
             holders.setdefault(tile, []).append(rank)
     tiles = [(*tile, ranks) for tile, ranks in holders.items()]
-    caption = f"{list(box.global_shape)}, {layout}"
     if len(tiles) > _MOST_TILES:
         return Picture(name, f"{caption}; too finely cut to draw", [])
     drawn = f"; dimensions {shown[0]} and {shown[1]}" if len(layout.factors) > 2 else ""
