@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,6 +23,16 @@ from opgraph.tensor import Tensor
 
 def _named_shape(shape: Sequence[Dim | str]) -> Shape:
     return as_shape(symbol(dim) if isinstance(dim, str) else dim for dim in shape)
+
+
+def _misuse(op: Operator, operands: int, error: TypeError) -> str:
+    """Python's complaint about the call of a rule, in terms of operands and attributes."""
+    counts = {len(sample.inputs) for sample in op.samples}
+    if len(counts) == 1 and operands not in counts:
+        count = counts.pop()
+        return f"it takes {count} operand{'s' * (count != 1)}."
+    text = re.sub(r"^\S+\(\) ", "", str(error))
+    return re.sub(r"(positional|keyword(-only)?) argument", "attribute", text)
 
 
 class Builder:
@@ -143,7 +154,8 @@ class Builder:
             types = op.output_types(inputs, attrs)
         except (ModelError, TypeError) as error:  # TypeError: wrong operand count or attribute
             operands = ", ".join(str(value.type) for value in inputs)
-            raise ModelError(f"{op.name} '{label}' of ({operands}): {error}") from error
+            cause = _misuse(op, len(inputs), error) if isinstance(error, TypeError) else error
+            raise ModelError(f"{op.name} '{label}' of ({operands}): {cause}") from error
         # The node's own name is kept for the operator that does the work.
         name = self._fresh(f"{label}.constant" if self._label and op.name == "Constant" else label)
         outputs = tuple(

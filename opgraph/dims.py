@@ -147,7 +147,7 @@ def common_divisor(left: Dim, right: Dim) -> Dim:
     return polynomial([(tuple(shared.elements()), math.gcd(*(factor for _, factor in terms)))])
 
 
-def substitute(dim: Dim, sizes: Mapping[str, int]) -> Dim:
+def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """Replace the symbols that `sizes` names; others stay."""
     if not isinstance(dim, Expr):
         return dim
@@ -157,7 +157,7 @@ def substitute(dim: Dim, sizes: Mapping[str, int]) -> Dim:
     return total
 
 
-def _substitute_atom(atom: str | Call, sizes: Mapping[str, int]) -> Dim:
+def _substitute_atom(atom: str | Call, sizes: Mapping[str, Dim]) -> Dim:
     if isinstance(atom, str):
         return sizes[atom] if atom in sizes else symbol(atom)
     left, right = substitute(atom.left, sizes), substitute(atom.right, sizes)

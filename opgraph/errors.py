@@ -13,6 +13,10 @@ class InputError(Error):
     """Sample data or sizes do not fit the model."""
 
 
+class ShapeError(InputError):
+    """An input has another shape than the graph takes."""
+
+
 class OptionError(Error):
     """An option has a value that cannot be used."""
 

@@ -114,6 +114,7 @@ class Guard:
     size: Dim
     relation: str
     node: str
+    reason: str = ""
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from opgraph.dims import concrete, evaluate, format_shape, symbol_name
-from opgraph.errors import InputError
+from opgraph.errors import InputError, ShapeError
 from opgraph.graph import Graph, Value
-
-_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+from opgraph.guards import check_guards
 
 
 def size_names(inputs: Sequence[Value]) -> list[str]:
@@ -24,9 +22,11 @@ def bind_sizes(inputs: Sequence[Value], arrays: Mapping[str, np.ndarray]) -> dic
     """The symbolic sizes that the arrays' shapes give."""
     sizes: dict[str, int] = {}
     givers: dict[str, str] = {}
-    for value in inputs:
-        shape = np.shape(arrays[value.name])
-        for dim, size in zip(value.shape, shape, strict=False):
+    shapes = [(value, np.shape(arrays[value.name])) for value in inputs]
+    for value, shape in shapes:
+        if len(shape) != value.rank:
+            raise _wrong_shape(value, shape)
+        for dim, size in zip(value.shape, shape, strict=True):
             if name := symbol_name(dim):
                 if sizes.setdefault(name, size) != size:
                     raise InputError(
@@ -34,12 +34,17 @@ def bind_sizes(inputs: Sequence[Value], arrays: Mapping[str, np.ndarray]) -> dic
                         f"but {size} in input '{value.name}'."
                     )
                 givers.setdefault(name, value.name)
-        if len(shape) != value.rank or shape != concrete(value.shape, sizes):
-            raise InputError(
-                f"input '{value.name}' has shape {format_shape(shape)}, "
-                f"but {format_shape(value.shape)} is needed."
-            )
+    for value, shape in shapes:  # only now, since a dimension may follow from later inputs' sizes
+        if shape != concrete(value.shape, sizes):
+            raise _wrong_shape(value, shape)
     return sizes
+
+
+def _wrong_shape(value: Value, shape: tuple[int, ...]) -> ShapeError:
+    return ShapeError(
+        f"input '{value.name}' has shape {format_shape(shape)}, "
+        f"but {format_shape(value.shape)} is needed."
+    )
 
 
 def check_names(inputs: Sequence[Value], given: Mapping[str, object]) -> None:
@@ -58,25 +63,24 @@ def conform(graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, np.ndarra
     sizes = bind_sizes(graph.inputs, arrays)
     for name, size in sizes.items():
         if size < 1:
-            raise InputError(f"the size '{name}' is 0. It must be at least 1.")
-    for guard in graph.guards:
-        if not _RELATIONS[guard.relation](evaluate(guard.size, sizes), 0):
-            given_sizes = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-            raise InputError(
-                f"node '{guard.node}' needs {guard.size} {guard.relation} 0, "
-                f"which does not hold at {given_sizes}."
-            )
+            raise InputError(f"the size '{name}' is 0. A dynamic size must be at least 1.")
+    check_guards(graph.guards, sizes)
     return arrays
 
 
 def _convert(array: np.ndarray, value: Value) -> np.ndarray:
-    """Floats may change width. Integers and booleans may change type if no value changes."""
-    if array.dtype.kind in ("f" if value.is_float else "biu"):
-        converted = array.astype(value.dtype, order="C", copy=False)
-        if value.is_float or np.array_equal(converted, array):
+    """Floats may change width. Any other cast must change no value."""
+    found = f"input '{value.name}' has dtype {array.dtype}"
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{found}, but {value.dtype} is needed.")
+    if array.dtype == value.dtype or (value.is_float and array.dtype.kind == "f"):
+        return array.astype(value.dtype, order="C", copy=False)
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(value.dtype, order="C")
+        # Both ways: comparing an int64 with a float rounds it, and a change of sign casts back.
+        if np.all(converted == array) and np.all(converted.astype(array.dtype) == array):
             return converted
-        raise InputError(f"input '{value.name}' has values that {value.dtype} cannot hold.")
-    raise InputError(f"input '{value.name}' has dtype {array.dtype}, but {value.dtype} is needed.")
+    raise InputError(f"{found}, with values that {value.dtype} cannot hold.")
 
 
 def make_up(graph: Graph, seed: int = 0) -> dict[str, np.ndarray]:

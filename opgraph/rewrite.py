@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from opgraph.attributes import bind_attrs
 from opgraph.builder import Builder
-from opgraph.dims import Shape, substitute
+from opgraph.dims import Expr, Shape, substitute
 from opgraph.graph import Graph, Node, Origin, Value
 from opgraph.sources import Seeded
 from opgraph.tensor import Tensor
@@ -153,9 +153,10 @@ def without_dead_code(graph: Graph) -> Graph:
 
 
 def with_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
-    """Make these symbolic sizes static."""
+    """Make these symbolic sizes static. The guards must hold at them."""
+    guards = (replace(guard, size=substitute(guard.size, sizes)) for guard in graph.guards)
     return map_values(
-        graph,
+        replace(graph, guards=tuple(g for g in guards if isinstance(g.size, Expr))),
         lambda value: replace(value, shape=tuple(substitute(dim, sizes) for dim in value.shape)),
         lambda attrs: bind_attrs(attrs, sizes),
     )

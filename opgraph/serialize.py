@@ -72,7 +72,7 @@ def graph_to_json(graph: Graph) -> Json:
         "nodes": [_node(node) for node in graph.nodes],
         **{kind: {key: v.name for key, v in group.items()} for kind, group in groups.items()},
         "sizes": dict(graph.sizes),
-        "guards": [[encode(guard.size), guard.relation, guard.node] for guard in graph.guards],
+        "guards": [[encode(g.size), g.relation, g.node, g.reason] for g in graph.guards],
     }
 
 

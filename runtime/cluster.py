@@ -155,6 +155,11 @@ class _Connection:
             except BaseException:
                 self._undo.close()
                 raise
+        elif self.private and address not in (None, "", "local"):
+            raise ClusterError(
+                f"cannot join {address} while this process uses a private Ray. Close the runs "
+                "that hold devices first, with run.close()."
+            )
         self._users += 1
 
     def release(self) -> None:

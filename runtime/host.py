@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
@@ -46,5 +48,18 @@ def processor() -> str:
     return next(names, platform.machine())
 
 
+def _memory_limits() -> Iterator[int]:
+    """Of this process's cgroup and of those above it. A container sees its own as the root."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):  # v2, v1
+            group = Path(path.lstrip("/"))
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for each in (group, *group.parents):
+                with suppress(OSError, ValueError):  # hidden, or "max"
+                    yield int((_CGROUPS / controllers / each / name).read_text())
+
+
 def total_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """The bytes that the machine and the cgroup's limit leave to this process."""
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_memory_limits()])

@@ -6,7 +6,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 import platform
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -32,7 +31,7 @@ from shardtune.calibration import calibrate_cached
 from shardtune.check import Checker
 from shardtune.cluster_file import read_cluster
 from shardtune.export import expressible
-from shardtune.files import read_arrays
+from shardtune.files import PathLike, read_arrays, user_path
 from shardtune.folder import FORMAT, RunFolder
 from shardtune.loop import Loop
 from shardtune.models import Model, ModelSpec, open_model
@@ -45,11 +44,9 @@ from shardtune.workload import Workload, make_workload
 from shardtune.writer import RunWriter, check_outlives_job, writing
 from strategy.cost import CostModel
 from strategy.hardware import Hardware
-from strategy.pins import parse_strategy
+from strategy.pins import contested, parse_strategy
 from strategy.planner import Bounds, Planner
 from strategy.study import Study
-
-PathLike = str | os.PathLike[str]
 
 logger = logging.getLogger(__name__)
 
@@ -94,8 +91,8 @@ def search(
     deadline = time.monotonic() + (math.inf if timeout is None else positive("--timeout", timeout))
     check_outlives_job(out)
     trials, parallel = whole("--trials", trials), whole("--parallel", parallel)
-    dims = {name: whole(f"--dim {name}", size) for name, size in (dims or {}).items()}
-    hardware = None if cluster is None else read_cluster(Path(cluster))
+    dims = {name: whole(f"--dim {name}", size, 0) for name, size in (dims or {}).items()}
+    hardware = None if cluster is None else read_cluster(user_path(cluster))
     if devices is None and not hardware:
         raise OptionError("say how many devices there are, with --devices.")
     count = hardware.devices if hardware and devices is None else whole("--devices", devices)
@@ -121,8 +118,9 @@ def search(
         predict_only=bool(predict_only),
         dtype=dtype,
     )
-    arrays = inputs if inputs is None or isinstance(inputs, Mapping) else read_arrays(Path(inputs))
-    workload = make_workload(source, settings, arrays)
+    if inputs is not None and not isinstance(inputs, Mapping):
+        inputs = read_arrays(user_path(inputs))
+    workload = make_workload(source, settings, inputs)
     description = _describe(source, settings, workload)
     if out is None:
         digest = hashlib.sha256(json.dumps(description["identity"], sort_keys=True).encode())
@@ -149,7 +147,7 @@ def search(
             Loop(workload, planner, study, writer, groups, checker, on_trial).run(trials, deadline)
         stack.close()  # the devices are not needed for the report
         write_report(RunFolder(writer.path, writer.name))
-    return Run(out, model=model, address=address)
+    return Run(out, model=source.reference or model, address=address)
 
 
 def _is_complete(writer: RunWriter, trials: int) -> bool:
@@ -170,11 +168,13 @@ def _training(train: bool, model: Model, given: Mapping[str, Any]) -> Training |
 
 def _describe(model: Model, settings: Settings, workload: Workload) -> Json:
     identity = {**asdict(settings), "dims": dict(workload.sizes)}
+    if order := contested(workload.step, settings.pins):
+        identity["pin_order"] = order
     if ADDED_PASSES:
         identity["added_passes"] = list(ADDED_PASSES)
     return {
         "format": FORMAT,
-        "model": {"name": model.name, "path": model.reference},
+        "model": {"name": model.name, "path": model.reference, "sizes": dict(model.sizes)},
         "identity": {"model": model.digest(), "inputs": workload.inputs_digest, **identity},
         "versions": {
             "python": platform.python_version(),

@@ -1,8 +1,9 @@
-"""Cluster files: a description of hardware in TOML. docs/clusters.md gives the format."""
+"""Cluster files: a description of hardware in TOML. docs/absent-hardware.md gives the format."""
 
 from __future__ import annotations
 
 import difflib
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,13 +22,20 @@ class _Key(NamedTuple):
     required: bool = True
 
 
+def _check_not_quoted(value: Any) -> None:
+    if isinstance(value, str) and re.fullmatch(r"\s*[\d.]+\s*", value):
+        raise ValueError("remove the quotes")
+
+
 def _count(value: Any) -> int:
+    _check_not_quoted(value)
     if type(value) is not int or value < 1:
         raise ValueError("it is not a whole number from 1")
     return value
 
 
 def _ratio(value: Any) -> float:
+    _check_not_quoted(value)
     if type(value) not in (int, float) or not value >= 1:
         raise ValueError("it is not a number from 1")
     return float(value)
@@ -100,16 +108,25 @@ def _hardware(document: dict[str, Any]) -> Hardware:
     return Hardware(**values, **links)
 
 
+def _syntax_advice(text: str, error: tomllib.TOMLDecodeError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1 if place else -1]
+    if re.match(r"[^=#]*=\s*[\d.]+\s*[^\W\d]", line):
+        return ' Values with units need quotes, as in memory = "80 GB".'
+    return ""
+
+
 def read_cluster(path: Path) -> Hardware:
     try:
-        return _hardware(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        text = path.read_text(encoding="utf-8-sig")
+        return _hardware(tomllib.loads(text))
     except OSError as error:
         raise OptionError(f"cannot read '{path}': {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise OptionError(f"'{path}' is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
-        advice = 'Values with units need quotes, as in memory = "80 GB".'
-        raise OptionError(f"'{path}' is not valid TOML: {error}. {advice}") from error
+        advice = _syntax_advice(text, error)
+        raise OptionError(f"'{path}' is not valid TOML: {error}.{advice}") from error
     except ValueError as error:
         raise OptionError(f"'{path}': {error}") from error
 

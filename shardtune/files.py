@@ -13,9 +13,33 @@ import numpy as np
 
 from opgraph.errors import InputError, OptionError
 
+PathLike = str | os.PathLike[str]
+
+
+def user_path(path: PathLike) -> Path:
+    """With `~` expanded. As in a shell, `~nobody` stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def _file_behind(path: Path) -> Path:
+    """Where links lead. Renaming a draft over a link, a pipe or a device would destroy it."""
+    target = Path(os.path.realpath(path))
+    if (path.exists() or target.is_symlink()) and not path.is_file():
+        kind = "a folder" if path.is_dir() else "not a regular file"
+        raise OptionError(f"'{path}' is {kind}. Name a file.")
+    return target
+
+
+def same_file(first: Path, second: Path) -> bool:
+    """Whether two paths name one file, which need not exist yet."""
+    if first.exists() and second.exists():
+        return first.samefile(second)
+    return os.path.realpath(first) == os.path.realpath(second)
+
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Whatever happens, `path` has either its old content or the new."""
+    path = _file_behind(path)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
@@ -29,9 +53,8 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def check_writable(path: Path) -> None:
     """Refuse an output path before the work is done, not after."""
-    if path.is_dir():
-        raise OptionError(f"'{path}' is a folder. Name a file.")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+    folder = _file_behind(path).parent
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise OptionError(f"cannot write '{path}': its folder is missing or read-only.")
 
 

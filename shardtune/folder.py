@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
 import tempfile
 import weakref
@@ -15,6 +14,7 @@ import pandas as pd
 from opgraph.errors import RunError
 from opgraph.serialize import Json
 from opgraph.training import Training
+from shardtune.files import PathLike, user_path
 from shardtune.quantities import format_bytes
 from shardtune.remote import RemoteFolder, is_uri
 from shardtune.results import ranked, results_frame
@@ -27,21 +27,24 @@ FORMAT = 1
 
 DESCRIPTION, STUDY = "run.json", "study.db"
 RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
+_FILES = (DESCRIPTION, STUDY, RESULTS, BEST_PLAN)
+_BASELINES = ("single", "data_parallel")
 
 
 class RunFolder:
     """Reads a run. It changes nothing, so it may be opened while a search is writing."""
 
-    def __init__(self, location: str | os.PathLike[str], name: str | None = None) -> None:
+    def __init__(self, location: PathLike, name: str | None = None) -> None:
         self.location = name or str(location)
         """Where the run is, as it may be shown. For a URI, `path` is a temporary copy."""
-        self.path = path = Path(location)
+        self.path = path = user_path(location).absolute()
+        self._stored: Path | None = path
         if is_uri(location):
             remote = RemoteFolder(str(location))
             self.path = path = Path(tempfile.mkdtemp(prefix="shardtune-run-"))
             weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
-            remote.download(path, [DESCRIPTION, STUDY, RESULTS, BEST_PLAN])
-            self.location = remote.name
+            remote.download(path, _FILES)
+            self.location, self._stored = remote.name, remote.local
         self._read_description()
         self.identity: Json = self.description["identity"]
         """The settings, and the hashes of the model and the inputs."""
@@ -49,20 +52,26 @@ class RunFolder:
 
     def _read_description(self) -> None:
         path, where = self.path, self.location
+        damaged = RunError(f"{DESCRIPTION} in '{where}' is damaged, or is not shardtune's.")
         try:
             self.description: Json = json.loads((path / DESCRIPTION).read_bytes())
             version = self.description["format"]
         except OSError as error:
             raise RunError(f"'{where}' is not a run folder: it has no {DESCRIPTION}.") from error
         except (ValueError, KeyError, TypeError) as error:
-            raise RunError(
-                f"{DESCRIPTION} in '{where}' is damaged, or is not shardtune's."
-            ) from error
+            raise damaged from error
         if version != FORMAT:
             raise RunError(
                 f"'{where}' has format {version}, and this shardtune reads format {FORMAT}. "
                 "Upgrade shardtune."
             )
+        if not all(isinstance(self.description.get(key), dict) for key in ("identity", "model")):
+            raise damaged
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that make up the run, if it is stored on this machine."""
+        return [self._stored / name for name in _FILES] if self._stored else []
 
     @cached_property
     def history(self) -> History:
@@ -87,6 +96,11 @@ class RunFolder:
             return int(board["trial"].iloc[0])
         if not (heavy := results[results["status"].eq("over_memory")]).empty:
             least = heavy["peak_bytes"].fillna(heavy["predicted_peak_bytes"]).min()
+            if results["origin"].isin(_BASELINES).all() and self.identity["devices"] > 1:
+                raise RunError(
+                    "only the baselines were tried, and they are over the memory limit: they take "
+                    f"{format_bytes(least)} per device or more. Raise --trials, or --timeout."
+                )
             raise RunError(
                 f"no plan fits the memory limit. The least found is {format_bytes(least)} "
                 f"({least} bytes) per device. Raise --memory-limit, or use more devices."

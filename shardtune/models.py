@@ -7,22 +7,26 @@ import inspect
 import json
 import os
 import runpy
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from opgraph.errors import Error, ModelError, OptionError
 from opgraph.graph import Graph, Value
+from opgraph.guards import guarded
 from opgraph.models import BUILT_IN
 from opgraph.rewrite import with_sizes, without_dead_code
 from opgraph.serialize import graph_to_json
 from opgraph.sources import Seeded, Source
+from shardtune.files import PathLike, user_path
 
 if TYPE_CHECKING:
     from opgraph.onnx.file import OnnxFile
 
-ModelSpec: TypeAlias = str | os.PathLike[str] | Graph
+ModelSpec: TypeAlias = PathLike | Graph
 Sizes = Mapping[str, int]
 
 
@@ -47,7 +51,8 @@ class Model(Protocol):
 
 
 def _sized(graph: Graph, static: Sizes, dynamic: Sizes) -> Graph:
-    return replace(without_dead_code(with_sizes(graph, static)), sizes=dict(dynamic))
+    graph = guarded(without_dead_code(graph), {**static, **dynamic})
+    return replace(with_sizes(graph, static), sizes=dict(dynamic))
 
 
 class OnnxModel:
@@ -129,17 +134,28 @@ class GraphModel:
         return {name: w.source for name, w in weights if not isinstance(w.source, Seeded)}
 
 
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """As Python does for a script, so that the file finds the modules beside it."""
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
 def _from_function(path: Path, name: str, dims: Sizes) -> GraphModel:
     """The function is given those of `dims` for which it has a parameter."""
     if not path.is_file():
         raise ModelError(f"cannot read '{path}': no such file.")
     try:
-        function = runpy.run_path(str(path)).get(name)
-        if not callable(function):
-            raise ModelError(f"'{path}' has no function '{name}'.")
-        parameters = inspect.signature(function).parameters
-        taken = {key: size for key, size in dims.items() if key in parameters}
-        graph = function(**taken)
+        with _importing_from(path.resolve().parent):
+            function = runpy.run_path(str(path)).get(name)
+            if not callable(function):
+                raise ModelError(f"'{path}' has no function '{name}'.")
+            parameters = inspect.signature(function).parameters
+            taken = {key: size for key, size in dims.items() if key in parameters}
+            graph = function(**taken)
     except Error:
         raise
     except Exception as error:
@@ -149,6 +165,25 @@ def _from_function(path: Path, name: str, dims: Sizes) -> GraphModel:
     return GraphModel(graph, name, f"{path.absolute()}:{name}", taken)
 
 
+def _file_and_function(spec: PathLike) -> tuple[Path, str | None]:
+    path = user_path(spec)
+    file, _, function = str(path).rpartition(":")
+    return (Path(file), function) if file.endswith(".py") else (path, None)
+
+
+def model_files(spec: ModelSpec | None) -> list[Path]:
+    """The files that hold a model, as far as they can be found without running any."""
+    from opgraph.onnx.file import OnnxFile
+
+    if not isinstance(spec, str | os.PathLike) or spec in BUILT_IN:
+        return []
+    path, function = _file_and_function(spec)
+    try:
+        return [path] if function else OnnxFile(path).files
+    except ModelError:
+        return [path]
+
+
 def open_model(spec: ModelSpec, dims: Sizes) -> Model:
     if isinstance(spec, Graph):
         return GraphModel(spec, "graph", None, {})
@@ -156,10 +191,9 @@ def open_model(spec: ModelSpec, dims: Sizes) -> Model:
         raise OptionError(f"a model is a path, a name or a graph, not {type(spec).__name__}.")
     if spec in BUILT_IN:
         return BuiltInModel(str(spec), dims)
-    path = Path(spec).expanduser()
-    file, _, function = str(path).rpartition(":")
-    if file.endswith(".py"):
-        return _from_function(Path(file), function, dims)
+    path, function = _file_and_function(spec)
+    if function is not None:
+        return _from_function(path, function, dims)
     if path.suffix == ".py":
         raise ModelError(f"name the function that builds the graph, as in '{spec}:build'.")
     if not path.exists():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 _PREFIXES = "kmgtpe"
+_TOO_LARGE = 2**63
 _QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*(?:[eE][-+]?\d+)?|\.\d+)\s*(\D*?)\s*")
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}
 
@@ -12,6 +13,8 @@ _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, 
 def _split(text: str) -> tuple[float, str]:
     if not (match := _QUANTITY.fullmatch(text)):
         raise ValueError("it is not a number and a unit")
+    if float(match[1]) >= _TOO_LARGE:
+        raise ValueError("it is too large")
     return float(match[1]), match[2].replace(" ", "")
 
 
@@ -24,7 +27,10 @@ def parse_bytes(text: str) -> int:
     number, unit = _split(text)
     if not (match := re.fullmatch(f"([{_PREFIXES}]?)(i?)(b|bytes?|)", unit.lower())):
         raise ValueError(f"'{unit}' is not a unit of size")
-    return round(number * _scale(match[1], 1000 if match[3] and not match[2] else 1024))
+    size = round(number * _scale(match[1], 1000 if match[3] and not match[2] else 1024))
+    if size >= _TOO_LARGE:
+        raise ValueError("it is too large")
+    return size
 
 
 def parse_bandwidth(text: str) -> float:

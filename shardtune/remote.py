@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import re
 import secrets
 import shutil
@@ -16,6 +15,7 @@ from pathlib import Path
 from pyarrow import ArrowException, fs
 
 from opgraph.errors import RunError
+from shardtune.files import PathLike
 
 _LEASE = ".lease"
 _RENEWAL_SECONDS = 2.0
@@ -25,7 +25,7 @@ _LAPSE_SECONDS = 15.0
 logger = logging.getLogger(__name__)
 
 
-def is_uri(location: str | os.PathLike[str]) -> bool:
+def is_uri(location: PathLike) -> bool:
     return isinstance(location, str) and bool(re.match(r"[a-zA-Z][\w+.-]*://", location))
 
 
@@ -40,6 +40,8 @@ class RemoteFolder:
         with self._reporting("open"):
             self._system, root = fs.FileSystem.from_uri(uri)
         self._root = root.rstrip("/")
+        self.local = Path(self._root) if self._system.type_name == "local" else None
+        """The folder itself, for a `file:` URI."""
         self._token = secrets.token_hex(16).encode()
         self._uploaded: dict[str, tuple[int, ...]] = {}
 
@@ -58,6 +60,12 @@ class RemoteFolder:
 
     def upload(self, files: Sequence[Path]) -> None:
         """In this order, those that have changed. Raises OSError if the store fails."""
+        try:
+            self._upload(files)
+        except (OSError, ArrowException) as error:
+            raise OSError(_without_password(str(error))) from None
+
+    def _upload(self, files: Sequence[Path]) -> None:
         if not self._holds_lease():
             raise RunError(f"another search has taken over '{self.name}', so this one stops.")
         for file in files:

@@ -7,14 +7,21 @@ import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from opgraph.errors import DivergedError, InputError, ModelError, OptionError, RunError
+from opgraph.errors import (
+    DivergedError,
+    Error,
+    InputError,
+    ModelError,
+    OptionError,
+    RunError,
+    ShapeError,
+)
 from opgraph.evaluate import Arrays
 from opgraph.inputs import bind_sizes
 from opgraph.sources import Detached
@@ -22,13 +29,14 @@ from opgraph.training import LOSS
 from passes.pipeline import compile_plan
 from runtime.group import DeviceGroup, assemble
 from shardtune import devices
+from shardtune.files import PathLike, user_path
 from shardtune.folder import RunFolder
 from shardtune.models import Model, ModelSpec, open_model
+from shardtune.outputs import check_output
 from shardtune.results import operators_frame
 from shardtune.saving import model_saver
 from shardtune.workload import accept
 
-PathLike = str | os.PathLike[str]
 Batch = Mapping[str, ArrayLike]
 
 
@@ -52,16 +60,23 @@ class Run:
     """A run folder, opened. It starts devices only to execute, and keeps them until closed."""
 
     def __init__(
-        self, path: PathLike, *, model: ModelSpec | None = None, address: str | None = None
+        self,
+        path: PathLike | RunFolder,
+        *,
+        model: ModelSpec | None = None,
+        address: str | None = None,
     ) -> None:
-        self._folder = RunFolder(path)
+        self._folder = path if isinstance(path, RunFolder) else RunFolder(path)
+        self.location = self._folder.location
+        """The folder or URI, as it was given."""
         self.path = self._folder.path
+        """The folder or, for a URI, a temporary copy."""
         self._model_spec, self._address = model, address
         self._group: DeviceGroup | None = None
         self._loaded: int | None = None
 
     def __repr__(self) -> str:
-        return f"<Run '{self.path}' with {len(self.results)} trials>"
+        return f"<Run '{self.location}' with {len(self.results)} trials>"
 
     def __enter__(self) -> Self:
         return self
@@ -120,24 +135,21 @@ class Run:
         The trained weights are kept only in the ONNX file `save_model`.
         """
         if not self._folder.training:
-            raise OptionError(f"'{self.path}' is an inference run. Search with --train to train.")
+            raise OptionError(
+                f"'{self.location}' is an inference run. Search with --train to train."
+            )
         if isinstance(batches, Mapping):
             raise InputError("`train` takes an iterable of batches. For one, pass [batch].")
         number = self._folder.trial(trial)
-        save = (
-            None
-            if save_model is None
-            else model_saver(self._model, self._folder.identity, Path(save_model))
-        )
+        save = None
+        if save_model is not None:
+            check_output("--save-model", user_path(save_model), self._folder, self._model_spec)
+            save = model_saver(self._model, self._folder.identity, user_path(save_model))
         losses: list[np.ndarray] = []
         for batch in batches:
             losses.append(self._step(number, batch, restart=not losses)[LOSS])
             if not np.isfinite(losses[-1]):
-                before = f" after {losses[-2]:.6g}" if len(losses) > 1 else ""
-                raise DivergedError(
-                    f"the loss is not finite: it is {losses[-1]} at step {len(losses)}{before}. "
-                    "Nothing was saved. Search again with a lower --lr."
-                )
+                raise _not_finite(losses, self._accept(number, batch))
         if not losses:
             raise InputError("there are no batches to train on.")
         if save:
@@ -148,13 +160,14 @@ class Run:
 
     @cached_property
     def _model(self) -> Model:
-        spec = self._model_spec or self._folder.description["model"]["path"]
+        stored = self._folder.description["model"]
+        spec = self._model_spec or stored["path"]
         if spec is None:
             raise RunError(
                 "this run was made from a graph. Pass it again: load(path, model=graph)."
             )
         try:
-            model = open_model(spec, self._folder.identity["dims"])
+            model = open_model(spec, stored.get("sizes", self._folder.identity["dims"]))
         except ModelError as error:
             if self._model_spec:
                 raise
@@ -163,8 +176,9 @@ class Run:
             ) from error
         if model.digest() != self._folder.identity["model"]:
             raise RunError(
-                f"'{model.reference or model.name}' is not the model that '{self.path}' was made "
-                "for: it or its weights differ. Give the original with --model, or search again."
+                f"'{model.reference or model.name}' is not the model that '{self.location}' was "
+                "made for: it or its weights differ. Give the original with --model, or search "
+                "again."
             )
         return model
 
@@ -187,11 +201,9 @@ class Run:
             raise InputError("inputs are a dict of arrays, by name.")
         try:
             return accept(graph, inputs, self._folder.training)
-        except InputError as error:
-            if "has shape" not in str(error):
-                raise
+        except ShapeError as error:
             advice = "A plan runs at other sizes only if it was searched with --dynamic."
-            raise InputError(f"{error} {advice}") from error
+            raise ShapeError(f"{error} {advice}") from error
 
     def _load(self, trial: int) -> DeviceGroup:
         if self._group and self._loaded == trial:
@@ -212,6 +224,19 @@ class Run:
         self._group.load(compile_plan(plan).program, graph.weights)
         self._loaded = trial
         return self._group
+
+
+def _not_finite(losses: list[np.ndarray], batch: Arrays) -> Error:
+    """Why the last loss is not finite. The rate is to blame only if it has had an effect."""
+    what = f"the loss is not finite: it is {losses[-1]} at step {len(losses)}"
+    for name, array in batch.items():
+        if np.isnan(array).any():
+            return InputError(f"{what}, where input '{name}' holds NaN. Nothing was saved.")
+    if len(losses) == 1:
+        return InputError(f"{what}, before any training. Look for huge values in the inputs.")
+    return DivergedError(
+        f"{what} after {losses[-2]:.6g}. Nothing was saved. Search again with a lower --lr."
+    )
 
 
 def load(path: PathLike, *, model: ModelSpec | None = None, address: str | None = None) -> Run:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from opgraph.errors import DivergedError, OptionError
+from opgraph.errors import DivergedError
 from opgraph.evaluate import Arrays
 from opgraph.serialize import Json
-from shardtune.files import check_writable, write_atomically
+from shardtune.files import write_atomically
 from shardtune.models import Model, OnnxModel
 
 _LARGEST_EMBEDDED = 1800 << 20
@@ -19,14 +19,11 @@ _LARGEST_EMBEDDED = 1800 << 20
 
 
 def model_saver(model: Model, identity: Json, path: Path) -> Callable[[Arrays], None]:
-    """Check now that the model can be saved to `path`, and return what will save it."""
+    """Check now that the model can be saved, and return what will save it to `path`."""
     from opgraph.onnx.export import export_graph, store_tensors
     from opgraph.onnx.file import OnnxFile
 
-    check_writable(path)
     if isinstance(model, OnnxModel):
-        if path.exists() and any(path.samefile(file) for file in model.file.files):
-            raise OptionError(f"--save-model would overwrite '{path}', on which this run depends.")
         copy = OnnxFile(model.file.path)
         proto, tensors, sources = copy.model, copy.tensors, model.sources()
     else:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from opgraph.builder import Builder
 from opgraph.dims import Dim, Expr, Shape, product, symbol
 from opgraph.errors import OptionError, StrategyError
 from opgraph.graph import Node
+from opgraph.operator import Operator
 from opgraph.ops import OPERATORS, lookup
 from opgraph.rewrite import as_tuple
 from opgraph.serialize import Json
@@ -24,25 +26,32 @@ from strategy.sharding import Sharding, format_strategy, on_own_matrix, settle
 from strategy.splits import InvalidStrategy, Policy, counts_of, enumerate_counts
 
 _ALIASES = {"ConstantOfShape": "FillV2", "Gemm": "MatMul", "LayerNormalization": "LayerNorm"}
+_DYNAMIC = symbol("n")
 
 
 def _parse_shape(text: str) -> Shape:
-    """Dynamic sizes at the same distance from the end count as the same size."""
+    """All dynamic sizes are one symbol, so that they agree wherever the operator needs it."""
     words = [word for word in re.split(r"[,x\s]+", text.strip("[]() ")) if word]
     if not all(re.fullmatch(r"-1|[1-9]\d*", word) for word in words):
         raise OptionError(f"--shape '{text}' is not a list of sizes, like 8,16 or -1,16.")
-    return tuple(
-        symbol(f"size{len(words) - axis}") if word == "-1" else int(word)
-        for axis, word in enumerate(words)
-    )
+    return tuple(_DYNAMIC if word == "-1" else int(word) for word in words)
 
 
 def _parse_attr(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
+    if value.strip().lower() in ("true", "false"):
+        return name.strip(), value.strip().lower() == "true"
     try:
         return name.strip(), ast.literal_eval(value.strip())
     except (ValueError, SyntaxError):
         return name.strip(), value.strip()
+
+
+def _check_flags(op: Operator, attrs: Mapping[str, Any]) -> None:
+    """Any word would count as true."""
+    for name, parameter in inspect.signature(op.normalize or op.infer).parameters.items():
+        if isinstance(parameter.default, bool) and isinstance(attrs.get(name), str):
+            raise OptionError(f"--attr {name} takes true or false, not '{attrs[name]}'.")
 
 
 def _local_shape(layout: Layout) -> list[int]:
@@ -97,11 +106,14 @@ class StrategyQuery:
         shapes, attrs = list(map(_parse_shape, self.shapes)), dict(map(_parse_attr, self.attrs))
         if not op.samples:
             raise OptionError(f"{op.name} is not an operator that is sharded.")
+        _check_flags(op, attrs)
         sample = op.samples[0]
         if "shape" in sample.attrs and "shape" not in attrs:
             # FillV2 and Range take the shape first; Reshape and Expand take it last.
             made = all(data.shape == () for data in sample.inputs)
             attrs["shape"] = shapes.pop(0 if made else -1)
+            if op.name == "Reshape" and attrs["shape"].count(_DYNAMIC) == 1:  # whatever is left
+                attrs["shape"] = [-1 if dim == _DYNAMIC else dim for dim in attrs["shape"]]
             shapes = shapes or [()] * (len(sample.inputs) if made else 0)
         b = Builder()
         dtypes = [data.dtype for data in sample.inputs] + ["float32"] * len(shapes)
@@ -117,7 +129,9 @@ class StrategyQuery:
         }
         collective = "AllReduce" if output.pending else None
         if self.out_strategy:
-            settled = settle(output, parse_strategy(self.out_strategy)[0])
+            if not (wanted := parse_strategy(self.out_strategy)):
+                raise OptionError("--out-strategy needs the output's counts, as in ((4,1),).")
+            settled = settle(output, wanted[0])
             collective = collective if settled.splits == output.splits else "ReduceScatter"
             output = settled
         shape = {"out_map": output.tensor_map, "local_shape": _local_shape(output)}

@@ -128,7 +128,7 @@ def print_summary(run: RunFolder, asked: int) -> None:
     for caveat in caveats(run):
         print_text(caveat)
     _print_trained(run, best)
-    print_text(f"Run folder: {run.path}")
+    print_text(f"Run folder: {run.location}")
 
 
 def _speed_up(base: float, time: float) -> str:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opgraph.dims import evaluate
+from opgraph.dims import concrete, evaluate
 from opgraph.errors import InputError, ModelError, OptionError
 from opgraph.evaluate import Arrays
 from opgraph.graph import Graph, Value
@@ -21,8 +21,11 @@ from passes.pipeline import prepare
 from runtime.host import total_memory
 from shardtune.models import Model
 from shardtune.quantities import format_bytes
-from shardtune.settings import Settings
+from shardtune.settings import Settings, whole
 from strategy.hardware import MAX_NODES
+
+_MOST_BYTES = 1 << 58
+"""Of all a step's tensors. Sums of sizes then fit 64 bits, with room for copies."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ def _check_labels(labels: np.ndarray, classes: int, loss: str) -> None:
 def _sizes(
     model: Model, settings: Settings, given: Mapping[str, ArrayLike] | None
 ) -> dict[str, int]:
+    for name, size in model.sizes.items():
+        whole(f"--dim {name}", size)
     inputs = model.inputs
     symbols = size_names(inputs)
     known = list(dict.fromkeys([*symbols, *model.sizes]))
@@ -82,12 +87,22 @@ def _sizes(
                 raise InputError(
                     f"--dim says that {name} is {sizes[name]}, but the inputs have {size}."
                 )
-            if size == 0:
-                raise InputError(f"the size '{name}' is 0. It must be at least 1.")
             sizes[name] = size
     if unbound := [name for name in symbols if name not in sizes]:
         flags = " ".join(f"--dim {name}=SIZE" for name in unbound)
         raise InputError(f"the size of {some_of(unbound)} is not bound. Give --inputs, or {flags}.")
+    for name in (name for name in symbols if sizes[name] == 0):
+        # One empty input has a use: a decoder's cache is empty at the first token.
+        if all(0 in concrete(value.shape, sizes) for value in inputs):
+            raise InputError(
+                f"the size '{name}' is 0, which leaves every input empty. Give it at least 1, "
+                f"in --inputs or --dim {name}."
+            )
+        if name in settings.dynamic:
+            raise InputError(
+                f"the size '{name}' is 0, but a dynamic size is at least 1. Drop --dynamic {name}, "
+                "or give a larger sample."
+            )
     return sizes
 
 
@@ -119,18 +134,27 @@ def make_workload(
     if not settings.predict_only:
         _check_fits(step)
         inputs = inputs or make_up(step)
+    elif (total := _bytes(step, step.values.values())) > _MOST_BYTES:
+        raise OptionError(
+            f"the model's tensors take {format_bytes(total)}; the limit is "
+            f"{format_bytes(_MOST_BYTES)}. Use smaller sizes."
+        )
     return Workload(imported, step, settings.training, sizes, inputs, digest)
 
 
+def _bytes(step: Graph, values: Iterable[Value]) -> int:
+    return sum(evaluate(value.size, step.sizes) * value.dtype.itemsize for value in values)
+
+
 def _check_fits(step: Graph) -> None:
-    """The driver runs the unsharded model, so its largest tensor must fit this machine."""
-
-    def size(value: Value) -> int:
-        return evaluate(value.size, step.sizes) * value.dtype.itemsize
-
-    largest, memory = max(step.values.values(), key=size), total_memory()
-    if size(largest) > memory:
-        raise OptionError(
-            f"'{largest.name}' alone takes {format_bytes(size(largest))}, and this machine has "
-            f"{format_bytes(memory)}. Use smaller sizes, or --predict-only."
-        )
+    """The driver runs the unsharded model, so that must fit this machine."""
+    memory = total_memory()
+    largest = max(step.values.values(), key=lambda value: _bytes(step, [value]))
+    held = [*(weight.value for weight in step.weights.values()), *step.probes.values()]
+    weights = "the weights, gradients and optimizer state" if step.updates else "the weights"
+    for what, values in ((f"'{largest.name}' alone takes", [largest]), (f"{weights} take", held)):
+        if (size := _bytes(step, values)) > memory:
+            raise OptionError(
+                f"{what} {format_bytes(size)}, and this machine has {format_bytes(memory)}. "
+                "Use smaller sizes, or --predict-only."
+            )

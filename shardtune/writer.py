@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from opgraph.errors import OptionError, RunError
 from opgraph.serialize import Json, graph_to_json
 from runtime.janitor import removing
-from shardtune.files import write_atomically
+from shardtune.files import PathLike, user_path, write_atomically
 from shardtune.folder import BEST_PLAN, DESCRIPTION, FORMAT, RESULTS, STUDY, RunFolder, frame_of
 from shardtune.remote import RemoteFolder, is_uri
 from shardtune.results import ranked
@@ -58,6 +58,7 @@ class RunWriter:
         self.retimed: Json = {}
         """Columns that replace those of a trial's row, by its number as text."""
         self._best: int | None = None
+        self._begun = False
         if (path / DESCRIPTION).exists():
             stored = RunFolder(path, name)
             self._check_same(stored.description)
@@ -93,6 +94,7 @@ class RunWriter:
         """Make the folder a run, or bring an interrupted one's files up to date."""
         self.history = self.history or History.create(self.path / STUDY)
         self.description |= facts
+        self._begun = True
         write_atomically(self.path / DESCRIPTION, json.dumps(self.description, indent=2).encode())
         self._publish()
 
@@ -121,20 +123,33 @@ class RunWriter:
             write_atomically(self.path / BEST_PLAN, json.dumps(data).encode())
             self._best = best
         try:
-            self.upload()
+            self._upload()
         except OSError as error:
             logger.warning("the run could not be uploaded, and will be tried again: %s", error)
 
-    def upload(self) -> None:
+    def finish(self) -> None:
+        """Upload what is left. If that fails, the local copy is the only record, so it is kept."""
+        try:
+            if self._begun:
+                self._upload()
+        except (OSError, RunError, KeyboardInterrupt) as error:
+            kept = self.path.rename(f"{self.path}-kept")
+            raise RunError(
+                f"the run could not be uploaded to '{self.name}': "
+                f"{str(error).rstrip('.') or 'interrupted'}. It is kept in '{kept}'. "
+                "Copy those files to the URI, or give that folder as --out."
+            ) from error
+
+    def _upload(self) -> None:
         """The record goes first, so that nothing that is up is ahead of it."""
         if self._remote:
             first = [self.path / STUDY, self.path / DESCRIPTION]
             self._remote.upload(first + sorted(set(self.path.glob("[!.]*")) - set(first)))
 
 
-def check_outlives_job(out: str | os.PathLike[str] | None) -> None:
+def check_outlives_job(out: PathLike | None) -> None:
     """A Ray job runs in a temporary copy of its working folder."""
-    lasting = out is not None and (is_uri(out) or Path(out).is_absolute())
+    lasting = out is not None and (is_uri(out) or user_path(out).is_absolute())
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not lasting:
         raise OptionError(
             "inside a Ray job, a run in a relative folder would vanish with the job. Give --out a "
@@ -161,11 +176,11 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def writing(location: str | os.PathLike[str], description: Json) -> Iterator[RunWriter]:
+def writing(location: PathLike, description: Json) -> Iterator[RunWriter]:
     """Lock a run folder, and check that it is new or holds this very search."""
     remote = RemoteFolder(str(location)) if is_uri(location) else None
     copy = Path(tempfile.gettempdir(), f"shardtune-run-{secrets.token_hex(8)}")
-    path = copy if remote else Path(location)
+    path = copy if remote else user_path(location)
     with ExitStack() as stack:
         if remote:
             stack.enter_context(remote.leased())
@@ -177,11 +192,15 @@ def writing(location: str | os.PathLike[str], description: Json) -> Iterator[Run
         writer = RunWriter(path, json.loads(json.dumps(description)), remote)
         try:
             yield writer
-        except Exception as error:
+        except BaseException as error:
+            try:
+                writer.finish()
+            except RunError as failure:  # it must not hide why the search ended
+                logger.error("%s", failure)
             if not _is_full_disk(error):
                 raise
             raise RunError(
                 f"the disk of '{path}' is full. The finished trials are kept: make room, and "
                 "the same command continues."
             ) from error
-        writer.upload()
+        writer.finish()

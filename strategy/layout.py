@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice, pairwise
 from math import prod
 
-from opgraph.box import Box, chunk, coordinate, group_of
+from opgraph.box import Box, chunk, coordinate
 from opgraph.dims import Dim, Shape, evaluate
 from opgraph.rule import Reduction
 
@@ -98,10 +98,6 @@ class Layout:
             prod(-(-evaluate(size, sizes) // self.count(next(axes))) for size in factor_sizes)
             for factor_sizes in self.factors
         )
-
-    def replicas(self, rank: int) -> list[int]:
-        """The ranks that hold the same data as `rank`: MindSpore's mirror group."""
-        return group_of(self.mesh, [a for a in range(len(self.mesh)) if a not in self.used], rank)
 
     def with_pending(self, axes: Sequence[int], reduction: Reduction | None = None) -> Layout:
         kind = (reduction or self.reduction) if axes else "sum"

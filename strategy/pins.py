@@ -48,6 +48,13 @@ def resolve_pins(graph: Graph, pins: Mapping[str, Strategy]) -> dict[str, Strate
     return pinned
 
 
+def contested(graph: Graph, pins: Mapping[str, Strategy]) -> list[str]:
+    """The patterns whose order matters, in that order: they pin a node in different ways."""
+    names = [node.name for node in graph.nodes]
+    found = {pattern: set(matching(names, pattern)) for pattern in pins}
+    return [a for a in pins if any(pins[a] != pins[b] and found[a] & found[b] for b in pins)]
+
+
 def pinned_choices(space: Space, pinned: Mapping[str, Strategy]) -> dict[int, list[int]]:
     """The choices that each pinned node has left; none if its strategy does not fit the mesh."""
     return {

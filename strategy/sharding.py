@@ -78,7 +78,7 @@ def settle(output: Layout, splits: Sequence[int]) -> Layout:
         f"the output is split as {summed.splits}. Only the first count may change, to "
         f"{output.count(output.pending)} times as many parts that divide the dimension."
     )
-    raise InvalidStrategy("bad_out_strategy", message)
+    raise InvalidStrategy(message)
 
 
 def candidates(factoring: Factoring, mesh: Mesh, may_be_pending: Sequence[bool]) -> list[Sharding]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from math import gcd, prod
+from math import prod
 
 from opgraph.dims import Dim
 from opgraph.errors import StrategyError
@@ -25,9 +25,7 @@ class Policy:
 
 
 class InvalidStrategy(StrategyError):
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
+    """Its message is the cause alone, to follow the operator and the strategy."""
 
 
 def _is_power_of_two(number: int) -> bool:
@@ -79,41 +77,30 @@ def enumerate_counts(
     return [*variants, (1,) * len(sizes)]
 
 
-def default_counts(factoring: Factoring, devices: int) -> Counts:
-    """MindSpore's choice when no strategy is given: the first dimension of the first operand in
-    as many equal parts as can share the devices. A dynamic one stays whole."""
-    counts = [1] * len(factoring.factors)
-    if first := next(iter(factoring.strategy_operands), ()):
-        size, factor = _outermost(first[0])
-        if factor is not None and isinstance(size, int):
-            counts[factor] = gcd(size, devices)
-    return tuple(counts)
-
-
 def check_values(factoring: Factoring, strategy: Strategy, devices: int, policy: Policy) -> None:
     """Check each count alone: what MindSpore's CheckStrategyValue does, in its order."""
     strict = policy.strict or factoring.strict
     operands = factoring.strategy_operands
     if len(strategy) != len(operands):
         message = f"it needs {len(operands)} tuples, one per operand, and has {len(strategy)}."
-        raise InvalidStrategy("input_count", message)
+        raise InvalidStrategy(message)
     for number, (counts, operand) in enumerate(zip(strategy, operands, strict=True)):
         if len(counts) != len(operand):
             message = f"operand {number} has rank {len(operand)}, but {len(counts)} counts."
-            raise InvalidStrategy("rank", message)
+            raise InvalidStrategy(message)
         for dim, (count, parts) in enumerate(zip(counts, operand, strict=True)):
             where, size = f"dimension {dim} of operand {number}", _outermost(parts).size
             if count < 1:
-                raise InvalidStrategy("not_positive", f"the count for {where} is below 1.")
+                raise InvalidStrategy(f"the count for {where} is below 1.")
             if not _fits(size, count, factoring, strict):
                 if not isinstance(size, int):
                     cause = f"{where} is dynamic ('{size}')."
                 else:
                     verb = "does not divide" if strict else "is too many parts for"
                     cause = f"{count} {verb} {where}, which is {size}."
-                raise InvalidStrategy("not_divisible", cause)
+                raise InvalidStrategy(cause)
             if strict and _is_power_of_two(devices) and not _is_power_of_two(count):
-                raise InvalidStrategy("not_power_of_two", f"{count} is not a power of two.")
+                raise InvalidStrategy(f"{count} is not a power of two.")
 
 
 def _outermost(parts: Sequence[Part]) -> Part:
@@ -129,12 +116,12 @@ def counts_of(factoring: Factoring, strategy: Strategy, devices: int, policy: Po
         for dim, (count, parts) in enumerate(zip(strategy[number], operand, strict=True)):
             where, factor = f"dimension {dim} of operand {number}", _outermost(parts).factor
             if factor is None and count > 1:
-                raise InvalidStrategy("not_splittable", f"the operator needs {where} whole.")
+                raise InvalidStrategy(f"the operator needs {where} whole.")
             if factor is not None and chosen.setdefault(factor, (count, where))[0] != count:
                 message = f"{chosen[factor][1]} and {where} must be split alike."
-                raise InvalidStrategy("factors_differ", message)
+                raise InvalidStrategy(message)
     counts = tuple(chosen.get(factor, (1,))[0] for factor in range(len(factoring.factors)))
     if devices % prod(counts):
         message = f"it makes {prod(counts)} parts, which does not divide {devices} devices."
-        raise InvalidStrategy("devices_not_divisible", message)
+        raise InvalidStrategy(message)
     return counts

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import onnx
 
-from opgraph.dims import substitute
+from opgraph.dims import Dim, substitute
 from opgraph.errors import Error, ModelError
 from opgraph.graph import Graph, Origin
+from opgraph.guards import guarded
 from opgraph.onnx import (
     activation_ops,
     attention_ops,
@@ -25,6 +26,7 @@ from opgraph.onnx import (
     window_ops,
 )
 from opgraph.onnx.call import Call
+from opgraph.onnx.dynamic import UnfitNode, import_dynamic
 from opgraph.onnx.file import (
     NEWEST_OPSET,
     OLDEST_OPSET,
@@ -124,7 +126,7 @@ def _scope(node: onnx.NodeProto) -> str:
 
 class _Importer(FoldingBuilder):
     def __init__(
-        self, file: OnnxFile, static: Mapping[str, int], dynamic: Mapping[str, int]
+        self, file: OnnxFile, bound: Mapping[str, Dim], dynamic: Mapping[str, int]
     ) -> None:
         super().__init__(dynamic)
         self._file = file
@@ -133,13 +135,13 @@ class _Importer(FoldingBuilder):
         self._tensors: dict[str, Tensor] = {}
         self._names.update(self._stored)
         for value in file.inputs:
-            shape = [substitute(dim, static) for dim in value.shape]
+            shape = [substitute(dim, bound) for dim in value.shape]
             self._tensors[value.name] = self.input(value.name, shape, value.dtype)
 
     def convert(self) -> Graph:
-        for node in self._file.graph.node:
+        for position, node in enumerate(self._file.graph.node):
             if node.output[0] not in self._stored:
-                self._convert_node(node)
+                self._convert_node(node, position)
         graph = self.finish({info.name: self._read(info.name) for info in self._file.graph.output})
         graph = replace(graph, sizes=dict(self.sizes), guards=tuple(self.guards.values()))
         names = {
@@ -147,10 +149,10 @@ class _Importer(FoldingBuilder):
             for name, tensor in reversed(self._tensors.items())
             if tensor.value.name in graph.producers and name not in graph.values
         }
-        graph = without_dead_code(graph)
+        graph = guarded(without_dead_code(graph), self.sizes)
         return map_values(graph, lambda v: replace(v, name=names.get(v.name, v.name)))
 
-    def _convert_node(self, node: onnx.NodeProto) -> None:
+    def _convert_node(self, node: onnx.NodeProto, position: int) -> None:
         name = _name(node)
         try:
             inputs = [self._read(each) if each else None for each in node.input]
@@ -158,8 +160,16 @@ class _Importer(FoldingBuilder):
                 results = _convert(Call(self, node, inputs, self._file.opset))
         except (Error, ValueError, TypeError, IndexError) as error:  # the last three: malformed
             cause = str(error).removeprefix(f"{node.op_type} '{name}' ")
-            raise ModelError(f"cannot import {node.op_type} '{name}': {cause}") from error
+            message = f"cannot import {node.op_type} '{name}': {cause}"
+            raise UnfitNode(message, position, list(self._dims_met(node))) from error
         self._tensors.update(zip(node.output, as_tuple(results), strict=False))
+
+    def _dims_met(self, node: onnx.NodeProto) -> Iterator[Dim]:
+        """The shapes of a node's operands, and the sizes that they hold."""
+        for tensor in filter(None, map(self._tensors.get, node.input)):
+            yield from tensor.shape
+            if (values := self.known(tensor)) is not None and values.dtype == object:
+                yield from values.flat
 
     def _read(self, name: str) -> Tensor:
         if name not in self._tensors:
@@ -182,4 +192,4 @@ class _Importer(FoldingBuilder):
 def import_onnx(file: OnnxFile, static: Mapping[str, int], dynamic: Mapping[str, int]) -> Graph:
     """`static` sizes become integers. `dynamic` ones stay symbolic, with these sample values."""
     check_supported(file)
-    return _Importer(file, static, dynamic).convert()
+    return import_dynamic(lambda bound: _Importer(file, bound, dynamic).convert(), static, dynamic)

@@ -29,6 +29,7 @@ def window_form(
     }
     fits = [len(each) for each in form.values()] == [spatial, spatial, 2 * spatial]
     require(fits, f"strides, dilations or pads do not fit {spatial} spatial axes.")
+    require(min(form["strides"] + form["dilations"]) >= 1, "strides and dilations start at 1.")
     return form
 
 

@@ -46,6 +46,15 @@ class _Commands(click.Group):
                 raise
             click.echo(f"error: {printable(str(error))}", err=True)
             context.exit(1)
+        except (click.exceptions.Exit, click.Abort):  # RuntimeErrors too, and --help raises one
+            raise
+        except RuntimeError as error:
+            from runtime.group import DeviceFault
+
+            if not isinstance(error, DeviceFault):
+                raise
+            click.echo(f"error: {printable(' '.join(str(error).split()))}", err=True)
+            context.exit(1)
 
 
 @click.group(

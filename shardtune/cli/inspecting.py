@@ -43,8 +43,9 @@ def show(
     if sum(map(bool, (against is not None, tensor, ir, csv or node))) > 1:
         raise OptionError("give only one of --against, --tensor, --ir, and --node or --csv.")
     run = RunFolder(folder)
+    trial = None if trial is None else run.trial(trial)
     if csv and not node:
-        rows = run.results if trial is None else run.results.iloc[[run.trial(trial)]]
+        rows = run.results if trial is None else run.results.iloc[[trial]]
         return click.echo(to_csv(rows), nl=False)
     if against is None and not (node or tensor or ir):
         summary.print_leaderboard(run)
@@ -89,15 +90,12 @@ def export(folder: str, to: str, trial: int | None, output: Path) -> None:
     """Write a plan's placements for JAX, DTensor or MindSpore."""
     from opgraph.names import some_of
     from shardtune.export import export
-    from shardtune.files import check_writable, write_atomically
-    from shardtune.folder import BEST_PLAN, DESCRIPTION, RESULTS, STUDY, RunFolder
+    from shardtune.files import write_atomically
+    from shardtune.folder import RunFolder
+    from shardtune.outputs import check_output
 
     run = RunFolder(folder)
-    check_writable(output)
-    if output.resolve() in (
-        run.path.resolve() / n for n in (BEST_PLAN, DESCRIPTION, RESULTS, STUDY)
-    ):
-        raise OptionError(f"'{output}' is one of the run's own files. Choose another --output.")
+    check_output("--output", output, run)
     document = export(run, to, trial)
     write_atomically(output, json.dumps(document, indent=1).encode())
     what = f"trial {document['trial']} ({document['status']}) on mesh {document['mesh']['shape']}"

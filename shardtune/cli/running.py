@@ -7,7 +7,6 @@ from pathlib import Path
 
 import click
 
-from opgraph.errors import OptionError
 from shardtune.cli.plugins import plugin_option
 
 _FILE = click.Path(path_type=Path)
@@ -37,15 +36,18 @@ def run(
 ) -> None:
     """Run a plan on the devices. Writes the model's outputs or, for training, `losses`."""
     from opgraph.dims import format_shape
-    from shardtune.files import check_writable, read_arrays, write_arrays
-    from shardtune.run import load
+    from shardtune.files import read_arrays, write_arrays
+    from shardtune.folder import RunFolder
+    from shardtune.outputs import check_output
+    from shardtune.run import Run
     from shardtune.terminal import print_text
 
-    with load(folder, model=model, address=address) as opened:
-        batch = read_arrays(inputs)
-        check_writable(outputs)
-        if outputs.resolve() in (inputs.resolve(), save_model and save_model.resolve()):
-            raise OptionError("--outputs must be a file of its own, or it would replace another.")
+    stored, batch = RunFolder(folder), read_arrays(inputs)
+    others = {"--inputs": inputs, "--save-model": save_model}
+    check_output("--outputs", outputs, stored, model, others)
+    if save_model:
+        check_output("--save-model", save_model, stored, model, {"--inputs": inputs})
+    with Run(stored, model=model, address=address) as opened:
         if steps or save_model:
             results = {"losses": opened.train(repeat(batch, steps or 1), trial, save_model)}
         else:

@@ -16,7 +16,12 @@ def _assignments(option: str, form: str, given: Sequence[str]) -> dict[str, str]
     for text, (name, _, value) in zip(given, pairs, strict=True):
         if not name.strip() or not value.strip():
             raise click.BadParameter(f"'{text}' is not {form}.", param_hint=option)
-    return {name.strip(): value for name, _, value in pairs}
+    # A name that is given again takes the later place too, since the order of pins matters.
+    assigned: dict[str, str] = {}
+    for name, _, value in pairs:
+        assigned.pop(name.strip(), None)
+        assigned[name.strip()] = value
+    return assigned
 
 
 def _dims(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, int]:
@@ -110,5 +115,5 @@ def search(model: str, **options: Any) -> None:
     statuses = set(run.results["status"])
     if not statuses & {"ok", "predicted", "over_memory"}:
         reason = "no trial ran and matched" if statuses else "no trial finished in time"
-        raise click.ClickException(f"{reason}. The run is in '{run.path}'.")
-    print_summary(RunFolder(run.path), options["trials"])
+        raise click.ClickException(f"{reason}. The run is in '{run.location}'.")
+    print_summary(RunFolder(run.path, run.location), options["trials"])

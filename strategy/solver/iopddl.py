@@ -14,6 +14,7 @@ from strategy.solver.problem import Memory, Problem
 
 FORBIDDEN = 10**18
 GZIP_MAGIC = b"\x1f\x8b"
+_KEYS = ("name", "nodes", "edges", "usage_limit")
 
 
 def read_problem(path: str | Path) -> Problem:
@@ -73,6 +74,9 @@ def _edges(document: Any, sizes: list[int]) -> list[tuple[int, int, np.ndarray]]
 def _memory(document: Any, sizes: list[int]) -> Memory | None:
     limit = document["problem"].get("usage_limit")
     if limit is None:
+        strays = [f"problem.{key}" for key in document["problem"] if key not in _KEYS]
+        for key in strays + [key for key in document if key == "usage_limit"]:
+            raise InputError(f"{key} is not a key. A memory limit is problem.usage_limit")
         return None
     if not _is_count(limit):
         raise InputError(f"problem.usage_limit must be a whole number from 0, not {limit!r}")

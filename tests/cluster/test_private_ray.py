@@ -14,7 +14,7 @@ from ray._private import ray_constants, services
 
 import shardtune
 from runtime.cluster import CONNECTION
-from tests.cluster.support import SEARCH, is_gone, wait_until
+from tests.cluster.support import SEARCH, free_port, is_gone, wait_until
 
 
 def test_the_settings_come_before_any_ray_process_and_are_undone(monkeypatch, tmp_path):
@@ -39,6 +39,8 @@ def test_the_settings_come_before_any_ray_process_and_are_undone(monkeypatch, tm
     CONNECTION.acquire(1, None)
     try:
         assert Path.home() == tmp_path
+        with pytest.raises(shardtune.ClusterError, match="while this process uses a private Ray"):
+            CONNECTION.acquire(1, f"127.0.0.1:{free_port()}")
     finally:
         CONNECTION.release()
     assert len(homes) >= 2 and not homes[0].exists()

@@ -21,6 +21,13 @@ def short_reports(monkeypatch):
     monkeypatch.setattr("shardtune.report.page.render", lambda *_: "<p>a report</p>")
 
 
+@pytest.fixture(autouse=True)
+def copies(tmp_path_factory, monkeypatch):
+    """Where the local copies of runs at a URI go."""
+    monkeypatch.setattr("tempfile.tempdir", str(folder := tmp_path_factory.mktemp("copies")))
+    return folder
+
+
 def search(out, **options):
     options = {"dims": SMALL, "trials": 3, "predict_only": True} | options
     return shardtune.search(options.pop("model", "mlp"), 2, out=out, **options)
@@ -138,6 +145,47 @@ def test_a_failed_upload_is_made_up_for(s3, monkeypatch, caplog):
     monkeypatch.setattr(RemoteFolder, "_write", flaky)
     search(s3("flaky"), trials=1)
     assert "slow down" in caplog.text and "best.plan.json" in contents(s3("flaky"))
+
+
+@pytest.fixture
+def outage(monkeypatch):
+    """After the first trial, uploads fail for as long as this list holds an error."""
+    write, errors = RemoteFolder._write, []
+
+    def failing(folder, name, data):
+        if errors:
+            raise errors[0]
+        write(folder, name, data)
+
+    monkeypatch.setattr(RemoteFolder, "_write", failing)
+    after_each_trial(monkeypatch, lambda: errors.append(OSError("the token has expired")))
+    return errors
+
+
+def test_a_run_that_cannot_be_uploaded_is_kept(tmp_path, outage, copies):
+    with pytest.raises(shardtune.RunError, match="the token has expired") as raised:
+        search((tmp_path / "run").as_uri())
+    [kept] = copies.iterdir()
+    assert f"kept in '{kept}'" in str(raised.value)
+    assert len(shardtune.load(kept).results) == 3
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_an_interrupted_search_uploads_or_keeps_its_trials(
+    recovers, tmp_path, outage, copies, monkeypatch, caplog
+):
+    def interrupt():
+        if len(outage) == 2:
+            if recovers:
+                outage.clear()
+            raise KeyboardInterrupt
+
+    after_each_trial(monkeypatch, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        search((tmp_path / "run").as_uri())
+    [record] = [tmp_path / "run"] if recovers else copies.iterdir()
+    assert len(shardtune.load(record).results) == 2
+    assert (f"kept in '{record}'" in caplog.text) != recovers
 
 
 def test_a_bad_uri_is_reported_without_its_password(s3):

@@ -38,7 +38,7 @@ def leaves_nothing(tmp_path, monkeypatch):
         ([BERT], "--dim batch=SIZE --dim sequence=SIZE"),
         ([*SIZED, "--dim", "bath=2"], "'batch', 'sequence'"),
         ([*SIZED, "--dynamic", "width"], "'batch', 'sequence'"),
-        ([BERT, "--dim", "batch=0"], "--dim batch"),
+        ([BERT, "--dim", "batch=0", "--dim", "sequence=4"], "--dim batch"),
         ([BERT, "--dim", "batch"], "NAME=SIZE"),
         ([BERT, "--dim", "batch=many"], "many"),
         ([BERT, "--dim", "batch=2", "--dim", "sequence=100"], "do not broadcast"),
@@ -50,6 +50,10 @@ def leaves_nothing(tmp_path, monkeypatch):
         (["mlp", "--devices", 100_000, "--predict-only"], "the limit is"),
         (["mlp", "--dim", "layers=1000000"], "the limit is"),
         (["mlp", "--dim", "batch=100000000000"], "--predict-only"),
+        (["mlp", "--dim", f"batch={10**16}", "--predict-only"], "the limit is"),
+        (["gpt", "--dim", "heads=0"], "--dim heads"),
+        (["mlp", "--memory-limit", "1e999GB"], "too large"),
+        (["mlp", "--memory-limit", "1e15GB"], "too large"),
         (["gpt", "--dim", "heads=7"], "multiple of heads"),
         (["mlp", "--trials", 0], "--trials"),
         (["mlp", "--timeout", "nan"], "--timeout"),
@@ -69,6 +73,28 @@ def leaves_nothing(tmp_path, monkeypatch):
 )
 def test_options(arguments, cause):
     assert cause in refusal("search", "--devices", 2, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("memory", "options", "cause"),
+    [(15, [], "the weights take 16 MiB"), (63, ["--train", "--optimizer=adam"], "take 64 MiB")],
+)
+def test_weights_that_only_fit_one_by_one(memory, options, cause, monkeypatch):
+    monkeypatch.setattr("shardtune.workload.total_memory", lambda: memory << 20)
+    assert cause in refusal("search", "mlp", "--devices", 2, *options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("MatMul --shape=8,4", "it takes 2 operands"),
+        ("Slice --shape=8,4 --attr=axis=0 --attr=start=0", "missing 1 required attribute: 'count'"),
+        ("MatMul --shape=8,4 --shape=4,4 --attr=transpose_b=no", "true or false"),
+        ("Relu --shape=8 --strategy=((2,),) --out-strategy=()", "the output's counts"),
+    ],
+)
+def test_questions_about_strategies(arguments, cause):
+    assert cause in refusal("strategies", *arguments.split(), "--devices", 2)
 
 
 @pytest.mark.parametrize("length", [0, 10, 70_000, -3])

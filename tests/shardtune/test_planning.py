@@ -152,6 +152,8 @@ def test_bandwidths_in_bytes_or_bits(text):
         ('"16 GiB"', "16 GiB", "need quotes"),
         ('"16 GiB"', '"1,5 GiB"', "'memory' is '1,5 GiB'"),
         ("hosts = 2", 'hosts = "two"', "'hosts' is 'two'"),
+        ("hosts = 2", 'hosts = "2"', "remove the quotes"),
+        ("[within_host]", "[within_host", "column 13).\n"),
         ('"10 Gb/s"', '"10 gb/s"', "'between_hosts.bandwidth' is '10 gb/s'"),
         ('"2 us"', '"2 GB"', "'within_host.latency'"),
         ('flops = "10 TFLOP/s"', "", "'flops' is missing"),
@@ -202,6 +204,24 @@ def test_matmul_strategies():
     assert (found["dev_matrix"], found["collective"]) == ([2, 2, 1, 2], "ReduceScatter")
     assert "split alike" in refusal("strategies", *matmul, 8, "--strategy", "((1,2),(4,1))")
     assert "Did you mean MatMul" in refusal("strategies", "MatMull", *matmul[1:], 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "local_shape"),
+    [
+        ("MatMul --shape=8,-1 --shape=-1,4 --strategy=((1,1),(1,2))", [8, 2]),
+        (
+            "MatMul --shape=8,6 --shape=6,4 --attr=transpose_b=false --strategy=((1,1),(1,2))",
+            [8, 2],
+        ),
+        ("MatMul --shape=8,6 --shape=4,6 --attr=transpose_b=true --strategy=((1,1),(2,1))", [8, 2]),
+        ("Reshape --shape=-1,16 --shape=-1,4,4 --strategy=((1,2),)", [-1, 2, 4]),
+        ("Reshape --shape=-1,-1,16 --shape=-1,16 --strategy=((1,1,2),)", [-1, 8]),
+    ],
+)
+def test_dynamic_sizes_and_flags_as_people_write_them(arguments, local_shape):
+    [found] = strategies(*arguments.split(), "--devices", 2)
+    assert found["local_shape"] == local_shape
 
 
 def test_solve_keeps_within_the_memory_limit(tmp_path):

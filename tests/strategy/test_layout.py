@@ -7,7 +7,7 @@ import pytest
 from opgraph.box import coordinates, group_of
 from opgraph.dims import symbol
 from strategy.layout import Layout
-from tests.support.layouts import layout
+from tests.support.layouts import layout, replicas
 
 
 def shards(each, whole, **sizes):
@@ -22,7 +22,7 @@ def test_ranks_fill_the_mesh_row_major():
 
 def test_tensor_map_counts_from_the_right():
     each = Layout.from_tensor_map((3, 2), (4, 6), [0, -1])
-    assert (each.splits, each.tensor_map, each.replicas(3)) == ((2, 1), [0, -1], [1, 3, 5])
+    assert (each.splits, each.tensor_map, replicas(each, 3)) == ((2, 1), [0, -1], [1, 3, 5])
 
 
 def test_remainders_go_to_the_first_ranks():

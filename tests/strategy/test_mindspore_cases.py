@@ -1,6 +1,6 @@
 """MindSpore's device matrices, strategies and layouts. test_strategies.py needs no such cases."""
 
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 import pytest
@@ -13,9 +13,10 @@ from strategy.factoring import apply_rule
 from strategy.layout import Layout
 from strategy.redistribution import redistribute
 from strategy.sharding import on_own_matrix, settle
-from strategy.splits import InvalidStrategy, Policy, check_values, counts_of, default_counts
+from strategy.splits import InvalidStrategy, Policy, check_values, counts_of
+from tests.support.layouts import replicas
 from tests.support.reference import mindspore_cases
-from tests.support.strategies import factoring_of, generated, last_factoring
+from tests.support.strategies import factoring_of, generated, last_factoring, reason_of
 
 STRICT = Policy(strict=True)
 
@@ -41,6 +42,16 @@ def groups(group_of_rank, devices):
     return [list(group) for group in found if len(group) > 1]
 
 
+def mirror_groups(layout):
+    return groups(lambda rank: replicas(layout, rank), prod(layout.mesh))
+
+
+def default_strategy(shape, devices):
+    """MindSpore's for a fill: the first dimension in as many equal parts as share the devices."""
+    first = [gcd(size, devices) if isinstance(size, int) else 1 for size in shape[:1]]
+    return (*first, *[1] * len(shape[1:])), ()
+
+
 def assert_has(found, expected):
     """`found` has functions, since some answers take long on a thousand devices."""
     assert {key: found[key]() for key in expected} == expected
@@ -60,7 +71,7 @@ def test_device_matrix(case):
         case "coordinates":
             assert [list(coordinates(mesh, each).values()) for each in ranks] == expected
         case "ranks_with_same_slice":
-            assert [devices[r] for r in layout((8, 8)).replicas(devices.index(rank))] == expected
+            assert [devices[r] for r in replicas(layout((8, 8)), devices.index(rank))] == expected
         case "slice_values":
             tensor = np.array(case["tensor"])
             box = layout(tensor.shape).box.at(coordinates(mesh, rank))
@@ -74,14 +85,6 @@ def test_device_matrix(case):
             with pytest.raises((InvalidStrategy, ValueError), match=r"not divide|out of bounds"):
                 counts_of(independent([mesh]), (mesh,), len(devices), STRICT)
                 coordinates(mesh, rank)
-
-
-def reason_of(function, *arguments):
-    try:
-        function(*arguments)
-    except InvalidStrategy as error:
-        return error.reason
-    return None
 
 
 @pytest.mark.parametrize("case", mindspore_cases("strategies"))
@@ -142,13 +145,13 @@ def test_matmul(case):
         "repeat": lambda: devices // raw.count(raw.used),
         "forward_op": lambda: step and step.op,
         "forward_groups": lambda: groups(lambda r: group_of(raw.mesh, raw.pending, r), devices),
-        "loss_divisor": lambda: len(out.replicas(0)),
+        "loss_divisor": lambda: len(replicas(out, 0)),
     }
     for name, layout in {"a": a, "b": b, "out": out}.items():
         found[f"{name}_map"] = lambda x=layout: x.tensor_map
         found[f"normalised_{name}_map"] = lambda x=layout: x.normalized().tensor_map
         found[f"{name}_slice"] = lambda x=layout: list(x.box.shape)
-        found[f"{name}_mirror_groups"] = lambda x=layout: groups(x.replicas, devices)
+        found[f"{name}_mirror_groups"] = lambda x=layout: mirror_groups(x)
     assert_has(found, expected)
 
 
@@ -163,9 +166,8 @@ def test_fill(case):
         return
 
     def build():
-        counts = default_counts(factoring, devices)
-        if case["strategy"]:
-            counts = counts_of(factoring, case["strategy"], devices, Policy())
+        strategy = case["strategy"] or default_strategy(shape, devices)
+        counts = counts_of(factoring, strategy, devices, Policy())
         return on_own_matrix(factoring, counts, devices)
 
     if not (sharding := sharding_or_refusal(case, build)):
@@ -180,7 +182,7 @@ def test_fill(case):
         "out_map": lambda: sharding.outputs[0].tensor_map,
         "rewritten": lambda: out.box.shape != shape,
         "local_shape": lambda: [dim if isinstance(dim, int) else -1 for dim in out.box.shape],
-        "shape_mirror_groups": lambda: groups(out.replicas, devices),
-        "value_mirror_groups": lambda: groups(value.replicas, devices),
+        "shape_mirror_groups": lambda: mirror_groups(out),
+        "value_mirror_groups": lambda: mirror_groups(value),
     }
     assert_has(found, case["expected"])

@@ -5,10 +5,10 @@ from opgraph.dims import symbol
 from passes.lower import lower
 from strategy.redistribution import redistribute
 from strategy.sharding import candidates, on_own_matrix, settle
-from strategy.splits import InvalidStrategy, Policy, counts_of, default_counts
-from tests.support.layouts import picked_plan
+from strategy.splits import InvalidStrategy, Policy, counts_of
+from tests.support.layouts import picked_plan, replicas
 from tests.support.plans import make_space
-from tests.support.strategies import factoring_of, generated
+from tests.support.strategies import factoring_of, generated, reason_of
 
 STRICT, N = Policy(strict=True), symbol("n")
 
@@ -43,20 +43,6 @@ def test_fill_is_always_strict_and_keeps_dynamic_dimensions_whole():
 
 
 @pytest.mark.parametrize(
-    ("factoring", "counts"),
-    [
-        (fill(20, 8), (4, 1)),
-        (fill(N, 8), (1, 1)),
-        (fill(), ()),
-        (factoring_of("MatMul", (16, 3), (3, 5)), (8, 1, 1)),
-        (factoring_of("Softmax", (16, 8), axis=0), (1,)),
-    ],
-)
-def test_default_splits_the_first_dimension_by_the_common_divisor(factoring, counts):
-    assert default_counts(factoring, 8) == counts
-
-
-@pytest.mark.parametrize(
     ("strategy", "reason"),
     [
         (((2, 1),), "input_count"),
@@ -69,9 +55,8 @@ def test_default_splits_the_first_dimension_by_the_common_divisor(factoring, cou
     ],
 )
 def test_invalid_strategy_gives_its_reason(strategy, reason):
-    with pytest.raises(InvalidStrategy) as raised:
-        counts_of(factoring_of("MatMul", (12, 4), (4, 6)), strategy, 8, STRICT)
-    assert raised.value.reason == reason
+    factoring = factoring_of("MatMul", (12, 4), (4, 6))
+    assert reason_of(counts_of, factoring, strategy, 8, STRICT) == reason
 
 
 def test_axis_that_an_operator_needs_whole_is_not_split():
@@ -86,7 +71,7 @@ def test_matmul_on_its_own_matrix_has_repeats_on_the_right():
     assert a.mesh == (3, 2, 1, 2)
     assert [a.tensor_map, b.tensor_map, out.tensor_map] == [[2, 3], [1, 2], [3, 1]]
     assert [a.box.shape, b.box.shape, out.box.shape] == [(2, 4), (6, 2), (4, 6)]
-    assert (out.pending, a.replicas(5), b.replicas(2)) == ((1,), [4, 5], [2, 3, 6, 7, 10, 11])
+    assert (out.pending, replicas(a, 5), replicas(b, 2)) == ((1,), [4, 5], [2, 3, 6, 7, 10, 11])
 
 
 def test_output_strategy_picks_the_collective():
@@ -100,7 +85,7 @@ def test_output_strategy_picks_the_collective():
 def test_fill_has_an_empty_map_and_every_rank_as_mirror_for_its_value():
     out, value = sharding_for(fill(N, 12), ((1, 4), ()), 8).strategy_layouts
     assert (out.mesh, out.tensor_map, out.box.shape) == ((1, 4, 2), [2, 1], (N, 3))
-    assert (value.tensor_map, value.replicas(3)) == ([], list(range(8)))
+    assert (value.tensor_map, replicas(value, 3)) == ([], list(range(8)))
 
 
 def test_shape_that_two_fills_share_is_divided_once():

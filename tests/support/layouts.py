@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opgraph.box import group_of
 from opgraph.ops.collectives import COLLECTIVES
 from passes.lower import lower
 from strategy.layout import Layout
@@ -26,6 +27,11 @@ def layout(mesh, shape, *axes, pending=(), reduction="sum"):
     """A tuple in `shape` is a dimension with several factors. `axes` has an entry per factor."""
     factors = tuple(dim if isinstance(dim, tuple) else (dim,) for dim in shape)
     return Layout(mesh, factors, axes, pending, reduction)
+
+
+def replicas(each, rank):
+    """The ranks that hold the same data as `rank`: MindSpore's mirror group."""
+    return group_of(each.mesh, [a for a in range(len(each.mesh)) if a not in each.used], rank)
 
 
 def terms_for(source, dtype="float32"):

@@ -4,7 +4,29 @@ from opgraph.builder import Builder
 from opgraph.rewrite import as_tuple
 from strategy.factoring import factor_node
 from strategy.sharding import on_own_matrix
-from strategy.splits import enumerate_counts
+from strategy.splits import InvalidStrategy, enumerate_counts
+
+_REASONS = {
+    "one per operand": "input_count",
+    "has rank": "rank",
+    "below 1": "not_positive",
+    "parts, which does not divide": "devices_not_divisible",
+    "does not divide dimension": "not_divisible",
+    "is dynamic": "not_divisible",
+    "not a power of two": "not_power_of_two",
+    "split alike": "factors_differ",
+    "Only the first count may change": "bad_out_strategy",
+}
+
+
+def reason_of(function, *arguments):
+    """Why a call refuses a strategy, as the reference cases name it; None if it does not."""
+    try:
+        function(*arguments)
+    except InvalidStrategy as error:
+        [reason] = [name for words, name in _REASONS.items() if words in str(error)]
+        return reason
+    return None
 
 
 def last_factoring(tensor):

@@ -102,6 +102,7 @@ def test_the_cost_is_exact_where_floats_are_not(read):
         (document(edges_nodes=[[0, 2]]), "names node 2, but there are 2 nodes"),
         (document(edges_costs=[[1, 2, 3]]), r"costs\[0\] has 3 entries, but needs 6"),
         (document(edges_costs=[]), "edges.costs has 0 entries, but needs 1"),
+        (document().replace(b"usage_limit", b"usage_limt"), "problem.usage_limt is not a key"),
         (document(usage_limit="8 GB"), "usage_limit must be a whole number"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
