@@ -81,7 +81,8 @@ class Builder:
     def constant(self, values: ArrayLike | Dim, dtype: DTypeLike = "float32") -> Tensor:
         """A small tensor that is part of the graph itself."""
         array = np.asarray(values)
-        if array.dtype != object:
+        # Floats keep their digits until they are used, for when a graph is widened to float64.
+        if array.dtype != object and not array.dtype.kind == np.dtype(dtype).kind == "f":
             array = array.astype(dtype)
         flat = tuple(array.ravel().tolist())
         return self.apply("Constant", values=flat, shape=array.shape, dtype=np.dtype(dtype).name)

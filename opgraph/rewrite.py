@@ -166,6 +166,8 @@ def in_float64(graph: Graph) -> Graph:
     """The same computation with every floating-point value widened."""
 
     def widened(attrs: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "body" in attrs:
+            return {**attrs, "body": in_float64(attrs["body"])}
         narrow = "dtype" in attrs and np.dtype(attrs["dtype"]).kind == "f"
         return {**attrs, "dtype": "float64"} if narrow else attrs
 

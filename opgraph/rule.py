@@ -11,9 +11,12 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from opgraph.dims import Dim, Shape
 
 Reduction: TypeAlias = Literal["sum", "max", "min"]
+UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 Labels: TypeAlias = Sequence[Hashable]
 """One entry per dimension: a label, None for a dimension that stays whole, or a tuple of labels,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import ray
 from threadpoolctl import threadpool_limits
 
@@ -61,7 +62,6 @@ class DeviceActor:
         self._janitor = ExitStack()
         self._rings: dict[int, Ring] = {}
         self._links: dict[int, Link] = {}
-        self._stop = threading.Event()
 
     def whereabouts(self) -> Whereabouts:
         return Whereabouts(
@@ -92,12 +92,13 @@ class DeviceActor:
             if peer in rings:
                 outgoing = Ring(rings[peer], create=False)
                 outgoing.unlink()  # both of its ends are attached now
+                alive = partial(psutil.pid_exists, rings[peer].pid)
                 self._links[peer] = SharedLink(
-                    peer, self._rings[peer], outgoing, has_own_core, self._stop
+                    peer, self._rings[peer], outgoing, has_own_core, alive
                 )
             elif peer != self._rank:
                 post = _RayPost(self._rank, actor)
-                self._links[peer] = MailLink(peer, post, post.alive, self._stop)
+                self._links[peer] = MailLink(peer, post, post.alive)
 
     def dismiss_janitor(self) -> None:
         """Once every peer has connected."""

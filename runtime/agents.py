@@ -10,10 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-import ray  # noqa: F401 (it brings its own psutil)
-
-# isort: split
-import psutil  # type: ignore[import-untyped]
+import psutil
 
 _POLL_SECONDS = 0.05
 

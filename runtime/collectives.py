@@ -8,7 +8,7 @@ replicas agree bit for bit.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
@@ -18,13 +18,11 @@ import numpy as np
 
 from opgraph.box import Box, chunk, coordinates, group_of
 from opgraph.graph import Node
+from opgraph.rule import UFUNCS
 from runtime.blocks import blocks
-from runtime.transport import Link
+from runtime.transport import Call, Link
 from runtime.two_level import TwoLevel, by_host
 
-Call = Callable[[], object]
-
-_UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 _SMALL_BYTES = 32 << 10
 """Up to here, an AllReduce is quicker in one round in which everyone sends everything."""
 
@@ -173,7 +171,7 @@ def schedule(
     """The calls that fill `out` from every member's `x`."""
     members = group_of(mesh, node.attrs["axes"], endpoint.rank)
     group = _Group(endpoint, members)
-    ufunc = _UFUNCS.get(node.attrs.get("reduction", ""))
+    ufunc = UFUNCS.get(node.attrs.get("reduction", ""))
     teams = by_host(members, endpoint.hosts)
     levels = TwoLevel(endpoint.rank, endpoint.links, teams, ufunc) if teams else None
     if node.op.name == "AllReduce":

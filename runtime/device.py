@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+import tracemalloc
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -9,8 +11,9 @@ import numpy as np
 
 from opgraph.evaluate import Arrays, Results
 from opgraph.program import Program
-from runtime.collectives import Call, Endpoint, barrier
-from runtime.executor import Executable, Timing, traced
+from runtime.collectives import Endpoint, barrier
+from runtime.executor import Executable, Timing
+from runtime.transport import Call
 
 
 class Profile(NamedTuple):
@@ -78,7 +81,7 @@ class Device:
     def profile(self) -> Profile:
         executable = self._bound
         with np.errstate(all="ignore"):
-            _, transient = traced(executable.step)
+            transient = self._traced_step()
             self._synchronize()
             node_seconds = executable.step_by_node()
         weights = {name: array.nbytes for name, array in self._weights.items()}
@@ -88,6 +91,20 @@ class Device:
         shared = sum(getattr(link, "shared_bytes", 0) for link in peers)
         peak = sum(weights.values()) + shared + executable.allocated_bytes + transient
         return Profile(node_seconds, executable.received_bytes, peak, weights)
+
+    def _traced_step(self) -> int:
+        """The most memory that a step has allocated at any time."""
+        tracemalloc.start()
+        try:
+            self._bound.step()
+            peak = tracemalloc.get_traced_memory()[1]
+            # Some Pythons crash if tracing stops while another thread waits to record
+            # an allocation (CPython issue 128679). So peers finish, and waiting threads go first.
+            self._synchronize()
+            time.sleep(0.001)
+            return peak
+        finally:
+            tracemalloc.stop()
 
     @property
     def _bound(self) -> Executable:

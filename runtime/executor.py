@@ -5,12 +5,11 @@ Binding settles every shape, buffer and kernel argument. A step is then a flat l
 
 from __future__ import annotations
 
-import tracemalloc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from itertools import groupby
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,26 +19,16 @@ from opgraph.graph import Node, Value
 from opgraph.ops.buffers import aligned_bytes
 from opgraph.ops.collectives import COLLECTIVES, RECEIVE, SEND
 from opgraph.program import Program
-from runtime.collectives import Call, Endpoint, schedule
+from runtime.collectives import Endpoint, schedule
 from runtime.kernels import Scratch, kernel_calls
 from runtime.storage import Storage, is_view, views_of
-
-T = TypeVar("T")
+from runtime.transport import Call
 
 
 class Timing(NamedTuple):
     seconds: float
     comm_seconds: float
     """In collectives, which includes waiting for slower peers."""
-
-
-def traced(function: Callable[[], T]) -> tuple[T, int]:
-    """A function's result, and the most memory that it had allocated at any time."""
-    tracemalloc.start()
-    try:
-        return function(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 class Executable:
@@ -58,7 +47,9 @@ class Executable:
         self._storage = Storage(program.graph, self._bound)
         self._scratch = Scratch()
         self._arrays = dict(weights)
-        self._arena, self._arena_bytes = traced(partial(self._allocate, self._storage.place()))
+        for value in program.graph.inputs:
+            self._arrays[value.name] = np.zeros(self._storage.shapes[value.name], value.dtype)
+        self._arena = aligned_bytes(self._storage.place())
         self._calls = [self._bind(node) for node in program.graph.nodes]
         self._run_once()
         self._write_back: list[Call] = [
@@ -74,7 +65,8 @@ class Executable:
     @property
     def allocated_bytes(self) -> int:
         """What binding allocated for inputs and intermediate values."""
-        return self._arena_bytes + self._scratch.nbytes
+        inputs = sum(self._arrays[value.name].nbytes for value in self.program.graph.inputs)
+        return inputs + self._arena.nbytes + self._scratch.nbytes
 
     def feed(self, inputs: Mapping[str, np.ndarray]) -> None:
         for name, array in inputs.items():
@@ -132,11 +124,6 @@ class Executable:
                 call()
             if node.origin.once:
                 calls.clear()
-
-    def _allocate(self, size: int) -> np.ndarray:
-        for value in self.program.graph.inputs:
-            self._arrays[value.name] = np.zeros(self._storage.shapes[value.name], value.dtype)
-        return aligned_bytes(size)
 
     def _own_array(self, value: Value) -> np.ndarray:
         block = self._storage.own[value.name]

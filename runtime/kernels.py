@@ -17,8 +17,8 @@ from opgraph.dims import concrete
 from opgraph.graph import Graph, Node
 from opgraph.ops.buffers import aligned_bytes
 from runtime.blocks import Index, blocks
-from runtime.collectives import Call
 from runtime.storage import may_overwrite
+from runtime.transport import Call
 
 BLOCK_BYTES = 128 << 10
 

@@ -12,12 +12,12 @@ import os
 import secrets
 import shutil
 import tempfile
-import threading
 
 # The semaphore behind `multiprocessing`, used directly because the public wrapper can only be
 # handed to a child process. Unlike the bindings on PyPI it has a timed wait on macOS too.
 from _multiprocessing import SemLock  # type: ignore[import-not-found]
 from _multiprocessing import sem_unlink as _unlink_semaphore
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,10 +97,6 @@ class Ring:
         self._views: dict[Any, list[np.ndarray]] = {}
         self._turn = 0
 
-    @classmethod
-    def create(cls, slot_bytes: int) -> Ring:
-        return cls(Address.fresh(slot_bytes), True)
-
     @property
     def _semaphore_names(self) -> list[str]:
         return [f"/{self.address.name}-{kind}" for kind in "fe"]
@@ -125,12 +121,12 @@ class Ring:
 
 class SharedLink:
     def __init__(
-        self, peer: int, incoming: Ring, outgoing: Ring, spin: bool, stop: threading.Event
+        self, peer: int, incoming: Ring, outgoing: Ring, spin: bool, alive: Callable[[], bool]
     ) -> None:
         self.capacity = min(incoming.address.slot_bytes, outgoing.address.slot_bytes)
         self.shared_bytes = link_bytes(incoming.address)
         self.release = incoming.free.release
-        self._peer, self._incoming, self._outgoing, self._stop = peer, incoming, outgoing, stop
+        self._peer, self._incoming, self._outgoing, self._alive = peer, incoming, outgoing, alive
         self._spins = range(_SPINS if spin else 0)
 
     def send(self, array: np.ndarray) -> None:
@@ -152,11 +148,4 @@ class SharedLink:
         for _ in self._spins:
             if acquire(False):
                 return
-        wait_for(lambda timeout: acquire(True, timeout), self._peer, self._alive, self._stop)
-
-    def _alive(self) -> bool:
-        try:
-            os.kill(self._outgoing.address.pid, 0)
-        except ProcessLookupError:
-            return False
-        return True
+        wait_for(lambda timeout: acquire(True, timeout), self._peer, self._alive)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import queue
-import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
+
+Call = Callable[[], object]
 
 POLL_SECONDS = 0.25
 """How often a blocked device looks whether it should go on waiting."""
@@ -17,7 +18,7 @@ PATIENCE_SECONDS = 600.0
 
 
 class PeerLost(RuntimeError):
-    """A peer died or fell silent, or the group was told to stop."""
+    """A peer died or fell silent."""
 
 
 class Link(Protocol):
@@ -34,14 +35,10 @@ class Link(Protocol):
     def release(self) -> None: ...
 
 
-def wait_for(
-    attempt: Callable[[float], bool], peer: int, alive: Callable[[], bool], stop: threading.Event
-) -> None:
+def wait_for(attempt: Callable[[float], bool], peer: int, alive: Callable[[], bool]) -> None:
     """Repeat `attempt(timeout)` until it succeeds, or there is a reason to give up."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not attempt(POLL_SECONDS):
-        if stop.is_set():
-            raise PeerLost(f"stopped while waiting for device {peer}")
         if not alive():
             raise PeerLost(f"device {peer} died")
         if time.monotonic() > deadline:
@@ -54,13 +51,9 @@ class MailLink:
     capacity = 16 << 20
 
     def __init__(
-        self,
-        peer: int,
-        post: Callable[[int, np.ndarray], None],
-        alive: Callable[[], bool],
-        stop: threading.Event,
+        self, peer: int, post: Callable[[int, np.ndarray], None], alive: Callable[[], bool]
     ) -> None:
-        self._peer, self._post, self._alive, self._stop = peer, post, alive, stop
+        self._peer, self._post, self._alive = peer, post, alive
         self._inbox: queue.SimpleQueue[tuple[int, np.ndarray]] = queue.SimpleQueue()
         self._arrived: dict[int, np.ndarray] = {}  # deliveries may overtake each other
         self._sent = self._received = 0
@@ -73,7 +66,7 @@ class MailLink:
         self._sent += 1
 
     def receive(self, like: np.ndarray) -> np.ndarray:
-        wait_for(self._collect, self._peer, self._alive, self._stop)
+        wait_for(self._collect, self._peer, self._alive)
         return self._arrived[self._received]
 
     def release(self) -> None:

@@ -19,9 +19,8 @@ import numpy as np
 
 from opgraph.box import Box, chunk
 from runtime.blocks import blocks
-from runtime.transport import Link
+from runtime.transport import Call, Link
 
-Call = Callable[[], object]
 Term = int | np.ndarray
 """The rank that sends it, or the array if it is here."""
 

@@ -127,6 +127,8 @@ def search(
         out = Path("runs", f"{source.name}-{digest.hexdigest()[:8]}")
     if settings.pins:  # a bad pin is reported before Ray starts
         _planner(workload, settings, hardware or Hardware(devices_per_host=count), 0)
+    if "shard-optimizer" in settings.with_passes and not train:
+        logger.warning("shard-optimizer has nothing to act on without --train.")
     checker = None if predict_only else Checker(workload)
     if checker and train:
         for warning in sharing_warnings(workload.imported, workload.step.probes):

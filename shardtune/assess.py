@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import prod
 
 from opgraph.box import coordinates
-from opgraph.graph import Node
+from opgraph.errors import Error
+from opgraph.graph import Graph, Node
 from opgraph.ops.collectives import COLLECTIVES
 from opgraph.program import Program
 from passes.pipeline import compile_plan
@@ -22,16 +24,29 @@ from strategy.planner import Candidate
 _SCRATCH_BLOCKS = 4
 """About how many blocks fused kernels and their temporaries take."""
 
+logger = logging.getLogger(__name__)
+
 
 def assess(plan: Plan, cost: CostModel, link_bytes: int) -> Candidate:
     """`link_bytes` is what a device sets aside for talking to one peer."""
-    compiled = compile_plan(plan)
+    try:
+        compiled = compile_plan(plan)
+    except Error:
+        raise
+    except Exception as error:
+        logger.debug("a plan could not be compiled", exc_info=True)
+        nothing = Program(plan.mesh, Graph((), {}, (), {}), {}, {}, {})
+        key = _key(f"{plan.digest()} {plan.rewrites}")
+        return Candidate(plan, nothing, (), key, [], 0, f"{type(error).__name__}: {error}")
     program = compiled.program
     counts = sorted(collective_counts(program).items())
-    identity = f"{plan.digest()} {compiled.passes} {counts}"
+    key = _key(f"{plan.digest()} {compiled.passes} {counts}")
     peak = _footprint(program, cost) + link_bytes * (program.devices - 1)
-    key = hashlib.sha256(identity.encode()).hexdigest()[:24]
     return Candidate(plan, program, compiled.passes, key, cost.terms(program), peak)
+
+
+def _key(identity: str) -> str:
+    return hashlib.sha256(identity.encode()).hexdigest()[:24]
 
 
 def _footprint(program: Program, cost: CostModel) -> int:

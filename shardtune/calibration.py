@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
-from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +19,7 @@ from opgraph.operator import nbytes
 from opgraph.program import Program
 from passes.fuse_kernels import fuse_kernels
 from runtime.group import DeviceGroup, summarize
+from shardtune.cache import cache_folder
 from shardtune.cluster_file import format_cluster, read_cluster
 from shardtune.files import write_atomically
 from shardtune.version import VERSION
@@ -127,14 +126,11 @@ def calibrate_cached(group: DeviceGroup, transport: str) -> Hardware:
     blas = [value for name, value in sorted(os.environ.items()) if name.startswith("OPENBLAS")]
     versions = VERSION, np.__version__
     identity = repr((shape, pool.processor, pool.threads, transport, blas, versions, date.today()))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or tempfile.gettempdir())
-    folder /= f"shardtune-cache-{os.getuid()}"
-    path = folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.toml"
-    try:
-        return read_cluster(path)
-    except OptionError:
-        hardware = calibrate(group)
-    with suppress(OSError):  # a cache that cannot be written only costs time
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(path, format_cluster(hardware, f"Measured on {pool.processor}.").encode())
+    name = f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.toml"
+    with suppress(OptionError, OSError):
+        return read_cluster(cache_folder() / name)
+    hardware = calibrate(group)
+    with suppress(OSError):
+        text = format_cluster(hardware, f"Measured on {pool.processor}.")
+        write_atomically(cache_folder() / name, text.encode())
     return hardware

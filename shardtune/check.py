@@ -82,18 +82,20 @@ class Reference:
     def _compare_updates(
         self, group: DeviceGroup, gradients: Mapping[str, Shards]
     ) -> list[Difference]:
-        """The new weights must follow from the devices' own gradients. Comparing with the
-        reference's would not do: Adam turns the noise in a tiny gradient into a full step."""
+        """New weights and optimizer state must follow from the devices' own gradients. Comparing
+        with the reference's would not do: Adam turns a tiny gradient's noise into a full step."""
         graph, found = self._graph, []
         updating = replace(graph, nodes=tuple(n for n in graph.nodes if n.origin.phase == "update"))
-        for name, value in graph.probes.items():
-            new = graph.updates[name]
-            outputs = {"new": new, "old": graph.weights[name].value}
-            update = Graph((value,), graph.weights, updating.needed_for([new]), outputs)
-            want, old = evaluate(update, {value.name: assemble(gradients[name])}).outputs.values()
-            scale = max(_largest(want - old), self._noise * _largest(old))
-            error = _error(group.state([name])[name], want, scale)
-            found.append(Difference(error, f"the update of '{name}'"))
+        for weight, gradient in graph.probes.items():
+            nodes = updating.needed_for([graph.updates[weight]])
+            made = {value.name for node in nodes for value in node.outputs}
+            news = {name: value for name, value in graph.updates.items() if value.name in made}
+            update = Graph((gradient,), graph.weights, nodes, news)
+            wanted = evaluate(update, {gradient.name: assemble(gradients[weight])}).outputs
+            for name, shards in group.state(list(news)).items():
+                want, old = wanted[name], graph.weights[name].load()
+                scale = max(_largest(want - old), self._noise * _largest(old))
+                found.append(Difference(_error(shards, want, scale), f"the update of '{name}'"))
         return found
 
 

@@ -102,6 +102,9 @@ class Loop:
                 idle += filter(None, [started.group])
 
     def _without_running(self, candidate: Candidate) -> Outcome | None:
+        if candidate.error:
+            unknown = dict.fromkeys(["predicted_ms", "predicted_peak_bytes"])
+            return Outcome("failed", {"error": candidate.error, **unknown})
         if self.planner.rating(candidate)[0]:
             return Outcome(
                 "over_memory", {"error": self._too_large("predicted", candidate.peak_bytes)}
@@ -128,7 +131,9 @@ class Loop:
             node_seconds = outcome.node_seconds(candidate)
             times["measured"] = by_operator(candidate, node_seconds)
             self.planner.cost.learn(candidate.terms, node_seconds, row["step_ms"] / 1e3)
-        value = {"ok": row.get("step_ms"), "predicted": row["predicted_ms"]}.get(outcome.status)
+        # A plan that does not fit has a value, since TPE ignores the constraints of failed trials.
+        values = {"ok": row.get("step_ms"), "predicted": row["predicted_ms"], "over_memory": np.inf}
+        value = values.get(outcome.status)
         trial = proposal.trial
         params = (trial.params, trial.distributions) if trial else ({}, {})
         record = Record(candidate.key, value, row, excess, *params)

@@ -11,7 +11,6 @@ import numpy as np
 from opgraph.errors import ClusterError
 from opgraph.ops.collectives import COLLECTIVES
 from opgraph.rewrite import in_float64
-from passes.pipeline import compile_plan
 from runtime.device import Profile
 from runtime.group import DeviceGroup, DeviceLost, Measurement, summarize
 from shardtune.check import TOLERANCE, Checker
@@ -92,8 +91,9 @@ def _measure(
     columns |= timing_columns(summarize(timings)) | _memory_columns(candidate, profiles)
     if difference.error > TOLERANCE:
         # Another order of summation can flip a ReLU or a TopK. In float64 it does not.
-        wide = replace(plan, graph=in_float64(plan.graph))
-        group.load(compile_plan(wide).program, plan.graph.weights)
+        # The final program is widened: compiled anew, it might get other collectives.
+        program = candidate.program
+        group.load(replace(program, graph=in_float64(program.graph)), plan.graph.weights)
         difference = checker.wide.compare(group)
         columns["float64_error"] = difference.error
     if difference.error > TOLERANCE:

@@ -26,6 +26,8 @@ _VIEW_SHARE = 0.05
 """Views are free unless they force a copy. A small price makes the solver keep them small."""
 _UNFUSED_SHARE = 0.5
 """The solver prices nodes before fusion, which spares most blockwise ones part of their traffic."""
+_FAR = " between hosts"
+"""Such collectives are corrected apart from those within a host."""
 
 
 def _bound(node: Node, sizes: Mapping[str, int]) -> Node:
@@ -40,7 +42,8 @@ def _kind(node: Node) -> str:
 def _call(node: Node) -> int:
     """Equal for bound nodes that should take equally long."""
     switches = tuple(value for value in node.attrs.values() if isinstance(value, bool | str))
-    return hash((_kind(node), tuple(v.type for v in node.inputs + node.outputs), switches))
+    types = tuple(value.type for value in node.inputs + node.outputs)
+    return hash((_kind(node), types, switches, node.attrs.get("axis"), node.attrs.get("axes")))
 
 
 class CostModel:
@@ -93,7 +96,7 @@ class CostModel:
     @property
     def comm_correction(self) -> float:
         """By how much collectives have cost more than `redistribution` says."""
-        return self.corrections.ratio([op.name for op in COLLECTIVES])
+        return self.corrections.ratio([op.name + link for op in COLLECTIVES for link in ("", _FAR)])
 
     def predict(self, terms: Sequence[Term]) -> list[float]:
         """The time of each node of a final program, given its `terms`."""
@@ -116,12 +119,15 @@ class CostModel:
             if node.op is SEND or node.origin.once:
                 terms.append(Term("", 0, 0.0))
                 continue
+            kind, call = _kind(node), _call(node)
             if node.op in COLLECTIVES:
                 have, want = (self._bytes(side) for side in (node.inputs, node.outputs))
                 seconds = self._step(node.op.name, program.mesh, node.attrs["axes"], have, want)
+                members, near = self._group(program.mesh, node.attrs["axes"])
+                kind, call = kind + _FAR * (near < members), hash((call, program.mesh))
             else:
                 seconds = self._kernel(node, sizes)
-            terms.append(Term(_kind(node), _call(node), seconds * self._crowding(program.mesh)))
+            terms.append(Term(kind, call, seconds * self._crowding(program.mesh)))
         return terms
 
     def _crowding(self, mesh: Mesh) -> float:
@@ -161,6 +167,12 @@ class CostModel:
         cached = max(streamed - self._bytes(node.inputs + node.outputs), 0)
         return seconds + len(inner) * hardware.kernel_overhead + cached / hardware.cache_bandwidth
 
+    def _group(self, mesh: Mesh, axes: Axes) -> tuple[int, int]:
+        """A collective's members, and how many of them share a host. Ranks go host by host."""
+        per_host = self.hardware.devices_per_host
+        near = prod(min(mesh[a], max(1, per_host // prod(mesh[a + 1 :]))) for a in axes)
+        return prod(mesh[axis] for axis in axes), near
+
     def _step(self, op: str, mesh: Mesh, axes: Axes, have: float, want: float) -> float:
         """It grows with the size of the message, whatever the figures."""
         hardware = self.hardware
@@ -168,12 +180,7 @@ class CostModel:
             return _VIEW_SHARE * want / hardware.memory_bandwidth
         if op == "KeepFirst":
             return hardware.kernel_overhead + (have + want) / hardware.memory_bandwidth
-        members = prod(mesh[axis] for axis in axes)
-        # Ranks go host by host, so a group has this many of its members on one host.
-        near = prod(
-            min(mesh[axis], max(1, hardware.devices_per_host // prod(mesh[axis + 1 :])))
-            for axis in axes
-        )
+        members, near = self._group(mesh, axes)
         whole = {"ReduceScatter": have, "AllReduce": 2 * have}.get(op, want)
         if op in ("Broadcast", "Receive"):
             link = hardware.within_host if near == members else hardware.between_hosts

@@ -29,7 +29,7 @@ STUDY_NAME = "shardtune"
 class Record:
     key: str
     value: float | None
-    """Milliseconds per step; None if the plan failed or gave wrong results."""
+    """Milliseconds per step; infinite if the plan does not fit, None if it failed or is wrong."""
     row: Json
     """Its line in the results."""
     excess_bytes: int = 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from opgraph.graph import Graph
@@ -22,8 +22,8 @@ from strategy.splits import Strategy
 _MEMORY_ROUNDS = 4
 _HOPELESS = 1.5
 """A plan this far over the limit in the solver's own model is not worth compiling."""
-_THREE_AXES_UP_TO = 8
-"""Beyond this many devices, meshes have two axes: a third multiplies every node's choices."""
+_THREE_AXES_UP_TO = 100
+"""Nodes. A third axis multiplies every node's choices, so only small graphs on 8 devices get it."""
 
 Allowed = Mapping[int, Sequence[int]]
 
@@ -41,6 +41,8 @@ class Candidate:
     terms: Sequence[Term]
     """From which the cost model predicts its time, by what it knows when it is asked."""
     peak_bytes: int
+    error: str = ""
+    """Why the plan could not be compiled. Its program is then empty."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Bounds:
     """If given, only layouts that it accepts are used."""
 
 
-def meshes(devices: int, devices_per_host: int) -> list[Mesh]:
+def meshes(devices: int, devices_per_host: int, nodes: int) -> list[Mesh]:
     """The meshes to search, the most promising first. Within a host their order is no matter."""
     divisors = [count for count in range(2, devices) if devices % count == 0]
     found: list[Mesh] = [(count, devices // count) for count in divisors]
@@ -65,7 +67,7 @@ def meshes(devices: int, devices_per_host: int) -> list[Mesh]:
         found.sort(key=lambda mesh: abs(mesh[1] - devices_per_host))
     else:
         found = [mesh for mesh in found if mesh[0] <= mesh[1]]
-    if devices == _THREE_AXES_UP_TO:
+    if devices == 8 and nodes <= _THREE_AXES_UP_TO:
         found.append((2, 2, 2))
     return [*found, (devices,)] if devices_per_host < devices else [(devices,), *found]
 
@@ -85,7 +87,7 @@ class Planner:
         self._pinned = resolve_pins(step, bounds.pins)
         self._factored: dict[bool, FactoredGraph] = {}
         self._spaces: dict[tuple[bool, Mesh], Space] = {}
-        self.meshes = meshes(bounds.devices, cost.hardware.devices_per_host)
+        self.meshes = meshes(bounds.devices, cost.hardware.devices_per_host, len(step.nodes))
         if self._pinned:
             spaces = [self.space(False, mesh) for mesh in self.meshes]
             self.meshes = [s.mesh for s in spaces if all(pinned_choices(s, self._pinned).values())]
@@ -114,15 +116,16 @@ class Planner:
     def rating(self, candidate: Candidate) -> tuple[int, float]:
         """By how many bytes it is predicted to exceed the limit, and its predicted seconds."""
         excess = candidate.peak_bytes - (self.bounds.memory_limit or candidate.peak_bytes)
-        return max(excess, 0), sum(self.cost.predict(candidate.terms))
+        return max(excess, 0), inf if candidate.error else sum(self.cost.predict(candidate.terms))
 
     def space_for(self, rewrites: Rewrites, mesh: Mesh) -> Space:
         return self.space("expand" in rewrites.passes, mesh)
 
     def choices(self, space: Space) -> dict[int, Sequence[int]]:
-        """What the pins leave of each node's choices."""
+        """What the pins and a forced `shard-optimizer` leave of each node's choices."""
         every = {variable: range(len(choices)) for variable, choices in enumerate(space.choices)}
-        return {**every, **pinned_choices(space, self._pinned)}
+        bounded = self._bounded(space, Request()).allowed
+        return {variable: bounded.get(variable, choices) for variable, choices in every.items()}
 
     def single(self) -> Candidate | None:
         return self._baseline((1,), lambda space: {})

@@ -37,8 +37,9 @@ def _frame(trial: Trial, planner: Planner) -> tuple[Space, Rewrites]:
     if "fuse-collectives" in rewrites.passes:
         bucket = trial.suggest_categorical("bucket_kib", BUCKETS_KIB)
         rewrites = planner.rewrites(*on, bucket_bytes=bucket << 10)
-    meshes = {mesh_name(mesh): mesh for mesh in planner.meshes}
-    mesh = meshes[trial.suggest_categorical("mesh", list(meshes))]
+    # A run may continue on other hosts, where the axes' order matters: the choices stay the same.
+    meshes = {mesh_name(mesh[::step]): mesh for step in (-1, 1) for mesh in planner.meshes}
+    mesh = meshes[trial.suggest_categorical("mesh", sorted(meshes))]
     return planner.space_for(rewrites, mesh), rewrites
 
 

@@ -29,6 +29,8 @@ _REPEATS = 30
 _WAITING = 8
 _EVERY_MESH_UP_TO = 8
 """With more devices, the solver's first plan is on the most promising mesh alone."""
+_MESHES_SHARE = 0.2
+"""Of the time that is left, how much may go into comparing meshes before that plan runs."""
 
 logger = logging.getLogger(__name__)
 Sampler = Callable[[Trial, Planner], Candidate]
@@ -83,8 +85,12 @@ class Study:
                 yield Proposal(origin, candidate)
         few = planner.bounds.devices <= _EVERY_MESH_UP_TO
         optima = [solver_defaults(planner, mesh) for mesh in planner.meshes]
-        drawn = (self._draw(guided, params) for params in (optima if few else optima[:1]))
-        self._waiting = sorted(filter(None, drawn), key=self._promise)
+        start = time.monotonic()
+        for params in optima if few else optima[:1]:
+            self._waiting += filter(None, [self._draw(guided, params)])
+            if time.monotonic() - start > _MESHES_SHARE * (self.deadline - start):
+                break
+        self._waiting.sort(key=self._promise)
         mesh = self._waiting[0].candidate.plan.mesh if self._waiting else planner.meshes[0]
         if self._waiting and self._done <= {"single", "data_parallel"}:
             yield replace(self._waiting.pop(0), origin="solver")

@@ -16,6 +16,7 @@ from opgraph.operator import Data, Operator, Sample, Work, no_work, streaming
 from opgraph.ops.convolution import CONV, CONV_INPUT_GRAD, CONV_WEIGHT_GRAD
 from opgraph.ops.matmul import MATMUL, product_work
 from opgraph.ops.shapes import require
+from opgraph.rule import UFUNCS
 
 CONVERSION_EFFORT = 2.0
 """A conversion copies twice: once to pad or crop, and once to reorder."""
@@ -128,7 +129,7 @@ def _joined_type(x: Value, dtype: str) -> Type:
 
 
 def _combine(x: np.ndarray, *, out: np.ndarray, reduction: str) -> None:
-    ufunc = {"sum": np.add, "max": np.maximum, "min": np.minimum}[reduction]
+    ufunc = UFUNCS[reduction]
     out[...] = x[0]
     for term in x[1:]:
         ufunc(out, term, out=out)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
+import os
 import signal
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
 
 from opgraph.errors import Error
+from shardtune.cache import cache_folder
 from shardtune.cli.inspecting import export, report, show
 from shardtune.cli.planning import calibrate, solve, strategies
 from shardtune.cli.running import run
@@ -68,4 +71,6 @@ def cli() -> None:
 def main() -> None:
     # `ray job stop` then ends a search as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(OSError):  # for matplotlib's list of fonts
+        os.environ.setdefault("MPLCONFIGDIR", str(cache_folder() / "matplotlib"))
     cli(prog_name="shardtune")

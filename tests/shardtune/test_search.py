@@ -9,7 +9,10 @@ import pandas as pd
 import pytest
 
 import shardtune
+from passes.pipeline import compile_plan
 from runtime import collectives, executor
+from runtime.device import Device
+from strategy.hardware import Hardware
 from tests.support.cli import invoke, refusal
 from tests.support.plans import CASES, MODELS, TRAPS, arrays, assert_close
 
@@ -88,12 +91,12 @@ def test_a_finished_search_starts_no_devices(tmp_path, request):
     assert search_mlp(tmp_path).results.equals(before)
 
 
-def test_a_broken_collective_is_a_mismatch_and_never_the_best(tmp_path, monkeypatch):
-    monkeypatch.setitem(collectives._UFUNCS, "sum", np.maximum)
-    sizes = [word for name, size in SMALL.items() for word in ("--dim", f"{name}={size}")]
-    result = invoke(
-        "search", "mlp", "--devices", 2, *sizes, "--sampler", "random", "--out", tmp_path
-    )
+@pytest.mark.parametrize("profile", ["cpu", "ascend"])
+def test_a_broken_collective_is_a_mismatch_and_never_the_best(profile, tmp_path, monkeypatch):
+    monkeypatch.setattr(collectives, "UFUNCS", {"sum": np.maximum})
+    options = [f"--dim={name}={size}" for name, size in SMALL.items()]
+    options += ["--devices=2", "--sampler=random", f"--device-profile={profile}"]
+    result = invoke("search", "mlp", *options, "--out", tmp_path)
 
     run = shardtune.load(tmp_path)
     results = run.results
@@ -129,6 +132,47 @@ def test_a_trial_that_raises_fails_and_the_search_goes_on(tmp_path, monkeypatch)
     assert failed[:-1].any()
     assert results["error"][failed].str.contains("on purpose").all()
     assert results["step_ms"][failed].isna().all()
+
+
+def test_a_plan_that_cannot_be_compiled_fails_and_the_search_goes_on(tmp_path, monkeypatch):
+    def compile_unless_split(plan):
+        if plan.mesh == (2,) and plan.shardings[0].parts == 2:
+            raise ZeroDivisionError("on purpose")
+        return compile_plan(plan)
+
+    monkeypatch.setattr("shardtune.assess.compile_plan", compile_unless_split)
+    results = search_mlp(tmp_path, sampler="random", trials=12).results
+    failed = results[results["status"] == "failed"]
+    assert len(results) == 12
+    assert 1 in failed.index
+    assert failed["error"].str.contains("on purpose").all()
+    assert failed["predicted_ms"].isna().all()
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "adam"])
+def test_optimizer_state_that_is_not_kept_is_a_mismatch(optimizer, tmp_path, monkeypatch):
+    state = Device.state
+
+    def forgetful(device, names):
+        return {n: x * ("/" not in n) for n, x in state(device, names).items()}
+
+    monkeypatch.setattr(Device, "state", forgetful)
+    results = search_mlp(tmp_path, train=True, optimizer=optimizer, trials=2).results
+    assert set(results["status"]) == {"mismatch"}
+    assert results["error"].str.contains("the update of '.*/").all()
+
+
+def test_a_forced_shard_optimizer_holds_in_random_plans(tmp_path):
+    options = {"optimizer": "adam", "with_passes": ["shard-optimizer"], "sampler": "random"}
+    results = search_mlp(tmp_path, train=True, trials=10, **options).results
+    assert (results["optimizer_bytes"][1:] < 0.6 * results["optimizer_bytes"][0]).all()
+
+
+def test_a_run_continues_on_hosts_of_another_shape(tmp_path, monkeypatch):
+    two_hosts = Hardware(hosts=2, devices_per_host=3)
+    search_mlp(tmp_path, 6, trials=4)
+    monkeypatch.setattr("shardtune.api.calibrate_cached", lambda *arguments: two_hosts)
+    assert list(search_mlp(tmp_path, 6, trials=7).results["status"]) == ["ok"] * 7
 
 
 def test_the_timeout_ends_a_search_with_trials_to_spare(tmp_path):
@@ -204,6 +248,8 @@ def test_a_plan_over_the_memory_limit_is_never_run(tmp_path):
     results = run.results
     assert list(results["status"][:3]) == ["over_memory", "over_memory", "ok"]
     assert results["step_ms"][:2].isna().all()
+    study = optuna.load_study(study_name=None, storage=f"sqlite:///{tmp_path}/study.db")
+    assert study.trials[0].state == optuna.trial.TrialState.COMPLETE  # so that TPE learns from it
     assert results["peak_bytes"][run.best.trial] <= 6 << 20
 
 

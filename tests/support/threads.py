@@ -8,11 +8,11 @@ from opgraph.errors import Error
 from runtime.collectives import Endpoint
 from runtime.device import Device
 from runtime.group import DeviceFault
-from runtime.shared_memory import Ring, SharedLink
+from runtime.shared_memory import Address, Ring, SharedLink
 from runtime.transport import MailLink, PeerLost
 
 
-def mail_links(size, stop, capacity):
+def mail_links(size, alive, capacity):
     links = [{} for _ in range(size)]
     for rank, peer in permutations(range(size), 2):
 
@@ -20,18 +20,19 @@ def mail_links(size, stop, capacity):
             assert array.nbytes <= capacity
             links[peer][rank].deliver(number, array.copy())
 
-        links[rank][peer] = MailLink(peer, post, lambda: True, stop)
+        links[rank][peer] = MailLink(peer, post, alive)
         links[rank][peer].capacity = capacity
     return links
 
 
-def shared_links(size, stop, capacity):
-    rings = {pair: Ring.create(capacity) for pair in permutations(range(size), 2)}
+def shared_links(size, alive, capacity):
+    pairs = permutations(range(size), 2)
+    rings = {pair: Ring(Address.fresh(capacity), create=True) for pair in pairs}
     links = [{} for _ in range(size)]
     for (rank, peer), incoming in rings.items():
         outgoing = Ring(rings[peer, rank].address, create=False)
         outgoing.unlink()
-        links[rank][peer] = SharedLink(peer, incoming, outgoing, False, stop)
+        links[rank][peer] = SharedLink(peer, incoming, outgoing, False, alive)
     return links
 
 
@@ -42,7 +43,7 @@ class ThreadPool:
     def __init__(self, size, address=None, transport="auto", links=shared_links, capacity=1 << 16):
         self.size, self.hosts = size, ["here"] * size
         self.link_bytes = 4 * capacity if links is shared_links else 0
-        self._connect = lambda stop: links(size, stop, capacity)
+        self._connect = lambda stop: links(size, lambda: not stop.is_set(), capacity)
         self._workers = ThreadPoolExecutor(size)
         self.restart()
 
