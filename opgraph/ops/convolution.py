@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from opgraph.rule import Rule
 from opgraph.tensor import Tensor
 
 _ENOUGH_COLUMNS = 190
+_BAND_BYTES = 1 << 20
 
 # The three operators relate the same three tensors: image x, weight w and result y.
 
@@ -77,8 +78,11 @@ def _grouped(array: np.ndarray, group: int) -> np.ndarray:
 
 
 def _columns(images: np.ndarray, window: Window, positions: Ints, group: int) -> np.ndarray:
-    """Per group, a row for each channel and tap, and a column for each image and position."""
-    taps = window.pad(images, 0).swapaxes(0, 1)
+    """Per group, a row for each channel and tap, and a column for each image and position.
+
+    The images are padded already.
+    """
+    taps = images.swapaxes(0, 1)
     # An axis at a time, the last first: all later copies then move long runs of elements.
     for axis in range(-1, -len(positions) - 1, -1):
         stride, dilation = window.strides[axis], window.dilations[axis]
@@ -102,17 +106,32 @@ def _batches(y: np.ndarray) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(y), step)]
 
 
+def _bands(
+    images: np.ndarray, window: Window, positions: Ints, group: int
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Rows of the result, and their columns: so few that they are multiplied while in cache."""
+    padded = window.pad(images, 0)
+    (height, *others), stride = positions, window.strides[0]
+    reach = (window.kernel[0] - 1) * window.dilations[0] + 1
+    taps, columns = math.prod(window.kernel), math.prod(positions)
+    size = columns * taps * images.shape[1] * images.itemsize
+    count = max(1, min(size // _BAND_BYTES, columns // _ENOUGH_COLUMNS)) if taps > 1 else 1
+    step = -(-height // count)
+    for start in range(0, height, step):
+        rows = min(step, height - start)
+        band = padded[:, :, start * stride : (start + rows - 1) * stride + reach]
+        yield slice(start, start + rows), _columns(band, window, (rows, *others), group)
+
+
 def _conv(x: np.ndarray, w: np.ndarray, *, out: np.ndarray, group: int, **attrs: Any) -> None:
     window, weights = _window(w.shape, attrs), _grouped(w, group)
     for batch in _batches(out):
-        columns, result = (
-            _columns(x[batch], window, out.shape[2:], group),
-            out[batch].swapaxes(0, 1),
-        )
-        if result.flags.c_contiguous:
-            np.matmul(weights, columns, out=_grouped(result, group))
-        else:
-            result[...] = (weights @ columns).reshape(result.shape)
+        for rows, columns in _bands(x[batch], window, out.shape[2:], group):
+            result = out[batch, :, rows].swapaxes(0, 1)
+            if result.shape[1] == 1:
+                np.matmul(weights, columns, out=_grouped(result, group))
+            else:
+                result[...] = (weights @ columns).reshape(result.shape)
 
 
 def _input_grad(g: np.ndarray, w: np.ndarray, *, out: np.ndarray, group: int, **attrs: Any) -> None:
@@ -131,8 +150,8 @@ def _weight_grad(
     window, total = _window(out.shape, attrs), _grouped(out, group)
     total.fill(0)
     for batch in _batches(g):
-        columns = _columns(x[batch], window, g.shape[2:], group)
-        total += _grouped(g[batch].swapaxes(0, 1), group) @ columns.mT
+        for rows, columns in _bands(x[batch], window, g.shape[2:], group):
+            total += _grouped(g[batch, :, rows].swapaxes(0, 1), group) @ columns.mT
 
 
 def _gradient(g: Tensor, y: Tensor, x: Tensor, w: Tensor, **attrs: Any) -> tuple[Tensor, Tensor]:

@@ -31,11 +31,15 @@ def _rule(*inputs: Value, **attrs: Any) -> Rule:
 
 
 def _pool(ufunc: np.ufunc, padding: Any, x: np.ndarray, out: np.ndarray, window: Window) -> None:
+    """An axis at a time, so that the strided passes over the last one have the least to do."""
     for image, result in zip(x, out, strict=True):
-        first, *others = window.taps(window.pad(image, padding), out.shape[2:])
-        result[...] = first
-        for tap in others:
-            ufunc(result, tap, out=result)
+        pooled = window.pad(image, padding)
+        for axis, count in enumerate(out.shape[2:]):
+            first, *others = window.taps_along(pooled, axis, count)
+            pooled = first.copy()
+            for tap in others:
+                ufunc(pooled, tap, out=pooled)
+        result[...] = pooled
 
 
 def _sum_pool_grad(g: np.ndarray, *, out: np.ndarray, spatial: Shape, **attrs: Any) -> None:

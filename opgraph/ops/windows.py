@@ -68,9 +68,17 @@ class Window(NamedTuple):
     def taps(self, padded: np.ndarray, positions: Ints) -> Iterator[np.ndarray]:
         """For each element of the kernel, a view of what it meets at every position."""
         for tap in np.ndindex(self.kernel):
-            axes = zip(tap, self.dilations, self.strides, positions, strict=True)
-            cuts = [slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in axes]
-            yield _spatial(padded, cuts)
+            yield _spatial(padded, list(map(self._cut, range(len(tap)), tap, positions)))
+
+    def taps_along(self, padded: np.ndarray, axis: int, count: int) -> Iterator[np.ndarray]:
+        """The same for one spatial axis, with the others left whole."""
+        later = [slice(None)] * (len(self.kernel) - axis - 1)
+        for tap in range(self.kernel[axis]):
+            yield _spatial(padded, [self._cut(axis, tap, count), *later])
+
+    def _cut(self, axis: int, tap: int, count: int) -> slice:
+        start, stride = tap * self.dilations[axis], self.strides[axis]
+        return slice(start, start + (count - 1) * stride + 1, stride)
 
 
 def _spatial(array: np.ndarray, cuts: list[slice]) -> np.ndarray:

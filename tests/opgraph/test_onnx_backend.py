@@ -128,10 +128,15 @@ LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
 
 @pytest.mark.parametrize("path", sorted(LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
-def test_opset_9_cnn_gives_its_stored_output(path):
-    graph = import_onnx(OnnxFile(path), {}, {})
+def test_opset_9_cnn_agrees_with_onnxruntime(path, tmp_path):
+    # Their logits are equal and huge, so a Softmax would show nothing but rounding.
+    onnxruntime, model = pytest.importorskip("onnxruntime"), onnx.load(path)
+    if model.graph.node[-1].op_type == "Softmax":
+        model.graph.output[0].name = model.graph.node.pop().input[0]
+    onnx.save(model, tmp_path / path.name)
+    graph = import_onnx(OnnxFile(tmp_path / path.name), {}, {})
     (image,) = graph.inputs
-    ramp = (np.arange(image.size) / image.size).reshape(image.shape)  # as ONNX's runner feeds
-    (got,) = evaluate(graph, {image.name: ramp}).outputs.values()
-    want = as_array(onnx.load_tensor(LIGHT / f"{path.stem}_output_0.pb"))
-    np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-7, strict=True)
+    inputs = {image.name: np.linspace(0, 1, image.size, dtype="f").reshape(image.shape)}
+    (got,) = evaluate(graph, inputs).outputs.values()
+    (want,) = onnxruntime.InferenceSession(tmp_path / path.name).run(None, inputs)
+    np.testing.assert_allclose(got, want, rtol=1e-3, strict=True)
