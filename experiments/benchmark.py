@@ -99,7 +99,7 @@ def training_peers(
     batch, folder = make_up(plan.graph), Path(stack.enter_context(tempfile.TemporaryDirectory()))
     np.savez(folder / "batch", **batch)
     np.savez(folder / "weights", **{n: plan.graph.weights[n].load() for n in plan.graph.probes})
-    group.reset()
+    group.load(group.program, plan.graph.weights)
     losses = [float(assemble(outputs["loss"])) for outputs, _ in group.run(batch, {}, steps=3)]
     timers = {}
     for name, script in (("JAX", "with_jax.py"), ("PyTorch", "with_torch.py")):

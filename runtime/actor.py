@@ -16,6 +16,7 @@ from threadpoolctl import threadpool_limits
 from runtime.collectives import Endpoint
 from runtime.device import Device
 from runtime.host import pin_to, processor, total_memory, usable_cores
+from runtime.idle_memory import release_idle_memory
 from runtime.janitor import removing
 from runtime.shared_memory import Address, Ring, SharedLink, slot_bytes
 from runtime.transport import Link, MailLink
@@ -68,8 +69,8 @@ class DeviceActor:
             ray.get_runtime_context().get_node_id(), usable_cores(), processor(), total_memory()
         )
 
-    def slot_bytes(self, devices: int, has_own_core: bool) -> int:
-        return slot_bytes(devices, has_own_core)
+    def slot_bytes(self, devices: int) -> int:
+        return slot_bytes(devices)
 
     def open_rings(self, neighbours: Sequence[int], size: int) -> dict[int, Address]:
         addresses = {peer: Address.fresh(size) for peer in neighbours}
@@ -113,4 +114,7 @@ class DeviceActor:
         pass
 
     def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._device, method)(*arguments)
+        result = getattr(self._device, method)(*arguments)
+        if method in ("store", "feed", "profile"):
+            release_idle_memory()
+        return result

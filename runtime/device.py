@@ -28,14 +28,13 @@ class Device:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._weights: dict[str, np.ndarray] = {}
-        self._state: dict[str, np.ndarray] = {}
         self._program: Program | None = None
         self._executable: Executable | None = None
         self._barrier: list[Call] = []
 
     def load(self, program: Program | None, keep: Collection[str]) -> None:
         """Switch programs. Of the weights, only those in `keep` stay."""
-        self._executable, self._state = None, {}
+        self._executable = None
         self._weights = {name: self._weights[name] for name in keep}
         self._program = program
         self._barrier = barrier(self._endpoint, program.devices) if program else []
@@ -44,19 +43,11 @@ class Device:
         """Copied, so that the object store can let go and the kernel can use huge pages."""
         self._weights |= {name: np.array(array, order="C") for name, array in weights.items()}
 
-    def reset(self) -> None:
-        """Return to the model's own weights. Training only ever writes to copies of them."""
-        for name, array in self._state.items():
-            array[...] = self._weights[name]
-
     def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
         assert self._program
         if self._executable is None or self._executable.sizes != sizes:
             self._executable = None  # free its arena first
-            if not self._state:
-                self._state = {n: self._weights[n].copy() for n in self._program.graph.updates}
-            weights = self._weights | self._state
-            self._executable = Executable(self._program, self._endpoint, sizes, weights)
+            self._executable = Executable(self._program, self._endpoint, sizes, self._weights)
         self._executable.feed(inputs)
 
     def run(
@@ -67,7 +58,7 @@ class Device:
             return [self._bound.step_for_results(probe) for _ in range(steps)]
 
     def state(self, names: Collection[str]) -> Arrays:
-        return {name: self._state.get(name, self._weights[name]) for name in names}
+        return {name: self._weights[name] for name in names}
 
     def time(self, steps: int) -> list[Timing]:
         """Steps that all devices begin together."""

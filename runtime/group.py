@@ -123,7 +123,10 @@ class DeviceGroup:
             self._broken = False
 
     def load(self, program: Program, weights: Mapping[str, Weight]) -> None:
-        """Send a program, and those shards of its weights that the devices do not have yet."""
+        """Send a program, and those shards of its weights that the devices do not have yet.
+
+        Training writes over the weights that it trains, so those are sent anew each time.
+        """
         self.program, self._sizes = program, {}
         wanted: list[dict[str, tuple]] = [{} for _ in self._loaded]
         for name, weight in program.graph.weights.items():
@@ -138,7 +141,8 @@ class DeviceGroup:
         )
         for batch in self._missing_shards(program, weights):
             self.pool.call("store", [(shards,) for shards in batch])
-        self._loaded = wanted
+        trained = program.graph.updates
+        self._loaded = [{n: x for n, x in each.items() if n not in trained} for each in wanted]
 
     def run(
         self, inputs: Arrays, sizes: Mapping[str, int], steps: int = 1, probe: bool = False
@@ -162,9 +166,6 @@ class DeviceGroup:
     def state(self, names: Sequence[str]) -> dict[str, Shards]:
         """These weights, as the steps so far have left them."""
         return self._collect(self._program.arguments, self._everywhere("state", list(names)))
-
-    def reset(self) -> None:
-        self._everywhere("reset")
 
     def time(self, steps: int) -> np.ndarray:
         """Timings of steps on the last batch, for `summarize`."""

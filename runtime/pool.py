@@ -137,9 +137,7 @@ class RayPool:
         ]
         # One size for all rings, chosen before any exists: members must cut messages alike.
         sizes = (
-            self._each(
-                lambda rank, actor: actor.slot_bytes.remote(len(neighbours[rank]) + 1, own_core)
-            )
+            self._each(lambda rank, actor: actor.slot_bytes.remote(len(neighbours[rank]) + 1))
             if any(neighbours)
             else [0]
         )

@@ -27,24 +27,23 @@ from opgraph.errors import ClusterError
 from runtime.transport import wait_for
 
 _SLOTS = 2
-_SMALLEST_SLOT = 16 << 10
+_SMALLEST_SLOT, _LARGEST_SLOT = 16 << 10, 256 << 10
 _SEMAPHORE = 1
 _SPINS = 20_000
 """About a millisecond. Waking a sleeping process takes longer than most messages do."""
+_YIELDS = 200
+"""Without a core of its own, a device offers its turn this often before it sleeps."""
 
 
 def _directory() -> Path:
     return Path("/dev/shm") if Path("/dev/shm").is_dir() else Path(tempfile.gettempdir())
 
 
-def slot_bytes(devices: int, has_own_core: bool) -> int:
-    """Slots that fit a core's cache; larger ones if each hand-over costs a context switch.
-
-    A small /dev/shm only means smaller slots.
-    """
+def slot_bytes(devices: int) -> int:
+    """Slots that fit a core's cache. A small /dev/shm only means smaller slots."""
     slots = max(1, devices * (devices - 1) * _SLOTS)
     free = shutil.disk_usage(_directory()).free
-    size = 256 << 10 if has_own_core else 1 << 20
+    size = _LARGEST_SLOT
     while size > _SMALLEST_SLOT and size * slots > min(free // 2, 256 << 20):
         size //= 2
     if size * slots > free:
@@ -121,13 +120,13 @@ class Ring:
 
 class SharedLink:
     def __init__(
-        self, peer: int, incoming: Ring, outgoing: Ring, spin: bool, alive: Callable[[], bool]
+        self, peer: int, incoming: Ring, outgoing: Ring, own_core: bool, alive: Callable[[], bool]
     ) -> None:
         self.capacity = min(incoming.address.slot_bytes, outgoing.address.slot_bytes)
         self.shared_bytes = link_bytes(incoming.address)
         self.release = incoming.free.release
         self._peer, self._incoming, self._outgoing, self._alive = peer, incoming, outgoing, alive
-        self._spins = range(_SPINS if spin else 0)
+        self._spins, self._yields = range(_SPINS if own_core else _YIELDS), not own_core
 
     def send(self, array: np.ndarray) -> None:
         ring = self._outgoing
@@ -148,4 +147,6 @@ class SharedLink:
         for _ in self._spins:
             if acquire(False):
                 return
+            if self._yields:
+                os.sched_yield()
         wait_for(lambda timeout: acquire(True, timeout), self._peer, self._alive)

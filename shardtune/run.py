@@ -185,10 +185,10 @@ class Run:
     def _step(self, trial: int, inputs: Batch, restart: bool = False) -> dict[str, np.ndarray]:
         graph = self._folder.plan(trial).graph
         arrays = self._accept(trial, inputs)
+        if restart:
+            self._loaded = None
         try:
             group = self._load(trial)
-            if restart:
-                group.reset()
             [(outputs, _)] = group.run(arrays, bind_sizes(graph.inputs, arrays))
         except BaseException:
             self.close()  # some devices may be waiting for one that has given up
