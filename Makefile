@@ -15,8 +15,10 @@ $(VENV)/.installed: pyproject.toml
 search: install
 	$(BIN)/shardtune search gpt --devices 2 --train $(ARGS)
 
+# The tests that start Ray run alone, since Ray gives up starting on a busy machine.
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --ignore tests/cluster
+	$(BIN)/python -m pytest tests/cluster
 
 lint: install
 	$(BIN)/ruff check .

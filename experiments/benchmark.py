@@ -72,9 +72,9 @@ def anatomy(group: DeviceGroup, plan: Plan, seconds: float, peak: float, idle: i
     """Where the loaded plan's step goes, and what its first device has resident."""
     profile = group.profile()[0]
     products = [node.op.work(node).flops if node.op.kernel else 0 for node in plan.graph.nodes]
-    heavy = {node.name for node, flops in zip(plan.graph.nodes, products, strict=True) if flops}
+    heavy = {node.op for node, flops in zip(plan.graph.nodes, products, strict=True) if flops}
     local = zip(group.program.graph.nodes, profile.node_seconds, strict=True)
-    in_gemm = sum(t for n, t in local if n.origin.planned in heavy and n.op.work(n).flops)
+    in_gemm = sum(t for n, t in local if n.op in heavy)
     return {
         "gemm_share": in_gemm / sum(profile.node_seconds),
         "of_gemm_peak": sum(products) / seconds / peak,
@@ -170,6 +170,14 @@ def plot(frame: pd.DataFrame) -> None:
     figure.savefig(OUT / "benchmark.png")
 
 
+def report(rows: list[dict]) -> pd.DataFrame:
+    frame = pd.DataFrame(rows)
+    frame.insert(2, "ratio", frame["ours"] / frame["peer"])
+    frame.to_csv(OUT / "benchmark.csv", index=False)
+    plot(frame)
+    return frame
+
+
 def main() -> None:
     everything = [*TRAINING, *INFERENCE, "collectives"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -187,12 +195,8 @@ def main() -> None:
                 rows += collectives.compare(2) + collectives.compare(4)
             else:
                 rows += compare(work, arguments)
-            print(f"{work}: done", file=sys.stderr, flush=True)
-    frame = pd.DataFrame(rows)
-    frame.insert(2, "ratio", frame["ours"] / frame["peer"])
-    frame.to_csv(OUT / "benchmark.csv", index=False)
-    plot(frame)
-    print(frame.to_string(index=False, float_format="{:.3g}".format, na_rep=""))
+            report(rows)
+    print(report(rows).to_string(index=False, float_format="{:.3g}".format, na_rep=""))
 
 
 if __name__ == "__main__":

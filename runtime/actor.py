@@ -13,10 +13,10 @@ import psutil
 import ray
 from threadpoolctl import threadpool_limits
 
+from runtime.allocator import keep_freed_memory, release_idle_memory
 from runtime.collectives import Endpoint
 from runtime.device import Device
 from runtime.host import pin_to, processor, total_memory, usable_cores
-from runtime.idle_memory import release_idle_memory
 from runtime.janitor import removing
 from runtime.shared_memory import Address, Ring, SharedLink, slot_bytes
 from runtime.transport import Link, MailLink
@@ -52,13 +52,14 @@ class _RayPost:
         return True
 
 
-@ray.remote(max_concurrency=4)  # type: ignore[call-overload]
+@ray.remote(max_concurrency=3, concurrency_groups={"steps": 1})  # type: ignore[call-overload]
 class DeviceActor:
     """One thread takes the steps. The others answer pings and receive mail meanwhile."""
 
     def __init__(self, rank: int, cores: Sequence[int]) -> None:
         if cores:
             pin_to(cores)
+        keep_freed_memory()
         self._rank = rank
         self._janitor = ExitStack()
         self._rings: dict[int, Ring] = {}
@@ -113,6 +114,7 @@ class DeviceActor:
     def ping(self) -> None:
         pass
 
+    @ray.method(concurrency_group="steps")
     def call(self, method: str, *arguments: Any) -> Any:
         result = getattr(self._device, method)(*arguments)
         if method in ("store", "feed", "profile"):

@@ -13,6 +13,7 @@ from opgraph.box import Box
 from opgraph.dims import Dim, Shape, product
 from opgraph.graph import Node, Type, Value
 from opgraph.operator import Operator, Sample, Work
+from opgraph.ops import winograd
 from opgraph.ops.matmul import product_work
 from opgraph.ops.shapes import common_dtype, require
 from opgraph.ops.windows import Ints, Window, window_form
@@ -125,6 +126,9 @@ def _bands(
 
 def _conv(x: np.ndarray, w: np.ndarray, *, out: np.ndarray, group: int, **attrs: Any) -> None:
     window, weights = _window(w.shape, attrs), _grouped(w, group)
+    if winograd.pays(x, w, out, window):
+        winograd.convolve(x, w, out, window)
+        return
     for batch in _batches(out):
         for rows, columns in _bands(x[batch], window, out.shape[2:], group):
             result = out[batch, :, rows].swapaxes(0, 1)
