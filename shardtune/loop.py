@@ -6,8 +6,9 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,24 +16,21 @@ import numpy as np
 from opgraph.ops.collectives import COLLECTIVES
 from opgraph.serialize import Json
 from passes.pipeline import compile_plan
-from runtime.group import DeviceFault, DeviceGroup, summarize
+from runtime.group import DeviceFault, DeviceGroup
 from shardtune.assess import by_operator, collective_counts
 from shardtune.check import Checker
-from shardtune.measure import Outcome, measure, steps_within, timing_columns
+from shardtune.leaders import LEADERS, contest, time_in_turns
+from shardtune.measure import Outcome, measure
 from shardtune.quantities import format_bytes
 from shardtune.results import COLLECTIVE_COLUMNS, ranked
 from shardtune.workload import Workload
 from shardtune.writer import RunWriter
+from strategy.corrections import Term
 from strategy.history import Record
 from strategy.planner import Candidate, Planner
 from strategy.samplers import mesh_name
 from strategy.study import Proposal, Study
 
-_LEADERS = 4
-_CLOSE = 1.15
-"""A plan within this factor of the fastest might be the faster one."""
-_ROUNDS = 3
-_ROUND_SECONDS = 0.25
 _CLOSING_SHARE = 0.1
 """Of a timeout, what is kept for timing the leaders again."""
 
@@ -56,6 +54,7 @@ class Loop:
     """Empty if plans are only predicted."""
     checker: Checker | None
     on_trial: Callable[[Json], None]
+    _favourites: dict[int, Sequence[Term]] = field(default_factory=dict, init=False)
 
     def run(self, trials: int, deadline: float) -> None:
         closing = _CLOSING_SHARE * (deadline - time.monotonic()) if self.groups else 0
@@ -139,10 +138,10 @@ class Loop:
         record = Record(candidate.key, value, row, excess, *params)
         self.writer.add(record, candidate.plan, times)
         self.study.tell(proposal, record)
-        if outcome.status == "ok" and row["trial"] in set(
-            ranked(self.writer.results)["trial"][:_LEADERS]
-        ):
-            self._keep_timeline(row["trial"], candidate, outcome)
+        if outcome.status == "ok":
+            self._favour(row["trial"], candidate)
+            if row["trial"] in {*ranked(self.writer.results)["trial"][:LEADERS], *self._favourites}:
+                self._keep_timeline(row["trial"], candidate, outcome)
         if outcome.status == "mismatch":
             logger.error(
                 "MISMATCH in trial %d: %s. This is a bug in shardtune; please report it with the "
@@ -189,51 +188,23 @@ class Loop:
         }
         self.writer.history.set_note(f"timeline:{trial}", timeline)
 
+    def _favour(self, trial: int, candidate: Candidate) -> None:
+        """Keep the plans that are now predicted fastest, fastest first."""
+        rivals = {**self._favourites, trial: candidate.terms}.items()
+        ordered = sorted(rivals, key=lambda rival: sum(self.planner.cost.predict(rival[1])))
+        self._favourites = dict(ordered[:LEADERS])
+
     def _retime_leaders(self, group: DeviceGroup, deadline: float) -> None:
-        """The least of many noisy timings is biased, so the leaders are timed afresh, in turns.
-
-        If that leaves a plan on top that was timed only once, it meets the leaders in turn.
-        """
-        for _ in range(_ROUNDS):
-            board = ranked(self.writer.results)
-            if board.empty or board["retimed"].iloc[0]:
-                return
-            leaders = board[board["step_ms"] <= _CLOSE * board["step_ms"].iloc[0]].head(_LEADERS)
-            try:
-                group.ensure_started()
-                timings = self._time_in_turns(
-                    group, dict(zip(leaders["trial"], leaders["step_ms"], strict=True)), deadline
-                )
-            except DeviceFault as error:
-                logger.warning("the leaders could not be timed again: %s", error)
-                return
-            if not timings:
-                return
-            self.writer.revise(timings)
-
-    def _time_in_turns(
-        self, group: DeviceGroup, leaders: dict[int, float], deadline: float
-    ) -> dict[int, Json]:
-        assert self.writer.history
-        assert self.workload.inputs is not None
-        plans = {trial: self.writer.history.plan(trial) for trial in leaders}
-        programs = {trial: compile_plan(plan).program for trial, plan in plans.items()}
-        rounds: list[dict[int, np.ndarray]] = []
-        while len(rounds) < _ROUNDS:
-            turn = {}
-            for trial, ms in leaders.items():
-                steps = steps_within(_ROUND_SECONDS, ms / 1e3, 2)
-                if time.monotonic() + (steps + 2) * ms / 1e3 > deadline:
-                    break
-                group.load(programs[trial], self.workload.step.weights)
-                group.feed(self.workload.inputs, self.workload.step.sizes)
-                turn[trial] = group.time(steps + 1)[:, 1:]
-            if len(turn) < len(leaders):
-                break
-            rounds.append(turn)
-        return {
-            trial: timing_columns(
-                summarize(np.concatenate([turn[trial] for turn in rounds], axis=1))
-            )
-            for trial in (leaders if rounds else ())
-        }
+        board, history = ranked(self.writer.results), self.writer.history
+        if board.empty or (board["retimed"].iloc[0] and not self._favourites):
+            return
+        assert history
+        known = dict(zip(board["trial"], board["step_ms"], strict=True))
+        program_of = cache(lambda trial: compile_plan(history.plan(trial)).program)
+        meet = partial(time_in_turns, group, self.workload, program_of, deadline)
+        try:
+            group.ensure_started()
+            for changes in contest(known, list(self._favourites)[: LEADERS // 2], meet):
+                self.writer.revise(changes)
+        except DeviceFault as error:
+            logger.warning("the leaders could not be timed again: %s", error)

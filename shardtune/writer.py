@@ -107,7 +107,8 @@ class RunWriter:
     def revise(self, columns: dict[int, Json]) -> None:
         """Replace the timings of trials that were timed again."""
         assert self.history
-        self.retimed |= {str(trial): each | {"retimed": True} for trial, each in columns.items()}
+        for trial, each in columns.items():
+            self.retimed.setdefault(str(trial), {}).update(each)
         self.history.set_note("retimed", self.retimed)
         self._publish()
 

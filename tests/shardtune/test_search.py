@@ -12,6 +12,7 @@ import shardtune
 from passes.pipeline import compile_plan
 from runtime import collectives, executor
 from runtime.device import Device
+from shardtune.folder import RunFolder
 from strategy.hardware import Hardware
 from tests.support.cli import invoke, refusal
 from tests.support.plans import CASES, MODELS, TRAPS, arrays, assert_close
@@ -54,7 +55,7 @@ def test_a_run_has_its_baselines_files_and_best_plan(tmp_path):
     assert list(results["origin"][:4]) == ["single", "data_parallel", "solver", "sampled"]
     assert (results[["step_ms", "peak_bytes", "predicted_ms"]] > 0).all(axis=None)
     assert run.best.trial == results["step_ms"].idxmin()
-    assert results["retimed"][run.best.trial]
+    assert RunFolder(tmp_path).history.note("retimed")
     assert "param_mesh" in results
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "results.parquet"), results)
     assert json.loads((tmp_path / "best.plan.json").read_text())["trial"] == run.best.trial
