@@ -94,6 +94,7 @@ def study(work: str, arguments: argparse.Namespace, folder: Path, axes: plt.Axes
     ratios = {f"chosen / {name}": seconds["chosen"] / each for name, each in seconds.items()}
     del ratios["chosen / chosen"]
     both = pd.concat([long, random])
+    both.to_csv(OUT / f"trials of {work}.csv", index=False)
     return {
         "work": work,
         "ms": seconds["chosen"] * 1e3,

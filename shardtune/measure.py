@@ -18,7 +18,7 @@ from strategy.memory import is_optimizer_state
 from strategy.planner import Candidate
 
 _BUDGET_SECONDS = 0.4
-_FEWEST, _USUAL, _MOST = 3, 5, 100
+_FEWEST, _USUAL, _MOST = 2, 3, 100
 """Timed steps: for a plan that is clearly slow, at least for any other, and at most."""
 _CLEARLY_SLOW = 1.25
 
@@ -82,11 +82,12 @@ def _measure(
     group.load(candidate.program, plan.graph.weights)
     difference = checker.plain.compare(group)  # this step also warms up
     columns: dict[str, Any] = {"max_error": difference.error}
-    timings = group.time(_FEWEST - 1)
+    timings = group.time(_FEWEST)
     first = timings[..., 0].max(axis=0).min()
     slow = first > _CLEARLY_SLOW * best_seconds
     steps = steps_within(_BUDGET_SECONDS / (8 if slow else 1), first, _FEWEST if slow else _USUAL)
-    timings = np.concatenate([timings, group.time(steps - timings.shape[1])], axis=1)
+    if steps > _FEWEST:
+        timings = np.concatenate([timings, group.time(steps - _FEWEST)], axis=1)
     profiles = group.profile()
     columns |= timing_columns(summarize(timings)) | _memory_columns(candidate, profiles)
     if difference.error > TOLERANCE:
