@@ -84,8 +84,11 @@ def study(work: str, arguments: argparse.Namespace, folder: Path, axes: plt.Axes
     plans["megatron"] = megatron(plans["data_parallel"])
     long, random = search("tpe", arguments.long), search("random", SHORT, sampler="random")
     plans["long"] = stored_plan(folder / "tpe")
+    sample = random[random["trial"] % 2 == 0]
+    again = {trial: stored_plan(folder / "random", trial) for trial in sample["trial"]}
     with start_group(2, None, "auto") as group:
-        seconds = in_turns({name: plan_timer(group, p) for name, p in plans.items()}, 5, steps=8)
+        repeated = in_turns({trial: plan_timer(group, p) for trial, p in again.items()}, 1, steps=3)
+        seconds = in_turns({name: plan_timer(group, p) for name, p in plans.items()}, 8, steps=4)
     # The first trials of every sampler are the same three, so the random curve leaves them out.
     for label, results in (("tpe", long), ("random", random[random["origin"] == "sampled"])):
         axes.step(results["trial"] + 1, results["step_ms"].cummin(), where="post", label=label)
@@ -101,6 +104,8 @@ def study(work: str, arguments: argparse.Namespace, folder: Path, axes: plt.Axes
         **ratios,
         "trials": len(long),
         **prediction_quality(both),
+        # No prediction can beat a second measurement of the same plan.
+        "repeat error": (pd.Series(repeated) * 1e3 / sample["step_ms"] - 1).abs().median(),
     }
 
 

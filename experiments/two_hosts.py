@@ -23,7 +23,7 @@ from collectives import OPS, load
 
 import shardtune
 from runtime.group import summarize
-from runtime.host import cores_of_lane
+from runtime.host import share_of_cores
 from shardtune.devices import start_group
 
 IPS = ("10.77.0.1", "10.77.0.2")
@@ -76,7 +76,7 @@ class Hosts:
 
     def on(self, host: int, command: Sequence[object]) -> list[str]:
         enter = ["nsenter", f"--target={self._second.pid}", "--net", "--mount"] if host else []
-        cores = ",".join(map(str, cores_of_lane(host, 2)))
+        cores = ",".join(map(str, share_of_cores(host, 2)))
         return [*enter, "taskset", "--cpu-list", cores, *map(str, command)]
 
     def shell(self, host: int, script: str) -> None:

@@ -25,13 +25,13 @@ def usable_cores() -> int:
     return cores
 
 
-def cores_of_lane(lane: int, lanes: int) -> list[int]:
-    """One of `lanes` disjoint sets of cores. Empty if they cannot be had, or are not needed."""
-    if lanes == 1 or not hasattr(os, "sched_getaffinity"):
+def share_of_cores(number: int, shares: int) -> list[int]:
+    """One of `shares` disjoint sets of cores. Empty if they cannot be had, or are not needed."""
+    if shares == 1 or not hasattr(os, "sched_getaffinity"):
         return []
     cores = sorted(os.sched_getaffinity(0))
-    share = len(cores) // lanes
-    return cores[lane * share : (lane + 1) * share]
+    share = len(cores) // shares
+    return cores[number * share : (number + 1) * share]
 
 
 def pin_to(cores: Collection[int]) -> None:

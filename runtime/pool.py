@@ -15,7 +15,7 @@ from opgraph.errors import ClusterError, Error
 from runtime.actor import DeviceActor, Whereabouts
 from runtime.cluster import CONNECTION
 from runtime.group import DeviceFault, DeviceLost
-from runtime.host import cores_of_lane, usable_cores
+from runtime.host import share_of_cores, usable_cores
 from runtime.shared_memory import link_bytes
 from runtime.transport import PeerLost
 
@@ -102,20 +102,26 @@ class RayPool:
 
     def _start(self, patience: float) -> None:
         cpus = self._reserve(patience)
-        # On a shared cluster, which cores other tenants use is not known, so nothing is pinned.
-        cores = cores_of_lane(self._lane, self._lanes) if CONNECTION.private else []
         # Ranks go host by host, so that the mesh's inner axes stay on shared memory.
         nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
         self._actors = [
             DeviceActor.options(  # type: ignore[attr-defined]
                 num_cpus=cpus,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
-            ).remote(rank, cores)
+            ).remote(rank, self._cores(rank))
             for rank, bundle in enumerate(sorted(nodes, key=lambda bundle: (nodes[bundle], bundle)))
         ]
         asked = [actor.whereabouts.remote() for actor in self._actors]
         self._describe(self._gather(asked, starting=True))
         self._connect()
+
+    def _cores(self, rank: int) -> list[int]:
+        """Its own if there are enough, or else its lane's. On a shared cluster, which cores other
+        tenants use is not known, so nothing is pinned."""
+        if not CONNECTION.private:
+            return []
+        own = share_of_cores(self._lane * self.size + rank, self._lanes * self.size)
+        return own or share_of_cores(self._lane, self._lanes)
 
     def _describe(self, places: Sequence[Whereabouts]) -> None:
         self.hosts, self.processor = [place.host for place in places], places[0].processor

@@ -1,5 +1,5 @@
-"""What a trial chooses. `guided` sets a few things and leaves the rest to the solver; `direct`
-chooses every operator's strategy."""
+"""What a trial chooses. `guided` and `nudged` set a few things and leave the rest to the solver;
+`direct` chooses every operator's strategy."""
 
 from __future__ import annotations
 
@@ -106,14 +106,27 @@ def _open_choices(planner: Planner, space: Space, rewrites: Rewrites) -> dict[in
     }
 
 
+def _pick(
+    trial: Trial, space: Space, rewrites: Rewrites, variable: int, choices: Sequence[int]
+) -> list[int]:
+    return [
+        choices[trial.suggest_int(f"#{_param(space, rewrites, variable)}", 0, len(choices) - 1)]
+    ]
+
+
+def nudged(trial: Trial, planner: Planner) -> Candidate:
+    """Any one operator gets a strategy, which gives the plans next to the solver's optimum."""
+    space, rewrites = _frame(trial, planner)
+    choices = list(_open_choices(planner, space, rewrites).items())
+    at = int(trial.suggest_float("nudged", 0, 1) * len(choices))
+    allowed = {v: _pick(trial, space, rewrites, v, each) for v, each in choices[at : at + 1]}
+    return planner.solve(space, Request(allowed, rewrites))
+
+
 def direct(trial: Trial, planner: Planner) -> Candidate:
     space, rewrites = _frame(trial, planner)
-    allowed = {
-        variable: [
-            choices[trial.suggest_int(f"#{_param(space, rewrites, variable)}", 0, len(choices) - 1)]
-        ]
-        for variable, choices in _open_choices(planner, space, rewrites).items()
-    }
+    choices = _open_choices(planner, space, rewrites).items()
+    allowed = {v: _pick(trial, space, rewrites, v, each) for v, each in choices}
     return planner.solve(space, Request(allowed, rewrites))
 
 

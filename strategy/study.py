@@ -18,7 +18,7 @@ from opgraph.errors import StrategyError
 from strategy.history import Record
 from strategy.layout import Mesh
 from strategy.planner import Candidate, Planner
-from strategy.samplers import Params, direct, grid, guided, solver_defaults
+from strategy.samplers import Params, direct, grid, guided, nudged, solver_defaults
 
 _DRAWS = 4
 """Fresh proposals to draw for a guided trial, unless one is promising."""
@@ -53,11 +53,9 @@ class Study:
         """On the monotonic clock. No more proposals are drawn after it."""
         # The sampler's state is not stored. A new seed keeps it from repeating itself on resuming.
         seed = (seed + 7919 * len(history)) % 2**32
-        self._study = optuna.create_study(
-            sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=8, multivariate=False)
-            if sampler == "tpe"
-            else optuna.samplers.RandomSampler(seed)
-        )
+        self._random = optuna.samplers.RandomSampler(seed)
+        tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=8, multivariate=False)
+        self._study = optuna.create_study(sampler=tpe if sampler == "tpe" else self._random)
         self._study.add_trials(record.as_trial() for record in history if record.params)
         self._seen = {record.key for record in history}
         self._done = {record.row["origin"] for record in history}
@@ -97,8 +95,9 @@ class Study:
         if self._kind == "tpe":
             yield from self._guided(mesh, optima)
         yield from self._drain()
-        if self._kind != "grid":
-            while proposal := self._draw_fresh(direct):
+        self._study.sampler = self._random  # TPE is slow and blind among so many parameters
+        for sampler in {"tpe": (nudged, direct), "random": (direct,), "grid": ()}[self._kind]:
+            while proposal := self._draw_fresh(sampler):
                 yield proposal
         for params in grid(planner):
             if time.monotonic() > self.deadline:
