@@ -88,10 +88,13 @@ def _gather(
     x: np.ndarray, index: np.ndarray, *, out: np.ndarray, axis: int, size: int, offset: int
 ) -> None:
     local, held = _held(index, size, offset, x.shape[axis])
-    if x.shape[axis]:
+    before: tuple[Any, ...] = (slice(None),) * axis
+    if not x.flags.c_contiguous:  # `take` would copy the whole table
+        out[...] = x[(*before, local.clip(0, x.shape[axis] - 1))]
+    elif x.shape[axis]:
         x.take(local, axis, out, mode="clip")
     if x.shape[axis] < size:
-        out[(slice(None),) * axis + (~held,)] = 0
+        out[(*before, ~held)] = 0
 
 
 def _scatter_add(
