@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from opgraph.dims import Dim, Shape, symbol
+from opgraph.dims import Dim
 from opgraph.errors import ModelError
 from opgraph.graph import Graph, Node, Origin, Value, Weight
 from opgraph.operator import Operator
@@ -19,10 +20,6 @@ from opgraph.ops import lookup
 from opgraph.ops.shapes import as_shape
 from opgraph.sources import InMemory, Seeded, Source
 from opgraph.tensor import Tensor
-
-
-def _named_shape(shape: Sequence[Dim | str]) -> Shape:
-    return as_shape(symbol(dim) if isinstance(dim, str) else dim for dim in shape)
 
 
 def _misuse(op: Operator, operands: int, error: TypeError) -> str:
@@ -55,7 +52,7 @@ class Builder:
 
     def input(self, name: str, shape: Sequence[Dim | str], dtype: DTypeLike = "float32") -> Tensor:
         """Declare an input. A string in `shape` names a size that is bound later."""
-        self._inputs.append(Value(self._claim(name), np.dtype(dtype), _named_shape(shape)))
+        self._inputs.append(Value(self._claim(name), np.dtype(dtype), as_shape(shape)))
         return Tensor(self, self._inputs[-1])
 
     def weight(
@@ -74,9 +71,15 @@ class Builder:
         if isinstance(init, np.ndarray):
             trainable = trainable and init.dtype.kind == "f"
             return self._weight(name, init.shape, InMemory(lambda: init), init.dtype, trainable)
+        if not isinstance(init, tuple | list) or not all(isinstance(n, Integral) for n in init):
+            raise ModelError(
+                f"weight '{name}' needs a numpy array of values or a tuple of whole sizes, "
+                f"not {init!r}."
+            )
         if deviation is None:
-            deviation = init[0] ** -0.5 if init else 1.0
-        return self._weight(name, init, Seeded(name, deviation, mean), "float32", trainable)
+            deviation = max(init[0], 1) ** -0.5 if init else 1.0
+        source = Seeded(name, deviation, mean)
+        return self._weight(name, as_shape(init), source, "float32", trainable)
 
     def constant(self, values: ArrayLike | Dim, dtype: DTypeLike = "float32") -> Tensor:
         """A small tensor that is part of the graph itself."""
@@ -89,7 +92,7 @@ class Builder:
 
     def fill(self, shape: Tensor | Sequence[Dim | str], value: Tensor | float) -> Tensor:
         """FillV2: a tensor of one value. The shape is a tuple, or a constant integer vector."""
-        dims = self._known_shape(shape) if isinstance(shape, Tensor) else _named_shape(shape)
+        dims = self._known_shape(shape) if isinstance(shape, Tensor) else as_shape(shape)
         return self.apply("FillV2", value, shape=dims)
 
     def apply(self, op: str | Operator, *inputs: Tensor | float | Dim, **attrs: Any) -> Any:
@@ -111,6 +114,10 @@ class Builder:
             yield
 
     def finish(self, outputs: Mapping[str, Tensor]) -> Graph:
+        if not isinstance(outputs, Mapping) or not all(
+            isinstance(each, Tensor) for each in outputs.values()
+        ):
+            raise ModelError('the outputs are a dict of one tensor per name, such as {"y": y}.')
         values = {name: tensor.value for name, tensor in outputs.items()}
         return Graph(tuple(self._inputs), dict(self._weights), tuple(self._nodes), values)
 

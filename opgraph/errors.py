@@ -4,6 +4,8 @@
 class Error(Exception):
     """Bad input. The message names the cause and the way out."""
 
+    exit_status = 2
+
 
 class ModelError(Error):
     """A model cannot be read, or its graph is not valid."""
@@ -29,8 +31,20 @@ class RunError(Error):
     """A run folder cannot be used as asked."""
 
 
+class RunFault(RunError):
+    """The place where a run is kept failed during the search."""
+
+    exit_status = 1
+
+
 class ClusterError(Error):
     """A cluster cannot be reached, or cannot hold the devices."""
+
+
+class ClusterFault(ClusterError):
+    """A cluster that held the devices no longer can."""
+
+    exit_status = 1
 
 
 class DivergedError(Error):

@@ -16,12 +16,8 @@ def usable_cores() -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
-        if all((root / name).exists() for name in files):
-            quota, period = " ".join((root / name).read_text() for name in files).split()
-            if quota.isdigit():
-                return max(1, min(cores, int(quota) // int(period)))
+    for quota, period in _limits("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        cores = min(cores, max(1, quota // period))
     return cores
 
 
@@ -48,18 +44,25 @@ def processor() -> str:
     return next(names, platform.machine())
 
 
-def _memory_limits() -> Iterator[int]:
-    """Of this process's cgroup and of those above it. A container sees its own as the root."""
+def _limits(controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:
+    """The numbers in these files of our cgroup, and of those above it, wherever a limit is set.
+
+    A container sees its own cgroup as the root.
+    """
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
         _, controllers, path = line.split(":", 2)
-        if controllers in ("", "memory"):  # v2, v1
-            group = Path(path.lstrip("/"))
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for each in (group, *group.parents):
-                with suppress(OSError, ValueError):  # hidden, or "max"
-                    yield int((_CGROUPS / controllers / each / name).read_text())
+        if controllers and controller not in controllers.split(","):
+            continue
+        root, names = (_CGROUPS / controller, v1) if controllers else (_CGROUPS, v2)
+        group = Path(path.lstrip("/"))
+        for each in (group, *group.parents):
+            with suppress(OSError):  # hidden
+                words = " ".join((root / each / name).read_text() for name in names).split()
+                if words[0].isdigit():  # not "max" or -1
+                    yield list(map(int, words))
 
 
 def total_memory() -> int:
     """The bytes that the machine and the cgroup's limit leave to this process."""
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_memory_limits()])
+    limits = (limit for [limit] in _limits("memory", ["memory.max"], ["memory.limit_in_bytes"]))
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])

@@ -11,7 +11,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from opgraph.errors import ClusterError, Error
+from opgraph.errors import ClusterError, ClusterFault, Error
 from runtime.actor import DeviceActor, Whereabouts
 from runtime.cluster import CONNECTION
 from runtime.group import DeviceFault, DeviceLost
@@ -68,7 +68,10 @@ class RayPool:
 
     def restart(self) -> None:
         self._stop()
-        self._start(_REPLACEMENT_SECONDS)
+        try:
+            self._start(_REPLACEMENT_SECONDS)
+        except ClusterError as error:
+            raise ClusterFault(*error.args) from error
 
     def abort(self) -> None:
         self._aborted = True

@@ -16,6 +16,7 @@ from opgraph.errors import (
     RunError,
     StrategyError,
 )
+from shardtune import shadowing as _shadowing
 
 if TYPE_CHECKING:
     from opgraph.builder import Builder
@@ -58,4 +59,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'shardtune' has no attribute '{name}'")
+    _shadowing.check_not_shadowed()
     return getattr(import_module(_LAZY[name]), name)

@@ -134,7 +134,7 @@ def search(
         for warning in sharing_warnings(workload.imported, workload.step.probes):
             logger.warning(warning)
     with writing(out, description) as writer, ExitStack() as stack:
-        if _is_complete(writer, trials):
+        if len(writer.records) >= trials and writer.is_settled:
             writer.begin()
         else:
             on_trial = stack.enter_context(progress_display(writer.records, trials, progress))
@@ -150,12 +150,6 @@ def search(
         stack.close()  # the devices are not needed for the report
         write_report(RunFolder(writer.path, writer.name))
     return Run(out, model=source.reference or model, address=address)
-
-
-def _is_complete(writer: RunWriter, trials: int) -> bool:
-    """Whether nothing is left to do, not even timing the leaders again."""
-    timed = [record for record in writer.records if record.row["status"] == "ok"]
-    return len(writer.records) >= trials and bool(writer.retimed or not timed)
 
 
 def _training(train: bool, model: Model, given: Mapping[str, Any]) -> Training | None:

@@ -95,15 +95,18 @@ class RunFolder:
         if not (board := ranked(results)).empty:
             return int(board["trial"].iloc[0])
         if not (heavy := results[results["status"].eq("over_memory")]).empty:
-            least = heavy["peak_bytes"].fillna(heavy["predicted_peak_bytes"]).min()
+            peaks = heavy["peak_bytes"].fillna(heavy["predicted_peak_bytes"])
+            least = peaks.min()
+            how = "predicted" if pd.isna(heavy["peak_bytes"][peaks.idxmin()]) else "measured"
             if results["origin"].isin(_BASELINES).all() and self.identity["devices"] > 1:
                 raise RunError(
                     "only the baselines were tried, and they are over the memory limit: they take "
-                    f"{format_bytes(least)} per device or more. Raise --trials, or --timeout."
+                    f"{format_bytes(least)} per device or more, as {how}. Raise --trials, or "
+                    "--timeout."
                 )
             raise RunError(
                 f"no plan fits the memory limit. The least found is {format_bytes(least)} "
-                f"({least} bytes) per device. Raise --memory-limit, or use more devices."
+                f"({least} bytes) per device, as {how}. Raise --memory-limit, or use more devices."
             )
         raise RunError(f"'{self.location}' has no best plan: no trial has run and matched.")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,37 +26,50 @@ Times = Mapping[int, float]
 """Milliseconds per step, by trial."""
 
 
+class Meeting(NamedTuple):
+    winner: int
+    columns: dict[int, Json]
+    """To replace those of the rows, by trial."""
+
+
 def contest(
     known: Times, favourites: Sequence[int], meet: Callable[[Times], dict[int, Json]]
-) -> Iterator[dict[int, Json]]:
-    """The columns that each meeting changes, by trial. `meet` times some plans in turns.
+) -> Iterator[Meeting]:
+    """`meet` times some plans in turns.
 
     The fastest plans meet the cost model's `favourites`, which may have been timed at a bad moment.
-    While that leaves a plan on top that has not met the winner, there is another meeting.
+    While that leaves other plans ahead of the winner, it meets those. The figures of a meeting are
+    kept or dropped together, since they compare only with each other.
     """
-    times, met = dict(known), set[int]()
+    times = dict(known)
     top, *close = (t for t in sorted(times, key=known.__getitem__) if _is_close(t, known))
-    picks = list(dict.fromkeys([top, *favourites, *close]))
+    picks = list(dict.fromkeys([top, *favourites, *close]))[:LEADERS]
     for _ in range(_MEETINGS):
-        fresh = meet({trial: times[trial] for trial in picks[:LEADERS]})
+        fresh = meet({trial: times[trial] for trial in picks})
         if not fresh:
             return
-        met |= fresh.keys()
-        winner = min(fresh, key=lambda trial: fresh[trial]["step_ms"])
-        if median(each["step_ms"] / times[trial] for trial, each in fresh.items()) > _CLOSE:
-            # The machine has slowed down, and these figures would put all the leaders behind the
-            # other plans. Only those that the winner has overtaken are replaced.
-            fresh = {t: each if times[t] < times[winner] else {} for t, each in fresh.items()}
-        times |= {trial: each["step_ms"] for trial, each in fresh.items() if each}
-        yield fresh
-        ahead = [t for t in sorted(times, key=times.__getitem__) if times[t] < times[winner]]
-        picks = [winner, *ahead]
-        if met.issuperset(ahead):
+        after = times | {trial: each["step_ms"] for trial, each in fresh.items()}
+        winner = min(fresh, key=after.__getitem__)
+        ahead = [t for t in sorted(after, key=after.__getitem__) if after[t] < after[winner]]
+        slowed = median(after[trial] / times[trial] for trial in fresh) > _CLOSE
+        if ahead and slowed and times[winner] == min(times.values()):
+            # The order is confirmed. These figures would only put it behind slower plans.
+            yield Meeting(winner, {})
             return
+        yield Meeting(winner, fresh)
+        if not ahead:
+            return
+        times, picks = after, [winner, *ahead][: 2 * LEADERS]
 
 
 def _is_close(trial: int, times: Times) -> bool:
     return times[trial] <= _CLOSE * min(times.values())
+
+
+def set_up(group: DeviceGroup, workload: Workload, program: Program) -> None:
+    assert workload.inputs is not None
+    group.load(program, workload.step.weights)
+    group.feed(workload.inputs, workload.step.sizes)
 
 
 def time_in_turns(
@@ -66,7 +80,6 @@ def time_in_turns(
     leaders: Times,
 ) -> dict[int, Json]:
     """Empty if there is no time for one whole round."""
-    assert workload.inputs is not None
     programs = {trial: program_of(trial) for trial in leaders}
     rounds: list[dict[int, np.ndarray]] = []
     while len(rounds) < _ROUNDS:
@@ -75,8 +88,7 @@ def time_in_turns(
             steps = steps_within(_ROUND_SECONDS, ms / 1e3, 1)
             if time.monotonic() + (steps + 2) * ms / 1e3 > deadline:
                 break
-            group.load(programs[trial], workload.step.weights)
-            group.feed(workload.inputs, workload.step.sizes)
+            set_up(group, workload, programs[trial])
             turn[trial] = group.time(steps + 1)[:, 1:]
         if len(turn) < len(leaders):
             break

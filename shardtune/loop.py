@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.ops.collectives import COLLECTIVES
+from opgraph.program import Program
 from opgraph.serialize import Json
 from passes.pipeline import compile_plan
+from runtime.device import Profile
 from runtime.group import DeviceFault, DeviceGroup
 from shardtune.assess import by_operator, collective_counts
 from shardtune.check import Checker
-from shardtune.leaders import LEADERS, contest, time_in_turns
-from shardtune.measure import Outcome, measure
+from shardtune.leaders import LEADERS, contest, set_up, time_in_turns
+from shardtune.measure import Outcome, measure, timeline_of
 from shardtune.quantities import format_bytes
 from shardtune.results import COLLECTIVE_COLUMNS, ranked
 from shardtune.workload import Workload
@@ -141,7 +142,7 @@ class Loop:
         if outcome.status == "ok":
             self._favour(row["trial"], candidate)
             if row["trial"] in {*ranked(self.writer.results)["trial"][:LEADERS], *self._favourites}:
-                self._keep_timeline(row["trial"], candidate, outcome)
+                self._keep_timeline(row["trial"], candidate.program, outcome.profiles)
         if outcome.status == "mismatch":
             logger.error(
                 "MISMATCH in trial %d: %s. This is a bug in shardtune; please report it with the "
@@ -172,21 +173,9 @@ class Loop:
             **outcome.columns,
         }
 
-    def _keep_timeline(self, trial: int, candidate: Candidate, outcome: Outcome) -> None:
-        """Each device's milliseconds in each node of the final program, from one profiled step."""
+    def _keep_timeline(self, trial: int, program: Program, profiles: Sequence[Profile]) -> None:
         assert self.writer.history
-        nodes = candidate.program.graph.nodes
-        busy = [i for i in range(len(nodes)) if any(p.node_seconds[i] for p in outcome.profiles)]
-        timeline = {
-            "names": [nodes[i].origin.planned or nodes[i].name for i in busy],
-            "ops": [
-                nodes[i].attrs.get("kernel") if "body" in nodes[i].attrs else nodes[i].op.name
-                for i in busy
-            ],
-            "communicates": [nodes[i].op in COLLECTIVES for i in busy],
-            "ms": [[round(p.node_seconds[i] * 1e3, 5) for i in busy] for p in outcome.profiles],
-        }
-        self.writer.history.set_note(f"timeline:{trial}", timeline)
+        self.writer.history.set_note(f"timeline:{trial}", timeline_of(program, profiles))
 
     def _favour(self, trial: int, candidate: Candidate) -> None:
         """Keep the plans that are now predicted fastest, fastest first."""
@@ -195,16 +184,27 @@ class Loop:
         self._favourites = dict(ordered[:LEADERS])
 
     def _retime_leaders(self, group: DeviceGroup, deadline: float) -> None:
-        board, history = ranked(self.writer.results), self.writer.history
-        if board.empty or (board["retimed"].iloc[0] and not self._favourites):
+        if self.writer.is_settled:
             return
+        board, history = ranked(self.writer.results), self.writer.history
         assert history
         known = dict(zip(board["trial"], board["step_ms"], strict=True))
         program_of = cache(lambda trial: compile_plan(history.plan(trial)).program)
         meet = partial(time_in_turns, group, self.workload, program_of, deadline)
+        meeting = None
         try:
             group.ensure_started()
-            for changes in contest(known, list(self._favourites)[: LEADERS // 2], meet):
-                self.writer.revise(changes)
+            for meeting in contest(known, list(self._favourites)[: LEADERS // 2], meet):
+                self.writer.revise(meeting.columns)
+            if not meeting:
+                return
+            self.writer.settle(meeting.winner)
+            best = ranked(self.writer.results).iloc[0]
+            in_time = time.monotonic() + 4 * best["step_ms"] / 1e3 < deadline
+            if in_time and not history.note(f"timeline:{best['trial']}"):
+                program = program_of(best["trial"])
+                set_up(group, self.workload, program)
+                group.time(1)
+                self._keep_timeline(best["trial"], program, group.profile())
         except DeviceFault as error:
             logger.warning("the leaders could not be timed again: %s", error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from opgraph.errors import ClusterError
 from opgraph.ops.collectives import COLLECTIVES
+from opgraph.program import Program
 from opgraph.rewrite import in_float64
 from runtime.device import Profile
 from runtime.group import DeviceGroup, DeviceLost, Measurement, summarize
@@ -46,6 +48,21 @@ def timing_columns(measurement: Measurement) -> dict[str, Any]:
         "compute_ms": measurement.compute * 1e3,
         "comm_ms": measurement.comm * 1e3,
         "steps": len(measurement.steps),
+    }
+
+
+def timeline_of(program: Program, profiles: Sequence[Profile]) -> dict[str, Any]:
+    """Each device's milliseconds in each node of the final program, from one profiled step."""
+    nodes = program.graph.nodes
+    busy = [i for i in range(len(nodes)) if any(p.node_seconds[i] for p in profiles)]
+    return {
+        "names": [nodes[i].origin.planned or nodes[i].name for i in busy],
+        "ops": [
+            nodes[i].attrs.get("kernel") if "body" in nodes[i].attrs else nodes[i].op.name
+            for i in busy
+        ],
+        "communicates": [nodes[i].op in COLLECTIVES for i in busy],
+        "ms": [[round(p.node_seconds[i] * 1e3, 5) for i in busy] for p in profiles],
     }
 
 

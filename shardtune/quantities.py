@@ -62,7 +62,7 @@ def parse_seconds(text: str) -> float:
 
 def format_bytes(size: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1000:
+        if size < 999.5:
             return f"{size:.3g} {unit}"
         size /= 1024
     return f"{size:.3g} TiB"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pyarrow import ArrowException, fs
 
-from opgraph.errors import RunError
+from opgraph.errors import RunError, RunFault
 from shardtune.files import PathLike
 
 _LEASE = ".lease"
@@ -67,7 +67,7 @@ class RemoteFolder:
 
     def _upload(self, files: Sequence[Path]) -> None:
         if not self._holds_lease():
-            raise RunError(f"another search has taken over '{self.name}', so this one stops.")
+            raise RunFault(f"another search has taken over '{self.name}', so this one stops.")
         for file in files:
             status = file.stat()
             version = status.st_ino, status.st_mtime_ns, status.st_size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import weakref
 from collections.abc import Iterable, Mapping
@@ -38,6 +39,8 @@ from shardtune.saving import model_saver
 from shardtune.workload import accept
 
 Batch = Mapping[str, ArrayLike]
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ class Run:
         """
         if self._folder.training:
             return {"losses": self.train([inputs], trial)}
-        return self._step(self._folder.trial(trial), inputs)
+        return self._step(self._runnable(trial), inputs)
 
     def train(
         self, batches: Iterable[Batch], trial: int | None = None, save_model: PathLike | None = None
@@ -140,7 +143,7 @@ class Run:
             )
         if isinstance(batches, Mapping):
             raise InputError("`train` takes an iterable of batches. For one, pass [batch].")
-        number = self._folder.trial(trial)
+        number = self._runnable(trial)
         save = None
         if save_model is not None:
             check_output("--save-model", user_path(save_model), self._folder, self._model_spec)
@@ -157,6 +160,15 @@ class Run:
             names = self._folder.plan(number).graph.probes
             save({name: assemble(self._group.state([name])[name]) for name in names})
         return np.array(losses)
+
+    def _runnable(self, trial: int | None) -> int:
+        number = self._folder.trial(trial)
+        status, cause = self._folder.results.loc[number, ["status", "error"]]
+        if status == "mismatch":
+            raise RunError(f"the plan of trial {number} gives wrong results: {cause}.")
+        if status in ("failed", "over_memory") and self._loaded != number:
+            logger.warning("trial %d has the status %s: %s", number, status, cause)
+        return number
 
     @cached_property
     def _model(self) -> Model:

@@ -104,6 +104,12 @@ def caveats(run: RunFolder) -> list[str]:
         found.append("These figures are predicted: no plan was run.")
     if run.results["oversubscribed"].any():
         found.append("Devices outnumbered cores, so times are total work, not the critical path.")
+    contest = run.history.note("contest")
+    if contest and contest["trials"] == len(run.results) and contest["winner"] != run.trial(None):
+        found.append(
+            f"Timings were unsteady: trial {run.trial(None)} has the least time, but trial "
+            f"{contest['winner']} won when the leaders were last timed in turns."
+        )
     if wrong := int(run.results["status"].eq("mismatch").sum()):
         found.append(
             f"MISMATCH: {wrong} plans gave wrong results. That is a bug in shardtune or a plugin."

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from opgraph.errors import OptionError, RunError
+from opgraph.errors import OptionError, RunError, RunFault
 from opgraph.serialize import Json, graph_to_json
 from runtime.janitor import removing
 from shardtune.files import PathLike, user_path, write_atomically
@@ -112,6 +112,18 @@ class RunWriter:
         self.history.set_note("retimed", self.retimed)
         self._publish()
 
+    def settle(self, winner: int) -> None:
+        """Note who won when the leaders of the trials so far were timed again."""
+        assert self.history
+        self.history.set_note("contest", {"trials": len(self.records), "winner": int(winner)})
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether there are no leaders left to time again."""
+        contest = self.history.note("contest") if self.history else None
+        timed = any(record.row["status"] == "ok" for record in self.records)
+        return not timed or bool(contest and contest["trials"] == len(self.records))
+
     def _publish(self) -> None:
         assert self.history
         self.results = frame_of(self.records, self.retimed)
@@ -135,7 +147,7 @@ class RunWriter:
                 self._upload()
         except (OSError, RunError, KeyboardInterrupt) as error:
             kept = self.path.rename(f"{self.path}-kept")
-            raise RunError(
+            raise RunFault(
                 f"the run could not be uploaded to '{self.name}': "
                 f"{str(error).rstrip('.') or 'interrupted'}. It is kept in '{kept}'. "
                 "Copy those files to the URI, or give that folder as --out."
@@ -200,7 +212,7 @@ def writing(location: PathLike, description: Json) -> Iterator[RunWriter]:
                 logger.error("%s", failure)
             if not _is_full_disk(error):
                 raise
-            raise RunError(
+            raise RunFault(
                 f"the disk of '{path}' is full. The finished trials are kept: make room, and "
                 "the same command continues."
             ) from error

@@ -83,18 +83,16 @@ class Study:
                 yield Proposal(origin, candidate)
         few = planner.bounds.devices <= _EVERY_MESH_UP_TO
         optima = [solver_defaults(planner, mesh) for mesh in planner.meshes]
-        start = time.monotonic()
-        for params in optima if few else optima[:1]:
-            self._waiting += filter(None, [self._draw(guided, params)])
-            if time.monotonic() - start > _MESHES_SHARE * (self.deadline - start):
-                break
-        self._waiting.sort(key=self._promise)
-        mesh = self._waiting[0].candidate.plan.mesh if self._waiting else planner.meshes[0]
-        if self._waiting and self._done <= {"single", "data_parallel"}:
+        best = self._solve(optima if few else optima[:1])
+        is_new = best and self._waiting and self._promise(self._waiting[0]) <= planner.rating(best)
+        if is_new and self._done <= {"single", "data_parallel"}:
             yield replace(self._waiting.pop(0), origin="solver")
         if self._kind == "tpe":
-            yield from self._guided(mesh, optima)
-        yield from self._drain()
+            yield from self._guided(best.plan.mesh if best else planner.meshes[0], optima)
+            while self._waiting:
+                yield self._waiting.pop(0)
+        while self._waiting:
+            self._pass_over(self._waiting.pop())
         self._study.sampler = self._random  # TPE is slow and blind among so many parameters
         for sampler in {"tpe": (nudged, direct), "random": (direct,), "grid": ()}[self._kind]:
             while proposal := self._draw_fresh(sampler):
@@ -105,9 +103,21 @@ class Study:
             if proposal := self._draw(direct, params):
                 yield proposal
 
-    def _drain(self) -> Iterator[Proposal]:
-        while self._waiting:
-            yield self._waiting.pop(0)
+    def _solve(self, optima: list[Params]) -> Candidate | None:
+        """Queue the optimum of each mesh. The best of them may be a plan that was tried already."""
+        found: list[Candidate] = []
+
+        def noting(trial: Trial, planner: Planner) -> Candidate:
+            found.append(guided(trial, planner))
+            return found[-1]
+
+        start = time.monotonic()
+        for params in optima:
+            self._waiting += filter(None, [self._draw(noting, params)])
+            if time.monotonic() - start > _MESHES_SHARE * (self.deadline - start):
+                break
+        self._waiting.sort(key=self._promise)
+        return min(found, key=self._planner.rating, default=None)
 
     def _guided(self, mesh: Mesh, optima: list[Params]) -> Iterator[Proposal]:
         """First each pass switched on its own, then Optuna's choices; the likeliest go first."""

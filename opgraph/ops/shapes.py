@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from opgraph.box import Box
-from opgraph.dims import Dim, Expr, Shape, format_shape
+from opgraph.dims import Dim, Expr, Shape, format_shape, symbol
 from opgraph.errors import ModelError
 from opgraph.graph import Type, Value
 
@@ -44,11 +45,24 @@ def wrap_axis(axis: int, rank: int) -> int:
 
 def wrap_axes(axes: Iterable[int] | None, rank: int) -> tuple[int, ...]:
     """Sorted non-negative axes; None means all."""
+    if isinstance(axes, int):
+        axes = [axes]
     return tuple(sorted({wrap_axis(a, rank) for a in (range(rank) if axes is None else axes)}))
 
 
+def _as_dim(size: Any) -> Dim:
+    if isinstance(size, Expr):
+        return size
+    if isinstance(size, str):
+        return symbol(size)
+    require(isinstance(size, Integral), f"a size is a whole number or a name, not {size!r}.")
+    return int(size)
+
+
 def as_shape(dims: Iterable[Any]) -> Shape:
-    shape = tuple(dim if isinstance(dim, Expr) else int(dim) for dim in dims)
+    if isinstance(dims, str) or not isinstance(dims, Iterable):
+        raise ModelError(f"a shape is a tuple of sizes, not {dims!r}.")
+    shape = tuple(map(_as_dim, dims))
     negative = any(isinstance(dim, int) and dim < 0 for dim in shape)
     require(not negative, f"the shape {format_shape(shape)} has a negative size.")
     return shape

@@ -48,7 +48,9 @@ def pays(x: np.ndarray, w: np.ndarray, out: np.ndarray, window: Window) -> bool:
     )
 
 
-def convolve(x: np.ndarray, w: np.ndarray, out: np.ndarray, window: Window) -> None:
+@np.errstate(invalid="ignore", over="ignore")
+def convolve(x: np.ndarray, w: np.ndarray, out: np.ndarray, window: Window) -> bool:
+    """False if the result is not finite: this method spreads an infinity over its tile, as NaN."""
     taps = np.ascontiguousarray(w.reshape(len(w), -1).T).reshape(-1, 9, len(w))
     kernels = (_OF_KERNEL.astype(w.dtype) @ taps).swapaxes(0, 1).reshape(_SPAN, _SPAN, -1, len(w))
     step = max(_BATCH_BYTES // x[0].nbytes, -(-_FEWEST_TILES // math.prod(_tiles(out))))
@@ -56,6 +58,9 @@ def convolve(x: np.ndarray, w: np.ndarray, out: np.ndarray, window: Window) -> N
         batch = slice(start, start + step)
         points = _at_points(x[batch], *_tiles(out), *window.pads[:2])
         _interpolate(points @ kernels, out[batch])
+        if not np.isfinite(out[batch].max() + out[batch].min()):
+            return False
+    return True
 
 
 def _at_points(x: np.ndarray, down: int, across: int, top: int, left: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from shardtune.cli.inspecting import export, report, show
 from shardtune.cli.planning import calibrate, solve, strategies
 from shardtune.cli.running import run
 from shardtune.cli.searching import search
+from shardtune.shadowing import check_not_shadowed
 from shardtune.terminal import printable
 from shardtune.version import VERSION
 
@@ -40,10 +41,11 @@ class _Commands(click.Group):
         for package in ("opgraph", "passes", "runtime", "shardtune", "strategy"):
             logging.getLogger(package).handlers = [handler]
         try:
+            check_not_shadowed()
             return super().invoke(context)
         except Error as error:
             click.echo(f"error: {printable(str(error))}", err=True)
-            context.exit(2)
+            context.exit(error.exit_status)
         except OSError as error:
             if isinstance(error, BrokenPipeError):
                 raise

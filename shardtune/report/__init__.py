@@ -23,7 +23,7 @@ def write_report(folder: RunFolder, destination: Path | None = None) -> Path:
     timeline = folder.history.note(f"timeline:{best}")
     if timeline:
         write_atomically(destination / TRACE, json.dumps(chrome_trace(timeline)).encode())
-    else:
+    elif destination.samefile(folder.path):  # elsewhere, a file of that name may be the user's
         (destination / TRACE).unlink(missing_ok=True)
     page = render(folder, best, timeline)
     write_atomically(destination / REPORT, page.encode(errors="backslashreplace"))

@@ -214,6 +214,6 @@ def test_a_full_disk_is_reported_and_the_run_continues_once_there_is_room(tmp_pa
     )
     script = f"{mount}; {command}; echo exit $? >&2; mount -o remount,size=9m {tmp_path}; {command}"
     done = subprocess.run([*mounted, script], capture_output=True, text=True)
-    first, second = done.stderr.split("exit 2\n")
+    first, second = done.stderr.split("exit 1\n")
     assert "is full. The finished trials are kept" in first and "Traceback" not in first
     assert done.returncode == 0 and "trial 0 " not in second and "15 trials" in done.stdout

@@ -52,6 +52,12 @@ def test_each_bad_fill_shape_has_its_own_error(b, shape, message):
         (lambda b, x: b.weight("x", (1,)), "two inputs or weights are named 'x'"),
         (lambda b, x: b.input("z", (-1, 3)), "negative size"),
         (lambda b, x: x + Builder().input("z", (3,)), "another builder"),
+        (lambda b, x: b.input("z", (None, 4)), "whole number or a name, not None"),
+        (lambda b, x: b.input("z", 4), "tuple of sizes, not 4"),
+        (lambda b, x: b.weight("w", 64), "tuple of whole sizes, not 64"),
+        (lambda b, x: b.weight("w", [1.5, 2.5]), "numpy array of values"),
+        (lambda b, x: b.finish({"y": (x, x)}), "one tensor per name"),
+        (lambda b, x: b.finish(x), "one tensor per name"),
     ],
 )
 def test_mistakes_are_explained(b, mistake, message):
@@ -79,3 +85,8 @@ def test_index_out_of_range_names_the_node(b):
         y = b.weight("table", (5, 2)).apply("Gather", b.input("ids", (1,), "int64"))
     with pytest.raises(InputError, match=r"'embed\.Gather': index 5 is out of range"):
         evaluate(b.finish({"y": y}), {"ids": np.array([5])})
+
+
+def test_sizes_go_by_name_and_an_axis_needs_no_tuple(b):
+    x = b.input("x", ("n", 6)).reshape(("n", 2, 3)).sum(1).expand(("n", 4, 3))
+    assert x.shape == (symbol("n"), 4, 3)

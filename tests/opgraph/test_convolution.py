@@ -40,3 +40,15 @@ def test_winograd_gives_what_the_definition_does(pads, dtype, tolerance):
     assert winograd.pays(x, w, got, convolution._window(w.shape, attrs))
     convolution.CONV.kernel(x, w, out=got, group=1, **attrs)
     assert np.abs(got - want).max() < tolerance * np.abs(want).max()
+
+
+def test_an_infinity_reaches_only_the_results_whose_windows_hold_it():
+    x, w = np.ones((1, 64, 32, 32), np.float32), np.ones((64, 64, 3, 3), np.float32)
+    x[0, 0, 9, 9] = np.inf
+    attrs = {"strides": (1, 1), "dilations": (1, 1), "pads": (1, 1, 1, 1)}
+    got = np.empty_like(x)
+    assert winograd.pays(x, w, got, convolution._window(w.shape, attrs))
+    with np.errstate(invalid="ignore"):
+        convolution.CONV.kernel(x, w, out=got, group=1, **attrs)
+    assert np.isposinf(got[0, :, 8:11, 8:11]).all()
+    assert (~np.isfinite(got)).sum() == 64 * 9

@@ -155,3 +155,11 @@ def test_help_imports_nothing_heavy():
 
 def test_the_cli_offers_every_optional_pass():
     assert choices.PASSES == OPTIONAL
+
+
+def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path):
+    (tmp_path / "strategy.py").write_text("raise SystemExit('this must not run')")
+    command = [sys.executable, "-m", "shardtune", "search", "mlp", "--devices=2", "--predict-only"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "strategy.py' hides the package 'strategy'" in result.stderr

@@ -9,8 +9,9 @@ def outcome(first, true, favourites=(), slowdown=1.0):
         meetings.append(set(leaders))
         return {trial: {"step_ms": true[trial] * slowdown} for trial in leaders}
 
-    for changes in contest(dict(figures), favourites, meet):
-        figures |= {trial: each["step_ms"] for trial, each in changes.items() if each}
+    for meeting in contest(dict(figures), favourites, meet):
+        figures |= {trial: each["step_ms"] for trial, each in meeting.columns.items()}
+    assert min(figures, key=figures.get) == meeting.winner
     return list(figures.values()), meetings
 
 
@@ -30,7 +31,16 @@ def test_a_plan_that_ends_up_on_top_meets_the_winner():
 
 def test_a_machine_that_slows_down_does_not_crown_a_slow_plan():
     figures, _ = outcome([100, 102, 130, 131, 132], [105, 101, 130, 131, 132], slowdown=1.5)
-    assert min(figures) == figures[1] == 102
+    assert min(figures) == figures[1]
+
+
+def test_a_slow_spell_that_confirms_the_order_changes_no_figure():
+    first = [100, 102, 130]
+    assert outcome(first, first, slowdown=1.5) == (first, [{0, 1}])
+
+
+def test_a_favourite_that_wins_in_a_slow_spell_comes_first():
+    assert outcome([100, 160], [150, 135], favourites=[1])[0] == [150, 135]
 
 
 def test_without_time_nothing_changes():

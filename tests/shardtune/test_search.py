@@ -55,7 +55,7 @@ def test_a_run_has_its_baselines_files_and_best_plan(tmp_path):
     assert list(results["origin"][:4]) == ["single", "data_parallel", "solver", "sampled"]
     assert (results[["step_ms", "peak_bytes", "predicted_ms"]] > 0).all(axis=None)
     assert run.best.trial == results["step_ms"].idxmin()
-    assert RunFolder(tmp_path).history.note("retimed")
+    assert RunFolder(tmp_path).history.note("contest")
     assert "param_mesh" in results
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "results.parquet"), results)
     assert json.loads((tmp_path / "best.plan.json").read_text())["trial"] == run.best.trial
@@ -107,6 +107,8 @@ def test_a_broken_collective_is_a_mismatch_and_never_the_best(profile, tmp_path,
     assert results["status"][run.best.trial] == "ok"
     assert "MISMATCH" in result.stderr
     assert "MISMATCH" in result.stdout
+    with pytest.raises(shardtune.RunError, match="gives wrong results"):
+        run.execute({}, trial=int(reduces.idxmax()))
 
 
 def test_a_difference_that_float64_removes_is_no_mismatch(tmp_path):
