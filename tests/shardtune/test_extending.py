@@ -125,7 +125,8 @@ def test_the_search_decides_an_added_pass():
     ).results
     assert set(results["status"]) == {"ok"}
     assert set(results["passes"]) == {"", "acme.swish"}
-    assert set(results["param_acme.swish"].dropna()) == {False, True}
+    chosen = results["param_acme.swish"].fillna(False)  # a baseline has no parameters
+    assert list(chosen) == list(results["passes"] == "acme.swish")
     fused = results.query("passes == 'acme.swish'")["trial"].iloc[0]
     before, _, after = invoke("show", "run", "--trial", fused, "--ir").stdout.partition(
         "== after acme.swish =="
