@@ -114,7 +114,8 @@ class History:
         return self._storage.get_study_user_attrs(self._study).get(name)
 
     def _attrs(self, trial: int) -> Json:
-        found = self._storage.get_trial_id_from_study_id_trial_number(self._study, trial)
+        # SQLite would take a numpy integer, as a DataFrame gives it, for bytes.
+        found = self._storage.get_trial_id_from_study_id_trial_number(self._study, int(trial))
         return self._storage.get_trial_user_attrs(found)
 
     def _store_graph(self, graph: Graph) -> str:

@@ -1,5 +1,6 @@
 """Searches from end to end, on threads."""
 
+import itertools
 import json
 import time
 
@@ -13,6 +14,7 @@ from passes.pipeline import compile_plan
 from runtime import collectives, executor
 from runtime.device import Device
 from shardtune.folder import RunFolder
+from shardtune.leaders import Meeting
 from strategy.hardware import Hardware
 from tests.support.cli import invoke, refusal
 from tests.support.plans import CASES, MODELS, TRAPS, arrays, assert_close
@@ -61,6 +63,19 @@ def test_a_run_has_its_baselines_files_and_best_plan(tmp_path):
     assert json.loads((tmp_path / "best.plan.json").read_text())["trial"] == run.best.trial
     study = optuna.load_study(study_name=None, storage=f"sqlite:///{tmp_path}/study.db")
     assert len(study.trials) == 8
+
+
+def test_a_winner_from_behind_gets_a_timeline(tmp_path, monkeypatch):
+    def crown_the_last(known, favourites, meet):
+        last = max(known)
+        yield Meeting(last, {last: {"step_ms": 1e-6}})
+
+    slower = itertools.count(1)
+    monkeypatch.setattr("shardtune.measure.timing_columns", lambda _: {"step_ms": next(slower)})
+    monkeypatch.setattr("shardtune.loop.Loop._favour", lambda *_: None)
+    monkeypatch.setattr("shardtune.loop.contest", crown_the_last)
+    assert search_mlp(tmp_path).best.trial == 5
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
 def test_measured_bytes_are_those_that_the_plan_must_move(tmp_path):
