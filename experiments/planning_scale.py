@@ -2,7 +2,8 @@
 
     python experiments/planning_scale.py
 
-Each figure is that of the whole command, with its two baselines, its files and its report.
+Times count from the start of the command, so they include its imports and its two baselines.
+After the plan it writes its report.
 """
 
 import os
@@ -34,10 +35,17 @@ def plan(layers: int, hosts: int, folder: Path) -> None:
     # Deeper models get memory in proportion, so that the problem stays the same.
     command += [f"--memory-limit={80 * layers / 32}GB", f"--out={folder / 'run'}"]
     start = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
-    assert status == 0
+    search = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    log = {line: time.perf_counter() - start for line in search.stderr}
+    _, status, usage = os.wait4(search.pid, 0)
+    assert status == 0, "".join(log)
+    [planned] = [moment for line, moment in log.items() if "solver): predicted" in line]
     seconds, peak = time.perf_counter() - start, usage.ru_maxrss / 1e6
-    print(f"{layers} layers, {hosts * 8} devices: {seconds:.1f} s, {peak:.2f} GB\n", flush=True)
+    print(
+        f"{layers} layers, {hosts * 8} devices: the plan after {planned:.1f} s, "
+        f"the whole command {seconds:.1f} s and {peak:.2f} GB",
+        flush=True,
+    )
 
 
 if __name__ == "__main__":

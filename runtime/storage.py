@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -49,6 +50,7 @@ def may_overwrite(node: Node, source: Value, result: Value) -> bool:
     return source.type == result.type and steps[writer].is_elementwise and not read_later
 
 
+@lru_cache(maxsize=1024)
 def _phantom(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array with the strides of a dense one, and no memory. It must never be read."""
     strides = [dtype.itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape))]
