@@ -4,11 +4,15 @@ BIN := $(VENV)/bin
 
 .PHONY: install search test lint
 
-# The only step that needs the network.
+# These two are the only steps that need the network.
 install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
@@ -16,11 +20,11 @@ search: install
 	$(BIN)/shardtune search gpt --devices 2 --train $(ARGS)
 
 # The tests that start Ray run alone, since Ray gives up starting on a busy machine.
-test: install
+test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --ignore tests/cluster
 	$(BIN)/python -m pytest tests/cluster
 
-lint: install
+lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

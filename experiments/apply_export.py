@@ -29,10 +29,10 @@ DEVICES, TOLERANCE = 4, 1e-4
 def write_cases(model: str | Path, target: str, folder: Path, trials: int) -> None:
     """For each plan, its export, and an .npz of whole tensors, our shards and our outputs."""
     import shardtune
-    from opgraph.box import coordinates
+    from opgraph.ir.box import coordinates
     from shardtune.cli import cli
-    from shardtune.folder import RunFolder
-    from shardtune.models import open_model
+    from shardtune.store.reader import RunFolder
+    from shardtune.workload.model_kinds import open_model
 
     is_mlp, name = model == "mlp", Path(model).stem
     x = np.random.default_rng(0).standard_normal((MLP["batch"], MLP["width"]), np.float32)

@@ -25,12 +25,12 @@ from harness import OUT, PEERS, Peer, Timer, benchmarking, in_turns, plan_timer,
 from peers.protocol import time_steps
 
 import shardtune
-from opgraph.builder import Builder
+from opgraph.build.builder import Builder
+from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.inputs import make_up, size_names
-from opgraph.onnx.file import OnnxFile
 from runtime.group import DeviceGroup, assemble
-from shardtune.calibration import load_replicated
-from shardtune.devices import start_group
+from shardtune.executing.devices import start_group
+from shardtune.searching.calibration import load_replicated
 from strategy.plan import Plan
 
 TRAINING = {

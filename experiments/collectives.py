@@ -16,12 +16,12 @@ import numpy as np
 import pandas as pd
 from harness import OUT, PEERS, Peer, benchmarking, in_turns
 
-from opgraph.builder import Builder
-from opgraph.program import Program
+from opgraph.build.builder import Builder
+from opgraph.ir.program import Program
 from runtime.group import DeviceGroup, summarize
-from runtime.host import usable_cores
-from shardtune.devices import start_group
-from strategy.layout import Layout
+from runtime.system.host import usable_cores
+from shardtune.executing.devices import start_group
+from strategy.layouts.layout import Layout
 
 OPS = ("AllReduce", "ReduceScatter", "AllGather")
 KIB = (4, 256, 1024, 4096, 16384, 65536)

@@ -14,12 +14,12 @@ from peers.protocol import PREFIX
 
 from opgraph.evaluate import Arrays
 from opgraph.inputs import make_up
-from opgraph.sources import Detached
-from passes.pipeline import compile_plan
-from runtime.cluster import CONNECTION
+from opgraph.ir.sources import Detached
+from passes.compile import compile_plan
 from runtime.group import DeviceGroup, summarize
-from shardtune.folder import RunFolder
-from shardtune.models import open_model
+from runtime.ray_backend.connection import CONNECTION
+from shardtune.store.reader import RunFolder
+from shardtune.workload.model_kinds import open_model
 from strategy.plan import Plan
 
 PEERS = Path(__file__).parent / "peers"

@@ -20,7 +20,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 
-from shardtune.folder import RunFolder
+from shardtune.store.reader import RunFolder
 
 _MARK = "SHARDTUNE_KILL_DRIVER"
 _CLEAN_UP_SECONDS = 45

@@ -9,16 +9,16 @@ beside the same plan with no optional pass.
 import pandas as pd
 from harness import benchmarking, in_turns, plan_timer
 
-from opgraph.training import Training
-from passes.pipeline import compile_plan, expanded, prepare
-from shardtune.choices import PASSES
-from shardtune.devices import start_group
-from shardtune.models import open_model
-from strategy.baselines import data_parallel, sharded_state
-from strategy.cost import CostModel
-from strategy.hardware import Hardware
+from opgraph.training.step import Training
+from passes.compile import compile_plan, expanded, prepare
+from shardtune.executing.devices import start_group
+from shardtune.options.choices import PASSES
+from shardtune.workload.model_kinds import open_model
+from strategy.cost.hardware import Hardware
+from strategy.cost.model import CostModel
 from strategy.plan import Plan, Rewrites
-from strategy.space import FactoredGraph, Request, Space
+from strategy.space.baselines import data_parallel, sharded_state
+from strategy.space.space import FactoredGraph, Request, Space
 
 SMALL = {"sequence": 16, "width": 64, "vocab": 256, "layers": 4}
 WORKLOADS = {

@@ -16,11 +16,12 @@ import pandas as pd
 from harness import OUT, benchmarking, in_turns, plan_timer, stored_plan
 
 import shardtune
-from shardtune.devices import start_group
-from strategy.cost import CostModel
-from strategy.hardware import Hardware
+from opgraph.ir.graph import Phase
+from shardtune.executing.devices import start_group
+from strategy.cost.hardware import Hardware
+from strategy.cost.model import CostModel
 from strategy.plan import Plan
-from strategy.space import FactoredGraph, Request, Space
+from strategy.space.space import FactoredGraph, Request, Space
 
 SHORT = 20
 TEXT = {"batch": 4, "sequence": 32, "width": 256, "heads": 4, "layers": 2, "vocab": 1024}
@@ -41,7 +42,7 @@ def megatron(like: Plan) -> Plan:
     space = Space(FactoredGraph.of(graph), (2,), CostModel(Hardware(devices_per_host=2)))
     allowed, after_attention = {}, False
     for variable, node in enumerate(graph.nodes):
-        if node.op.name != "MatMul" or node.origin.phase != "forward":
+        if node.op.name != "MatMul" or node.origin.phase != Phase.FORWARD:
             continue
         if node.inputs[1].name not in graph.weights:
             after_attention = True

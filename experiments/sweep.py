@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import shardtune
-from runtime.cluster import CONNECTION
+from runtime.ray_backend.connection import CONNECTION
 
 CASES = Path(__file__).parent.parent / "tests" / "cases"
 

@@ -23,8 +23,8 @@ from collectives import OPS, load
 
 import shardtune
 from runtime.group import summarize
-from runtime.host import share_of_cores
-from shardtune.devices import start_group
+from runtime.system.host import share_of_cores
+from shardtune.executing.devices import start_group
 
 IPS = ("10.77.0.1", "10.77.0.2")
 ADDRESS = f"{IPS[0]}:6379"

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.attributes import bind_attrs
-from opgraph.composites import body_of, has_body
-from opgraph.dims import concrete
+from opgraph.build.composites import body_of, has_body
+from opgraph.build.rewrite import as_tuple
 from opgraph.errors import InputError
-from opgraph.graph import Graph, Node
 from opgraph.inputs import bind_sizes
-from opgraph.rewrite import as_tuple
+from opgraph.ir.attributes import bind_attrs
+from opgraph.ir.dims import concrete
+from opgraph.ir.graph import Graph, Node
 
 Arrays = Mapping[str, np.ndarray]
 

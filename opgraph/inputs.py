@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opgraph.dims import concrete, evaluate, format_shape, symbol_name
 from opgraph.errors import InputError, ShapeError
-from opgraph.graph import Graph, Value
-from opgraph.guards import check_guards
+from opgraph.ir.dims import concrete, evaluate, format_shape, symbol_name
+from opgraph.ir.graph import Graph, Value
+from opgraph.ir.guards import check_guards
 
 
 def size_names(inputs: Sequence[Value]) -> list[str]:

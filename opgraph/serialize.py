@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.dims import Call, Expr, polynomial
-from opgraph.graph import Graph, Guard, Node, Origin, Value, Weight
-from opgraph.operator import Operator
+from opgraph.ir.dims import Expr, Opaque, polynomial
+from opgraph.ir.graph import Graph, Guard, Node, Origin, Phase, Value, Weight
+from opgraph.ir.sources import Detached, Seeded
 from opgraph.ops import ADDED_OPERATORS, lookup
-from opgraph.sources import Detached, Seeded
-from opgraph.user_operator import stand_in
+from opgraph.ops.record import Operator
+from opgraph.ops.user import stand_in
 
 Json = dict[str, Any]
 
@@ -22,7 +22,7 @@ def encode(value: Any) -> Any:
     """An attribute or a size as JSON."""
     if isinstance(value, Expr):
         return {"sum": [[factor, *map(encode, monomial)] for monomial, factor in value.terms]}
-    if isinstance(value, Call):
+    if isinstance(value, Opaque):
         return {value.function: [encode(value.left), encode(value.right)]}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
@@ -34,9 +34,9 @@ def decode(data: Any) -> Any:
         case {"sum": terms}:
             return polynomial((decode(atoms), factor) for factor, *atoms in terms)
         case {"floordiv": operands}:
-            return Call("floordiv", *decode(operands))
+            return Opaque("floordiv", *decode(operands))
         case {"min": operands}:
-            return Call("min", *decode(operands))
+            return Opaque("min", *decode(operands))
         case {"float": text}:
             return float(text)
         case list():
@@ -99,7 +99,7 @@ def graph_from_json(data: Json) -> Graph:
             tuple(values[name] for name in entry["inputs"]),
             tuple(map(define, entry["outputs"])),
             {name: decode(value) for name, value in entry["attrs"].items()},
-            Origin(**entry["origin"]),
+            Origin(**entry["origin"] | {"phase": Phase(entry["origin"]["phase"])}),
         )
 
     def named(kind: str) -> dict[str, Value]:

@@ -1,1 +1,5 @@
-"""Graph-to-graph rewrites, including the lowering of a plan to the devices' program."""
+"""Graph-to-graph rewrites, and the lowering of a plan to what the devices run.
+
+The passes in `graph` run before the solver, and those in `program` after `lower.py`. Start with
+`compile.py`, which puts them in order.
+"""

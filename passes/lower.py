@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-from opgraph.box import coordinate
-from opgraph.graph import Node, Origin, Value
-from opgraph.program import Program
-from opgraph.rewrite import Rewriter
-from opgraph.tensor import Tensor
-from strategy.layout import Layout
+from opgraph.build.rewrite import Rewriter
+from opgraph.ir.box import coordinate
+from opgraph.ir.graph import Node, Origin, Value
+from opgraph.ir.program import Program
+from opgraph.ir.tensor import Tensor
+from strategy.layouts.layout import Layout
+from strategy.layouts.redistribution import Step, redistribute
+from strategy.layouts.sharding import Sharding
 from strategy.plan import Plan
-from strategy.redistribution import Step, redistribute
-from strategy.sharding import Sharding
 
 
 def _local(value: Value, layout: Layout) -> Value:

@@ -9,12 +9,12 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from opgraph.box import Box, coordinates
-from opgraph.dims import concrete
 from opgraph.evaluate import Arrays, Results
-from opgraph.graph import Weight
-from opgraph.program import Program
-from runtime.device import Profile
+from opgraph.ir.box import Box, coordinates
+from opgraph.ir.dims import concrete
+from opgraph.ir.graph import Weight
+from opgraph.ir.program import Program
+from runtime.execution.device import StepProfile
 
 _BATCH_BYTES = 64 << 20
 """Weights travel in batches of about this size, so that the object store can be small."""
@@ -171,7 +171,7 @@ class DeviceGroup:
         """Timings of steps on the last batch, for `summarize`."""
         return np.array(self._everywhere("time", steps))
 
-    def profile(self) -> list[Profile]:
+    def profile(self) -> list[StepProfile]:
         return self._everywhere("profile")
 
     @property

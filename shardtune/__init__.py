@@ -19,14 +19,14 @@ from opgraph.errors import (
 from shardtune import shadowing as _shadowing
 
 if TYPE_CHECKING:
-    from opgraph.builder import Builder
+    from opgraph.build.builder import Builder
     from shardtune.api import search
     from shardtune.extending import add_converter, add_operator, add_pass
     from shardtune.run import Run, load, load_results
 
 # Imported on first use, so that `--help` does not wait for numpy, pandas, Optuna or Ray.
 _LAZY = {
-    "Builder": "opgraph.builder",
+    "Builder": "opgraph.build.builder",
     "Run": "shardtune.run",
     "add_converter": "shardtune.extending",
     "add_operator": "shardtune.extending",

@@ -20,33 +20,33 @@ from numpy.typing import ArrayLike
 
 from opgraph.errors import OptionError
 from opgraph.serialize import Json
-from opgraph.training import Training
-from opgraph.weight_sharing import sharing_warnings
-from passes.pipeline import expanded, optional_passes
-from passes.user_pass import ADDED_PASSES
+from opgraph.training.step import Training
+from opgraph.training.weight_sharing import sharing_warnings
+from passes.compile import expanded, optional_passes
+from passes.program.user_pass import ADDED_PASSES
 from runtime.group import DeviceGroup
-from shardtune import devices as device_groups
-from shardtune.assess import assess
-from shardtune.calibration import calibrate_cached
-from shardtune.check import Checker
-from shardtune.cluster_file import read_cluster
+from shardtune.common.files import PathLike, read_arrays, user_path
+from shardtune.executing import devices as device_groups
 from shardtune.export import expressible
-from shardtune.files import PathLike, read_arrays, user_path
-from shardtune.folder import FORMAT, RunFolder
-from shardtune.loop import Loop
-from shardtune.models import Model, ModelSpec, open_model
-from shardtune.progress import progress_display
-from shardtune.report import write_report
+from shardtune.options.cluster_file import read_cluster
+from shardtune.options.settings import Settings, memory_bytes, names, positive, whole
+from shardtune.planning.planner import Bounds, Planner
+from shardtune.planning.predict import assess
+from shardtune.planning.study import Study
+from shardtune.present.progress import progress_display
+from shardtune.present.report import write_report
 from shardtune.run import Run
-from shardtune.settings import Settings, memory_bytes, names, positive, whole
+from shardtune.searching.calibration import calibrate_cached
+from shardtune.searching.check import Checker
+from shardtune.searching.loop import Loop
+from shardtune.store.reader import FORMAT, RunFolder
+from shardtune.store.writer import RunWriter, check_outlives_job, writing
 from shardtune.version import VERSION
-from shardtune.workload import Workload, make_workload
-from shardtune.writer import RunWriter, check_outlives_job, writing
-from strategy.cost import CostModel
-from strategy.hardware import Hardware
-from strategy.pins import contested, parse_strategy
-from strategy.planner import Bounds, Planner
-from strategy.study import Study
+from shardtune.workload.model_kinds import Model, ModelSpec, open_model
+from shardtune.workload.workload import Workload, make_workload
+from strategy.cost.hardware import Hardware
+from strategy.cost.model import CostModel
+from strategy.space.pins import contested, parse_strategy
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from opgraph.errors import OptionError
 from opgraph.ops import ADDED_OPERATORS
-from opgraph.user_operator import user_operator
-from passes.user_pass import ADDED_PASSES
+from opgraph.ops.user import user_operator
+from passes.program.user_pass import ADDED_PASSES
 
 
 def _check_name(name: str) -> None:
@@ -47,7 +47,7 @@ def add_operator(
 def add_converter(onnx_op: str, convert: Callable[..., Any]) -> None:
     """Import each ONNX node of this type, such as `Mish` or `com.microsoft.FastGelu`, as the
     tensors that `convert(*inputs, **attributes)` builds."""
-    from opgraph.onnx.importer import ADDED_CONVERTERS  # a device has no need of onnx
+    from opgraph.frontends.onnx.importer import ADDED_CONVERTERS  # a device has no need of onnx
 
     _check_function(f"the converter of {onnx_op}", convert)
     ADDED_CONVERTERS[onnx_op] = convert

@@ -25,18 +25,18 @@ from opgraph.errors import (
 )
 from opgraph.evaluate import Arrays
 from opgraph.inputs import bind_sizes
-from opgraph.sources import Detached
-from opgraph.training import LOSS
-from passes.pipeline import compile_plan
+from opgraph.ir.sources import Detached
+from opgraph.training.step import LOSS
+from passes.compile import compile_plan
 from runtime.group import DeviceGroup, assemble
-from shardtune import devices
-from shardtune.files import PathLike, user_path
-from shardtune.folder import RunFolder
-from shardtune.models import Model, ModelSpec, open_model
-from shardtune.outputs import check_output
-from shardtune.results import operators_frame
-from shardtune.saving import model_saver
-from shardtune.workload import accept
+from shardtune.common.files import PathLike, user_path
+from shardtune.executing import devices
+from shardtune.executing.outputs import check_output
+from shardtune.executing.saving import model_saver
+from shardtune.store.reader import RunFolder
+from shardtune.store.results import operators_frame
+from shardtune.workload.model_kinds import Model, ModelSpec, open_model
+from shardtune.workload.workload import accept
 
 Batch = Mapping[str, ArrayLike]
 

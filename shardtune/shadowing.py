@@ -5,7 +5,7 @@ from pathlib import Path
 
 from opgraph.errors import Error
 
-_A_MODULE_OF = {"passes": "pipeline", "runtime": "actor", "strategy": "planner"}
+_A_MODULE_OF = {"passes": "lower", "runtime": "group", "strategy": "plan"}
 
 
 def check_not_shadowed() -> None:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from opgraph.graph import Graph
+from opgraph.ir.graph import Graph
 from opgraph.serialize import Json, decode, encode
-from strategy.layout import Layout, Mesh
-from strategy.redistribution import is_local
-from strategy.sharding import Sharding
+from strategy.layouts.layout import Layout, Mesh
+from strategy.layouts.redistribution import is_local
+from strategy.layouts.sharding import Sharding
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 import pytest
 
 from runtime.group import DeviceGroup
-from shardtune import calibration, devices
+from shardtune.executing import devices
+from shardtune.searching import calibration
 from tests.support.threads import ThreadPool
 
 
@@ -19,7 +20,7 @@ def on_threads(monkeypatch):
     """Searches and runs use devices on threads, default hardware figures and few timed steps."""
     monkeypatch.setattr(devices, "start_group", lambda n, *_, **__: DeviceGroup(ThreadPool(n)))
     monkeypatch.setattr(calibration, "calibrate", calibration.layout_of)
-    monkeypatch.setattr("shardtune.measure._MOST", 3)
+    monkeypatch.setattr("shardtune.searching.measure._MOST", 3)
 
 
 @pytest.fixture

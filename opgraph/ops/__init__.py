@@ -1,16 +1,19 @@
-"""The operators, by name."""
+"""The operators. One `Operator` record defines each, in the file of its family.
 
+Start with `record.py` and `rule.py`, then `elementwise.py`. A new family is listed here.
+"""
+
+import copyreg
 import difflib
+from typing import Any
 
 from opgraph.errors import ModelError
-from opgraph.operator import Operator
 from opgraph.ops import (
     activations,
     collectives,
     convolution,
     creation,
     elementwise,
-    formats,
     fused,
     indexing,
     joining,
@@ -22,8 +25,10 @@ from opgraph.ops import (
     pooling,
     reductions,
     scans,
+    tiled,
     views,
 )
+from opgraph.ops.record import Operator
 
 OPERATORS: dict[str, Operator] = {
     op.name: op
@@ -33,7 +38,7 @@ OPERATORS: dict[str, Operator] = {
         convolution,
         creation,
         elementwise,
-        formats,
+        tiled,
         fused,
         indexing,
         joining,
@@ -62,3 +67,11 @@ def lookup(name: str) -> Operator:
         hint = f" Did you mean {' or '.join(close)}?" if close else ""
         raise ModelError(f"there is no operator '{name}'.{hint}")
     return known[name]
+
+
+def _reduce(op: Operator) -> Any:
+    """A built-in operator is sent to a device by its name."""
+    return (lookup, (op.name,)) if OPERATORS.get(op.name) is op else op.__reduce_ex__(2)
+
+
+copyreg.pickle(Operator, _reduce)

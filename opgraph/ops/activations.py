@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from opgraph.graph import Type, Value
-from opgraph.operator import Operator, Sample
+from opgraph.ir.graph import Type, Value
+from opgraph.ir.tensor import Tensor
 from opgraph.ops.elementwise import elementwise, floating
+from opgraph.ops.record import Operator, Sample
+from opgraph.ops.rule import Rule
 from opgraph.ops.shapes import common_dtype, require, wrap_axis
-from opgraph.rule import Rule
-from opgraph.tensor import Tensor
 
 _SLOPE = math.sqrt(2 / math.pi)
 _CUBIC = 0.044715

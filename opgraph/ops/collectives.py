@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.box import Box
-from opgraph.graph import Type, Value
-from opgraph.operator import Operator, no_work
+from opgraph.ir.box import Box
+from opgraph.ir.graph import Type, Value
+from opgraph.ops.record import Operator, no_work
 from opgraph.ops.shapes import like_first, require
 
 

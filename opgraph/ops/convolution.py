@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from opgraph.box import Box
-from opgraph.dims import Dim, Shape, product
-from opgraph.graph import Node, Type, Value
-from opgraph.operator import Operator, Sample, Work
+from opgraph.ir.box import Box
+from opgraph.ir.dims import Dim, Shape, product
+from opgraph.ir.graph import Node, Type, Value
+from opgraph.ir.tensor import Tensor
 from opgraph.ops import winograd
 from opgraph.ops.matmul import product_work
+from opgraph.ops.record import Operator, Sample, Work
+from opgraph.ops.rule import Rule
 from opgraph.ops.shapes import common_dtype, require
 from opgraph.ops.windows import Ints, Window, window_form
-from opgraph.rule import Rule
-from opgraph.tensor import Tensor
 
 _ENOUGH_COLUMNS = 190
 _BAND_BYTES = 1 << 20

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.box import Box
-from opgraph.dims import Shape
-from opgraph.graph import Type, Value
-from opgraph.operator import Operator, Sample, no_work
+from opgraph.ir.box import Box
+from opgraph.ir.dims import Shape
+from opgraph.ir.graph import Type, Value
+from opgraph.ops.record import Operator, Sample, no_work
+from opgraph.ops.rule import Rule
 from opgraph.ops.shapes import as_shape, local_shape, require
-from opgraph.rule import Rule
 
 
 def _fill_type(value: Value, shape: Shape) -> Type:

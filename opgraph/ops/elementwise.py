@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.graph import Type, Value
-from opgraph.operator import Data, Operator, Sample, flags, positive, streaming
+from opgraph.ir.graph import Type, Value
+from opgraph.ir.tensor import Tensor
 from opgraph.ops.buffers import filled
 from opgraph.ops.erf import erf
+from opgraph.ops.record import Data, Operator, Sample, flags, positive, streaming
+from opgraph.ops.rule import Rule, broadcast_labels
 from opgraph.ops.shapes import broadcast, common_dtype, require
-from opgraph.rule import Rule, broadcast_labels
-from opgraph.tensor import Tensor
 
 UNARY = (Sample((5, 7)), Sample(()))
 POSITIVE = (Sample(positive(5, 7)),)

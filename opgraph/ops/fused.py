@@ -1,7 +1,7 @@
 """A run of blockwise operators that a device executes as one kernel, a block at a time."""
 
-from opgraph.graph import Graph, Type, Value
-from opgraph.operator import Operator
+from opgraph.ir.graph import Graph, Type, Value
+from opgraph.ops.record import Operator
 from opgraph.ops.shapes import require
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.box import Box
-from opgraph.dims import Dim, Shape
 from opgraph.errors import InputError
-from opgraph.graph import Node, Type, Value
-from opgraph.operator import Operator, Sample, Work, indices, nbytes, streaming
+from opgraph.ir.box import Box
+from opgraph.ir.dims import Dim, Shape
+from opgraph.ir.graph import Node, Type, Value
+from opgraph.ir.tensor import Tensor
+from opgraph.ops.record import Operator, Sample, Work, indices, nbytes, streaming
+from opgraph.ops.rule import Labels, Rule, all_but
 from opgraph.ops.shapes import local_shape, require, with_dim, wrap_axis
-from opgraph.rule import Labels, Rule, all_but
-from opgraph.tensor import Tensor
 
 
 def _positions(index: np.ndarray, size: int) -> np.ndarray:

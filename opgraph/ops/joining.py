@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.dims import Shape
-from opgraph.graph import Type, Value
-from opgraph.operator import Operator, Sample, no_work
+from opgraph.ir.dims import Shape
+from opgraph.ir.graph import Type, Value
+from opgraph.ir.tensor import Tensor
+from opgraph.ops.record import Operator, Sample, no_work
+from opgraph.ops.rule import Labels, Rule, all_but
 from opgraph.ops.shapes import as_shape, common_dtype, require, with_dim, wrap_axis
-from opgraph.rule import Labels, Rule, all_but
-from opgraph.tensor import Tensor
 
 
 def _labels(rank: int, axis: int, sizes: Shape) -> tuple[Labels, Labels, dict[str, Any]]:

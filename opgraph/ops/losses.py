@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from opgraph.errors import InputError
-from opgraph.graph import Type, Value
-from opgraph.operator import Data, Operator, Sample
+from opgraph.ir.graph import Type, Value
+from opgraph.ir.tensor import Tensor
 from opgraph.ops.elementwise import elementwise, floating
+from opgraph.ops.record import Data, Operator, Sample
+from opgraph.ops.rule import Rule, all_but
 from opgraph.ops.shapes import require, with_dim
-from opgraph.rule import Rule, all_but
-from opgraph.tensor import Tensor
 
 IGNORED = -100
 """The label of a row that does not count."""

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.dims import Shape, evaluate, product
-from opgraph.graph import Node, Type, Value
-from opgraph.operator import Operator, Sample, Work, nbytes
+from opgraph.ir.dims import Shape, evaluate, product
+from opgraph.ir.graph import Node, Type, Value
+from opgraph.ir.tensor import Tensor
+from opgraph.ops.record import Operator, Sample, Work, nbytes
+from opgraph.ops.rule import Rule, broadcast_labels
 from opgraph.ops.shapes import broadcast, common_dtype, require
-from opgraph.rule import Rule, broadcast_labels
-from opgraph.tensor import Tensor
 
 _THIN = 32
 

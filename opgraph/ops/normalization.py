@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.graph import Type, Value
-from opgraph.operator import Data, Operator, Sample, positive, streaming
+from opgraph.ir.graph import Type, Value
+from opgraph.ir.tensor import Tensor
 from opgraph.ops.elementwise import floating
+from opgraph.ops.record import Data, Operator, Sample, positive, streaming
 from opgraph.ops.reductions import sum_into
+from opgraph.ops.rule import Rule, all_but, broadcast_labels
 from opgraph.ops.shapes import broadcast, require, with_dim, wrap_axis
-from opgraph.rule import Rule, all_but, broadcast_labels
-from opgraph.tensor import Tensor
 
 _SAFE_SUM = 1e18
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from opgraph.graph import Type, Value
-from opgraph.operator import Data, Operator, Sample, positive
+from opgraph.ir.graph import Type, Value
+from opgraph.ir.tensor import Tensor
 from opgraph.ops.elementwise import elementwise_rule, floating
+from opgraph.ops.record import Data, Operator, Sample, positive
 from opgraph.ops.shapes import require
-from opgraph.tensor import Tensor
 
 _SHAPE = (5, 7)
 _RATE = Data((), 0.1, 0.9)

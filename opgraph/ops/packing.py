@@ -7,10 +7,10 @@ from math import prod
 
 import numpy as np
 
-from opgraph.box import Box
-from opgraph.dims import Shape, concrete, product
-from opgraph.graph import Type, Value
-from opgraph.operator import Operator, Sample, no_work
+from opgraph.ir.box import Box
+from opgraph.ir.dims import Shape, concrete, product
+from opgraph.ir.graph import Type, Value
+from opgraph.ops.record import Operator, Sample, no_work
 from opgraph.ops.shapes import common_dtype, require
 
 _WHOLE = Box(((3,), (2, 5)), (0, 0, 0), (3, 2, 5))

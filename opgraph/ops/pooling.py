@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.dims import Shape
-from opgraph.graph import Type, Value
-from opgraph.operator import Data, Operator, Sample, streaming
+from opgraph.ir.dims import Shape
+from opgraph.ir.graph import Type, Value
+from opgraph.ops.record import Data, Operator, Sample, streaming
 from opgraph.ops.reductions import lowest
+from opgraph.ops.rule import Rule, all_but
 from opgraph.ops.shapes import like_first, require
 from opgraph.ops.windows import Window, window_form
-from opgraph.rule import Rule, all_but
 
 
 def _form(x: Value, *others: Value, kernel: Sequence[int], **window: Any) -> dict:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.dims import Dim, product
-from opgraph.graph import Type, Value
-from opgraph.operator import Data, Operator, Sample, streaming
+from opgraph.ir.dims import Dim, product
+from opgraph.ir.graph import Type, Value
+from opgraph.ir.tensor import Tensor
 from opgraph.ops.buffers import filled
+from opgraph.ops.record import Data, Operator, Sample, streaming
+from opgraph.ops.rule import Reduction, Rule, all_but
 from opgraph.ops.shapes import wrap_axes
-from opgraph.rule import Reduction, Rule, all_but
-from opgraph.tensor import Tensor
 
 Axes = tuple[int, ...]
 

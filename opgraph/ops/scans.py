@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.graph import Type, Value
-from opgraph.operator import Data, Operator, Sample, streaming
+from opgraph.ir.graph import Type, Value
+from opgraph.ops.record import Data, Operator, Sample, streaming
+from opgraph.ops.rule import Rule, all_but
 from opgraph.ops.shapes import like_first, require, with_dim, wrap_axis
-from opgraph.rule import Rule, all_but
 
 
 def _rule(x: Value, axis: int, linear: bool) -> Rule:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.box import Box
-from opgraph.dims import Dim, Expr, Shape, format_shape, symbol
 from opgraph.errors import ModelError
-from opgraph.graph import Type, Value
+from opgraph.ir.box import Box
+from opgraph.ir.dims import Dim, Expr, Shape, format_shape, symbol
+from opgraph.ir.graph import Type, Value
 
 
 def require(condition: object, message: str) -> None:

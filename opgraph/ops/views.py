@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.dims import Dim, Shape, common_divisor, divide, format_shape, product
-from opgraph.graph import Type, Value
-from opgraph.operator import Operator, Sample, no_work
+from opgraph.ir.dims import Dim, Shape, common_divisor, divide, format_shape, product
+from opgraph.ir.graph import Type, Value
+from opgraph.ops.record import Operator, Sample, no_work
+from opgraph.ops.rule import Rule, all_but, broadcast_labels
 from opgraph.ops.shapes import as_shape, broadcast, local_shape, require, with_dim, wrap_axis
-from opgraph.rule import Rule, all_but, broadcast_labels
 
 _LINEAR = [(0,)]
 

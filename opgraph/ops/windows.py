@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgraph.dims import Shape
+from opgraph.ir.dims import Shape
 from opgraph.ops.shapes import require
 
 Ints = tuple[int, ...]

@@ -13,13 +13,13 @@ from typing import Any
 import click
 
 from opgraph.errors import Error
-from shardtune.cache import cache_folder
 from shardtune.cli.inspecting import export, report, show
 from shardtune.cli.planning import calibrate, solve, strategies
 from shardtune.cli.running import run
 from shardtune.cli.searching import search
+from shardtune.common.cache import cache_folder
+from shardtune.common.terminal import printable
 from shardtune.shadowing import check_not_shadowed
-from shardtune.terminal import printable
 from shardtune.version import VERSION
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import click
 
 from opgraph.errors import OptionError
-from shardtune import choices
 from shardtune.cli.plugins import plugin_option
-from shardtune.terminal import print_text
+from shardtune.common.terminal import print_text
+from shardtune.options import choices
 
 _FOLDER = click.argument("folder", metavar="RUN")
 _TRIAL = click.option("--trial", type=int, help="Whose plan to take.  [default: the best]")
@@ -36,9 +36,9 @@ def show(
     csv: bool,
 ) -> None:
     """Show a run's leaderboard and a plan."""
-    from shardtune import plan_text, summary
-    from shardtune.folder import RunFolder
-    from shardtune.results import operators_frame, to_csv
+    from shardtune.present import plan_text, summary
+    from shardtune.store.reader import RunFolder
+    from shardtune.store.results import operators_frame, to_csv
 
     if sum(map(bool, (against is not None, tensor, ir, csv or node))) > 1:
         raise OptionError("give only one of --against, --tensor, --ir, and --node or --csv.")
@@ -70,9 +70,9 @@ def show(
 @plugin_option
 def report(folder: str, output: Path | None) -> None:
     """Write report.html, and the best plan's timeline as trace.json."""
-    from shardtune.folder import RunFolder
-    from shardtune.remote import is_uri
-    from shardtune.report import write_report
+    from shardtune.present.report import write_report
+    from shardtune.store.reader import RunFolder
+    from shardtune.store.remote import is_uri
 
     if is_uri(folder) and not output:
         raise OptionError("the run is not a local folder. Say where to write, with --output.")
@@ -89,10 +89,10 @@ def report(folder: str, output: Path | None) -> None:
 def export(folder: str, to: str, trial: int | None, output: Path) -> None:
     """Write a plan's placements for JAX, DTensor or MindSpore."""
     from opgraph.names import some_of
+    from shardtune.common.files import write_atomically
+    from shardtune.executing.outputs import check_output
     from shardtune.export import export
-    from shardtune.files import write_atomically
-    from shardtune.folder import RunFolder
-    from shardtune.outputs import check_output
+    from shardtune.store.reader import RunFolder
 
     run = RunFolder(folder)
     check_output("--output", output, run)

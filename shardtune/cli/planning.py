@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from shardtune import choices
+from shardtune.options import choices
 
 
 @click.command()
@@ -36,8 +36,8 @@ from shardtune import choices
 @click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
 def strategies(op: str, as_json: bool, **query: object) -> None:
     """List the strategies of one operator, with their device matrices and tensor maps."""
-    from shardtune.strategies import StrategyQuery
-    from shardtune.terminal import print_table
+    from shardtune.common.terminal import print_table
+    from shardtune.planning.strategies import StrategyQuery
 
     found = StrategyQuery(op, **query).answer()  # type: ignore[arg-type]
     if as_json:
@@ -54,10 +54,10 @@ def strategies(op: str, as_json: bool, **query: object) -> None:
 @click.option("--transport", type=click.Choice(choices.TRANSPORTS), default="auto")
 def calibrate(devices: int, output: Path, address: str | None, transport: str) -> None:
     """Time kernels and collectives on real devices, and write a cluster file."""
-    from shardtune import calibration
-    from shardtune.cluster_file import format_cluster
-    from shardtune.devices import check_device_count, start_group
-    from shardtune.files import check_writable, write_atomically
+    from shardtune.common.files import check_writable, write_atomically
+    from shardtune.executing.devices import check_device_count, start_group
+    from shardtune.options.cluster_file import format_cluster
+    from shardtune.searching import calibration
 
     check_writable(output)
     check_device_count(devices, address)

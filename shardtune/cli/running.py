@@ -35,12 +35,12 @@ def run(
     address: str | None,
 ) -> None:
     """Run a plan on the devices. Writes the model's outputs or, for training, `losses`."""
-    from opgraph.dims import format_shape
-    from shardtune.files import read_arrays, write_arrays
-    from shardtune.folder import RunFolder
-    from shardtune.outputs import check_output
+    from opgraph.ir.dims import format_shape
+    from shardtune.common.files import read_arrays, write_arrays
+    from shardtune.common.terminal import print_text
+    from shardtune.executing.outputs import check_output
     from shardtune.run import Run
-    from shardtune.terminal import print_text
+    from shardtune.store.reader import RunFolder
 
     stored, batch = RunFolder(folder), read_arrays(inputs)
     others = {"--inputs": inputs, "--save-model": save_model}

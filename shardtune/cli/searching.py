@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from shardtune import choices
 from shardtune.cli.plugins import plugin_option
+from shardtune.options import choices
 
 
 def _assignments(option: str, form: str, given: Sequence[str]) -> dict[str, str]:
@@ -108,8 +108,8 @@ def search(model: str, **options: Any) -> None:
     MODEL is an ONNX file, FILE.py:FUNCTION, or a built-in model: mlp, gpt or llama.
     """
     from shardtune import api
-    from shardtune.folder import RunFolder
-    from shardtune.summary import print_summary
+    from shardtune.present.summary import print_summary
+    from shardtune.store.reader import RunFolder
 
     run = api.search(model, progress=True, **options)
     statuses = set(run.results["status"])

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from opgraph.serialize import Json
 from shardtune.export.document import plan_document
 from shardtune.export.targets import PLACEMENTS, Inexpressible
-from strategy.layout import Layout
+from strategy.layouts.layout import Layout
 
 if TYPE_CHECKING:
-    from shardtune.folder import RunFolder
+    from shardtune.store.reader import RunFolder
 
 FORMAT = 1
 

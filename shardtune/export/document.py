@@ -7,13 +7,12 @@ from math import lcm, prod
 from typing import Any
 
 from opgraph.errors import StrategyError
-from opgraph.graph import Value
+from opgraph.ir.graph import Phase, Value
 from opgraph.serialize import Json
 from shardtune.export.mindspore import strategy_file
 from shardtune.export.targets import PLACEMENTS, Inexpressible, axis_name, cuts
-from shardtune.parameters import parameter_of
-from strategy.layout import Layout
-from strategy.memory import is_optimizer_state
+from shardtune.workload.parameters import parameter_of
+from strategy.layouts.layout import Layout
 from strategy.plan import Plan
 
 
@@ -55,7 +54,7 @@ class _Exporter:
         graph, states = self.graph, dict[str, dict[str, Value]]()
         names = []
         for name, weight in graph.weights.items():
-            if is_optimizer_state(graph, name):
+            if graph.is_optimizer_state(name):
                 owner, _, slot = name.rpartition("/")
                 states.setdefault(owner, {})[slot] = weight.value
             else:
@@ -92,7 +91,7 @@ class _Exporter:
         made = {value.name: self.plan.held[value.name] for value in self.graph.arguments}
         readers: dict[tuple[Value, Layout], list[str]] = {}
         for node, sharding in zip(self.graph.nodes, self.plan.shardings, strict=True):
-            if node.origin.phase == "forward":
+            if node.origin.phase == Phase.FORWARD:
                 for value, layout in zip(node.inputs, sharding.inputs, strict=True):
                     if made.get(value.name, layout) != layout:
                         readers.setdefault((value, layout), []).append(node.name)

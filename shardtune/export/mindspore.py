@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import prod
 
-from opgraph.dims import concrete
+from opgraph.ir.dims import concrete
+from opgraph.ir.graph import Phase
 from opgraph.serialize import Json
 from shardtune.export.targets import cuts
-from strategy.layout import Layout
+from strategy.layouts.layout import Layout
 from strategy.plan import Plan
 
 
@@ -36,7 +37,7 @@ def strategy_file(plan: Plan, devices: int, require: Callable[[str, Layout], obj
     graph, strategies = plan.graph, {}
     for node, sharding in zip(graph.nodes, plan.shardings, strict=True):
         weights = [value.name for value in node.inputs if value.name in graph.weights]
-        if weights and node.origin.phase == "forward":
+        if weights and node.origin.phase == Phase.FORWARD:
             for value, layout in zip(node.inputs, sharding.inputs, strict=True):
                 require(value.name, layout)
             splits = [list(layout.splits) for layout in sharding.inputs]

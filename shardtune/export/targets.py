@@ -7,9 +7,9 @@ from itertools import islice, pairwise
 from math import prod
 from typing import Any, NamedTuple
 
-from opgraph.box import chunk
-from opgraph.dims import Dim, Shape, product
-from strategy.layout import Axes, Layout, Mesh
+from opgraph.ir.box import chunk
+from opgraph.ir.dims import Dim, Shape, product
+from strategy.layouts.layout import Axes, Layout, Mesh
 
 
 class Inexpressible(Exception):

@@ -4,7 +4,7 @@ import numpy as np
 
 from strategy.solver.clock import Clock
 from strategy.solver.minimiser import Minimiser
-from strategy.solver.progress import Candidate, Progress
+from strategy.solver.progress import Assignment, Progress
 from strategy.solver.substitution import among, substitute
 
 BISECTIONS = 8
@@ -13,7 +13,7 @@ SWEEPS = 16
 
 def blend(
     progress: Progress,
-    rivals: list[Candidate],
+    rivals: list[Assignment],
     prices: np.ndarray,
     tolerance: float,
     rng: np.random.Generator,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strategy.solver.graph import Graph, Links
+from strategy.solver.cost_graph import CostGraph, Links
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def find_order(
     return Order(variables, held, work)
 
 
-def eliminate(graph: Graph, order: Sequence[int]) -> np.ndarray:
+def eliminate(graph: CostGraph, order: Sequence[int]) -> np.ndarray:
     """The choices of least cost. `order` names every variable that has an edge or a choice."""
     rank = {v: position for position, v in enumerate(order)}
     sizes = [graph.sizes[v] for v in order]

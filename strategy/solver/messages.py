@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strategy.solver.graph import Graph, Table
+from strategy.solver.cost_graph import CostGraph, Table
 
 # The table entries in one batch: enough to hide numpy's overhead, few enough to stay in cache.
 BATCH = 40_000
@@ -34,7 +34,7 @@ class Messages:
     colouring, so that all of one colour can do so at once. Costs must be finite.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: CostGraph) -> None:
         colours = _colour(graph)
         sizes, offsets = graph.sizes, graph.offsets
         later = np.array(
@@ -73,7 +73,7 @@ class Messages:
         self._stacks: dict[tuple[Table, ...], np.ndarray] = {}
         self.load(graph)
 
-    def load(self, graph: Graph) -> None:
+    def load(self, graph: CostGraph) -> None:
         """Take the costs of `graph` from now on."""
         self._graph = graph
         self._costs = np.concatenate(graph.costs)
@@ -143,7 +143,7 @@ def _side_by_side(tables: tuple[Table, ...]) -> np.ndarray:
     return np.ascontiguousarray(np.hstack([table.values for table in tables]))
 
 
-def _colour(graph: Graph) -> list[int]:
+def _colour(graph: CostGraph) -> list[int]:
     """Colours that rise with depth and wrap around, so that one sweep carries news far."""
     depths: list[int] = []
     colours: list[int] = []
@@ -157,7 +157,7 @@ def _colour(graph: Graph) -> list[int]:
     return colours
 
 
-def _group_edges(graph: Graph, colours: list[int]) -> list[list[tuple[int, int]]]:
+def _group_edges(graph: CostGraph, colours: list[int]) -> list[list[tuple[int, int]]]:
     """Directed edges in the order of sending: up through the colours, then down again."""
     kinds: dict[tuple[bool, int, int], dict[Table, list[tuple[int, int]]]] = defaultdict(dict)
     for a, near in enumerate(graph.links):

@@ -6,8 +6,8 @@ from itertools import cycle, islice
 import numpy as np
 
 from strategy.solver.clock import Clock
+from strategy.solver.cost_graph import CostGraph, Table
 from strategy.solver.elimination import Order, eliminate, find_order
-from strategy.solver.graph import Graph, Table
 from strategy.solver.messages import Messages
 from strategy.solver.peeling import Peeling
 from strategy.solver.substitution import substitute
@@ -36,7 +36,7 @@ class Minimiser:
         self._order: Order | None = None
 
     def minimise(
-        self, graph: Graph, start: np.ndarray, sweeps: int, slack: float, clock: Clock
+        self, graph: CostGraph, start: np.ndarray, sweeps: int, slack: float, clock: Clock
     ) -> tuple[np.ndarray, float]:
         """Choices no worse than `start`, and a lower bound.
 
@@ -49,7 +49,7 @@ class Minimiser:
         return peeling.expand(choices), bound
 
     def _minimise_core(
-        self, core: Graph, best: np.ndarray, sweeps: int, slack: float, clock: Clock
+        self, core: CostGraph, best: np.ndarray, sweeps: int, slack: float, clock: Clock
     ) -> tuple[np.ndarray, float]:
         if self._messages is None:
             self._messages = Messages(core)
@@ -83,14 +83,16 @@ class Minimiser:
                         return best, bound
         return best, bound
 
-    def _exact_order(self, core: Graph, clock: Clock) -> Order | None:
+    def _exact_order(self, core: CostGraph, clock: Clock) -> Order | None:
         """An order in which the whole core can be eliminated, if that is affordable."""
         if self._order is None:
             self._order = find_order(core.links, core.sizes, MAX_TABLE, self._rng)
         affordable = min(MAX_WORK, clock.left * WORK_PER_SECOND)
         return None if self._order.held or self._order.work > affordable else self._order
 
-    def _move(self, core: Graph, messages: Messages, current: np.ndarray, width: int) -> np.ndarray:
+    def _move(
+        self, core: CostGraph, messages: Messages, current: np.ndarray, width: int
+    ) -> np.ndarray:
         """Every variable may keep its choice or take one of the `width` best of a new decoding.
 
         Elimination finds the best such move, with a few variables held if its tables need that.
@@ -108,13 +110,13 @@ class Minimiser:
 
 
 def _cheaper(
-    graph: Graph, cost: float, best: np.ndarray, other: np.ndarray
+    graph: CostGraph, cost: float, best: np.ndarray, other: np.ndarray
 ) -> tuple[float, np.ndarray]:
     other_cost = graph.cost(other)
     return (other_cost, other) if other_cost < cost else (cost, best)
 
 
-def _finite(graph: Graph) -> Graph:
+def _finite(graph: CostGraph) -> CostGraph:
     """Replace infinity by a cost so large that one such term is worse than any allowed solution."""
     tables = {table for _, _, table in graph.edges()}
     forbidding = {table for table in tables if np.isinf(table.values).any()}
@@ -131,4 +133,4 @@ def _finite(graph: Graph) -> Graph:
     capped = {table: Table(np.minimum(table.values, penalty)) for table in forbidding}
     capped |= {table.flipped: new.flipped for table, new in capped.items()}
     links = [{u: capped.get(table, table) for u, table in near.items()} for near in graph.links]
-    return Graph(graph.split(np.minimum(costs, penalty)), links)
+    return CostGraph(graph.split(np.minimum(costs, penalty)), links)

@@ -4,7 +4,7 @@ import numpy as np
 
 from strategy.solver.clock import Clock
 from strategy.solver.program import solve_part
-from strategy.solver.progress import Candidate, Progress
+from strategy.solver.progress import Assignment, Progress
 from strategy.solver.substitution import among, substitute
 
 FIRST_ENTRIES = 4_000
@@ -22,7 +22,7 @@ class Neighbourhoods:
         self._rng = rng
         self._entries: float = FIRST_ENTRIES
 
-    def improve(self, rivals: list[Candidate], clock: Clock) -> None:
+    def improve(self, rivals: list[Assignment], clock: Clock) -> None:
         progress, graph = self._progress, self._progress.graph
         best = progress.best
         picks = self._draw(rivals)
@@ -32,7 +32,7 @@ class Neighbourhoods:
         elif progress.best.rank >= best.rank:
             self._entries = min(MAX_ENTRIES, self._entries * 1.3)
 
-    def _draw(self, rivals: list[Candidate]) -> list[np.ndarray]:
+    def _draw(self, rivals: list[Assignment]) -> list[np.ndarray]:
         """Free two regions, so that one can take the memory that the other gives up.
 
         Half of the draws offer only the choices of the rivals, which makes room for large regions.

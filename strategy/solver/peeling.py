@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from strategy.solver.graph import Graph, Table
+from strategy.solver.cost_graph import CostGraph, Table
 
 # The most sums that joining two edges into one may take.
 MAX_JOIN = 2_000_000
@@ -19,7 +19,7 @@ class Peeling:
     Results are cached by their operands, so repeated layers cost the arithmetic of one.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: CostGraph) -> None:
         self._costs = costs = list(graph.costs)
         self._links = links = [dict(near) for near in graph.links]
         self._peeled: dict[int, None] = {}
@@ -50,7 +50,7 @@ class Peeling:
                     pending.append(u)
         self.kept = [v for v in range(len(costs)) if v not in self._peeled]
         number = {v: index for index, v in enumerate(self.kept)}
-        self.core = Graph(
+        self.core = CostGraph(
             [costs[v] for v in self.kept],
             [{number[u]: table for u, table in links[v].items()} for v in self.kept],
         )

@@ -4,11 +4,11 @@ from functools import cache
 
 import numpy as np
 
-from strategy.solver.graph import Graph, Table
+from strategy.solver.cost_graph import CostGraph, Table
 from strategy.solver.substitution import Substitution, substitute
 
 
-def presolve(graph: Graph) -> Substitution | None:
+def presolve(graph: CostGraph) -> Substitution | None:
     """Drop impossible choices and merge tied variables. None proves that all is forbidden."""
     whole: Substitution | None = None
     current = graph
@@ -28,7 +28,7 @@ def _all_lead(leaders: list[int]) -> bool:
     return leaders == list(range(len(leaders)))
 
 
-def _possible_choices(graph: Graph) -> list[np.ndarray] | None:
+def _possible_choices(graph: CostGraph) -> list[np.ndarray] | None:
     """Arc consistency: keep a choice only if every neighbour has one that it may be paired with."""
 
     @cache
@@ -59,7 +59,9 @@ def _possible_choices(graph: Graph) -> list[np.ndarray] | None:
     return [indices[mask] for mask in masks]
 
 
-def _follow_leaders(graph: Graph, domains: list[np.ndarray]) -> tuple[list[np.ndarray], list[int]]:
+def _follow_leaders(
+    graph: CostGraph, domains: list[np.ndarray]
+) -> tuple[list[np.ndarray], list[int]]:
     """Where each choice of one variable allows a single choice of another, the second follows.
 
     Compilers write "shard as your operand does" in this way, for most of their operators.

@@ -13,7 +13,7 @@ from strategy.solver.clock import Clock
 from strategy.solver.highs import LinearProgram
 from strategy.solver.minimiser import Minimiser
 from strategy.solver.peaks import PeakPrices
-from strategy.solver.progress import Candidate, Progress
+from strategy.solver.progress import Assignment, Progress
 
 # The total price may grow by this factor a round, up to this multiple of its first guess.
 GROWTH = 4
@@ -31,14 +31,14 @@ class PriceSearch:
 
     def __init__(self, progress: Progress, rng: np.random.Generator) -> None:
         self.prices = np.zeros(progress.usage.steps)
-        self.rivals: list[Candidate] = []
+        self.rivals: list[Assignment] = []
         self._progress = progress
         self._minimiser = Minimiser(rng)
-        self._seen: list[Candidate] = []
+        self._seen: list[Assignment] = []
         self._tried: list[np.ndarray] = []
         self._peaks: PeakPrices | None = None
 
-    def try_prices(self, prices: np.ndarray, sweeps: int, slack: float, clock: Clock) -> Candidate:
+    def try_prices(self, prices: np.ndarray, sweeps: int, slack: float, clock: Clock) -> Assignment:
         """Minimise at these prices, to within `slack`, and raise the lower bound if possible."""
         usage = self._progress.usage
         candidate, bound = self._minimise(usage.charges(prices), sweeps, slack, clock)
@@ -112,7 +112,7 @@ class PriceSearch:
 
     def _minimise(
         self, charges: np.ndarray, sweeps: int, slack: float, clock: Clock
-    ) -> tuple[Candidate, float]:
+    ) -> tuple[Assignment, float]:
         progress, graph = self._progress, self._progress.graph
         start = min(
             self._seen or [progress.best],

@@ -18,14 +18,16 @@ MAX_NEW_ROWS = 30
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ExactResult:
     """`finished` means that nothing better is left in the part. `bound` holds for it alone."""
 
     finished: bool
     bound: float = -math.inf
 
 
-def solve_part(progress: Progress, part: Substitution, nodes: int | None, clock: Clock) -> Outcome:
+def solve_part(
+    progress: Progress, part: Substitution, nodes: int | None, clock: Clock
+) -> ExactResult:
     """Offer the best solution within `part`.
 
     If none fits, that is the cheapest of those with the least excess.
@@ -76,7 +78,7 @@ class _Program:
         self._floor = float(sum(least))
         self._extras = np.concatenate(terms) - np.repeat(least, [len(term) for term in terms])
 
-    def least_cost(self, excess: float) -> Outcome:
+    def least_cost(self, excess: float) -> ExactResult:
         best = self._progress.best
         allowed = np.isfinite(self._extras)
         span = self._extras[allowed].max(initial=0)
@@ -86,14 +88,14 @@ class _Program:
         unit = span / COST_SCALE or 1.0
         costs = np.append(np.where(allowed, self._extras, 0) / unit, 0)
         outcome = self._solve(costs, np.append(allowed, 0), excess)
-        return Outcome(outcome.finished, self._floor + outcome.bound * unit)
+        return ExactResult(outcome.finished, self._floor + outcome.bound * unit)
 
-    def least_excess(self) -> Outcome:
+    def least_excess(self) -> ExactResult:
         costs = np.append(np.zeros_like(self._extras), 1)
         upper = np.append(np.isfinite(self._extras), math.inf)
-        return Outcome(self._solve(costs, upper, 0).finished)
+        return ExactResult(self._solve(costs, upper, 0).finished)
 
-    def _solve(self, costs: np.ndarray, upper: np.ndarray, excess: float) -> Outcome:
+    def _solve(self, costs: np.ndarray, upper: np.ndarray, excess: float) -> ExactResult:
         progress, part = self._progress, self._part
         elastic = upper[-1] > 0
         program = LinearProgram(costs, upper, self._labels)
@@ -107,20 +109,20 @@ class _Program:
             start = self._start(math.inf if elastic else excess)
             answer = program.solve(self._clock.left, self._nodes, start)
             if answer.values is None:
-                return Outcome(answer.finished and start is None, bound)
+                return ExactResult(answer.finished and start is None, bound)
             bound = max(bound, answer.bound)
             choices = np.array([shares.argmax() for shares in part.inner.split(answer.values)])
             candidate = progress.offer(part.expand(choices))
             if candidate.excess <= excess:
-                return Outcome(answer.finished, bound)
+                return ExactResult(answer.finished, bound)
             step = int(candidate.overflow.argmax())
             if progress.watch(candidate.overflow):
                 self._limit(program, step, excess)
             elif elastic:
-                return Outcome(answer.finished, bound)
+                return ExactResult(answer.finished, bound)
             else:
                 self._exclude(program, step, choices)
-        return Outcome(False, bound)
+        return ExactResult(False, bound)
 
     def _held(self, step: int) -> np.ndarray:
         usage = self._progress.usage

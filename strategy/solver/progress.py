@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strategy.solver.graph import Graph
+from strategy.solver.cost_graph import CostGraph
 from strategy.solver.usage import Usage
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Assignment:
     choices: np.ndarray
     cost: float
     overflow: np.ndarray  # per step: memory in use less the limit
@@ -33,7 +33,7 @@ class Candidate:
 class Progress:
     """Starts from the choices that use least memory, which fit unless their pairs are forbidden."""
 
-    def __init__(self, graph: Graph, usage: Usage) -> None:
+    def __init__(self, graph: CostGraph, usage: Usage) -> None:
         self.graph = graph
         self.usage = usage
         tables = Counter(table for _, _, table in graph.edges())
@@ -44,7 +44,7 @@ class Progress:
         held = graph.split(usage.charges(np.ones(usage.steps)))
         self.best = self._measure(np.array([amounts.argmin() for amounts in held]))
 
-    def offer(self, choices: np.ndarray) -> Candidate:
+    def offer(self, choices: np.ndarray) -> Assignment:
         candidate = self._measure(choices)
         if candidate.rank <= self.best.rank:
             self.best = candidate
@@ -66,6 +66,6 @@ class Progress:
         cost = self.best.cost
         return self.best.feasible and cost - self.bound <= tolerance * abs(cost)
 
-    def _measure(self, choices: np.ndarray) -> Candidate:
+    def _measure(self, choices: np.ndarray) -> Assignment:
         overflow = self.usage.load(choices) - self.usage.limit
-        return Candidate(choices, self.graph.cost(choices), overflow)
+        return Assignment(choices, self.graph.cost(choices), overflow)

@@ -7,14 +7,14 @@ import numpy as np
 
 from strategy.solver.blend import blend
 from strategy.solver.clock import Clock
-from strategy.solver.graph import Graph
+from strategy.solver.cost_graph import CostGraph
 from strategy.solver.minimiser import ROUNDING
 from strategy.solver.neighbourhoods import MAX_ENTRIES, NODES, Neighbourhoods
 from strategy.solver.presolve import presolve
 from strategy.solver.prices import PriceSearch
 from strategy.solver.problem import Problem, Solution
 from strategy.solver.program import solve_part
-from strategy.solver.progress import Candidate, Progress
+from strategy.solver.progress import Assignment, Progress
 from strategy.solver.substitution import among, substitute
 from strategy.solver.usage import Usage, fitting_choices
 
@@ -39,7 +39,7 @@ def solve(problem: Problem, *, timeout: float | None = None, seed: int = 0) -> S
         return Solution((), 0.0, 0.0, 0, True)
     clock = Clock(timeout)
     rng = np.random.default_rng(seed)
-    graph = Graph.of(problem)
+    graph = CostGraph.of(problem)
     if problem.memory is None:
         usage, limit, fitting = None, 0.0, graph
     else:
@@ -64,7 +64,7 @@ def solve(problem: Problem, *, timeout: float | None = None, seed: int = 0) -> S
 
 
 def _search(
-    graph: Graph, usage: Usage | None, rng: np.random.Generator, clock: Clock
+    graph: CostGraph, usage: Usage | None, rng: np.random.Generator, clock: Clock
 ) -> tuple[np.ndarray, float]:
     reduced = presolve(graph)
     if reduced is None:
@@ -113,7 +113,7 @@ def _price(
     def unsettled() -> bool:
         return bool(prices.rivals) and not (progress.within(tolerance) or clock.expired)
 
-    def recombine(candidates: list[Candidate]) -> None:
+    def recombine(candidates: list[Assignment]) -> None:
         part = substitute(progress.graph, among([candidate.choices for candidate in candidates]))
         if part.inner.entries <= RIVAL_ENTRIES:
             solve_part(progress, part, NODES, clock)

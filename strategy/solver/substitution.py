@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from strategy.solver.graph import Graph, Links, Table
+from strategy.solver.cost_graph import CostGraph, Links, Table
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Substitution:
     variable 0 has one choice and no edges: it owns all that is fixed, and carries its cost.
     """
 
-    outer: Graph
-    inner: Graph
+    outer: CostGraph
+    inner: CostGraph
     owners: list[int]
     picks: Sequence[np.ndarray]
 
@@ -56,7 +56,7 @@ class Substitution:
 
 
 def substitute(
-    graph: Graph, picks: Sequence[np.ndarray], leaders: Sequence[int] | None = None
+    graph: CostGraph, picks: Sequence[np.ndarray], leaders: Sequence[int] | None = None
 ) -> Substitution:
     """Restrict each variable to its `picks`. Those with one leader go through them in step."""
     numbers: dict[int, int] = {}
@@ -92,7 +92,7 @@ def substitute(
         links[x][y], links[y][x] = table, table.flipped
     costs = [np.concatenate([[0.0], *terms[0]]).sum(keepdims=True)]
     costs += [sum(terms[v][1:], terms[v][0]) for v in numbers.values()]
-    return Substitution(graph, Graph(costs, links), owners, picks)
+    return Substitution(graph, CostGraph(costs, links), owners, picks)
 
 
 def among(solutions: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from strategy.solver.graph import Graph
+from strategy.solver.cost_graph import CostGraph
 from strategy.solver.problem import Memory
 from strategy.solver.substitution import Substitution
 
@@ -25,7 +25,7 @@ class Usage:
     limit: float
 
     @staticmethod
-    def of(memory: Memory, graph: Graph) -> "Usage":
+    def of(memory: Memory, graph: CostGraph) -> "Usage":
         """One entry per label of `graph`, in order."""
         starts, ends = np.array(memory.intervals, np.int64).T
         live = starts < ends
@@ -44,7 +44,7 @@ class Usage:
         )
 
     @staticmethod
-    def none(graph: Graph) -> "Usage":
+    def none(graph: CostGraph) -> "Usage":
         nothing = np.zeros(0, int)
         return Usage(graph.offsets, nothing, np.zeros(0), nothing, nothing, steps=1, limit=0)
 
@@ -85,7 +85,7 @@ class Usage:
         return np.bincount(self.labels[live], self.amounts[live], self.offsets[-1])
 
 
-def fitting_choices(usage: Usage, graph: Graph) -> tuple[Graph, float]:
+def fitting_choices(usage: Usage, graph: CostGraph) -> tuple[CostGraph, float]:
     """Forbid the choices that overflow even when all else is at its least.
 
     Returns also the limit used: when that least is itself too much, it replaces the limit.

@@ -7,12 +7,12 @@ from contextlib import closing
 import pytest
 
 import shardtune
-from runtime import pool as pools
-from runtime.cluster import CONNECTION
 from runtime.group import DeviceGroup
-from runtime.pool import RayPool
+from runtime.ray_backend import pool as pools
+from runtime.ray_backend.connection import CONNECTION
+from runtime.ray_backend.pool import RayPool
 from tests.cluster.support import SMALL, device_process, is_gone, wait_until
-from tests.runtime.test_collectives import layouts
+from tests.runtime.collectives.test_collectives import layouts
 from tests.support.layouts import assert_moves
 
 

@@ -13,7 +13,7 @@ import ray
 from ray._private import ray_constants, services
 
 import shardtune
-from runtime.cluster import CONNECTION
+from runtime.ray_backend.connection import CONNECTION
 from tests.cluster.support import SEARCH, free_port, is_gone, wait_until
 
 
@@ -94,7 +94,7 @@ def test_it_listens_on_loopback_and_nothing_outlives_it(tmp_path, ending):
 
 def test_a_ring_goes_if_its_device_is_killed_before_a_peer_attaches():
     script = (
-        "from runtime.actor import DeviceActor\n"
+        "from runtime.ray_backend.actor import DeviceActor\n"
         "device = DeviceActor.__ray_actor_class__(0, [])\n"
         "print(*device.open_rings([1], 4096)[1].files, flush=True)\n"
         "input()"

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opgraph.builder import Builder
+from opgraph.build.builder import Builder
 from opgraph.errors import InputError, ModelError
 from opgraph.inputs import conform
 from tests.support.onnx_files import imported, model_of, normal, outputs_of

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from opgraph.dims import minimum, symbol
 from opgraph.evaluate import evaluate
+from opgraph.frontends.builtin import gpt
 from opgraph.inputs import make_up
-from opgraph.models import gpt
+from opgraph.ir.dims import minimum, symbol
+from opgraph.ir.verify import verify
 from opgraph.serialize import decode, encode, graph_from_json, graph_to_json
-from opgraph.training import Training
-from opgraph.verify import verify
-from passes.pipeline import expanded, prepare
+from opgraph.training.step import Training
+from passes.compile import expanded, prepare
 from strategy.plan import Rewrites, plan_from_json, plan_to_json
 from tests.support.layouts import picked_plan
 from tests.support.plans import MODELS, assert_close, load_case, make_space, run_plan

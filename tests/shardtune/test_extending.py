@@ -11,7 +11,7 @@ from ray import cloudpickle
 import shardtune
 from opgraph.evaluate import evaluate
 from opgraph.ops import ADDED_OPERATORS
-from opgraph.training import Training, training_step
+from opgraph.training.step import Training, training_step
 from tests.support.cli import invoke, refusal
 from tests.support.onnx_files import model_of, normal
 from tests.support.plans import assert_close

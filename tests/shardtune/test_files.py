@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import shardtune
-from shardtune.files import check_writable, write_atomically
+from shardtune.common.files import check_writable, write_atomically
 from tests.support.cli import invoke, refusal
 from tests.support.onnx_files import model_of, normal
 

@@ -1,11 +1,11 @@
 import pytest
 
-from opgraph.builder import Builder
-from opgraph.dims import symbol
+from opgraph.build.builder import Builder
+from opgraph.ir.dims import symbol
 from passes.lower import lower
-from strategy.redistribution import redistribute
-from strategy.sharding import candidates, on_own_matrix, settle
-from strategy.splits import InvalidStrategy, Policy, counts_of
+from strategy.layouts.redistribution import redistribute
+from strategy.layouts.sharding import candidates, on_own_matrix, settle
+from strategy.layouts.splits import InvalidStrategy, Policy, counts_of
 from tests.support.layouts import picked_plan, replicas
 from tests.support.plans import make_space
 from tests.support.strategies import factoring_of, generated, reason_of

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from opgraph.autodiff import gradients
+from opgraph.build.rewrite import Rewriter, in_float64
 from opgraph.evaluate import evaluate
-from opgraph.rewrite import Rewriter, in_float64
-from opgraph.verify import verify
+from opgraph.ir.verify import verify
+from opgraph.training.autodiff import gradients
 
 STEP = 1e-6
 

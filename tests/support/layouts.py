@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from opgraph.box import group_of
+from opgraph.ir.box import group_of
 from opgraph.ops.collectives import COLLECTIVES
 from passes.lower import lower
-from strategy.layout import Layout
+from strategy.layouts.layout import Layout
+from strategy.layouts.sharding import Sharding
 from strategy.plan import Plan
-from strategy.sharding import Sharding
 from tests.support.samples import one_node
 
 

@@ -6,9 +6,9 @@ import onnxruntime
 from onnx import numpy_helper, parser
 
 from opgraph.evaluate import evaluate
+from opgraph.frontends.onnx.file import OnnxFile
+from opgraph.frontends.onnx.importer import import_onnx
 from opgraph.inputs import conform
-from opgraph.onnx.file import OnnxFile
-from opgraph.onnx.importer import import_onnx
 
 
 def model_of(text, opset=18, **initializers):

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from opgraph.evaluate import evaluate
+from opgraph.frontends.onnx.file import OnnxFile
+from opgraph.frontends.onnx.importer import import_onnx
 from opgraph.inputs import bind_sizes
-from opgraph.onnx.file import OnnxFile
-from opgraph.onnx.importer import import_onnx
-from passes.pipeline import compile_plan
+from passes.compile import compile_plan
 from runtime.group import DeviceGroup, assemble
-from strategy.baselines import data_parallel
-from strategy.cost import CostModel
-from strategy.hardware import Hardware
+from strategy.cost.hardware import Hardware
+from strategy.cost.model import CostModel
 from strategy.plan import Rewrites
-from strategy.space import FactoredGraph, Request, Space
+from strategy.space.baselines import data_parallel
+from strategy.space.space import FactoredGraph, Request, Space
 from tests.support.threads import ThreadPool
 
 CASES = Path(__file__).parent.parent / "cases"

@@ -1,8 +1,8 @@
 """What a plugin adds stays for the life of the process, unless a test removes it."""
 
-from opgraph.onnx.importer import ADDED_CONVERTERS
+from opgraph.frontends.onnx.importer import ADDED_CONVERTERS
 from opgraph.ops import ADDED_OPERATORS
-from passes.user_pass import ADDED_PASSES
+from passes.program.user_pass import ADDED_PASSES
 
 
 def forget_plugins():

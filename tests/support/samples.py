@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from opgraph.builder import Builder
+from opgraph.build.builder import Builder
+from opgraph.build.rewrite import as_tuple
 from opgraph.ops import OPERATORS
-from opgraph.rewrite import as_tuple
 
 
 def samples(wanted):

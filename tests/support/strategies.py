@@ -1,10 +1,10 @@
 """Single operators, for questions about their strategies."""
 
-from opgraph.builder import Builder
-from opgraph.rewrite import as_tuple
-from strategy.factoring import factor_node
-from strategy.sharding import on_own_matrix
-from strategy.splits import InvalidStrategy, enumerate_counts
+from opgraph.build.builder import Builder
+from opgraph.build.rewrite import as_tuple
+from strategy.layouts.factoring import factor_node
+from strategy.layouts.sharding import on_own_matrix
+from strategy.layouts.splits import InvalidStrategy, enumerate_counts
 
 _REASONS = {
     "one per operand": "input_count",

@@ -5,11 +5,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from itertools import permutations
 
 from opgraph.errors import Error
-from runtime.collectives import Endpoint
-from runtime.device import Device
+from runtime.collectives.flat import Endpoint
+from runtime.execution.device import Device
 from runtime.group import DeviceFault
-from runtime.shared_memory import Address, Ring, SharedLink
-from runtime.transport import MailLink, PeerLost
+from runtime.transport.link import MailLink, PeerLost
+from runtime.transport.shared_memory import Address, Ring, SharedLink
 
 
 def mail_links(size, alive, capacity):

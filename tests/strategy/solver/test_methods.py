@@ -5,8 +5,8 @@ import pytest
 
 from strategy.solver import Problem
 from strategy.solver.clock import Clock
+from strategy.solver.cost_graph import CostGraph
 from strategy.solver.elimination import eliminate, find_order
-from strategy.solver.graph import Graph
 from strategy.solver.messages import Messages
 from strategy.solver.neighbourhoods import Neighbourhoods
 from strategy.solver.peeling import Peeling
@@ -32,14 +32,14 @@ def exactly(graph):
 def test_elimination_and_peeling_reach_the_optimum(problems):
     for seed in SEEDS:
         problem = problems.small(seed, limited=False)
-        graph, optimum = Graph.of(problem), problems.enumerate(problem)[0].min()
+        graph, optimum = CostGraph.of(problem), problems.enumerate(problem)[0].min()
         peeling = Peeling(graph)
         assert graph.cost(exactly(graph)) == close(optimum), seed
         assert graph.cost(peeling.expand(exactly(peeling.core))) == close(optimum), seed
 
 
 def test_an_order_holds_variables_to_keep_its_tables_small(problems):
-    graph = Graph.of(problems.tangled(0, count=100, size=5))
+    graph = CostGraph.of(problems.tangled(0, count=100, size=5))
     order = find_order(graph.links, graph.sizes, 125, np.random.default_rng(0))
     assert sorted(order.variables + order.held) == list(range(100))
     assert 0 < len(order.held) < 50
@@ -51,7 +51,7 @@ def test_presolve_keeps_every_allowed_solution(problems):
         problem = problems.small(seed, limited=False)
         costs, _ = problems.enumerate(problem)
         kept = np.zeros(0)
-        if reduced := presolve(Graph.of(problem)):
+        if reduced := presolve(CostGraph.of(problem)):
             edges = [(a, b, table.values) for a, b, table in reduced.inner.edges()]
             kept, _ = problems.enumerate(Problem(reduced.inner.costs, edges))
         assert np.sort(kept[kept < np.inf]) == close(np.sort(costs[costs < np.inf])), seed
@@ -60,7 +60,7 @@ def test_presolve_keeps_every_allowed_solution(problems):
 def test_presolve_merges_variables_that_must_follow_each_other():
     shift = np.where(np.roll(np.eye(3), 1, axis=1), 0, np.inf)
     problem = Problem([np.arange(3.0)] * 50, [(v, v + 1, shift) for v in range(49)])
-    assert presolve(Graph.of(problem)).inner.sizes == [1, 3]
+    assert presolve(CostGraph.of(problem)).inner.sizes == [1, 3]
 
 
 def test_every_sweep_gives_a_true_bound(problems):
@@ -68,7 +68,7 @@ def test_every_sweep_gives_a_true_bound(problems):
     for seed in range(30):
         problem = problems.tangled(seed, count=7, size=3, degree=4)
         optimum = problems.enumerate(problem)[0].min()
-        messages = Messages(Graph.of(problem))
+        messages = Messages(CostGraph.of(problem))
         bounds = [messages.sweep() for _ in range(40)]
         assert 0.9 * optimum < bounds[-1] <= max(bounds) <= optimum * (1 + 1e-9), seed
         loose += bounds[-1] < optimum * 0.999
@@ -82,7 +82,7 @@ def test_prices_give_a_true_bound(problems):
         costs, peaks = problems.enumerate(problem)
         optimum = costs[peaks <= problem.memory.limit].min(initial=np.inf)
         if optimum < np.inf:
-            graph = Graph.of(problem)
+            graph = CostGraph.of(problem)
             reduced = presolve(graph)
             progress = Progress(reduced.inner, Usage.of(problem.memory, graph).through(reduced))
             search = PriceSearch(progress, np.random.default_rng(0))
@@ -95,7 +95,7 @@ def test_prices_give_a_true_bound(problems):
 
 
 def test_neighbourhoods_improve_a_poor_solution(problems):
-    graph = Graph.of(problems.tangled(0, count=150, size=4, degree=1))
+    graph = CostGraph.of(problems.tangled(0, count=150, size=4, degree=1))
     progress = Progress(graph, Usage.none(graph))
     neighbourhoods = Neighbourhoods(progress, np.random.default_rng(0))
     for _ in range(3):

@@ -1,0 +1,41 @@
+"""Opens composite and fused nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from opgraph.build.builder import Builder
+from opgraph.errors import ModelError
+from opgraph.ir.graph import Graph, Node
+from opgraph.build.rewrite import as_tuple, without_dead_code
+from opgraph.ir.tensor import Tensor
+
+
+def expand(node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
+    """Build a composite's expansion on `inputs`, and return what stands for its outputs.
+
+    None means that the node is no composite, or that its expander declines.
+    """
+    result = node.op.expansion(*inputs, **node.attrs) if node.op.expansion else None
+    if result is None:
+        return None
+    items = as_tuple(result)
+    chosen = node.op.expansion_items or range(len(items))
+    return tuple(items[index] for index in chosen[: len(node.outputs)])
+
+
+def has_body(node: Node) -> bool:
+    """Whether the node runs as other nodes, having no kernel of its own."""
+    return "body" in node.attrs or (node.op.expansion is not None and node.op.kernel is None)
+
+
+def body_of(node: Node) -> Graph:
+    """What a node computes, as a graph from its inputs to its outputs, both in order."""
+    if "body" in node.attrs:
+        return node.attrs["body"]
+    builder = Builder()
+    inputs = [builder.input(f"in{i}", v.shape, v.dtype) for i, v in enumerate(node.inputs)]
+    outputs = expand(node, inputs)
+    if outputs is None:
+        raise ModelError(f"{node.op.name} '{node.name}' has no kernel, and its expander declines.")
+    return without_dead_code(builder.finish({f"out{i}": each for i, each in enumerate(outputs)}))

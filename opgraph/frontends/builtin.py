@@ -1,0 +1,189 @@
+"""The built-in models. Their weights are seeded, so they cost nothing until they are loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from opgraph.build.builder import Builder
+from opgraph.errors import OptionError
+from opgraph.ir.graph import Graph
+from opgraph.ir.tensor import Tensor
+
+_LEAST_CONTEXT = 256
+_ROPE_BASE = 500_000.0
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    build: Callable[..., Graph]
+    """Takes every size. `batch` and `sequence` stay symbolic in the graph."""
+    sizes: Mapping[str, int]
+    loss: str
+
+
+def _head_size(width: int, heads: int) -> int:
+    if width % heads:
+        raise OptionError(f"width {width} is not a multiple of heads {heads}.")
+    return width // heads
+
+
+def mlp(batch: int, width: int, hidden: int, layers: int) -> Graph:
+    b = Builder()
+    x = b.input("x", ("batch", width))
+    for layer in range(layers):
+        name = f"layers.{layer}"
+        with b.scope(f"{name}.up"):
+            x = (x @ b.weight(f"{name}.up.weight", (width, hidden))).apply("Relu")
+        with b.scope(f"{name}.down"):
+            x = x @ b.weight(f"{name}.down.weight", (hidden, width))
+    return b.finish({"y": x})
+
+
+def _linear(x: Tensor, name: str, inner: int, outer: int) -> Tensor:
+    b = x.builder
+    with b.scope(name):
+        weight = b.weight(f"{name}.weight", (inner, outer))
+        return x @ weight + b.weight(f"{name}.bias", (outer,), deviation=0.02)
+
+
+def _layer_norm(x: Tensor, name: str, width: int) -> Tensor:
+    b = x.builder
+    with b.scope(name):
+        scale = b.weight(f"{name}.weight", (width,), mean=1.0, deviation=0.02)
+        return x.apply("LayerNorm", scale, b.weight(f"{name}.bias", (width,), deviation=0.02))[0]
+
+
+def _causal_mask(tokens: Tensor) -> Tensor:
+    length = tokens.shape[1]
+    positions = tokens.builder.apply("Range", shape=(length,))
+    visible = positions.apply("LessOrEqual", positions.reshape((length, 1)))
+    return visible.apply("Where", tokens.builder.constant(0), float("-inf"))
+
+
+def _split_heads(x: Tensor, size: int) -> Tensor:
+    return x.reshape((*x.shape[:2], x.shape[2] // size, size)).transpose((0, 2, 1, 3))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, size: int) -> Tensor:
+    """Attention over [batch, heads, sequence, size], with the heads joined again."""
+    scores = (q * size**-0.5).apply("MatMul", k, transpose_b=True) + mask
+    mixed = (scores.apply("Softmax") @ v).transpose((0, 2, 1, 3))
+    return mixed.reshape((*mixed.shape[:2], -1))
+
+
+def gpt(batch: int, sequence: int, width: int, heads: int, layers: int, vocab: int) -> Graph:
+    b = Builder()
+    size = _head_size(width, heads)
+    tokens = b.input("input_ids", ("batch", "sequence"), "int64")
+    with b.scope("embed"):
+        table = b.weight("embed.tokens", (vocab, width), deviation=1.0)
+        places = b.weight("embed.positions", (max(sequence, _LEAST_CONTEXT), width), deviation=1.0)
+        positions = b.apply("Range", shape=tokens.shape[1:])
+        x = table.apply("Gather", tokens) + places.apply("Gather", positions)
+        mask = _causal_mask(tokens)
+    for layer in range(layers):
+        name = f"layers.{layer}"
+        normal = _layer_norm(x, f"{name}.norm1", width)
+        q, k, v = (_linear(normal, f"{name}.attention.{part}", width, width) for part in "qkv")
+        with b.scope(f"{name}.attention"):
+            q, k, v = (_split_heads(part, size) for part in (q, k, v))
+            mixed = _attend(q, k, v, mask, size)
+        mixed = _linear(mixed, f"{name}.attention.out", width, width)
+        with b.scope(name):
+            x = x + mixed
+        hidden = _linear(_layer_norm(x, f"{name}.norm2", width), f"{name}.mlp.up", width, 4 * width)
+        with b.scope(f"{name}.mlp"):
+            hidden = hidden.apply("Gelu", approximate="tanh")
+        hidden = _linear(hidden, f"{name}.mlp.down", 4 * width, width)
+        with b.scope(name):
+            x = x + hidden
+    x = _layer_norm(x, "norm", width)
+    with b.scope("head"):
+        return b.finish({"logits": x @ b.weight("head.weight", (width, vocab))})
+
+
+def _rms_norm(x: Tensor, name: str, width: int) -> Tensor:
+    with x.builder.scope(name):
+        scale = x.builder.weight(f"{name}.weight", (width,), mean=1.0, deviation=0.02)
+        return x * ((x * x).mean([-1]) + 1e-5).apply("Sqrt").apply("Reciprocal") * scale
+
+
+def _project(x: Tensor, name: str, inner: int, outer: int) -> Tensor:
+    """Without a bias, and with the weight stored as PyTorch stores it."""
+    with x.builder.scope(name):
+        weight = x.builder.weight(f"{name}.weight", (outer, inner), deviation=inner**-0.5)
+        return x.apply("MatMul", weight, transpose_b=True)
+
+
+def _rotary_angles(tokens: Tensor, size: int) -> Tensor:
+    b, length = tokens.builder, tokens.shape[1]
+    frequencies = [_ROPE_BASE ** (-2 * pair / size) for pair in range(size // 2)]
+    positions = b.apply("Range", shape=(length,), dtype="float32").reshape((length, 1))
+    return positions * b.constant(frequencies * 2)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, size: int) -> Tensor:
+    first, second = (x.apply("Slice", axis=-1, start=at, count=size // 2) for at in (0, size // 2))
+    return x * cos + (-second).apply("Concat", first, axis=-1) * sin
+
+
+def _repeat_heads(x: Tensor, times: int) -> Tensor:
+    batch, heads, *rest = x.shape
+    shared = x.reshape((batch, heads, 1, *rest)).expand((batch, heads, times, *rest))
+    return shared.reshape((batch, heads * times, *rest))
+
+
+def llama(
+    batch: int,
+    sequence: int,
+    width: int,
+    heads: int,
+    kv_heads: int,
+    hidden: int,
+    layers: int,
+    vocab: int,
+) -> Graph:
+    """With the parameter names and orientations of Hugging Face's LlamaForCausalLM."""
+    b = Builder()
+    size = _head_size(width, heads)
+    if heads % kv_heads or size % 2:
+        raise OptionError("heads must be a multiple of kv_heads, and width / heads must be even.")
+    tokens = b.input("input_ids", ("batch", "sequence"), "int64")
+    with b.scope("model.embed_tokens"):
+        table = b.weight("model.embed_tokens.weight", (vocab, width), deviation=1.0)
+        x, mask = table.apply("Gather", tokens), _causal_mask(tokens)
+        angles = _rotary_angles(tokens, size)
+        cos, sin = angles.apply("Cos"), angles.apply("Sin")
+    for layer in range(layers):
+        name = f"model.layers.{layer}"
+        normal = _rms_norm(x, f"{name}.input_layernorm", width)
+        q, k, v = (
+            _project(normal, f"{name}.self_attn.{part}_proj", width, count * size)
+            for part, count in zip("qkv", (heads, kv_heads, kv_heads), strict=True)
+        )
+        with b.scope(f"{name}.self_attn"):
+            q, k = (_rotate(_split_heads(part, size), cos, sin, size) for part in (q, k))
+            k, v = (_repeat_heads(part, heads // kv_heads) for part in (k, _split_heads(v, size)))
+            mixed = _attend(q, k, v, mask, size)
+        mixed = _project(mixed, f"{name}.self_attn.o_proj", width, width)
+        with b.scope(name):
+            x = x + mixed
+        normal = _rms_norm(x, f"{name}.post_attention_layernorm", width)
+        gate, up = (_project(normal, f"{name}.mlp.{p}_proj", width, hidden) for p in ("gate", "up"))
+        with b.scope(f"{name}.mlp"):
+            gated = gate * gate.apply("Sigmoid") * up
+        down = _project(gated, f"{name}.mlp.down_proj", hidden, width)
+        with b.scope(name):
+            x = x + down
+    logits = _project(_rms_norm(x, "model.norm", width), "lm_head", width, vocab)
+    return b.finish({"logits": logits})
+
+
+_LANGUAGE = {"batch": 8, "sequence": 64, "width": 256, "heads": 4, "layers": 2, "vocab": 2048}
+
+BUILT_IN = {
+    "mlp": BuiltIn(mlp, {"batch": 64, "width": 512, "hidden": 2048, "layers": 2}, "mse"),
+    "gpt": BuiltIn(gpt, _LANGUAGE, "causal-lm"),
+    "llama": BuiltIn(llama, {**_LANGUAGE, "kv_heads": 2, "hidden": 768}, "causal-lm"),
+}

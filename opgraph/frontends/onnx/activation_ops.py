@@ -1,0 +1,60 @@
+"""Converters for activations, and for Dropout at inference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from opgraph.frontends.onnx.node import OnnxNode
+from opgraph.ir.tensor import Tensor
+from opgraph.ops.shapes import require
+
+
+def _clip(call: OnnxNode) -> Tensor:
+    x = call[0]
+    for op, index, name in (("Max", 1, "min"), ("Min", 2, "max")):
+        if (bound := call.optional(index) or call.attr(name)) is not None:
+            x = x.apply(op, bound)
+    return x
+
+
+def _dropout(call: OnnxNode) -> list[Tensor]:
+    x, drops = call[0], call.number(2, "training_mode") and call.number(1, "ratio", 0.5)
+    require(not drops, "it drops at random in training mode. Export the model in eval mode.")
+    return [x, call.builder.constant(1, "bool" if call.opset >= 10 else x.dtype).expand(x.shape)]
+
+
+def _if_negative(x: Tensor, instead: Tensor) -> Tensor:
+    return x.apply("Greater", 0).apply("Where", x, instead)
+
+
+def _elu(x: Tensor, alpha: float) -> Tensor:
+    """An Exp that overflowed in the branch not taken would make the gradient NaN."""
+    negative = x.apply("Greater", 0).apply("Where", 0, x)
+    return _if_negative(x, (negative.apply("Exp") - 1) * alpha)
+
+
+def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
+    return (x * alpha + beta).apply("Relu").apply("Min", 1)
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return x.apply("Max", 0) + (-x.apply("Abs")).apply("Exp").apply("Log1p")
+
+
+CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
+    "Clip": _clip,
+    "Dropout": _dropout,
+    "Elu": lambda call: _elu(call[0], call.attr("alpha", 1.0)),
+    "Gelu": lambda call: call[0].apply("Gelu", approximate=call.attr("approximate", "none")),
+    "HardSigmoid": lambda call: _hard_sigmoid(
+        call[0], call.attr("alpha", 0.2), call.attr("beta", 0.5)
+    ),
+    "HardSwish": lambda call: call[0] * _hard_sigmoid(call[0], 1 / 6, 0.5),
+    "LeakyRelu": lambda call: _if_negative(call[0], call[0] * call.attr("alpha", 0.01)),
+    "Mish": lambda call: call[0] * _softplus(call[0]).apply("Tanh"),
+    "PRelu": lambda call: _if_negative(call[0], call[0] * call[1]),
+    "Softplus": lambda call: _softplus(call[0]),
+    "Softsign": lambda call: call[0] / (call[0].apply("Abs") + 1),
+    "Swish": lambda call: call[0] * (call[0] * call.attr("alpha", 1.0)).apply("Sigmoid"),
+}

@@ -1,0 +1,126 @@
+"""An ONNX file: its inputs and its tensors, wherever they are stored."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from pathlib import Path, PurePath
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, inliner, numpy_helper
+from onnx.checker import ValidationError
+
+from opgraph.errors import ModelError
+from opgraph.ir.dims import Dim, symbol
+from opgraph.ir.graph import Value
+from opgraph.ir.sources import FileRange, InMemory, Source
+
+OLDEST_OPSET = 9
+NEWEST_OPSET = 29
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+# numpy has no fast half-precision arithmetic, so those types are computed in float32.
+_HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_NATIVE = {
+    getattr(TensorProto, name)
+    for name in ("FLOAT", "DOUBLE", "BOOL", "INT8", "INT16", "INT32", "INT64")
+} | {getattr(TensorProto, f"UINT{bits}") for bits in (8, 16, 32, 64)}
+
+
+def compute_dtype(code: int, what: str) -> np.dtype:
+    """The dtype in which values of an ONNX element type are computed."""
+    if code in _HALVES:
+        return np.dtype("float32")
+    if code not in _NATIVE:
+        name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else code
+        raise ModelError(f"{what} has element type {name}, which is not supported.")
+    return helper.tensor_dtype_to_np_dtype(code)
+
+
+class OnnxFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.model = onnx.load(path, format="protobuf", load_external_data=False)
+        except OSError as error:
+            raise ModelError(f"cannot read '{path}': {error.strerror}.") from error
+        except DecodeError as error:
+            raise ModelError(f"'{path}' is not an ONNX model, or it is cut short.") from error
+        versions = [o.version for o in self.model.opset_import if o.domain in STANDARD_DOMAINS]
+        if not self.model.graph.output or not versions:
+            raise ModelError(f"'{path}' is not an ONNX model, or it is cut short.")
+        self.opset = versions[0]
+        if self.model.functions:
+            try:
+                self.model = inliner.inline_local_functions(self.model)
+            except (ValidationError, RuntimeError) as error:
+                message = f"cannot inline the local functions of '{path}': {error}"
+                raise ModelError(message) from error
+        self.graph = self.model.graph
+        for node in self.graph.node:
+            if not node.output:
+                raise ModelError(f"in '{path}', {node.op_type} '{node.name}' has no output.")
+
+    @property
+    def inputs(self) -> list[Value]:
+        """A dimension without a name or a size is the symbol `<input>.<axis>`."""
+        stored = {tensor.name for tensor in self.graph.initializer}
+        return [_input(info) for info in self.graph.input if info.name not in stored]
+
+    @property
+    def tensors(self) -> dict[str, TensorProto]:
+        """The initializers, and the tensors of Constant nodes, by the name of their value."""
+        tensors = {tensor.name: tensor for tensor in self.graph.initializer}
+        for node in self.graph.node:
+            for attribute in node.attribute if node.op_type == "Constant" else ():
+                if attribute.name == "value":
+                    tensors[node.output[0]] = attribute.t
+        return tensors
+
+    @property
+    def files(self) -> list[Path]:
+        """The model file and its external data files."""
+        sources = (self.source(tensor) for tensor in self.tensors.values())
+        return [self.path, *sorted({s.path for s in sources if isinstance(s, FileRange)})]
+
+    def source(self, tensor: TensorProto) -> Source:
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return InMemory(partial(_values, tensor))
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = PurePath(entries.get("location", ""))
+        if location.is_absolute() or ".." in location.parts:
+            raise ModelError(f"the data of '{tensor.name}' lies outside the model's folder.")
+        # Not resolved: in a Hugging Face cache the model and its data are links, side by side.
+        path, start = self.path.parent / location, entries.get("offset", "0")
+        if not start.isdecimal():
+            raise ModelError(f"'{tensor.name}' has the offset '{start}', which is no byte count.")
+        offset, size = int(start), math.prod(tensor.dims)
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if not path.is_file():
+            raise ModelError(f"the weights file '{path}' is missing. Keep it beside the model.")
+        if path.stat().st_size < offset + size * dtype.itemsize:
+            raise ModelError(f"the weights file '{path}' is cut short, in '{tensor.name}'.")
+        return FileRange(path, offset, dtype) if size else InMemory(partial(np.empty, 0, dtype))
+
+
+def _values(tensor: TensorProto) -> np.ndarray:
+    try:
+        return numpy_helper.to_array(tensor)
+    except ValueError as error:
+        message = f"the values of '{tensor.name}' do not fill its shape. Export the model again."
+        raise ModelError(message) from error
+
+
+def _input(info: onnx.ValueInfoProto) -> Value:
+    tensor = info.type.tensor_type
+    if not tensor.HasField("shape"):
+        raise ModelError(f"input '{info.name}' is not a tensor of known rank.")
+    shape: list[Dim] = [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else symbol(dim.dim_param or f"{info.name}.{axis}")
+        for axis, dim in enumerate(tensor.shape.dim)
+    ]
+    return Value(info.name, compute_dtype(tensor.elem_type, f"input '{info.name}'"), tuple(shape))

@@ -1,0 +1,195 @@
+"""Turns an ONNX file into a graph, inferring types and folding shape arithmetic as it goes."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import onnx
+
+from opgraph.build.rewrite import as_tuple, map_values, without_dead_code
+from opgraph.errors import Error, ModelError
+from opgraph.frontends.dynamic import UnfitNode, import_dynamic
+from opgraph.frontends.folding import FoldingBuilder
+from opgraph.frontends.onnx import (
+    activation_ops,
+    attention_ops,
+    einsum,
+    math_ops,
+    norm_ops,
+    pad,
+    reduction_ops,
+    shape_ops,
+    window_ops,
+)
+from opgraph.frontends.onnx.file import (
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    STANDARD_DOMAINS,
+    OnnxFile,
+    compute_dtype,
+)
+from opgraph.frontends.onnx.node import OnnxNode
+from opgraph.ir.dims import Dim, substitute
+from opgraph.ir.graph import Graph, Origin
+from opgraph.ir.guards import guarded
+from opgraph.ir.tensor import Tensor
+from opgraph.ops.user import blaming
+
+_FAMILIES = (
+    activation_ops,
+    attention_ops,
+    einsum,
+    math_ops,
+    norm_ops,
+    pad,
+    reduction_ops,
+    shape_ops,
+    window_ops,
+)
+CONVERTERS = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}
+ADDED_CONVERTERS: dict[str, Callable[..., Any]] = {}
+"""Users' own. They come first, so that a plugin keeps working when its operator is built in."""
+
+_LARGEST_CONSTANT = 1024
+"""Larger tensors stay in the file and are sharded like weights, trainable or not."""
+
+
+def check_supported(file: OnnxFile) -> None:
+    """Refuse a file that cannot be imported, naming every unsupported operator at once."""
+    missing: dict[str, list[str]] = {}
+    for node in file.graph.node:
+        if (op := _type(node)) not in CONVERTERS and op not in ADDED_CONVERTERS:
+            missing.setdefault(op, []).append(f"'{_name(node)}'")
+    if missing:
+        lines = [
+            f"  {op}: {', '.join(names[:5])}" + (f" and {len(names) - 5} more" * (len(names) > 5))
+            for op, names in sorted(missing.items())
+        ]
+        raise ModelError(
+            f"'{file.path}' uses operators that are not supported:\n" + "\n".join(lines) + "\n"
+            "Export the model without them, or add them with --plugin. docs/models.md lists the "
+            "supported ones."
+        )
+    # An older or newer opset will do if it leaves these operators as they are in a known one.
+    known = min(max(file.opset, OLDEST_OPSET), NEWEST_OPSET)
+    changed = sorted(
+        op
+        for op in set(map(_type, file.graph.node)) - ADDED_CONVERTERS.keys()
+        if _version(op, file.opset) != _version(op, known)
+    )
+    if changed:
+        raise ModelError(
+            f"'{file.path}' has opset {file.opset}, in which {', '.join(changed)} differ from the "
+            f"supported opsets, {OLDEST_OPSET} to {NEWEST_OPSET}. Convert it with "
+            "onnx.version_converter."
+        )
+
+
+def _version(op: str, opset: int) -> int | None:
+    return onnx.defs.get_schema(op, opset).since_version if onnx.defs.has(op, opset) else None
+
+
+def _type(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def _convert(call: OnnxNode) -> Any:
+    op = _type(call.node)
+    if op not in ADDED_CONVERTERS:
+        return CONVERTERS[op](call)
+    attrs = {each.name: call.attr(each.name) for each in call.node.attribute}
+    with blaming("its converter"):
+        results = as_tuple(ADDED_CONVERTERS[op](*call.inputs, **attrs))
+    if not all(isinstance(each, Tensor) for each in results):
+        raise ModelError("its converter must return a tensor for each output.")
+    return results
+
+
+def _name(node: onnx.NodeProto) -> str:
+    return node.name or f"{node.op_type}.{node.output[0]}"
+
+
+def _scope(node: onnx.NodeProto) -> str:
+    """The module's path: from PyTorch's metadata, or from a name like `/layer.0/query/MatMul`."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            try:
+                return str(ast.literal_eval(entry.value)[-2])
+            except (ValueError, SyntaxError, IndexError):
+                break
+    return ".".join(node.name.strip("/").split("/")[:-1])
+
+
+class _Importer(FoldingBuilder):
+    def __init__(
+        self, file: OnnxFile, bound: Mapping[str, Dim], dynamic: Mapping[str, int]
+    ) -> None:
+        super().__init__(dynamic)
+        self._file = file
+        self._stored = file.tensors
+        self._initializers = {tensor.name for tensor in file.graph.initializer}
+        self._tensors: dict[str, Tensor] = {}
+        self._names.update(self._stored)
+        for value in file.inputs:
+            shape = [substitute(dim, bound) for dim in value.shape]
+            self._tensors[value.name] = self.input(value.name, shape, value.dtype)
+
+    def convert(self) -> Graph:
+        for position, node in enumerate(self._file.graph.node):
+            if node.output[0] not in self._stored:
+                self._convert_node(node, position)
+        graph = self.finish({info.name: self._read(info.name) for info in self._file.graph.output})
+        graph = replace(graph, sizes=dict(self.sizes), guards=tuple(self.guards.values()))
+        names = {
+            tensor.value.name: name
+            for name, tensor in reversed(self._tensors.items())
+            if tensor.value.name in graph.producers and name not in graph.values
+        }
+        graph = guarded(without_dead_code(graph), self.sizes)
+        return map_values(graph, lambda v: replace(v, name=names.get(v.name, v.name)))
+
+    def _convert_node(self, node: onnx.NodeProto, position: int) -> None:
+        name = _name(node)
+        try:
+            inputs = [self._read(each) if each else None for each in node.input]
+            with self._naming(name, Origin(_scope(node))):
+                results = _convert(OnnxNode(self, node, inputs, self._file.opset))
+        except (Error, ValueError, TypeError, IndexError) as error:  # the last three: malformed
+            cause = str(error).removeprefix(f"{node.op_type} '{name}' ")
+            message = f"cannot import {node.op_type} '{name}': {cause}"
+            raise UnfitNode(message, position, list(self._dims_met(node))) from error
+        self._tensors.update(zip(node.output, as_tuple(results), strict=False))
+
+    def _dims_met(self, node: onnx.NodeProto) -> Iterator[Dim]:
+        """The shapes of a node's operands, and the sizes that they hold."""
+        for tensor in filter(None, map(self._tensors.get, node.input)):
+            yield from tensor.shape
+            if (values := self.known(tensor)) is not None and values.dtype == object:
+                yield from values.flat
+
+    def _read(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            if name not in self._stored:
+                raise ModelError(f"the value '{name}' is used before it is defined.")
+            self._tensors[name] = self._read_stored(name, self._stored[name])
+        return self._tensors[name]
+
+    def _read_stored(self, name: str, tensor: onnx.TensorProto) -> Tensor:
+        dtype, shape = compute_dtype(tensor.data_type, f"'{name}'"), tuple(tensor.dims)
+        source, size = self._file.source(tensor), math.prod(shape)
+        # Nothing in the file marks a parameter, so every float initializer might be one.
+        trainable = name in self._initializers and dtype.kind == "f" and size > 1
+        if trainable or size > _LARGEST_CONSTANT:
+            return self._weight(name, shape, source, dtype, trainable)
+        with self._naming(name, Origin()):
+            return self.constant(source.load(shape), dtype)
+
+
+def import_onnx(file: OnnxFile, static: Mapping[str, int], dynamic: Mapping[str, int]) -> Graph:
+    """`static` sizes become integers. `dynamic` ones stay symbolic, with these sample values."""
+    check_supported(file)
+    return import_dynamic(lambda bound: _Importer(file, bound, dynamic).convert(), static, dynamic)

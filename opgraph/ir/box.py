@@ -1,0 +1,115 @@
+"""The part of a tensor that one device holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from opgraph.ir.dims import Dim, Expr, Shape, concrete, minimum, product, substitute, symbol
+
+
+def coordinate(axis: int) -> Expr:
+    """The symbol for a device's position on one axis of the mesh."""
+    return symbol(f"@{axis}")
+
+
+def coordinates(mesh: Sequence[int], rank: int) -> dict[str, int]:
+    """The values of the `coordinate` symbols on one rank. Ranks fill the mesh row-major."""
+    return {f"@{axis}": int(at) for axis, at in enumerate(np.unravel_index(rank, mesh))}
+
+
+def group_of(mesh: Sequence[int], axes: Sequence[int], rank: int) -> list[int]:
+    """The ranks, in order, that differ from `rank` only on these axes of the mesh."""
+    position = np.unravel_index(rank, mesh)
+    index = tuple(slice(None) if axis in axes else at for axis, at in enumerate(position))
+    return np.arange(np.prod(mesh)).reshape(mesh)[index].ravel().tolist()
+
+
+def chunk(size: Dim, parts: int, index: Dim) -> tuple[Dim, Dim]:
+    """Start and extent of one of `parts` near-equal chunks. The first get the remainder."""
+    least = size // parts
+    remainder = size - least * parts
+    if remainder == 0:
+        return index * least, least
+    return index * least + minimum(index, remainder), (size + parts - 1 - index) // parts
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    """A range of each factor of a tensor whose dimensions are products of factors.
+
+    A range of an inner factor is strided in the flat dimension. The device stores its elements
+    in their order, in an array with the tensor's rank.
+    """
+
+    factors: tuple[Shape, ...]
+    """The sizes of each dimension's factors, outermost first."""
+    starts: Shape
+    extents: Shape
+
+    @property
+    def factored_shape(self) -> Shape:
+        return tuple(size for sizes in self.factors for size in sizes)
+
+    @property
+    def global_shape(self) -> Shape:
+        return tuple(product(sizes) for sizes in self.factors)
+
+    @property
+    def shape(self) -> Shape:
+        if len(self.extents) == len(self.factors):
+            return self.extents
+        extents = iter(self.extents)
+        return tuple(product(islice(extents, len(sizes))) for sizes in self.factors)
+
+    def offset(self, dim: int) -> Dim:
+        """Where the box starts in a dimension of which only the outermost factor is cut."""
+        first = sum(map(len, self.factors[:dim]))
+        return self.starts[first] * product(self.factors[dim][1:])
+
+    def at(self, sizes: Mapping[str, int]) -> Box:
+        def bound(shape: Shape) -> Shape:
+            return tuple(substitute(dim, sizes) for dim in shape)
+
+        return Box(tuple(map(bound, self.factors)), bound(self.starts), bound(self.extents))
+
+    def overlap(self, other: Box) -> Box:
+        """What two bound boxes of one tensor have in common."""
+        pairs = list(zip(self._ranges(), other._ranges(), strict=True))
+        starts = tuple(max(a.start, b.start) for a, b in pairs)
+        extents = tuple(max(0, min(a.stop, b.stop) - max(a.start, b.start)) for a, b in pairs)
+        return Box(self.factors, starts, extents)
+
+    def select(self, array: np.ndarray, held: Box | None = None) -> np.ndarray:
+        """A view, in factored shape, of this bound box in the whole tensor or in box `held`."""
+        shape = concrete(held.extents if held else self.factored_shape, {})
+        origin = concrete(held.starts, {}) if held else (0,) * len(shape)
+        index: list[Any] = [
+            slice(part.start - at, part.stop - at)
+            for part, at in zip(self._ranges(), origin, strict=True)
+        ]
+        return array.reshape(shape, copy=False)[(*index, ...)]
+
+    def take(self, array: np.ndarray) -> np.ndarray:
+        """This bound box of a whole tensor, as a device stores it."""
+        return self.select(array).reshape(concrete(self.shape, {}))
+
+    def _ranges(self) -> list[range]:
+        pairs = zip(concrete(self.starts, {}), concrete(self.extents, {}), strict=True)
+        return [range(start, start + extent) for start, extent in pairs]
+
+    def __str__(self) -> str:
+        ranges = iter(
+            str(size) if size == extent else f"{extent} of {size} from {start}"
+            for size, start, extent in zip(
+                self.factored_shape, self.starts, self.extents, strict=True
+            )
+        )
+        dims = (" x ".join(islice(ranges, len(sizes))) for sizes in self.factors)
+        return f"<{', '.join(dims)}>"
+
+    __repr__ = __str__

@@ -1,0 +1,200 @@
+"""Sizes: an integer, or a polynomial in named sizes and in floor divisions and minima of them.
+
+Arithmetic keeps one normal form, so equal polynomials compare equal, and a result without a
+symbol is a plain `int`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Literal, TypeAlias, cast
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """A term that no polynomial expresses."""
+
+    function: Literal["floordiv", "min"]
+    left: Dim
+    right: Dim
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+
+Monomial: TypeAlias = tuple[str | Opaque, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Expr:
+    """A symbolic size: monomials with their coefficients, the leading one first."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, _SIZES):
+            return NotImplemented
+        return polynomial([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, _SIZES):
+            return NotImplemented
+        return polynomial((m + n, a * b) for m, a in self.terms for n, b in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        exact = divide(self, other)
+        return _opaque(Opaque("floordiv", self, other)) if exact is None else exact
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return 0 if other == 0 else _opaque(Opaque("floordiv", other, self))
+
+    def __str__(self) -> str:
+        parts = [
+            "*".join(map(str, monomial if factor == 1 and monomial else (factor, *monomial)))
+            for monomial, factor in self.terms
+        ]
+        return " + ".join(parts).replace("+ -", "- ")
+
+    __repr__ = __str__
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+_SIZES = (int, Expr, Integral)
+
+
+def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    if isinstance(dim, Expr):
+        return dim.terms
+    return (((), int(dim)),) if dim else ()
+
+
+def _opaque(call: Opaque) -> Expr:
+    return Expr((((call,), 1),))
+
+
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    """The sum of these terms, in normal form."""
+    total: Counter[Monomial] = Counter()
+    for monomial, factor in terms:
+        total[tuple(sorted(monomial, key=str))] += factor
+    kept = [term for term in total.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return total[()]
+    # Degree, then names: an order that multiplication keeps, which long division needs.
+    kept.sort(key=lambda term: (-len(term[0]), [str(atom) for atom in term[0]]))
+    return Expr(tuple(kept))
+
+
+def symbol(name: str) -> Expr:
+    return Expr((((name,), 1),))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return math.prod(cast(Iterable[int], dims))
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int):
+        return min(left, right)
+    return _opaque(Opaque("min", left, right))
+
+
+def divide(dividend: Dim, divisor: Dim) -> Dim | None:
+    """The quotient if it is exact for every value of the symbols, else None."""
+    if divisor == 0:
+        return None
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return None if dividend % divisor else dividend // divisor
+    lead, lead_factor = _terms(divisor)[0]
+    quotient: Dim = 0
+    while dividend != 0:
+        monomial, factor = _terms(dividend)[0]
+        if factor % lead_factor or Counter(lead) - Counter(monomial):
+            return None
+        rest = tuple((Counter(monomial) - Counter(lead)).elements())
+        term = polynomial([(rest, factor // lead_factor)])
+        quotient, dividend = quotient + term, dividend - term * divisor
+    return quotient
+
+
+def common_divisor(left: Dim, right: Dim) -> Dim:
+    """A large size that divides both: the greatest, if they are monomials."""
+    if divide(left, right) is not None:
+        return right
+    if divide(right, left) is not None:
+        return left
+    terms = _terms(left) + _terms(right)
+    shared = Counter(terms[0][0])
+    for monomial, _ in terms:
+        shared &= Counter(monomial)
+    return polynomial([(tuple(shared.elements()), math.gcd(*(factor for _, factor in terms)))])
+
+
+def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
+    """Replace the symbols that `sizes` names; others stay."""
+    if not isinstance(dim, Expr):
+        return dim
+    total: Dim = 0
+    for monomial, factor in dim.terms:
+        total = total + factor * product(_substitute_atom(atom, sizes) for atom in monomial)
+    return total
+
+
+def _substitute_atom(atom: str | Opaque, sizes: Mapping[str, Dim]) -> Dim:
+    if isinstance(atom, str):
+        return sizes[atom] if atom in sizes else symbol(atom)
+    left, right = substitute(atom.left, sizes), substitute(atom.right, sizes)
+    return minimum(left, right) if atom.function == "min" else left // right
+
+
+def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
+    value = substitute(dim, sizes)
+    if isinstance(value, Expr):
+        raise KeyError(f"the size {value} is not bound")
+    return value
+
+
+def concrete(shape: Sequence[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    if Expr not in map(type, shape):
+        return cast(tuple[int, ...], tuple(shape))
+    return tuple(evaluate(dim, sizes) for dim in shape)
+
+
+def symbol_name(dim: Dim) -> str | None:
+    """The name, if `dim` is one bare symbol."""
+    match _terms(dim):
+        case (((str(name),), 1),):
+            return name
+    return None
+
+
+def never_negative(dim: Dim) -> bool:
+    """Whether `dim >= 0` can be proved, given that every named size is at least 1."""
+    terms = _terms(dim)
+    grows = all(
+        factor > 0 and all(isinstance(atom, str) for atom in monomial)
+        for monomial, factor in terms
+        if monomial
+    )
+    return grows and sum(factor for _, factor in terms) >= 0
+
+
+def format_shape(shape: Iterable[Dim]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

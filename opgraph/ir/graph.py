@@ -1,0 +1,211 @@
+"""The IR: an immutable, typed graph in which every value is defined once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from opgraph.ir.dims import Dim, Shape, concrete, format_shape, product
+from opgraph.ir.sources import Detached, Source
+
+if TYPE_CHECKING:
+    from opgraph.ops.record import Operator
+
+
+class Type(NamedTuple):
+    dtype: np.dtype
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{format_shape(self.shape)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A tensor in a graph: its unique name and its type. It holds no data."""
+
+    name: str
+    dtype: np.dtype
+    shape: Shape
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    def at(self, sizes: Mapping[str, int]) -> Value:
+        """This value with its symbolic sizes bound."""
+        shape = concrete(self.shape, sizes)
+        return self if shape is self.shape else Value(self.name, self.dtype, shape)
+
+
+class Phase(StrEnum):
+    """The part of a training step to which a node belongs. Inference has only the first."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a node came from. Every rewrite hands it on to the nodes that it makes."""
+
+    scope: str = ""
+    """The module of the source model, such as `encoder.layer.0.attention`."""
+    composite: str = ""
+    """The composite operator of whose expansion the node is a part."""
+    instance: str = ""
+    """The name that this composite's node had."""
+    phase: Phase = Phase.FORWARD
+    forward: str = ""
+    """For a backward node, the forward node whose gradient it helps to compute."""
+    planned: str = ""
+    """In a lowered program, the node of the plan for which this one works."""
+    once: bool = False
+    """In a lowered program, the node depends on constant weights alone, with no collective on the
+    way. It runs when the program is bound, and its result is kept."""
+    basic: bool = False
+    """The node is to stay as it is: never expanded before sharding, never fused."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    """One use of an operator: the values that it reads and defines, and its attributes."""
+
+    name: str
+    op: Operator
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    attrs: Mapping[str, Any]
+    origin: Origin = Origin()
+
+    @property
+    def reduced(self) -> tuple[int, ...]:
+        """The axes along which a blockwise node combines elements; none if it is elementwise."""
+        return (self.attrs["axis"],) if "axis" in self.attrs else self.attrs.get("axes", ())
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.op.blockwise and not self.reduced
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """Equal for nodes that do the same work on other values, as in repeated layers."""
+        return (self.op, tuple(v.type for v in self.inputs), tuple(self.attrs.items()))
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A value that stays on the devices between steps: a parameter, a table or a state."""
+
+    value: Value
+    source: Source
+    trainable: bool = False
+
+    def load(self) -> np.ndarray:
+        return self.source.load(concrete(self.value.shape, {}))
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """A fact about dynamic sizes that the graph relies on: `size >= 0`, `== 0` or `!= 0`."""
+
+    size: Dim
+    relation: str
+    node: str
+    reason: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A computation from inputs and weights to outputs, as a list of nodes.
+
+    The same class holds a model, a whole training step, and a lowered program's local work.
+    """
+
+    inputs: tuple[Value, ...]
+    weights: Mapping[str, Weight]
+    nodes: tuple[Node, ...]
+    """In an order in which they can run."""
+    outputs: Mapping[str, Value]
+    updates: Mapping[str, Value] = field(default_factory=dict)
+    """State: the value that each named weight takes at the end of a step."""
+    probes: Mapping[str, Value] = field(default_factory=dict)
+    """Values that a check looks at, such as gradients. A normal step does not keep them."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """A sample value of every dynamic size, at which plans are priced and timed."""
+    guards: tuple[Guard, ...] = ()
+
+    @property
+    def arguments(self) -> tuple[Value, ...]:
+        """The values that no node produces."""
+        return (*self.inputs, *(weight.value for weight in self.weights.values()))
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        """The values that are wanted whether or not a node reads them."""
+        return (*self.outputs.values(), *self.updates.values(), *self.probes.values())
+
+    @cached_property
+    def values(self) -> dict[str, Value]:
+        produced = (value for node in self.nodes for value in node.outputs)
+        return {value.name: value for value in (*self.arguments, *produced)}
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {value.name: node for node in self.nodes for value in node.outputs}
+
+    @cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        """The nodes that read each value, once per operand."""
+        readers: dict[str, list[Node]] = {name: [] for name in self.values}
+        for node in self.nodes:
+            for value in node.inputs:
+                readers[value.name].append(node)
+        return readers
+
+    def is_state(self, name: str) -> bool:
+        """Whether a value is a weight that is updated, or lies on the way to its update."""
+        producer = self.producers.get(name)
+        return producer.origin.phase == Phase.UPDATE if producer else name in self.updates
+
+    def is_optimizer_state(self, name: str) -> bool:
+        return name in self.updates and not self.weights[name].trainable
+
+    def with_sources(self, sources: Mapping[str, Source]) -> Graph:
+        weights = {
+            name: replace(weight, source=sources.get(name, weight.source))
+            for name, weight in self.weights.items()
+        }
+        return replace(self, weights=weights)
+
+    def detached(self) -> Graph:
+        """The graph without its weights' values."""
+        return self.with_sources(dict.fromkeys(self.weights, Detached()))
+
+    def needed_for(self, values: Iterable[Value]) -> tuple[Node, ...]:
+        """The nodes on which these values depend, in order."""
+        live = {value.name for value in values}
+        kept = []
+        for node in reversed(self.nodes):
+            if any(value.name in live for value in node.outputs):
+                live.update(value.name for value in node.inputs)
+                kept.append(node)
+        return tuple(reversed(kept))

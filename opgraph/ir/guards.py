@@ -1,0 +1,69 @@
+"""What a graph needs of its dynamic sizes, which type rules can only check on numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from opgraph.errors import InputError
+from opgraph.ir.dims import Expr, evaluate, never_negative, polynomial
+from opgraph.ir.graph import Graph, Guard, Node
+
+_RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+
+
+def _window(graph: Graph, node: Node) -> Iterator[Guard]:
+    for count in node.outputs[0].shape[2:]:
+        yield Guard(count - 1, ">=", node.name, "its window must fit the padded input")
+
+
+def _top_k(graph: Graph, node: Node) -> Iterator[Guard]:
+    size, k = node.inputs[0].shape[node.attrs["axis"]], node.attrs["k"]
+    yield Guard(size - k, ">=", node.name, f"it takes the top {k}")
+
+
+def _positions(graph: Graph, node: Node) -> Iterator[Guard]:
+    """A table that is read at a range of positions must hold the last of them."""
+    table, index = node.inputs
+    while (source := graph.producers.get(index.name)) and source.op.name in ("Reshape", "Expand"):
+        index = source.inputs[0]
+    if source and source.op.name == "Range" and source.attrs["step"] == 1:
+        size, end = node.attrs["size"], source.attrs["start"] + index.shape[0]
+        yield Guard(size - end, ">=", node.name, f"'{table.name}' holds {size} positions")
+
+
+_NEEDS: dict[str, Callable[[Graph, Node], Iterator[Guard]]] = {
+    **dict.fromkeys(("Conv", "MaxPool", "SumPool"), _window),
+    "Gather": _positions,
+    "TopK": _top_k,
+}
+
+
+def guarded(graph: Graph, sizes: Mapping[str, int]) -> Graph:
+    """The graph with guards for what its nodes need, checked at these sample sizes."""
+    guards = {(guard.size, guard.relation): guard for guard in graph.guards}
+    for node in graph.nodes:
+        for guard in _NEEDS[node.op.name](graph, node) if node.op.name in _NEEDS else ():
+            if isinstance(guard.size, Expr) and not never_negative(guard.size):
+                guards.setdefault((guard.size, guard.relation), guard)
+    check_guards(guards.values(), sizes)
+    return replace(graph, guards=tuple(guards.values()))
+
+
+def check_guards(guards: Iterable[Guard], sizes: Mapping[str, int]) -> None:
+    for guard in guards:
+        if not _RELATIONS[guard.relation](evaluate(guard.size, sizes), 0):
+            given = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+            why = f": {guard.reason}" if guard.reason else ""
+            raise InputError(
+                f"node '{guard.node}' needs {_condition(guard)}, "
+                f"which does not hold at {given}{why}."
+            )
+
+
+def _condition(guard: Guard) -> str:
+    """Such as `512 >= sequence`: each term on the side where it is positive."""
+    assert isinstance(guard.size, Expr)
+    left = polynomial(term for term in guard.size.terms if term[1] > 0)
+    return f"{left} {guard.relation} {left - guard.size}"

@@ -1,0 +1,25 @@
+"""What devices run: one graph for all ranks, on local shards."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+
+from opgraph.ir.box import Box
+from opgraph.ir.graph import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    mesh: tuple[int, ...]
+    graph: Graph
+    """Its sizes are symbolic in the dynamic sizes and in the rank's mesh coordinates."""
+    arguments: Mapping[str, Box]
+    """The part of each input and weight that a rank holds. An update has its weight's box."""
+    outputs: Mapping[str, Box]
+    probes: Mapping[str, Box]
+
+    @property
+    def devices(self) -> int:
+        return prod(self.mesh)

@@ -1,0 +1,38 @@
+"""Prints a graph as stable text."""
+
+from collections.abc import Iterator
+
+from opgraph.ir.graph import Graph, Node, Value
+
+_LONGEST_ATTRIBUTE = 120
+
+
+def _declare(value: Value) -> str:
+    return f"%{value.name}: {value.type}"
+
+
+def format_node(node: Node) -> str:
+    def shorten(value: object) -> str:
+        text = str(value)
+        return text if len(text) <= _LONGEST_ATTRIBUTE else f"{text[:_LONGEST_ATTRIBUTE]}..."
+
+    arguments = [f"%{value.name}" for value in node.inputs]
+    arguments += [f"{name}={shorten(v)}" for name, v in node.attrs.items() if name != "body"]
+    tag = f"  # from {node.origin.composite}" if node.origin.composite else ""
+    return f"{', '.join(map(_declare, node.outputs))} = {node.op.name}({', '.join(arguments)}){tag}"
+
+
+def _lines(graph: Graph) -> Iterator[str]:
+    yield from (f"input {_declare(value)}" for value in graph.inputs)
+    yield from (f"weight {_declare(weight.value)}" for weight in graph.weights.values())
+    for node in graph.nodes:
+        yield format_node(node)
+        if "body" in node.attrs:
+            yield from (f"    {line}" for line in _lines(node.attrs["body"]))
+    groups = {"output": graph.outputs, "update": graph.updates, "probe": graph.probes}
+    for kind, values in groups.items():
+        yield from (f"{kind} {name} = %{value.name}" for name, value in values.items())
+
+
+def format_graph(graph: Graph) -> str:
+    return "\n".join(_lines(graph))

@@ -1,0 +1,176 @@
+"""Decides where each value of a bound program lives: liveness, aliasing and in-place writes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from opgraph.build.rewrite import as_tuple
+from opgraph.ir.attributes import bind_attrs
+from opgraph.ir.dims import concrete
+from opgraph.ir.graph import Graph, Node, Value
+from opgraph.ops.buffers import ALIGNMENT
+from opgraph.ops.collectives import SEND
+
+
+@dataclass(eq=False)
+class Block:
+    """Memory that holds one value, its views, and whatever is later written over it."""
+
+    nbytes: int
+    first: int
+    last: int
+    argument: str = ""
+    """The input or weight whose array this is; empty for a block in the arena."""
+    offset: int = 0
+
+
+def views_of(node: Node, inputs: Sequence[np.ndarray], sizes: Mapping[str, int]) -> tuple:
+    """What a view node shows of its inputs, perhaps not yet in the shape of its outputs."""
+    if node.op is SEND:
+        return (inputs[0],)
+    assert node.op.view
+    return as_tuple(node.op.view(*inputs, **bind_attrs(node.attrs, sizes)))
+
+
+def is_view(node: Node) -> bool:
+    return node.op.view is not None or node.op is SEND
+
+
+def may_overwrite(node: Node, source: Value, result: Value) -> bool:
+    """Whether the node is done with each element of `source` when it writes that of `result`."""
+    steps = node.attrs["body"].nodes if "body" in node.attrs else (node,)
+    writer = next(index for index, step in enumerate(steps) if result in step.outputs)
+    read_later = any(source in step.inputs for step in steps[writer + 1 :])
+    return source.type == result.type and steps[writer].is_elementwise and not read_later
+
+
+@lru_cache(maxsize=1024)
+def _phantom(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array with the strides of a dense one, and no memory. It must never be read."""
+    strides = [dtype.itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return as_strided(np.empty(1, dtype), shape, strides, writeable=False)
+
+
+class MemoryPlan:
+    """`own` has the block of every value that some node writes. The others are views."""
+
+    def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
+        self._graph, self._sizes = graph, sizes
+        self.shapes = {name: concrete(v.shape, sizes) for name, v in graph.values.items()}
+        self.own: dict[str, Block] = {}
+        self._base: dict[str, Block] = {}
+        self._dense: set[str] = set()
+        self._find_lifetimes()
+        self._write_in_place()
+        self._arena = [block for block in dict.fromkeys(self.own.values()) if not block.argument]
+
+    def place(self) -> int:
+        """Give the blocks their offsets. Returns the arena's size."""
+        return _place(self._arena)
+
+    def live_bytes(self) -> int:
+        """The most that the arena's blocks need at one time."""
+        changes = np.zeros(len(self._graph.nodes) + 3, np.int64)
+        for block in self._arena:
+            changes[block.first + 1] += block.nbytes
+            changes[block.last + 2] -= block.nbytes
+        return int(changes.cumsum().max())
+
+    def _nbytes(self, value: Value) -> int:
+        return prod(self.shapes[value.name]) * value.dtype.itemsize
+
+    def _find_lifetimes(self) -> None:
+        """Whether a view needs a copy depends on strides, so it is tried on phantoms."""
+        graph = self._graph
+        fakes: dict[str, np.ndarray] = {}
+
+        def allocate(value: Value, index: int, argument: str = "") -> None:
+            self._base[value.name] = self.own[value.name] = Block(
+                self._nbytes(value), index, index, argument
+            )
+            fakes[value.name] = _phantom(self.shapes[value.name], value.dtype)
+
+        for value in graph.arguments:
+            allocate(value, -1, value.name)
+        for index, node in enumerate(graph.nodes):
+            for value in node.inputs:
+                self._base[value.name].last = index
+            if not is_view(node):
+                for value in node.outputs:
+                    allocate(value, index)
+                continue
+            views = views_of(node, [fakes[value.name] for value in node.inputs], self._sizes)
+            for value, view in zip(node.outputs, views, strict=True):
+                try:
+                    fakes[value.name] = view.reshape(self.shapes[value.name], copy=False)
+                except ValueError:
+                    allocate(value, index)
+                else:
+                    constant = Block(0, index, index, value.name)
+                    self._base[value.name] = (
+                        self._base[node.inputs[0].name] if node.inputs else constant
+                    )
+        kept = [value for node in graph.nodes if node.origin.once for value in node.outputs]
+        for value in kept:
+            self._base[value.name].first = -1
+        for value in (*graph.outputs.values(), *graph.updates.values(), *kept):
+            self._base[value.name].last = len(graph.nodes)
+        self._dense = {
+            name
+            for name, fake in fakes.items()
+            if fake.flags.c_contiguous and fake.nbytes == self._base[name].nbytes
+        }
+
+    def _write_in_place(self) -> None:
+        """An update goes straight into its weight, and other results over an input that dies."""
+        states = {value.name: self.own[name] for name, value in self._graph.updates.items()}
+        moved: dict[Block, Block] = {}
+        for index, node in enumerate(self._graph.nodes):
+            readers: dict[Block, set[Value]] = {}
+            for value in node.inputs:
+                block = self._base[value.name]
+                readers.setdefault(moved.get(block, block), set()).add(value)
+            for result in node.outputs:
+                if result.name not in self.own or node.origin.once:
+                    continue
+                reusable = [
+                    block
+                    for block, (source, *others) in readers.items()
+                    if block.last == index
+                    and not others
+                    and source.name in self._dense
+                    and may_overwrite(node, source, result)
+                ]
+                state = states.get(result.name)
+                if state and (state.last < index or state in reusable):
+                    target = state
+                elif spare := [block for block in reusable if not block.argument]:
+                    target = spare[0]
+                else:
+                    continue
+                block = self.own[result.name]
+                readers.pop(target, None)
+                target.last = block.last
+                moved[block] = self.own[result.name] = target
+
+
+def _place(blocks: list[Block]) -> int:
+    """Give each block, largest first, the lowest offset that is free for all of its life."""
+    blocks.sort(key=lambda block: -block.nbytes)
+    first, last = np.array([(b.first, b.last) for b in blocks], np.int64).reshape(-1, 2).T
+    starts, ends = np.zeros((2, len(blocks)), np.int64)
+    for count, block in enumerate(blocks):
+        size = -(-block.nbytes // ALIGNMENT) * ALIGNMENT
+        rivals = np.flatnonzero((first[:count] <= block.last) & (last[:count] >= block.first))
+        rivals = rivals[np.argsort(starts[rivals])]
+        floors = np.concatenate([[0], np.maximum.accumulate(ends[rivals])])
+        gaps = np.flatnonzero(starts[rivals] - floors[:-1] >= size)
+        block.offset = int(floors[gaps[0] if gaps.size else -1])
+        starts[count], ends[count] = block.offset, block.offset + size
+    return int(ends.max(initial=0))

@@ -1,1 +1,0 @@
-"""Reads ONNX files into the IR, and writes trained weights back."""

@@ -1,0 +1,112 @@
+"""The record that defines an operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opgraph.ir.box import Box
+from opgraph.ir.dims import evaluate
+from opgraph.ir.graph import Node, Type, Value
+from opgraph.ops.rule import Rule
+
+
+class Work(NamedTuple):
+    """What one call of a kernel costs."""
+
+    flops: float = 0.0
+    """Floating-point operations in matrix products."""
+    streamed: float = 0.0
+    """Bytes that a plain copy or addition would get through in the remaining time."""
+
+
+def nbytes(value: Value) -> int:
+    """The bytes of a value whose sizes are bound."""
+    return evaluate(value.size, {}) * value.dtype.itemsize
+
+
+def streaming(effort: float = 1.0) -> Callable[[Node], Work]:
+    """Work of `effort` times that of reading every input and writing every output."""
+    return lambda node: Work(streamed=effort * sum(map(nbytes, node.inputs + node.outputs)))
+
+
+def no_work(node: Node) -> Work:
+    return Work()
+
+
+class Data(NamedTuple):
+    """Describes sample values: uniform in [low, high)."""
+
+    shape: tuple[int, ...]
+    low: float = -2.0
+    high: float = 2.0
+    dtype: str = "float32"
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        values = np.asarray(rng.uniform(self.low, self.high, self.shape))
+        exact = values if np.dtype(self.dtype).kind == "f" else np.floor(values)
+        return np.asarray(exact, self.dtype)
+
+
+def positive(*shape: int) -> Data:
+    return Data(shape, 0.5, 2.0)
+
+
+def flags(*shape: int) -> Data:
+    return Data(shape, 0, 2, "bool")
+
+
+def indices(*shape: int, below: int) -> Data:
+    return Data(shape, -below, below, "int64")
+
+
+class Sample:
+    """Inputs and attributes on which generic tests try an operator. A tuple is a shape."""
+
+    def __init__(self, *inputs: Data | tuple[int, ...], **attrs: Any) -> None:
+        self.inputs = [each if isinstance(each, Data) else Data(each) for each in inputs]
+        self.attrs = attrs
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Operator:
+    """Everything that is known of one operator. It runs by `kernel`, `view` or `expansion`.
+
+    Unless noted, a function here is called as `function(*inputs, **attrs)`.
+    """
+
+    name: str
+    infer: Callable[..., Type | Sequence[Type]]
+    """The type rule. It raises ModelError for operands that do not fit."""
+    rule: Callable[..., Rule] | None = None
+    """The factor rule. Without one the operator only runs replicated."""
+    kernel: Callable[..., Any] | None = None
+    """Writes the result to `out=`, as a ufunc does. Inputs may be empty or strided."""
+    view: Callable[..., Any] | None = None
+    """Returns the result's elements in order, in any shape, without copying an input's."""
+    expansion: Callable[..., Any] | None = None
+    """Builds a composite from primitives, on Tensors."""
+    expansion_items: tuple[int, ...] | None = None
+    """Which of the expansion's results is each output of the node, if not the same in order."""
+    normalize: Callable[..., dict[str, Any]] | None = None
+    """Fills in default attributes and gives each its one canonical form."""
+    localize: Callable[[Mapping[str, Any], Sequence[Box], Sequence[Box]], dict] | None = None
+    """The attributes that differ for a shard, given the boxes of its inputs and outputs."""
+    gradient: Callable[..., Any] | None = None
+    """`gradient(g, y, *inputs, **attrs)` on Tensors: a gradient or None per input, which may
+    still have a broadcast shape. With several outputs `g` and `y` are tuples."""
+    work: Callable[[Node], Work] = field(default=streaming())
+    """Called on a node whose shapes are local and bound."""
+    blockwise: bool = False
+    """Elementwise, or along `axis` or `axes`, which it keeps: it can run a block at a time."""
+    samples: Sequence[Sample] = ()
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def output_types(self, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> tuple[Type, ...]:
+        types = self.infer(*inputs, **attrs)
+        return (types,) if isinstance(types, Type) else tuple(types)

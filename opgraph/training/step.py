@@ -1,0 +1,169 @@
+"""Turns a model into one whole training step: forward, loss, backward and update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from opgraph.build.rewrite import Rewriter, as_tuple, without_dead_code
+from opgraph.errors import OptionError
+from opgraph.ir.dims import Shape
+from opgraph.ir.graph import Graph, Origin, Phase, Value
+from opgraph.ir.tensor import Tensor
+from opgraph.names import matching, some_of
+from opgraph.ops.losses import IGNORED
+from opgraph.training.autodiff import gradients
+
+LABELS = "labels"
+LOSS = "loss"
+
+# PyTorch's defaults, but for momentum, which it leaves at 0.
+_MOMENTUM = 0.9
+_BETAS = (0.9, 0.999)
+_EPSILON = 1e-8
+_WEIGHT_DECAY = 0.01
+
+
+@dataclass(frozen=True)
+class Training:
+    loss: str | None = None
+    """None if the chosen output is the loss itself."""
+    loss_output: str | None = None
+    optimizer: str = "sgd"
+    lr: float = 0.01
+    freeze: tuple[str, ...] = ()
+
+
+def training_step(model: Graph, training: Training) -> Graph:
+    """The step's output is the loss, its updates are the trained weights and the optimizer's
+    state, and its probes are the gradients, under the names of their weights."""
+    trained = _trained(model, training.freeze)
+    b = Rewriter(model)
+    for node in model.nodes:
+        b.keep(node)
+    with b.naming(LOSS, Origin(LOSS)):
+        loss = _loss(b, Tensor(b, _predictions(model, training)), training.loss)
+    optimizer = _Optimizer(b, training)
+    probes = {}
+    for name, gradient in gradients(b, b.result().nodes, loss, trained):
+        probes[name] = gradient.value
+        scope = model.consumers[name][0].origin.scope
+        with b.naming(f"{name}.update", Origin(scope, phase=Phase.UPDATE)):
+            optimizer.update(Tensor(b, model.weights[name].value), gradient)
+    if not probes:
+        raise OptionError("there is nothing to train: the loss depends on no trainable weight.")
+    step = b.result(outputs={LOSS: loss.value}, updates=optimizer.updates, probes=probes)
+    weights = {name: replace(w, trainable=name in probes) for name, w in step.weights.items()}
+    return without_dead_code(replace(step, weights=weights))
+
+
+def _trained(model: Graph, freeze: Sequence[str]) -> set[str]:
+    names = [name for name, weight in model.weights.items() if weight.trainable]
+    if not names:
+        raise OptionError("there is nothing to train: the model has no float weights.")
+    trained = set(names)
+    for pattern in freeze:
+        if not (frozen := matching(names, pattern)):
+            raise OptionError(f"--freeze '{pattern}' matches no weight. They are {some_of(names)}.")
+        trained -= set(frozen)
+    if not trained:
+        raise OptionError("there is nothing to train: --freeze matches every weight.")
+    return trained
+
+
+def _predictions(model: Graph, training: Training) -> Value:
+    names = list(model.outputs)
+    name = training.loss_output or names[0]
+    if name not in names or (len(names) > 1 and not training.loss_output):
+        raise OptionError(f"--loss-output must name one of the outputs {some_of(names)}.")
+    if not model.outputs[name].is_float:
+        raise OptionError(f"output '{name}' is {model.outputs[name].dtype}, so it has no gradient.")
+    return model.outputs[name]
+
+
+def _loss(b: Rewriter, y: Tensor, kind: str | None) -> Tensor:
+    if kind is None:
+        if y.value.size != 1:
+            raise OptionError(
+                f"the output is {y.value.type}, not a scalar loss. "
+                "Choose one with --loss mse, cross-entropy or causal-lm."
+            )
+        return y.reshape(())
+    if LABELS in b.graph.values:
+        raise OptionError(
+            f"the model already has a value named '{LABELS}'. If it computes its own loss, "
+            "leave --loss out and name that output with --loss-output."
+        )
+    if kind == "mse":
+        return y.apply("SquaredError", b.input(LABELS, y.shape, y.dtype)).mean().reshape(())
+    if y.rank < (least := 2 if kind == "causal-lm" else 1):
+        raise OptionError(f"--loss {kind} needs an output of rank {least} or more.")
+    labels = b.input(LABELS, y.shape[:-1], "int64")
+    if kind == "causal-lm":  # shifting the labels spares a copy of the logits
+        following = labels.apply("Slice", axis=-1, start=1, count=labels.shape[-1] - 1)
+        last = b.constant(IGNORED, "int64").expand((*labels.shape[:-1], 1))
+        labels = following.apply("Concat", last, axis=-1)
+    labels = labels.reshape((*labels.shape, 1))
+    counted = labels.apply("Equal", IGNORED).apply("Not").cast(y.dtype).sum()
+    return (y.apply("CrossEntropy", labels).sum() / counted).reshape(())
+
+
+class _Optimizer:
+    def __init__(self, b: Rewriter, training: Training) -> None:
+        self._b, self._training = b, training
+        self.updates: dict[str, Value] = {}
+
+    def update(self, weight: Tensor, gradient: Tensor) -> None:
+        rules: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+            "sgd": (self._sgd, ()),
+            "momentum": (self._momentum, ("momentum",)),
+            "nesterov": (self._momentum, ("momentum",)),
+            "adam": (self._adam, ("m", "v")),
+            "adamw": (self._adamw, ("m", "v")),
+        }
+        rule, slots = rules[self._training.optimizer]
+        name = weight.value.name
+        state = [weight, *(self._state(f"{name}/{slot}", weight.shape, weight) for slot in slots)]
+        for old, new in zip(state, as_tuple(rule(*state, gradient)), strict=True):
+            self.updates[old.value.name] = new.value
+
+    def _state(self, name: str, shape: Shape, like: Tensor | None, start: float = 0.0) -> Tensor:
+        return self._b.state(name, shape, like.dtype if like else "float32", start)
+
+    def _sgd(self, weight: Tensor, gradient: Tensor) -> Tensor:
+        return weight.apply("SGD", self._training.lr, gradient)
+
+    def _momentum(self, weight: Tensor, accum: Tensor, gradient: Tensor) -> Tensor:
+        nesterov = self._training.optimizer == "nesterov"
+        operands = accum, self._training.lr, gradient, _MOMENTUM
+        return weight.apply("ApplyMomentum", *operands, use_nesterov=nesterov, with_accum=True)
+
+    @cached_property
+    def _powers(self) -> list[Tensor]:
+        """Each beta to the power of the step's number."""
+        powers = []
+        with self._b.naming("optimizer", Origin("optimizer", phase=Phase.UPDATE)):
+            for number, beta in enumerate(_BETAS, 1):
+                previous = self._state(f"optimizer/beta{number}_power", (), None, 1.0)
+                powers.append(previous * beta)
+                self.updates[previous.value.name] = powers[-1].value
+        return powers
+
+    @cached_property
+    def _corrected(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The rate, epsilon and decay with which MindSpore's formulas are PyTorch's."""
+        first, second = self._powers
+        with self._b.naming("optimizer", Origin("optimizer", phase=Phase.UPDATE)):
+            root = (1 - second).apply("Sqrt")
+            correction = root / (1 - first)
+            return correction * self._training.lr, root * _EPSILON, _WEIGHT_DECAY / correction
+
+    def _adam(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor) -> Tensor:
+        first, second, epsilon = (x.cast(weight.dtype) for x in (*self._powers, self._corrected[1]))
+        lr = self._training.lr
+        return weight.apply("Adam", m, v, first, second, lr, *_BETAS, epsilon, gradient)
+
+    def _adamw(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor) -> Tensor:
+        rate, epsilon, decay = (x.cast(weight.dtype) for x in self._corrected)
+        return weight.apply("AdamWeightDecay", m, v, rate, *_BETAS, epsilon, decay, gradient)

@@ -1,0 +1,4 @@
+"""Passes on the unsharded graph, before the solver sees it. One file holds one pass.
+
+Start with `expand.py`, the shortest.
+"""

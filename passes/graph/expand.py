@@ -1,0 +1,40 @@
+"""Replaces composites with the tagged primitives of their expansions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from opgraph.build.composites import expand
+from opgraph.build.rewrite import Replacement, Rewriter, rewrite, without_dead_code
+from opgraph.ir.graph import Graph, Node
+
+
+def expand_composites(graph: Graph, chosen: Callable[[Node], bool]) -> Graph:
+    """Expand the chosen nodes, in topological order, until none is left that will expand."""
+
+    def rule(b: Rewriter, node: Node) -> Replacement:
+        if not chosen(node):
+            return None
+        origin = node.origin
+        if not origin.composite:
+            origin = replace(origin, composite=node.op.name, instance=node.name)
+        with b.naming(node.name, origin):
+            return expand(node, b.tensors(node.inputs))
+
+    expanded = rewrite(graph, rule)
+    return graph if expanded is graph else expand_composites(without_dead_code(expanded), chosen)
+
+
+def expand_for_sharding(
+    graph: Graph, ops: Collection[str] | None = None, keep: Collection[str] = ()
+) -> Graph:
+    """The `expand` pass: open the composites named in `ops`, or all, so that each primitive gets
+    a strategy of its own. A node stays if it is fused, basic or named in `keep`, or if its
+    expander declines."""
+
+    def chosen(node: Node) -> bool:
+        listed = ops is None or node.op.name in ops
+        return listed and not node.origin.basic and node.name not in keep
+
+    return expand_composites(graph, chosen)

@@ -1,0 +1,199 @@
+"""Turns a collective node into the calls that one rank makes, on arrays that are fixed ahead.
+
+Every collective is an exchange of boxes: a rank sends each member what that member wants of its
+box, in pieces that fit the link. Sends and receives alternate piece by piece, so that no rank
+waits for a peer that is waiting for it. Reductions take the members in rank order, so that
+replicas agree bit for bit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+
+from opgraph.ir.box import Box, chunk, coordinates, group_of
+from opgraph.ir.graph import Node
+from opgraph.ops.rule import UFUNCS
+from runtime.blocks import blocks
+from runtime.collectives.hierarchical import Hierarchical, by_host
+from runtime.transport.link import Call, Link
+
+_SMALL_BYTES = 32 << 10
+"""Up to here, an AllReduce is quicker in one round in which everyone sends everything."""
+
+
+class Endpoint(NamedTuple):
+    rank: int
+    links: Mapping[int, Link]
+    hosts: Sequence[str] = ()
+    """The host of each rank; empty if there is only one."""
+
+
+@dataclass
+class CollectiveCalls:
+    calls: list[Call] = field(default_factory=list)
+    received: int = 0
+    """Bytes that the calls take from other ranks."""
+    opening: int = 0
+    """How many of the first calls are sends that wait for nothing in this collective."""
+
+
+def _take(link: Link, out: np.ndarray) -> None:
+    out[...] = link.receive(out)
+    link.release()
+
+
+def _reduce_pair(
+    ufunc: np.ufunc, link: Link, own: np.ndarray, first: bool, out: np.ndarray
+) -> None:
+    if first:
+        ufunc(own, link.receive(out), out=out)
+    else:
+        ufunc(link.receive(out), own, out=out)
+    link.release()
+
+
+def _reduce_more(ufunc: np.ufunc, link: Link, out: np.ndarray) -> None:
+    ufunc(out, link.receive(out), out=out)
+    link.release()
+
+
+def _reduce_peers(ufunc: np.ufunc, first: Link, second: Link, out: np.ndarray) -> None:
+    ufunc(first.receive(out), second.receive(out), out=out)
+    first.release()
+    second.release()
+
+
+class _Group:
+    """The members of one collective, seen from one of them."""
+
+    def __init__(self, endpoint: Endpoint, members: Sequence[int]) -> None:
+        self.me = members.index(endpoint.rank)
+        self.links = {i: endpoint.links[rank] for i, rank in enumerate(members) if i != self.me}
+        self.size = len(members)
+        self.schedule = CollectiveCalls()
+
+    def pieces(self, array: np.ndarray) -> list[np.ndarray]:
+        """Both ends of a link cut a message alike, since they know its shape."""
+        limit = min(link.capacity for link in self.links.values()) // array.itemsize
+        return [array[index] for index in blocks(array.shape, limit)] if array.size else []
+
+    def sends(self, parts: Sequence[np.ndarray]) -> list[list[Call]]:
+        return [
+            [partial(link.send, piece) for piece in self.pieces(parts[member])]
+            for member, link in self.links.items()
+        ]
+
+    def takes(self, parts: Sequence[np.ndarray]) -> list[list[Call]]:
+        self.schedule.received += sum(parts[member].nbytes for member in self.links)
+        return [
+            [partial(_take, link, piece) for piece in self.pieces(parts[member])]
+            for member, link in self.links.items()
+        ]
+
+    def reductions(self, ufunc: np.ufunc, own: np.ndarray, out: np.ndarray) -> list[list[Call]]:
+        """One list of calls for each term after the first, in the members' order."""
+        self.schedule.received += out.nbytes * len(self.links)
+        pairs = list(zip(self.pieces(own), self.pieces(out), strict=True))
+        lanes: list[list[Call]]
+        if self.me < 2:
+            peer = self.links[1 - self.me]
+            lanes = [[partial(_reduce_pair, ufunc, peer, x, not self.me, y) for x, y in pairs]]
+        else:
+            lanes = [
+                [partial(_reduce_peers, ufunc, self.links[0], self.links[1], y) for _, y in pairs]
+            ]
+        for member in range(2, self.size):
+            if member == self.me:
+                lanes.append([partial(ufunc, y, x, out=y) for x, y in pairs])
+            else:
+                lanes.append(
+                    [partial(_reduce_more, ufunc, self.links[member], y) for _, y in pairs]
+                )
+        return lanes
+
+    def interleave(self, *lanes: list[Call]) -> None:
+        """Take one call from each lane in turn."""
+        self.schedule.calls += [call for turn in zip_longest(*lanes) for call in turn if call]
+
+
+def _all_reduce(group: _Group, ufunc: np.ufunc, x: np.ndarray, out: np.ndarray) -> None:
+    flat = np.empty(x.shape, x.dtype) if not x.flags.c_contiguous else x
+    if flat is not x:
+        group.schedule.calls.append(partial(np.copyto, flat, x))
+    flat, out = flat.reshape(-1), out.reshape(-1, copy=False)
+    if group.size == 2 or x.nbytes <= _SMALL_BYTES:
+        group.interleave(*group.sends([flat] * group.size), *group.reductions(ufunc, flat, out))
+        return
+    shares = [chunk(x.size, group.size, member) for member in range(group.size)]
+    parts, results = ([a[start : start + n] for start, n in shares] for a in (flat, out))
+    mine = results[group.me]
+    group.interleave(*group.sends(parts), *group.reductions(ufunc, parts[group.me], mine))
+    group.interleave(*group.sends([mine] * group.size), *group.takes(results))
+
+
+def _exchange(
+    group: _Group,
+    ufunc: np.ufunc | None,
+    x: np.ndarray,
+    out: np.ndarray,
+    have: Sequence[Box],
+    want: Sequence[Box],
+) -> None:
+    me = group.me
+    outgoing = [have[me].overlap(box).select(x, have[me]) for box in want]
+    sends = group.sends(outgoing)
+    group.schedule.opening = sum(map(bool, sends))
+    if ufunc:
+        mine = want[me].select(out, want[me])
+        group.interleave(*sends, *group.reductions(ufunc, outgoing[me], mine))
+        return
+    incoming = [want[me].overlap(box).select(out, want[me]) for box in have]
+    # Copied piece by piece too, while the piece that was just sent is still in cache.
+    pairs = zip(group.pieces(incoming[me]), group.pieces(outgoing[me]), strict=True)
+    own: list[Call] = [partial(np.copyto, target, source) for target, source in pairs]
+    group.interleave(*sends, own, *group.takes(incoming))
+
+
+def schedule(
+    node: Node,
+    x: np.ndarray,
+    out: np.ndarray,
+    endpoint: Endpoint,
+    mesh: Sequence[int],
+    sizes: Mapping[str, int],
+) -> CollectiveCalls:
+    """The calls that fill `out` from every member's `x`."""
+    members = group_of(mesh, node.attrs["axes"], endpoint.rank)
+    group = _Group(endpoint, members)
+    ufunc = UFUNCS.get(node.attrs.get("reduction", ""))
+    teams = by_host(members, endpoint.hosts)
+    levels = Hierarchical(endpoint.rank, endpoint.links, teams, ufunc) if teams else None
+    if node.op.name == "AllReduce":
+        assert ufunc
+        if levels:
+            levels.all_reduce(x, out)
+        else:
+            _all_reduce(group, ufunc, x, out)
+    else:
+        bindings = [{**sizes, **coordinates(mesh, member)} for member in members]
+        have, want = ([node.attrs[key].at(each) for each in bindings] for key in ("have", "want"))
+        if levels:
+            levels.exchange(x, out, have, want)
+        else:
+            _exchange(group, ufunc, x, out, have, want)
+    return CollectiveCalls(levels.calls, levels.received) if levels else group.schedule
+
+
+def barrier(endpoint: Endpoint, devices: int) -> list[Call]:
+    """Calls that return once each of the first `devices` ranks has begun them."""
+    if devices == 1:
+        return []
+    group = _Group(endpoint, range(devices))
+    _all_reduce(group, np.add, np.zeros(1, np.int8), np.empty(1, np.int8))
+    return group.schedule.calls

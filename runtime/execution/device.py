@@ -1,0 +1,107 @@
+"""One device: its weights, its program, and the steps that it takes. It knows nothing of Ray."""
+
+from __future__ import annotations
+
+import time
+import tracemalloc
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from opgraph.evaluate import Arrays, Results
+from opgraph.ir.program import Program
+from runtime.collectives.flat import Endpoint, barrier
+from runtime.execution.executor import Executable, Timing
+from runtime.transport.link import Call
+
+
+class StepProfile(NamedTuple):
+    node_seconds: list[float]
+    received_bytes: int
+    peak_bytes: int
+    """Weights, state, shared buffers, and all that was allocated to bind and to take a step."""
+    weight_bytes: dict[str, int]
+
+
+class Device:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._weights: dict[str, np.ndarray] = {}
+        self._program: Program | None = None
+        self._executable: Executable | None = None
+        self._barrier: list[Call] = []
+
+    def load(self, program: Program | None, keep: Collection[str]) -> None:
+        """Switch programs. Of the weights, only those in `keep` stay."""
+        self._executable = None
+        self._weights = {name: self._weights[name] for name in keep}
+        self._program = program
+        self._barrier = barrier(self._endpoint, program.devices) if program else []
+
+    def store(self, weights: Arrays) -> None:
+        """Copied, so that the object store can let go and the kernel can use huge pages."""
+        self._weights |= {name: np.array(array, order="C") for name, array in weights.items()}
+
+    def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
+        assert self._program
+        if self._executable is None or self._executable.sizes != sizes:
+            self._executable = None  # free its arena first
+            self._executable = Executable(self._program, self._endpoint, sizes, self._weights)
+        self._executable.feed(inputs)
+
+    def run(
+        self, inputs: Arrays, sizes: Mapping[str, int], steps: int, probe: bool
+    ) -> list[Results]:
+        self.feed(inputs, sizes)
+        with np.errstate(all="ignore"):
+            return [self._bound.step_for_results(probe) for _ in range(steps)]
+
+    def state(self, names: Collection[str]) -> Arrays:
+        return {name: self._weights[name] for name in names}
+
+    def time(self, steps: int) -> list[Timing]:
+        """Steps that all devices begin together."""
+        timings = []
+        with np.errstate(all="ignore"):
+            for _ in range(steps):
+                self._synchronize()
+                timings.append(self._bound.step())
+        return timings
+
+    def profile(self) -> StepProfile:
+        executable = self._bound
+        with np.errstate(all="ignore"):
+            transient = self._traced_step()
+            self._synchronize()
+            node_seconds = executable.step_by_node()
+        weights = {name: array.nbytes for name, array in self._weights.items()}
+        peers = [
+            link for rank, link in self._endpoint.links.items() if rank < executable.program.devices
+        ]
+        shared = sum(getattr(link, "shared_bytes", 0) for link in peers)
+        peak = sum(weights.values()) + shared + executable.allocated_bytes + transient
+        return StepProfile(node_seconds, executable.received_bytes, peak, weights)
+
+    def _traced_step(self) -> int:
+        """The most memory that a step has allocated at any time."""
+        tracemalloc.start()
+        try:
+            self._bound.step()
+            peak = tracemalloc.get_traced_memory()[1]
+            # Some Pythons crash if tracing stops while another thread waits to record
+            # an allocation (CPython issue 128679). So peers finish, and waiting threads go first.
+            self._synchronize()
+            time.sleep(0.001)
+            return peak
+        finally:
+            tracemalloc.stop()
+
+    @property
+    def _bound(self) -> Executable:
+        assert self._executable, "feed the device first"
+        return self._executable
+
+    def _synchronize(self) -> None:
+        for call in self._barrier:
+            call()

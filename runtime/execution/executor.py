@@ -1,0 +1,164 @@
+"""Binds a program to one rank and one set of sizes, and runs it.
+
+Binding settles every shape, buffer and kernel argument. A step is then a flat list of calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from itertools import groupby
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from opgraph.evaluate import Results
+from opgraph.ir.box import coordinates
+from opgraph.ir.graph import Node, Value
+from opgraph.ir.program import Program
+from opgraph.memory_plan import MemoryPlan, is_view, views_of
+from opgraph.ops.buffers import aligned_bytes
+from opgraph.ops.collectives import COLLECTIVES, RECEIVE, SEND
+from runtime.collectives.flat import Endpoint, schedule
+from runtime.execution.kernels import Scratch, kernel_calls
+from runtime.transport.link import Call
+
+
+class Timing(NamedTuple):
+    seconds: float
+    comm_seconds: float
+    """In collectives, which includes waiting for slower peers."""
+
+
+class Executable:
+    def __init__(
+        self,
+        program: Program,
+        endpoint: Endpoint,
+        sizes: Mapping[str, int],
+        weights: Mapping[str, np.ndarray],
+    ) -> None:
+        """Each step writes the new state into those `weights` that the program updates."""
+        self.program, self.sizes = program, dict(sizes)
+        self.received_bytes = 0
+        self._endpoint = endpoint
+        self._bound = {**sizes, **coordinates(program.mesh, endpoint.rank)}
+        self._storage = MemoryPlan(program.graph, self._bound)
+        self._scratch = Scratch()
+        self._arrays = dict(weights)
+        for value in program.graph.inputs:
+            self._arrays[value.name] = np.zeros(self._storage.shapes[value.name], value.dtype)
+        self._arena = aligned_bytes(self._storage.place())
+        self._calls = [self._bind(node) for node in program.graph.nodes]
+        self._run_once()
+        self._write_back: list[Call] = [
+            partial(np.copyto, weights[name], self._arrays[value.name])
+            for name, value in program.graph.updates.items()
+            if self._storage.own.get(value.name) is not self._storage.own[name]
+        ]
+        kinds = [node.op in COLLECTIVES for node in program.graph.nodes]
+        runs = groupby(zip(kinds, self._calls, strict=True), key=lambda pair: pair[0])
+        self._segments = [(kind, [c for _, calls in run for c in calls]) for kind, run in runs]
+        self._segments.append((False, self._write_back))
+
+    @property
+    def allocated_bytes(self) -> int:
+        """What binding allocated for inputs and intermediate values."""
+        inputs = sum(self._arrays[value.name].nbytes for value in self.program.graph.inputs)
+        return inputs + self._arena.nbytes + self._scratch.nbytes
+
+    def feed(self, inputs: Mapping[str, np.ndarray]) -> None:
+        for name, array in inputs.items():
+            self._arrays[name][...] = array
+
+    def step(self) -> Timing:
+        comm = 0.0
+        start = perf_counter()
+        for communicates, calls in self._segments:
+            before = perf_counter()
+            for call in calls:
+                call()
+            if communicates:
+                comm += perf_counter() - before
+        return Timing(perf_counter() - start, comm)
+
+    def step_for_results(self, probe: bool) -> Results:
+        """A step that gives copies of the outputs, and of the probes if asked."""
+        graph = self.program.graph
+        wanted: dict[str, list[str]] = {}
+        for name, value in graph.probes.items() if probe else ():
+            wanted.setdefault(value.name, []).append(name)
+        probes = {}
+
+        def capture(values: tuple[Value, ...]) -> None:
+            for value in values:
+                for name in wanted.get(value.name, ()):
+                    probes[name] = self._arrays[value.name].copy()
+
+        capture(graph.arguments)
+        for node, calls in zip(graph.nodes, self._calls, strict=True):
+            for call in calls:
+                call()
+            capture(node.outputs)
+        outputs = {name: self._arrays[value.name].copy() for name, value in graph.outputs.items()}
+        for call in self._write_back:
+            call()
+        return Results(outputs, {}, probes)
+
+    def step_by_node(self) -> list[float]:
+        """A step that gives the seconds of each node."""
+        seconds = []
+        for calls in (*self._calls, self._write_back):
+            start = perf_counter()
+            for call in calls:
+                call()
+            seconds.append(perf_counter() - start if calls else 0.0)
+        return seconds[:-1]
+
+    def _run_once(self) -> None:
+        graph = self.program.graph
+        early = set(graph.needed_for(v for n in graph.nodes if n.origin.once for v in n.outputs))
+        for node, calls in zip(graph.nodes, self._calls, strict=True):
+            for call in calls if node in early else ():
+                call()
+            if node.origin.once:
+                calls.clear()
+
+    def _own_array(self, value: Value) -> np.ndarray:
+        block = self._storage.own[value.name]
+        memory = self._arrays[block.argument] if block.argument else self._arena
+        return np.ndarray(self._storage.shapes[value.name], value.dtype, memory, block.offset)
+
+    def _bind(self, node: Node) -> list[Call]:
+        inputs = [self._arrays[value.name] for value in node.inputs]
+        calls = self._bind_view(node, inputs) if is_view(node) else []
+        if node.op.view:
+            return calls
+        if node.op is not SEND:
+            self._arrays |= {value.name: self._own_array(value) for value in node.outputs}
+        if node.op in COLLECTIVES:
+            return self._bind_collective(node, inputs[0])
+        outputs = [self._arrays[value.name] for value in node.outputs]
+        return kernel_calls(node, inputs, outputs, self._bound, self._scratch)
+
+    def _bind_view(self, node: Node, inputs: list[np.ndarray]) -> list[Call]:
+        calls: list[Call] = []
+        for value, view in zip(node.outputs, views_of(node, inputs, self._bound), strict=True):
+            if value.name in self._storage.own:
+                array = self._own_array(value)
+                calls.append(partial(np.copyto, array.reshape(view.shape), view))
+            else:
+                array = view.reshape(self._storage.shapes[value.name], copy=False)
+            self._arrays[value.name] = array
+        return calls
+
+    def _bind_collective(self, node: Node, x: np.ndarray) -> list[Call]:
+        """A Send starts the exchange that its Receive completes."""
+        whole = self.program.graph.consumers[node.outputs[0].name][0] if node.op is SEND else node
+        out = self._own_array(whole.outputs[0])
+        planned = schedule(whole, x, out, self._endpoint, self.program.mesh, self._bound)
+        if node.op is SEND:
+            return planned.calls[: planned.opening]
+        self.received_bytes += planned.received
+        return planned.calls[planned.opening if node.op is RECEIVE else 0 :]

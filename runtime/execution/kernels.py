@@ -1,0 +1,124 @@
+"""Turns a compute node into calls on arrays that are fixed ahead.
+
+A fused kernel runs block by block, so that its intermediate values never leave the cache.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from opgraph.ir.attributes import bind_attrs
+from opgraph.ir.dims import concrete
+from opgraph.ir.graph import Graph, Node
+from opgraph.memory_plan import may_overwrite
+from opgraph.ops.buffers import aligned_bytes
+from runtime.blocks import Index, blocks
+from runtime.transport.link import Call
+
+BLOCK_BYTES = 128 << 10
+
+
+class Scratch:
+    """Buffers for the intermediate blocks of fused kernels, shared by all of them."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[int, int], np.ndarray] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers.values())
+
+    def array(self, slot: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        needed = max(prod(shape) * dtype.itemsize, 1024)
+        key = slot, 1 << (needed - 1).bit_length()
+        if key not in self._buffers:
+            self._buffers[key] = aligned_bytes(key[1])
+        return np.ndarray(shape, dtype, self._buffers[key])
+
+
+def kernel_calls(
+    node: Node,
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    sizes: Mapping[str, int],
+    scratch: Scratch,
+) -> list[Call]:
+    if "body" in node.attrs:
+        return _blockwise(node.attrs["body"], [*inputs, *outputs], sizes, scratch)
+    if node.op.blockwise and not isinstance(node.op.kernel, np.ufunc):  # it may make temporaries
+        body = Graph(node.inputs, {}, (node,), {"out": node.outputs[0]})
+        return _blockwise(body, [*inputs, *outputs], sizes, scratch)
+    return _call(node, inputs, outputs, bind_attrs(node.attrs, sizes))
+
+
+def _call(
+    node: Node, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], attrs: Mapping
+) -> list[Call]:
+    assert node.op.kernel, f"{node.op.name} has no kernel"
+    if not any(array.size for array in outputs):
+        return []
+    return [
+        partial(node.op.kernel, *inputs, out=outputs[0] if len(outputs) == 1 else outputs, **attrs)
+    ]
+
+
+def _slots(body: Graph) -> dict[str, int]:
+    """A scratch slot for each intermediate value. A slot is reused once its value is dead."""
+    readers = Counter(value.name for node in body.nodes for value in node.inputs)
+    kept = {value.name for value in body.outputs.values()}
+    slots: dict[str, int] = {}
+    free: list[int] = []
+    for node in body.nodes:
+        (result,) = node.outputs
+        readers.subtract(value.name for value in node.inputs)
+        dying = [v for v in dict.fromkeys(node.inputs) if v.name in slots and not readers[v.name]]
+        if result.name not in kept:
+            if heir := next((v for v in dying if may_overwrite(node, v, result)), None):
+                dying.remove(heir)
+                slots[result.name] = slots[heir.name]
+            else:
+                slots[result.name] = free.pop() if free else len(set(slots.values()))
+        free += [slots[value.name] for value in dying]
+    return slots
+
+
+def _part(array: np.ndarray, index: Index, rank: int) -> np.ndarray:
+    """The part of an array that a block of the rank-`rank` space reads, with broadcasting."""
+    own = index[rank - array.ndim :] if index != (...,) else ()
+    cuts = [slice(None) if size == 1 else cut for cut, size in zip(own, array.shape, strict=False)]
+    return array[(*cuts, ...)]
+
+
+def _blockwise(
+    body: Graph, arrays: Sequence[np.ndarray], sizes: Mapping[str, int], scratch: Scratch
+) -> list[Call]:
+    values = (*body.inputs, *body.outputs.values())
+    outer = {value.name: array for value, array in zip(values, arrays, strict=True)}
+    shapes = [concrete(node.outputs[0].shape, sizes) for node in body.nodes]
+    frame = tuple(
+        map(max, zip(*shapes, *(a.shape for a in arrays if a.ndim == len(shapes[0])), strict=True))
+    )
+    # An axis can be cut if no node reduces it or one before it, and every result spans it.
+    reduced = {axis for node in body.nodes for axis in node.reduced}
+    whole = (a for a, size in enumerate(frame) if a in reduced or any(s[a] != size for s in shapes))
+    limit = BLOCK_BYTES // max(value.dtype.itemsize for value in body.values.values())
+    slots = _slots(body)
+    attrs = [bind_attrs(node.attrs, sizes) for node in body.nodes]
+    calls: list[Call] = []
+    for index in blocks(frame, limit, next(whole, len(frame))):
+        block = {name: _part(array, index, len(frame)) for name, array in outer.items()}
+        cut = () if index == (...,) else index
+        lead = tuple(len(range(size)[part]) for part, size in zip(cut, frame, strict=False))
+        for node, shape, bound in zip(body.nodes, shapes, attrs, strict=True):
+            (result,) = node.outputs
+            if result.name in slots:
+                block[result.name] = scratch.array(
+                    slots[result.name], lead + shape[len(lead) :], result.dtype
+                )
+            calls += _call(node, [block[v.name] for v in node.inputs], [block[result.name]], bound)
+    return calls

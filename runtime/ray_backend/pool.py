@@ -1,0 +1,218 @@
+"""Device actors in a placement group: starting, calling, supervising and ending them."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from opgraph.errors import ClusterError, ClusterFault, Error
+from runtime.group import DeviceFault, DeviceLost
+from runtime.ray_backend.actor import DeviceActor, Whereabouts
+from runtime.ray_backend.connection import CONNECTION
+from runtime.system.host import share_of_cores, usable_cores
+from runtime.transport.link import PeerLost
+from runtime.transport.shared_memory import link_bytes
+
+_PLACEMENT_SECONDS = 15.0
+_REPLACEMENT_SECONDS = 120.0
+"""After a fault. Ray has to notice that a host has gone, and another may have to start."""
+_START_SECONDS = 120.0
+_PING_SECONDS = 0.5
+SILENCE_SECONDS = 20.0
+"""A device that answers no ping for this long counts as hung."""
+_TOKEN_CPU = 0.001
+"""What a device reserves of the private Ray, where devices may outnumber cores."""
+
+
+class RayPool:
+    def __init__(
+        self,
+        size: int,
+        address: str | None = None,
+        transport: str = "auto",
+        lane: int = 0,
+        lanes: int = 1,
+    ) -> None:
+        """This pool is number `lane` of `lanes` that run side by side."""
+        self._lane, self._lanes = lane, lanes
+        self.size, self._transport = size, transport
+        self.threads, self.devices_per_core = 1, 1.0
+        self.hosts: list[str] = []
+        self.processor, self.memory, self.link_bytes = "", 0, 0
+        self._aborted = False
+        self._actors: list[Any] = []
+        self._group: Any = None
+        CONNECTION.acquire(size * lanes, address)
+        self._open = True
+        try:
+            self._start(_PLACEMENT_SECONDS)
+        except DeviceFault as fault:
+            self.close()
+            raise ClusterError(
+                f"the devices did not start: {str(fault).rstrip('.')}. Every node needs shardtune, "
+                "installed or shipped with the job."
+            ) from fault
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
+        pairs = zip(self._actors, arguments, strict=False)
+        return self._gather([actor.call.remote(method, *each) for actor, each in pairs])
+
+    def restart(self) -> None:
+        self._stop()
+        try:
+            self._start(_REPLACEMENT_SECONDS)
+        except ClusterError as error:
+            raise ClusterFault(*error.args) from error
+
+    def abort(self) -> None:
+        self._aborted = True
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            if ray.is_initialized():
+                self._stop()
+            CONNECTION.release()
+
+    def _reserve(self, patience: float) -> float:
+        """Reserve a CPU for each device, on as few hosts as possible."""
+        cpus = _TOKEN_CPU if CONNECTION.private else 1
+        self._group = placement_group([{"CPU": cpus}] * self.size, strategy="PACK")
+        deadline = time.monotonic() + patience
+        while not self._group.wait(1):
+            self._check_not_aborted()
+            if time.monotonic() > deadline:
+                raise ClusterError(self._shortage())
+        return cpus
+
+    def _shortage(self) -> str:
+        total = ray.cluster_resources().get("CPU", 0)
+        free = ray.available_resources().get("CPU", 0) + self._lane * self.size
+        groups = f"{self._lanes} groups of " if self._lanes > 1 else ""
+        return (
+            f"{groups}{self.size} devices need {self.size * self._lanes} CPUs, but the cluster has "
+            f"{total:g}, of which {free:g} are free. Use fewer devices, or add CPUs."
+        )
+
+    def _start(self, patience: float) -> None:
+        cpus = self._reserve(patience)
+        # Ranks go host by host, so that the mesh's inner axes stay on shared memory.
+        nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+        self._actors = [
+            DeviceActor.options(  # type: ignore[attr-defined]
+                num_cpus=cpus,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
+            ).remote(rank, self._cores(rank))
+            for rank, bundle in enumerate(sorted(nodes, key=lambda bundle: (nodes[bundle], bundle)))
+        ]
+        asked = [actor.whereabouts.remote() for actor in self._actors]
+        self._describe(self._gather(asked, starting=True))
+        self._connect()
+
+    def _cores(self, rank: int) -> list[int]:
+        """Its own if there are enough, or else its lane's. On a shared cluster, which cores other
+        tenants use is not known, so nothing is pinned."""
+        if not CONNECTION.private:
+            return []
+        own = share_of_cores(self._lane * self.size + rank, self._lanes * self.size)
+        return own or share_of_cores(self._lane, self._lanes)
+
+    def _describe(self, places: Sequence[Whereabouts]) -> None:
+        self.hosts, self.processor = [place.host for place in places], places[0].processor
+        crowd = Counter(self.hosts * (self._lanes if CONNECTION.private else 1))
+        self.memory = min(place.memory // crowd[place.host] for place in places)
+        if CONNECTION.private:
+            cores = usable_cores() // self._lanes or usable_cores() / self._lanes
+            self.devices_per_core = max(1.0, self.size / cores)
+            self.threads = max(1, int(cores) // self.size)
+        else:  # a device has reserved one CPU, and the others are not ours
+            self.devices_per_core = max(1.0, *(crowd[each.host] / each.cores for each in places))
+
+    def _connect(self) -> None:
+        hosts, own_core = self.hosts, self.devices_per_core == 1
+        shared = self._transport == "auto"
+        neighbours = [
+            [peer for peer, other in enumerate(hosts) if shared and other == host and peer != rank]
+            for rank, host in enumerate(hosts)
+        ]
+        # One size for all rings, chosen before any exists: members must cut messages alike.
+        sizes = (
+            self._each(lambda rank, actor: actor.slot_bytes.remote(len(neighbours[rank]) + 1))
+            if any(neighbours)
+            else [0]
+        )
+        rings = self._each(
+            lambda rank, actor: actor.open_rings.remote(neighbours[rank], min(sizes))
+        )
+        self.link_bytes = max(
+            (link_bytes(ring) for each in rings for ring in each.values()), default=0
+        )
+        to_peers = [
+            {peer: rings[peer][rank] for peer in near} for rank, near in enumerate(neighbours)
+        ]
+        self._each(
+            lambda rank, actor: actor.connect.remote(
+                self._actors, hosts, to_peers[rank], own_core, self.threads
+            )
+        )
+        self._each(lambda rank, actor: actor.dismiss_janitor.remote())
+
+    def _each(self, call: Callable[[int, Any], Any]) -> list[Any]:
+        return self._gather([call(rank, actor) for rank, actor in enumerate(self._actors)])
+
+    def _stop(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        if self._group is not None:
+            remove_placement_group(self._group)
+        self._actors, self._group = [], None
+
+    def _gather(self, calls: list[Any], starting: bool = False) -> list[Any]:
+        """The results, or the first fault, since the others may be waiting for that device."""
+        waiting, results = list(calls), {}
+        pings: dict[Any, tuple[Any, float]] = {}
+        while waiting:
+            self._check_not_aborted()
+            done, waiting = ray.wait(waiting, timeout=_PING_SECONDS)
+            for call in done:
+                results[call] = _result(call, calls.index(call))
+            if not done:
+                self._check_pulse(pings, _START_SECONDS if starting else SILENCE_SECONDS)
+        return [results[call] for call in calls]
+
+    def _check_not_aborted(self) -> None:
+        if self._aborted:
+            raise DeviceFault("the search was stopped")
+
+    def _check_pulse(self, pings: dict[Any, tuple[Any, float]], silence: float) -> None:
+        for rank, actor in enumerate(self._actors):
+            if rank in pings and not ray.wait([pings[rank][0]], timeout=0)[0]:
+                if time.monotonic() - pings[rank][1] > silence:
+                    raise DeviceLost(f"device {rank} has not answered for {silence:.0f} s")
+            else:
+                pings[rank] = actor.ping.remote(), time.monotonic()
+
+
+def _result(call: Any, rank: int) -> Any:
+    try:
+        return ray.get(call)
+    except ray.exceptions.RayTaskError as error:
+        cause = error.cause
+        if isinstance(cause, Error):
+            raise cause from None
+        lost = isinstance(cause, PeerLost | MemoryError)
+        message = f"device {rank}: {type(cause).__name__}: {cause}"
+        raise (DeviceLost if lost else DeviceFault)(message) from error
+    except ray.exceptions.RayError as error:
+        failed_to_start = getattr(error, "actor_init_failed", False)
+        reason = str(error).strip().splitlines()[-1] if failed_to_start else type(error).__name__
+        raise DeviceLost(f"device {rank} was lost: {reason}") from error

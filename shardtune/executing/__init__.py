@@ -1,0 +1,4 @@
+"""Runs a stored plan on the user's data, and saves what it trained.
+
+Start with `devices.py`.
+"""

@@ -1,0 +1,186 @@
+"""What to try next. Optuna drives, by ask and tell, in a study that lives in memory.
+
+Only finished trials reach the study on disk (see `history`), so duplicates, proposals that were
+passed over and interrupted trials leave nothing there.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import optuna
+from optuna.trial import Trial, TrialState
+
+from opgraph.errors import StrategyError
+from shardtune.planning.planner import Candidate, Planner
+from shardtune.planning.samplers import Params, direct, grid, guided, nudged, solver_defaults
+from shardtune.store.trials import Record
+from strategy.layouts.layout import Mesh
+
+_DRAWS = 4
+"""Fresh proposals to draw for a guided trial, unless one is promising."""
+_PROMISING = 1.05
+"""Within this factor of the best prediction, the model cannot tell plans apart."""
+_REPEATS = 30
+"""Duplicates in a row after which a sampler counts as used up."""
+_WAITING = 8
+_EVERY_MESH_UP_TO = 8
+"""With more devices, the solver's first plan is on the most promising mesh alone."""
+_MESHES_SHARE = 0.2
+"""Of the time that is left, how much may go into comparing meshes before that plan runs."""
+
+logger = logging.getLogger(__name__)
+Sampler = Callable[[Trial, Planner], Candidate]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    origin: str
+    candidate: Candidate
+    trial: Trial | None = None
+
+
+class Study:
+    def __init__(
+        self, planner: Planner, sampler: str, seed: int, history: Sequence[Record]
+    ) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._planner, self._kind = planner, sampler
+        self.deadline = float("inf")
+        """On the monotonic clock. No more proposals are drawn after it."""
+        # The sampler's state is not stored. A new seed keeps it from repeating itself on resuming.
+        seed = (seed + 7919 * len(history)) % 2**32
+        self._random = optuna.samplers.RandomSampler(seed)
+        tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=8, multivariate=False)
+        self._study = optuna.create_study(sampler=tpe if sampler == "tpe" else self._random)
+        self._study.add_trials(record.as_trial() for record in history if record.params)
+        self._seen = {record.key for record in history}
+        self._done = {record.row["origin"] for record in history}
+        self._waiting: list[Proposal] = []
+        self._best: Candidate | None = None
+        self._proposals = self._propose()
+
+    def ask(self) -> Proposal | None:
+        """A plan that has not been tried, or None when there is none left."""
+        return next(self._proposals, None)
+
+    def tell(self, proposal: Proposal, record: Record) -> None:
+        if proposal.trial:
+            self._finish(proposal.trial, record.value, record.excess_bytes)
+
+    def _finish(self, trial: Trial, value: float | None, excess_bytes: int = 0) -> None:
+        trial.set_constraint("memory", excess_bytes)
+        self._study.tell(trial, value, TrialState.FAIL if value is None else TrialState.COMPLETE)
+
+    def _propose(self) -> Iterator[Proposal]:
+        planner = self._planner
+        for origin, make in (("single", planner.single), ("data_parallel", planner.data_parallel)):
+            candidate = None if origin in self._done else self._unless_ruled_out(make)
+            if candidate and self._is_fresh(candidate):
+                yield Proposal(origin, candidate)
+        few = planner.bounds.devices <= _EVERY_MESH_UP_TO
+        optima = [solver_defaults(planner, mesh) for mesh in planner.meshes]
+        best = self._solve(optima if few else optima[:1])
+        is_new = best and self._waiting and self._promise(self._waiting[0]) <= planner.rating(best)
+        if is_new and self._done <= {"single", "data_parallel"}:
+            yield replace(self._waiting.pop(0), origin="solver")
+        if self._kind == "tpe":
+            yield from self._guided(best.plan.mesh if best else planner.meshes[0], optima)
+            while self._waiting:
+                yield self._waiting.pop(0)
+        while self._waiting:
+            self._pass_over(self._waiting.pop())
+        self._study.sampler = self._random  # TPE is slow and blind among so many parameters
+        for sampler in {"tpe": (nudged, direct), "random": (direct,), "grid": ()}[self._kind]:
+            while proposal := self._draw_fresh(sampler):
+                yield proposal
+        for params in grid(planner):
+            if time.monotonic() > self.deadline:
+                return
+            if proposal := self._draw(direct, params):
+                yield proposal
+
+    def _solve(self, optima: list[Params]) -> Candidate | None:
+        """Queue the optimum of each mesh. The best of them may be a plan that was tried already."""
+        found: list[Candidate] = []
+
+        def noting(trial: Trial, planner: Planner) -> Candidate:
+            found.append(guided(trial, planner))
+            return found[-1]
+
+        start = time.monotonic()
+        for params in optima:
+            self._waiting += filter(None, [self._draw(noting, params)])
+            if time.monotonic() - start > _MESHES_SHARE * (self.deadline - start):
+                break
+        self._waiting.sort(key=self._promise)
+        return min(found, key=self._planner.rating, default=None)
+
+    def _guided(self, mesh: Mesh, optima: list[Params]) -> Iterator[Proposal]:
+        """First each pass switched on its own, then Optuna's choices; the likeliest go first."""
+        start = solver_defaults(self._planner, mesh)
+        switched = [{**start, name: not start[name]} for name in self._planner.free_passes]
+        for params in (*switched, *optima):
+            if time.monotonic() < self.deadline and (proposal := self._draw(guided, params)):
+                self._waiting.append(proposal)
+        while True:
+            for _ in range(_DRAWS):
+                if any(map(self._is_promising, self._waiting)):
+                    break
+                if not (proposal := self._draw_fresh(guided)):
+                    return
+                self._waiting.append(proposal)
+            self._waiting.sort(key=self._promise)
+            yield self._waiting.pop(0)
+            while len(self._waiting) > _WAITING:
+                self._pass_over(self._waiting.pop())
+
+    def _pass_over(self, proposal: Proposal) -> None:
+        """Steer the sampler with the prediction. It is never stored or shown."""
+        assert proposal.trial
+        self._seen.remove(proposal.candidate.key)
+        excess, seconds = self._promise(proposal)
+        self._finish(proposal.trial, seconds * 1e3, excess)
+
+    def _promise(self, proposal: Proposal) -> tuple[int, float]:
+        return self._planner.rating(proposal.candidate)
+
+    def _is_promising(self, proposal: Proposal) -> bool:
+        excess, seconds = self._planner.rating(self._best or proposal.candidate)
+        return self._promise(proposal) <= (excess, seconds * _PROMISING)
+
+    def _is_fresh(self, candidate: Candidate) -> bool:
+        self._best = min(self._best or candidate, candidate, key=self._planner.rating)
+        fresh = candidate.key not in self._seen
+        self._seen.add(candidate.key)
+        return fresh
+
+    def _unless_ruled_out(self, make: Callable[[], Candidate | None]) -> Candidate | None:
+        try:
+            return make()
+        except StrategyError as error:
+            logger.info("a plan is ruled out: %s", error)
+            return None
+
+    def _draw(self, sampler: Sampler, params: Params | None = None) -> Proposal | None:
+        """A proposal, or None if it turns out to be a plan that was already proposed."""
+        if params:
+            self._study.enqueue_trial(params)
+        trial = self._study.ask()
+        candidate = self._unless_ruled_out(lambda: sampler(trial, self._planner))
+        if candidate and self._is_fresh(candidate):
+            return Proposal("sampled", candidate, trial)
+        # TPE ignores a failed trial. Told the old value, it would propose the same plan for ever.
+        self._finish(trial, None)
+        return None
+
+    def _draw_fresh(self, sampler: Sampler) -> Proposal | None:
+        for _ in range(_REPEATS):
+            if time.monotonic() > self.deadline:
+                break
+            if proposal := self._draw(sampler):
+                return proposal
+        return None

@@ -1,0 +1,162 @@
+"""A plan in plain terms: what each module splits, sends and costs."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import NamedTuple, TypeVar
+
+from opgraph.ir.box import coordinates
+from opgraph.ir.dims import evaluate
+from opgraph.ir.graph import Graph, Node, Phase
+from opgraph.ops.collectives import COLLECTIVES, SEND
+from opgraph.ops.record import nbytes
+from passes.lower import lower
+from shardtune.common.quantities import format_bytes
+from shardtune.present.split_words import SplitWords
+from shardtune.store.reader import RunFolder
+from shardtune.workload.parameters import parameter_of
+from strategy.plan import Plan
+
+_NO_MODULE = "(model)"
+_PHASES = {"backward": "in the backward pass", "update": "in the update"}
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass
+class Module:
+    lines: list[str] = field(default_factory=list)
+    ms: float = 0.0
+
+
+def _modules(graph: Graph) -> dict[str, str]:
+    """Each node's module. Where the exporter recorded none, the last named weight stands in, or
+    its parent from a product without weights on: attention is no part of a projection."""
+    modules: dict[str, str] = {}
+    current = owner = _NO_MODULE
+    for node in graph.nodes:
+        if not node.origin.scope:
+            weights = [value.name for value in node.inputs if value.name in graph.weights]
+            for parameter in filter(None, (parameter_of(graph, name) for name in weights)):
+                current = owner = parameter.name.rpartition(".")[0] or current
+            if node.op.name == "MatMul" and not weights:
+                current = owner.rpartition(".")[0] or owner
+            current = modules.get(node.name.partition(".grad")[0], current)
+        modules[node.name] = node.origin.scope or current
+    return modules
+
+
+class _Transfer(NamedTuple):
+    kind: str
+    size: int
+    cause: str
+    module: str
+    """That which made the tensor or, for a weight or an input, that which reads it."""
+
+
+def _transfers(plan: Plan, modules: Mapping[str, str]) -> dict[str, list[_Transfer]]:
+    """The collectives before fusion, by the name of the node that waits for them."""
+    graph, local = plan.graph, lower(plan).graph
+    sizes = {**graph.sizes, **coordinates(plan.mesh, 0)}
+    found = defaultdict(list)
+    for node in local.nodes:
+        if node.op in COLLECTIVES and node.op is not SEND:
+            source = node.inputs[0].name
+            while source not in graph.values:
+                source = local.producers[source].inputs[0].name
+            if maker := graph.producers.get(source):
+                cause = _PHASES.get(maker.origin.phase, f"after {maker.op.name}")
+            else:
+                cause = "for a weight" if source in graph.weights else f"for input {source}"
+            module = modules.get(maker.name if maker else node.origin.planned, _NO_MODULE)
+            size = max(nbytes(value.at(sizes)) for value in node.inputs + node.outputs)
+            kind = node.op.name.replace("Receive", "Send/Receive")
+            found[node.origin.planned].append(_Transfer(kind, size, cause, module))
+    return found
+
+
+def _telling(nodes: Sequence[Node], graph: Graph) -> list[Node]:
+    """The nodes that stand for a module: its products and lookups, or else its largest."""
+    heavy = [
+        node
+        for node in nodes
+        if node.op.name in ("MatMul", "Conv")
+        or (node.op.name == "Gather" and node.inputs[0].name in graph.weights)
+    ]
+    return heavy or [
+        max(nodes, key=lambda n: (evaluate(n.outputs[0].size, graph.sizes), not n.op.view))
+    ]
+
+
+def explain(run: RunFolder, trial: int, source: str) -> dict[str, Module]:
+    """The modules in the order in which they run, with `measured` or `predicted` times."""
+    plan, times = run.plan(trial), run.history.operators(trial)[source]
+    graph, names = plan.graph, _modules(plan.graph)
+    found: dict[str, Module] = defaultdict(Module)
+    forward, transfers = defaultdict(list), _transfers(plan, names)
+    for node, compute, comm in zip(graph.nodes, times["compute"], times["comm"], strict=True):
+        found[names[node.name]].ms += compute
+        senders = [each.module for each in transfers.get(node.name, ())] or [names[node.name]]
+        for name in senders:
+            found[name].ms += comm / len(senders)
+        if node.origin.phase == Phase.FORWARD and node.op.name != "Constant":
+            forward[names[node.name]].append(node)
+    words = SplitWords(plan, run.identity["dims"])
+    shardings = dict(zip(graph.nodes, plan.shardings, strict=True))
+    for name, nodes in forward.items():
+        said = (f"{n.op.name}: {words.describe(n, shardings[n])}" for n in _telling(nodes, graph))
+        found[name].lines += dict.fromkeys(said)
+    sent = defaultdict(list)
+    for each in chain.from_iterable(transfers.values()):
+        sent[each.module, each.kind, each.cause].append(each.size)
+    for (name, kind, cause), sizes in sent.items():
+        count = f"{len(sizes)} x {kind}, in all" if sizes[1:] else f"{kind} of"
+        found[name].lines.append(f"{count} {format_bytes(sum(sizes))} {cause}")
+    return dict(found)
+
+
+def time_source(run: RunFolder, *trials: int) -> str:
+    """`measured` if all these trials were profiled, else `predicted`."""
+    profiled = all("measured" in run.history.operators(trial) for trial in trials)
+    return "measured" if profiled else "predicted"
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    starts = [n for n in sorted(numbers) if n - 1 not in numbers]
+    ends = [n for n in sorted(numbers) if n + 1 not in numbers]
+    text = ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
+    return f"{{{text}}}" if numbers[1:] else text
+
+
+def fold(contents: Mapping[str, Key]) -> list[tuple[str, list[str]]]:
+    """Groups the names that differ only in a layer's number and have equal contents, under a
+    label like `layers.{0-11}.mlp`. The innermost numbers are folded first."""
+    groups = [(name, [name]) for name in contents]
+    for depth in reversed(range(max((len(_INDEX.findall(name)) for name in contents), default=0))):
+        alike: dict[tuple[str, str, bool, Key], list[tuple[str, list[str]]]] = defaultdict(list)
+        for label, members in groups:
+            indices = list(_INDEX.finditer(label))[depth:]
+            start, end = indices[0].span() if indices else (0, 0)
+            key = label[:start], label[end:], bool(indices), contents[members[0]]
+            alike[key].append((label[start:end], members))
+        groups = [
+            (
+                f"{before}{_ranges([int(n) for n, _ in each])}{after}" if indexed else after,
+                [name for _, members in each for name in members],
+            )
+            for (before, after, indexed, _content), each in alike.items()
+        ]
+    return [(members[0] if len(members) == 1 else label, members) for label, members in groups]
+
+
+def folded(modules: Mapping[str, Module]) -> list[tuple[str, Module]]:
+    """Repeated layers as one. Its lines are those of one layer, its time is that of all."""
+    groups = fold({name: tuple(each.lines) for name, each in modules.items() if each.lines})
+    return [
+        (label, Module(modules[members[0]].lines, sum(modules[name].ms for name in members)))
+        for label, members in groups
+    ]

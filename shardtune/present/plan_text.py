@@ -1,0 +1,113 @@
+"""What `show` prints about one plan, or two."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from math import prod
+
+import pandas as pd
+
+from opgraph.errors import OptionError
+from opgraph.ir.box import Box, coordinates
+from opgraph.names import matching, some_of
+from shardtune.common.terminal import print_table, print_text
+from shardtune.present.explain import Module, explain, fold, folded, time_source
+from shardtune.present.summary import cost_cells
+from shardtune.store.reader import RunFolder
+from strategy.layouts.layout import Layout
+from strategy.layouts.sharding import format_strategy
+from strategy.plan import Plan
+
+
+def _print_lines(lines: Iterable[str], prefix: str = "") -> None:
+    for line in lines:
+        print_text(f"    {prefix}{line}")
+
+
+def print_plan(run: RunFolder, trial: int) -> None:
+    row, source = run.results.iloc[trial], time_source(run, trial)
+    passes = row["passes"].replace(",", ", ") or "none"
+    print_text(f"\nTrial {trial} ({row['status']}) on mesh {row['mesh']}. Passes: {passes}.")
+    if not pd.isna(row["error"]):
+        print_text(f"Error: {row['error']}")
+    print_text(f"Sizes are for one layer on one device. Times are {source}, for all layers.\n")
+    for label, module in folded(explain(run, trial, source)):
+        print_text(f"{label}  ({module.ms:.3g} ms)")
+        _print_lines(module.lines)
+
+
+def print_comparison(run: RunFolder, trials: Sequence[int]) -> None:
+    """Both plans' totals, then the modules in which they differ, the costliest first."""
+    cells = [cost_cells(run.results.iloc[trial]) for trial in trials]
+    rows = ([key, *(each[key] for each in cells)] for key in cells[0])
+    print_table(["", *(f"trial {t}" for t in trials)], (row for row in rows if any(row[1:])))
+    source = time_source(run, *trials)
+    plans = [explain(run, trial, source) for trial in trials]
+    pairs = {
+        name: [plan.get(name, Module()) for plan in plans] for name in {**plans[0], **plans[1]}
+    }
+    lines = {name: tuple(tuple(each.lines) for each in pair) for name, pair in pairs.items()}
+    changes = [
+        (label, lines[names[0]], [sum(pairs[name][side].ms for name in names) for side in (0, 1)])
+        for label, names in fold({name: both for name, both in lines.items() if both[0] != both[1]})
+    ]
+    print_text(f"\nModules that are split or communicate differently, with {source} times:")
+    for label, both, (mine, other) in sorted(changes, key=lambda c: -abs(c[2][0] - c[2][1])):
+        print_text(f"{label}  ({mine:.3g} ms against {other:.3g} ms: {mine - other:+.3g} ms)")
+        for trial, own, others in zip(trials, both, both[::-1], strict=True):
+            _print_lines((line for line in own if line not in others), f"trial {trial}: ")
+    if not changes:
+        _print_lines(["none"])
+
+
+def select(names: Sequence[str], patterns: Sequence[str], option: str) -> list[str]:
+    found: dict[str, None] = {}
+    for pattern in patterns:
+        if not (matches := matching(names, pattern)):
+            raise OptionError(f"{option} '{pattern}' matches nothing. Some are {some_of(names)}.")
+        found |= dict.fromkeys(matches)
+    return list(found)
+
+
+def print_nodes(plan: Plan, patterns: Sequence[str]) -> None:
+    def maps(layouts: Sequence[Layout]) -> str:
+        return " ".join(str(layout.tensor_map).replace(" ", "") for layout in layouts)
+
+    chosen = set(select([node.name for node in plan.graph.nodes], patterns, "--node"))
+    headers = "node", "operator", "strategy", "device matrix", "input maps", "output maps", "output"
+    rows = (
+        (
+            *(node.name, node.op.name, format_strategy(each.strategy), list(plan.mesh)),
+            *(maps(each.inputs), maps(each.outputs), ", ".join(map(str, each.outputs))),
+        )
+        for node, each in zip(plan.graph.nodes, plan.shardings, strict=True)
+        if node.name in chosen
+    )
+    print_table(headers, rows)
+
+
+def _slices(box: Box) -> str:
+    """As numpy indexes it. A dimension that is cut into strided parts is given by its factors."""
+    ranges, dims = iter(zip(box.factored_shape, box.starts, box.extents, strict=True)), []
+    for dim, sizes in enumerate(box.factors):
+        parts = list(islice(ranges, len(sizes)))
+        if all(size == extent for size, _, extent in parts[1:]):
+            dims.append(f"{box.offset(dim)}:{box.offset(dim) + box.shape[dim]}")
+        else:
+            dims.append(" x ".join(f"{at}:{at + extent} of {size}" for size, at, extent in parts))
+    return f"[{', '.join(dims)}]"
+
+
+def print_tensors(plan: Plan, patterns: Sequence[str]) -> None:
+    graph = plan.graph
+    layouts = {value.name: plan.held[value.name] for value in graph.arguments}
+    for node, sharding in zip(graph.nodes, plan.shardings, strict=True):
+        layouts.update(zip((value.name for value in node.outputs), sharding.outputs, strict=True))
+    for name in select(list(layouts), patterns, "--tensor"):
+        layout = layouts[name]
+        print_text(f"{name}: {graph.values[name].type}, {layout} on mesh {list(plan.mesh)}")
+        term = f", a term of a {layout.reduction}" * bool(layout.pending)
+        for rank in range(prod(plan.mesh)):
+            box = layout.box.at({**graph.sizes, **coordinates(plan.mesh, rank)})
+            _print_lines([f"rank {rank}: {_slices(box)}{term}"])

@@ -1,0 +1,115 @@
+"""The report's charts, as SVG. They hold no text from the model."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from itertools import groupby
+
+import matplotlib
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from opgraph.serialize import Json
+from shardtune.present.report.timeline import Span, spans
+
+_BLUE, _ORANGE, _GREY, _GREEN = "#3b75af", "#e8883a", "#9aa3ad", "#1d8a5b"
+_ACTIVITIES = {
+    "matrix products": _BLUE,
+    "other compute": "#a9c6e4",
+    "communication, with waiting": _ORANGE,
+}
+_MOST_BARS = 2000
+"""With more, the timeline is a bitmap, which keeps the page small."""
+
+
+def _axes(x: str, y: str, width: float = 5.4, height: float = 3.0, left: float = 0.75) -> Axes:
+    """Margins are fixed, since fitting them to the text would draw everything twice."""
+    figure = Figure((width, height))
+    figure.subplots_adjust(left / width, 0.55 / height, 1 - 0.25 / width, 1 - 0.3 / height)
+    axes = figure.add_subplot(xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.locator_params(nbins=5)
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(frameon=False, ncols=4, loc="lower left", bbox_to_anchor=(0, 1), borderpad=0)
+    assert isinstance(axes.figure, Figure)
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "shardtune"}):
+        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        axes.figure.savefig(text, format="svg", metadata=metadata)
+    return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def baselines(times: Mapping[str, float], unit: str) -> str:
+    axes = _axes(unit, "", left=1.2)
+    bars = axes.barh(list(times), list(times.values()), 0.6, color=[_GREEN, _GREY, _GREY])
+    axes.bar_label(bars, fmt="%.4g", padding=3)
+    axes.margins(x=0.15)
+    axes.invert_yaxis()
+    return _svg(axes)
+
+
+def progress(board: pd.DataFrame, column: str, unit: str) -> str:
+    axes, rows = _axes("trial", unit), board.sort_values("trial")
+    axes.plot(rows["trial"], rows[column], "o", color=_GREY, ms=4, label="trial")
+    axes.step(rows["trial"], rows[column].cummin(), where="post", color=_GREEN, label="best so far")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.set_ylim(0, rows[column].max() * 1.08)
+    return _svg(axes)
+
+
+def pareto_front(board: pd.DataFrame, time: str, memory: str) -> pd.DataFrame:
+    """The trials than which no other is both faster and smaller, by rising memory."""
+    rows = board.sort_values([memory, time])
+    return rows[rows[time] < rows[time].cummin().shift(fill_value=float("inf"))]
+
+
+def trade_off(board: pd.DataFrame, time: str, memory: str, unit: str) -> str:
+    axes = _axes(f"{'predicted ' * memory.startswith('predicted')}peak MiB per device", unit)
+    front = pareto_front(board, time, memory)
+    axes.plot(board[memory].astype(float) / 2**20, board[time], "o", c=_GREY, ms=4, label="trial")
+    sizes = front[memory].astype(float) / 2**20
+    axes.step(sizes, front[time], "o-", where="post", color=_GREEN, label="Pareto front")
+    axes.set_ylim(0, board[time].max() * 1.08)
+    return _svg(axes)
+
+
+def accuracy(board: pd.DataFrame) -> str:
+    axes = _axes("predicted ms per step", "measured ms per step")
+    top = board[["predicted_ms", "step_ms"]].max(axis=None) * 1.08
+    axes.plot(board["predicted_ms"], board["step_ms"], "o", color=_BLUE, ms=4, label="trial")
+    axes.plot([0, top], [0, top], "--", color=_GREY, label="exact prediction")
+    axes.set(xlim=(0, top), ylim=(0, top))
+    return _svg(axes)
+
+
+def _activity(span: Span) -> str:
+    products, other, communication = _ACTIVITIES
+    multiplies = "MatMul" in span.op or "Conv" in span.op
+    return communication if span.communicates else products if multiplies else other
+
+
+def timeline(profile: Json) -> str:
+    devices = len(profile["ms"])
+    axes = _axes("ms", "rank", 11, min(1.1 + 0.3 * devices, 6))
+    bars: dict[str, list[list[tuple[float, float]]]] = {name: [] for name in _ACTIVITIES}
+    for (rank, name), run in groupby(spans(profile), lambda span: (span.rank, _activity(span))):
+        joined = list(run)
+        start, end = joined[0].start_ms, joined[-1].start_ms + joined[-1].ms
+        top, bottom = rank - 0.4, rank + 0.4
+        bars[name].append([(start, top), (end, top), (end, bottom), (start, bottom)])
+    many = sum(map(len, bars.values())) > _MOST_BARS
+    for name, corners in bars.items():
+        if corners:
+            color = _ACTIVITIES[name]
+            axes.add_collection(PolyCollection(corners, fc=color, label=name, rasterized=many))
+    axes.set(yticks=range(0, devices, 1 + devices // 17), ylim=(devices - 0.5, -0.5))
+    axes.set_xlim(0, max(map(sum, profile["ms"])) or 1)
+    return _svg(axes)

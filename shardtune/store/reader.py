@@ -1,0 +1,121 @@
+"""The run folder. `study.db` is the record; the other files follow from it and from `run.json`."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import tempfile
+import weakref
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from opgraph.errors import RunError
+from opgraph.serialize import Json
+from opgraph.training.step import Training
+from shardtune.common.files import PathLike, user_path
+from shardtune.common.quantities import format_bytes
+from shardtune.options.settings import whole
+from shardtune.store.remote import RemoteFolder, is_uri
+from shardtune.store.results import ranked, results_frame
+from shardtune.store.trials import History, Record
+from strategy.plan import Plan
+
+FORMAT = 1
+"""Of the folder as a whole, and of a plan file."""
+
+DESCRIPTION, STUDY = "run.json", "study.db"
+RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
+_FILES = (DESCRIPTION, STUDY, RESULTS, BEST_PLAN)
+_BASELINES = ("single", "data_parallel")
+
+
+class RunFolder:
+    """Reads a run. It changes nothing, so it may be opened while a search is writing."""
+
+    def __init__(self, location: PathLike, name: str | None = None) -> None:
+        self.location = name or str(location)
+        """Where the run is, as it may be shown. For a URI, `path` is a temporary copy."""
+        self.path = path = user_path(location).absolute()
+        self._stored: Path | None = path
+        if is_uri(location):
+            remote = RemoteFolder(str(location))
+            self.path = path = Path(tempfile.mkdtemp(prefix="shardtune-run-"))
+            weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+            remote.download(path, _FILES)
+            self.location, self._stored = remote.name, remote.local
+        self._read_description()
+        self.identity: Json = self.description["identity"]
+        """The settings, and the hashes of the model and the inputs."""
+        self._plans: dict[int, Plan] = {}
+
+    def _read_description(self) -> None:
+        path, where = self.path, self.location
+        damaged = RunError(f"{DESCRIPTION} in '{where}' is damaged, or is not shardtune's.")
+        try:
+            self.description: Json = json.loads((path / DESCRIPTION).read_bytes())
+            version = self.description["format"]
+        except OSError as error:
+            raise RunError(f"'{where}' is not a run folder: it has no {DESCRIPTION}.") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise damaged from error
+        if version != FORMAT:
+            raise RunError(
+                f"'{where}' has format {version}, and this shardtune reads format {FORMAT}. "
+                "Upgrade shardtune."
+            )
+        if not all(isinstance(self.description.get(key), dict) for key in ("identity", "model")):
+            raise damaged
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that make up the run, if it is stored on this machine."""
+        return [self._stored / name for name in _FILES] if self._stored else []
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.path / STUDY)
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        return frame_of(self.history.records(), self.history.note("retimed") or {})
+
+    @cached_property
+    def training(self) -> Training | None:
+        return Training(**stored) if (stored := self.identity["training"]) else None
+
+    def trial(self, trial: int | None) -> int:
+        """The number of a trial that exists; by default, of the best."""
+        results = self.results
+        if trial is not None:
+            if whole("--trial", trial, least=0) >= len(results):
+                raise RunError(f"there is no trial {trial}: the run has {len(results)}, from 0.")
+            return int(trial)
+        if not (board := ranked(results)).empty:
+            return int(board["trial"].iloc[0])
+        if not (heavy := results[results["status"].eq("over_memory")]).empty:
+            peaks = heavy["peak_bytes"].fillna(heavy["predicted_peak_bytes"])
+            least = peaks.min()
+            how = "predicted" if pd.isna(heavy["peak_bytes"][peaks.idxmin()]) else "measured"
+            if results["origin"].isin(_BASELINES).all() and self.identity["devices"] > 1:
+                raise RunError(
+                    "only the baselines were tried, and they are over the memory limit: they take "
+                    f"{format_bytes(least)} per device or more, as {how}. Raise --trials, or "
+                    "--timeout."
+                )
+            raise RunError(
+                f"no plan fits the memory limit. The least found is {format_bytes(least)} "
+                f"({least} bytes) per device, as {how}. Raise --memory-limit, or use more devices."
+            )
+        raise RunError(f"'{self.location}' has no best plan: no trial has run and matched.")
+
+    def plan(self, trial: int) -> Plan:
+        if trial not in self._plans:
+            self._plans = {trial: self.history.plan(trial)}
+        return self._plans[trial]
+
+
+def frame_of(records: list[Record], retimed: Json) -> pd.DataFrame:
+    rows = [record.row | retimed.get(str(record.row["trial"]), {}) for record in records]
+    return results_frame(rows, [record.params for record in records])

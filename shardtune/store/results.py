@@ -1,0 +1,106 @@
+"""The results as DataFrames. docs/results.md describes the columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import pandas as pd
+
+from opgraph.serialize import Json
+from shardtune.common.terminal import printable
+from strategy.layouts.layout import Layout
+from strategy.layouts.sharding import format_strategy
+from strategy.plan import Plan
+
+COLLECTIVE_COLUMNS = {
+    "AllReduce": "all_reduce",
+    "ReduceScatter": "reduce_scatter",
+    "AllGather": "all_gather",
+    "Broadcast": "broadcast",
+    "AllToAllv": "all_to_all_v",
+    "Send": "send",
+    "Receive": "receive",
+}
+
+COLUMNS = {
+    "trial": "int64",
+    "finished_at": "datetime64[us, UTC]",
+    "origin": "string",
+    "status": "string",
+    **dict.fromkeys(("step_ms", "step_iqr_ms", "compute_ms", "comm_ms"), "float64"),
+    **dict.fromkeys(("comm_bytes", "peak_bytes", "weight_bytes", "optimizer_bytes"), "Int64"),
+    "predicted_ms": "float64",
+    "predicted_peak_bytes": "Int64",
+    "max_error": "float64",
+    "float64_error": "float64",
+    "steps": "Int64",
+    "retimed": "bool",
+    "mesh": "string",
+    "passes": "string",
+    "oversubscribed": "bool",
+    "error": "string",
+    **dict.fromkeys(COLLECTIVE_COLUMNS.values(), "int64"),
+}
+
+
+def _parameter(values: list[Any]) -> Any:
+    """A trial has only some of the parameters, and the gaps must not turn the rest into floats."""
+    column = pd.array(values)
+    return column.to_numpy("float64", na_value=float("nan")) if column.dtype.kind == "f" else column
+
+
+def results_frame(rows: Sequence[Json], params: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    frame = pd.DataFrame(list(rows), columns=list(COLUMNS))
+    frame["finished_at"] = pd.to_datetime(frame["finished_at"], utc=True, format="ISO8601")
+    names = dict.fromkeys(name for each in params for name in each)
+    chosen = {f"param_{name}": _parameter([each.get(name) for each in params]) for name in names}
+    return pd.concat([frame.astype(COLUMNS), pd.DataFrame(chosen, index=frame.index)], axis=1)
+
+
+def ranked(results: pd.DataFrame) -> pd.DataFrame:
+    """The trials that may be chosen, best first: by measurement, or else by prediction."""
+    predicted = results["status"].eq("predicted")
+    if predicted.any():
+        return results[predicted].sort_values("predicted_ms", kind="stable")
+    return results[results["status"].eq("ok")].sort_values("step_ms", kind="stable")
+
+
+def operators_frame(trial: int, plan: Plan, times: Json) -> pd.DataFrame:
+    nodes, shardings = plan.graph.nodes, plan.shardings
+
+    @cache
+    def written(layouts: tuple[Layout, ...]) -> str:
+        return ", ".join(map(str, layouts))
+
+    text = {
+        "node": [node.name for node in nodes],
+        "op": [node.op.name for node in nodes],
+        "module": [node.origin.scope for node in nodes],
+        "phase": [node.origin.phase.value for node in nodes],
+        "composite": [node.origin.composite for node in nodes],
+        "strategy": [format_strategy(each.strategy) for each in shardings],
+        "input_layouts": [written(each.inputs) for each in shardings],
+        "output_layouts": [written(each.outputs) for each in shardings],
+    }
+    numbers = {
+        f"{source}{suffix}_ms": times.get(source, {}).get(part, [None] * len(nodes))
+        for source in ("predicted", "measured")
+        for part, suffix in (("compute", ""), ("comm", "_comm"))
+    }
+    frame = pd.DataFrame({"trial": trial, **text, **numbers})
+    types = {"trial": "int64"} | dict.fromkeys(text, "string") | dict.fromkeys(numbers, "float64")
+    return frame.astype(types)
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet takes a cell for a formula by its first character, quoted or not."""
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    texts = frame.select_dtypes("string")
+    safe = {name: texts[name].map(_as_text, na_action="ignore") for name in texts}
+    return frame.assign(**safe).rename(columns=printable).to_csv(index=False, lineterminator="\n")

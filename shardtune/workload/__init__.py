@@ -1,0 +1,4 @@
+"""What a search works on: the user's model, and sample data for it.
+
+Start with `workload.py`. `model_kinds.py` opens each kind of MODEL argument.
+"""

@@ -1,0 +1,202 @@
+"""The kinds of MODEL: an ONNX file, a built-in model, or a graph from the builder."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import os
+import runpy
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+from opgraph.build.rewrite import with_sizes, without_dead_code
+from opgraph.errors import Error, ModelError, OptionError
+from opgraph.frontends.builtin import BUILT_IN
+from opgraph.ir.graph import Graph, Value
+from opgraph.ir.guards import guarded
+from opgraph.ir.sources import Seeded, Source
+from opgraph.serialize import graph_to_json
+from shardtune.common.files import PathLike, user_path
+
+if TYPE_CHECKING:
+    from opgraph.frontends.onnx.file import OnnxFile
+
+ModelSpec: TypeAlias = PathLike | Graph
+Sizes = Mapping[str, int]
+
+
+class Model(Protocol):
+    name: str
+    reference: str | None
+    """What opens it again from any folder; None for a graph that only lives in memory."""
+    sizes: Sizes
+    """The sizes that the model sets or takes itself, whether or not its inputs show them."""
+    loss: str | None
+
+    @property
+    def inputs(self) -> Sequence[Value]: ...
+
+    def graph(self, static: Sizes, dynamic: Sizes) -> Graph: ...
+
+    def digest(self) -> str:
+        """A hash of its content, weights included."""
+
+    def sources(self) -> Mapping[str, Source]:
+        """The weights that a stored graph leaves to the model."""
+
+
+def _sized(graph: Graph, static: Sizes, dynamic: Sizes) -> Graph:
+    graph = guarded(without_dead_code(graph), {**static, **dynamic})
+    return replace(with_sizes(graph, static), sizes=dict(dynamic))
+
+
+class OnnxModel:
+    loss: str | None = None
+
+    def __init__(self, path: Path) -> None:
+        from opgraph.frontends.onnx.file import OnnxFile
+        from opgraph.frontends.onnx.importer import check_supported
+
+        self.file: OnnxFile = OnnxFile(path)
+        check_supported(self.file)
+        self.name = path.stem
+        self.reference: str | None = str(path.absolute())
+        self.sizes: Sizes = {}
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        return self.file.inputs
+
+    def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
+        from opgraph.frontends.onnx.importer import import_onnx
+
+        return import_onnx(self.file, static, dynamic)
+
+    def digest(self) -> str:
+        hashes = hashlib.sha256()
+        for path in self.file.files:
+            with path.open("rb") as file:
+                hashes.update(hashlib.file_digest(file, "sha256").digest())
+        return hashes.hexdigest()
+
+    def sources(self) -> Mapping[str, Source]:
+        return {name: self.file.source(tensor) for name, tensor in self.file.tensors.items()}
+
+
+class BuiltInModel:
+    def __init__(self, name: str, dims: Sizes) -> None:
+        self._model = BUILT_IN[name]
+        self.name = name
+        self.reference: str | None = name
+        self.loss: str | None = self._model.loss
+        self.sizes: Sizes = {key: dims.get(key, size) for key, size in self._model.sizes.items()}
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        return self._model.build(**{**self.sizes, "layers": 0}).inputs
+
+    def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
+        return _sized(self._model.build(**{**self.sizes, **static, **dynamic}), static, dynamic)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.name.encode()).hexdigest()
+
+    def sources(self) -> Mapping[str, Source]:
+        return {}
+
+
+class GraphModel:
+    loss: str | None = None
+
+    def __init__(self, graph: Graph, name: str, reference: str | None, sizes: Sizes) -> None:
+        self._graph, self.name, self.reference, self.sizes = graph, name, reference, sizes
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        return self._graph.inputs
+
+    def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
+        return _sized(self._graph, static, dynamic)
+
+    def digest(self) -> str:
+        hashes = hashlib.sha256(json.dumps(graph_to_json(self._graph)).encode())
+        for name in self.sources():
+            hashes.update(self._graph.weights[name].load().tobytes())
+        return hashes.hexdigest()
+
+    def sources(self) -> Mapping[str, Source]:
+        weights = self._graph.weights.items()
+        return {name: w.source for name, w in weights if not isinstance(w.source, Seeded)}
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """As Python does for a script, so that the file finds the modules beside it."""
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _from_function(path: Path, name: str, dims: Sizes) -> GraphModel:
+    """The function is given those of `dims` for which it has a parameter."""
+    if not path.is_file():
+        raise ModelError(f"cannot read '{path}': no such file.")
+    try:
+        with _importing_from(path.resolve().parent):
+            function = runpy.run_path(str(path)).get(name)
+            if not callable(function):
+                raise ModelError(f"'{path}' has no function '{name}'.")
+            parameters = inspect.signature(function).parameters
+            taken = {key: size for key, size in dims.items() if key in parameters}
+            graph = function(**taken)
+    except Error:
+        raise
+    except Exception as error:
+        raise ModelError(f"'{path}:{name}' raised {type(error).__name__}: {error}") from error
+    if not isinstance(graph, Graph):
+        raise ModelError(f"'{path}:{name}' must return a graph, from Builder.finish.")
+    return GraphModel(graph, name, f"{path.absolute()}:{name}", taken)
+
+
+def _file_and_function(spec: PathLike) -> tuple[Path, str | None]:
+    path = user_path(spec)
+    file, _, function = str(path).rpartition(":")
+    return (Path(file), function) if file.endswith(".py") else (path, None)
+
+
+def model_files(spec: ModelSpec | None) -> list[Path]:
+    """The files that hold a model, as far as they can be found without running any."""
+    from opgraph.frontends.onnx.file import OnnxFile
+
+    if not isinstance(spec, str | os.PathLike) or spec in BUILT_IN:
+        return []
+    path, function = _file_and_function(spec)
+    try:
+        return [path] if function else OnnxFile(path).files
+    except ModelError:
+        return [path]
+
+
+def open_model(spec: ModelSpec, dims: Sizes) -> Model:
+    if isinstance(spec, Graph):
+        return GraphModel(spec, "graph", None, {})
+    if not isinstance(spec, str | os.PathLike):
+        raise OptionError(f"a model is a path, a name or a graph, not {type(spec).__name__}.")
+    if spec in BUILT_IN:
+        return BuiltInModel(str(spec), dims)
+    path, function = _file_and_function(spec)
+    if function is not None:
+        return _from_function(path, function, dims)
+    if path.suffix == ".py":
+        raise ModelError(f"name the function that builds the graph, as in '{spec}:build'.")
+    if not path.exists():
+        built_in = ", ".join(BUILT_IN)
+        raise ModelError(f"'{spec}' is neither a file nor a built-in model ({built_in}).")
+    return OnnxModel(path)

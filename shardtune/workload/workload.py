@@ -1,0 +1,160 @@
+"""What a search works on: the graph of one step, and sample data for it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from opgraph.errors import InputError, ModelError, OptionError
+from opgraph.evaluate import Arrays
+from opgraph.inputs import bind_sizes, check_names, conform, index_bound, make_up, size_names
+from opgraph.ir.dims import concrete, evaluate
+from opgraph.ir.graph import Graph, Value
+from opgraph.names import some_of
+from opgraph.ops.losses import IGNORED
+from opgraph.training.step import LABELS, Training
+from passes.compile import prepare
+from runtime.system.host import total_memory
+from shardtune.common.quantities import format_bytes
+from shardtune.options.settings import Settings, whole
+from shardtune.workload.model_kinds import Model
+from strategy.cost.hardware import MAX_NODES
+
+_MOST_BYTES = 1 << 58
+"""Of all a step's tensors. Sums of sizes then fit 64 bits, with room for copies."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    imported: Graph
+    """The model as it was read, before any pass."""
+    step: Graph
+    training: Training | None
+    sizes: Mapping[str, int]
+    """Every size of the model, static or dynamic."""
+    inputs: Arrays | None
+    """None if plans are only predicted."""
+    inputs_digest: str | None
+    """None if the data is made up."""
+
+
+def accept(graph: Graph, given: Mapping[str, ArrayLike], training: Training | None) -> Arrays:
+    """Data for a step, checked. Labels that the step does not need are passed over."""
+    wanted = {value.name for value in graph.inputs}
+    arrays = conform(graph, {k: v for k, v in given.items() if k != LABELS or k in wanted})
+    if training and training.loss in ("cross-entropy", "causal-lm"):
+        _check_labels(arrays[LABELS], index_bound(graph, graph.values[LABELS]) or 0, training.loss)
+    return arrays
+
+
+def _check_labels(labels: np.ndarray, classes: int, loss: str) -> None:
+    wrong = labels[(labels != IGNORED) & ((labels < 0) | (labels >= classes))]
+    if wrong.size:
+        raise InputError(
+            f"'{LABELS}' holds {wrong[0]}, but the classes are 0 to {classes - 1}. "
+            f"Only {IGNORED} marks a row to ignore."
+        )
+    if np.all((labels[..., 1:] if loss == "causal-lm" else labels) == IGNORED):
+        raise InputError(f"'{LABELS}' leaves no row to predict, so there is no loss.")
+
+
+def _sizes(
+    model: Model, settings: Settings, given: Mapping[str, ArrayLike] | None
+) -> dict[str, int]:
+    for name, size in model.sizes.items():
+        whole(f"--dim {name}", size)
+    inputs = model.inputs
+    symbols = size_names(inputs)
+    known = list(dict.fromkeys([*symbols, *model.sizes]))
+    for name in settings.dims.keys() - set(known):
+        raise OptionError(
+            f"--dim {name}: the model's sizes are {some_of(known, 12) or 'all fixed'}."
+        )
+    for name in set(settings.dynamic) - set(symbols):
+        can = some_of(symbols) or "none"
+        raise OptionError(f"--dynamic {name}: the sizes that can be dynamic are {can}.")
+    sizes = {**model.sizes, **settings.dims}
+    if given is not None:
+        wanted = {value.name for value in inputs}
+        arrays = {k: np.asarray(v) for k, v in given.items() if k != LABELS or k in wanted}
+        check_names(inputs, arrays)
+        for name, size in bind_sizes(inputs, arrays).items():
+            if settings.dims.get(name, size) != size:
+                raise InputError(
+                    f"--dim says that {name} is {sizes[name]}, but the inputs have {size}."
+                )
+            sizes[name] = size
+    if unbound := [name for name in symbols if name not in sizes]:
+        flags = " ".join(f"--dim {name}=SIZE" for name in unbound)
+        raise InputError(f"the size of {some_of(unbound)} is not bound. Give --inputs, or {flags}.")
+    for name in (name for name in symbols if sizes[name] == 0):
+        # One empty input has a use: a decoder's cache is empty at the first token.
+        if all(0 in concrete(value.shape, sizes) for value in inputs):
+            raise InputError(
+                f"the size '{name}' is 0, which leaves every input empty. Give it at least 1, "
+                f"in --inputs or --dim {name}."
+            )
+        if name in settings.dynamic:
+            raise InputError(
+                f"the size '{name}' is 0, but a dynamic size is at least 1. Drop --dynamic {name}, "
+                "or give a larger sample."
+            )
+    return sizes
+
+
+def _digest(arrays: Arrays) -> str:
+    hashes = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        hashes.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return hashes.hexdigest()
+
+
+def make_workload(
+    model: Model, settings: Settings, given: Mapping[str, ArrayLike] | None
+) -> Workload:
+    sizes = _sizes(model, settings, given)
+    dynamic = {name: sizes[name] for name in settings.dynamic}
+    if sizes.get("layers", 0) > MAX_NODES // 200 and model.loss:
+        raise OptionError(f"--dim layers: the limit is {MAX_NODES // 200}.")
+    imported = model.graph({k: v for k, v in sizes.items() if k not in dynamic}, dynamic)
+    if len(imported.nodes) > MAX_NODES:
+        raise ModelError(
+            f"the model has {len(imported.nodes)} operators; the limit is {MAX_NODES}."
+        )
+    step = prepare(imported, settings.training)[-1].graph
+    inputs = None if given is None else accept(step, given, settings.training)
+    digest = None if inputs is None else _digest(inputs)
+    for name, array in (inputs or {}).items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise InputError(f"input '{name}' holds NaN, so results could not be checked.")
+    if not settings.predict_only:
+        _check_fits(step)
+        inputs = inputs or make_up(step)
+    elif (total := _bytes(step, step.values.values())) > _MOST_BYTES:
+        raise OptionError(
+            f"the model's tensors take {format_bytes(total)}; the limit is "
+            f"{format_bytes(_MOST_BYTES)}. Use smaller sizes."
+        )
+    return Workload(imported, step, settings.training, sizes, inputs, digest)
+
+
+def _bytes(step: Graph, values: Iterable[Value]) -> int:
+    return sum(evaluate(value.size, step.sizes) * value.dtype.itemsize for value in values)
+
+
+def _check_fits(step: Graph) -> None:
+    """The driver runs the unsharded model, so that must fit this machine."""
+    memory = total_memory()
+    largest = max(step.values.values(), key=lambda value: _bytes(step, [value]))
+    held = [*(weight.value for weight in step.weights.values()), *step.probes.values()]
+    weights = "the weights, gradients and optimizer state" if step.updates else "the weights"
+    for what, values in ((f"'{largest.name}' alone takes", [largest]), (f"{weights} take", held)):
+        if (size := _bytes(step, values)) > memory:
+            raise OptionError(
+                f"{what} {format_bytes(size)}, and this machine has {format_bytes(memory)}. "
+                "Use smaller sizes, or --predict-only."
+            )

@@ -1,0 +1,69 @@
+"""Makes repeated layers share their variables, so that solving does not grow with depth."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from strategy.solver import Memory, Problem
+from strategy.space.usage import in_use
+
+if TYPE_CHECKING:
+    from strategy.space.space import Space
+
+_LAYER_NUMBER = re.compile(r"\d+")
+
+
+def roles(space: Space) -> list[Hashable]:
+    """Equal for the variables that play the same part in modules that differ only by a number."""
+    graph, found = space.graph, list[Hashable]()
+    seen: Counter[Hashable] = Counter()
+    for node, kind in zip(graph.nodes, space.classes, strict=True):
+        scope, place = node.origin.scope, (node.origin.phase, kind)
+        seen[scope, place] += 1
+        found.append((_LAYER_NUMBER.sub("#", scope, count=1), place, seen[scope, place]))
+    numbers = {node.name: number for number, node in enumerate(graph.nodes)}
+    for name, end in space.held.items():
+        producer, value = graph.producers.get(name), graph.values[name]
+        if neighbour := producer or next(iter(graph.consumers[name]), None):
+            operand = (neighbour.inputs + neighbour.outputs).index(value)
+            found.append((found[numbers[neighbour.name]], operand, end.port))
+        else:
+            found.append(name)
+    return found
+
+
+def tie(problem: Problem, roles: Sequence[Hashable]) -> tuple[Problem, list[int]]:
+    """The problem with one variable per role, and which of them stands for each old one.
+
+    Variables that are restricted differently, by a pin for instance, stay apart. Memory is
+    counted at the moment at which the unsharded graph needs most.
+    """
+    numbers: dict[Hashable, int] = {}
+    pairs = zip(roles, problem.costs, strict=True)
+    shared = [numbers.setdefault((role, cost.tobytes()), len(numbers)) for role, cost in pairs]
+    first = {new: old for old, new in reversed(list(enumerate(shared)))}
+    counts = Counter(shared)
+    costs = [problem.costs[first[new]] * counts[new] for new in range(len(numbers))]
+    tables = {id(table): table for *_, table in problem.edges}
+    edges = []
+    for (a, b, table), count in Counter(
+        (shared[a], shared[b], id(table)) for a, b, table in problem.edges
+    ).items():
+        if a == b:
+            costs[a] = costs[a] + tables[table].diagonal() * count
+        else:
+            edges.append((a, b, tables[table] * count))
+    return Problem(costs, edges, problem.memory and _tie_memory(problem.memory, shared)), shared
+
+
+def _tie_memory(memory: Memory, shared: Sequence[int]) -> Memory:
+    moment = in_use(memory.usages, memory.intervals, [0] * len(shared)).argmax()
+    usages: dict[int, np.ndarray] = {}
+    for new, usage, (start, end) in zip(shared, memory.usages, memory.intervals, strict=True):
+        usages[new] = usages.get(new, 0) + usage * (start <= moment < end)
+    return Memory(list(usages.values()), [(0, 1)] * len(usages), memory.limit)

@@ -1,0 +1,101 @@
+"""Every candidate sharding of every operator, on threads, against the operator run whole."""
+
+import random
+from math import prod
+
+import numpy as np
+import pytest
+
+from opgraph.evaluate import evaluate
+from opgraph.ir.box import coordinates, group_of
+from opgraph.ops import OPERATORS
+from passes.compile import compile_plan, expanded
+from runtime.group import DeviceGroup
+from strategy.layouts.factoring import factor_graph
+from strategy.layouts.layout import Layout
+from strategy.layouts.sharding import candidates
+from strategy.plan import Plan
+from tests.support.layouts import picked_plan
+from tests.support.plans import assert_close, make_space
+from tests.support.samples import sample_case, samples
+from tests.support.threads import ThreadPool
+
+MESHES = [(2,), (3,), (2, 2)]
+LARGE_MESH, TRIED_ON_IT = (2, 3), 4
+
+
+@pytest.fixture(scope="module")
+def group():
+    pool = ThreadPool(prod(LARGE_MESH))
+    yield DeviceGroup(pool)
+    pool.close()
+
+
+def shards_of(whole, layout):
+    """Each rank's part. A pending sum has uneven terms of both signs."""
+    terms = [whole]
+    if layout.pending:
+        rng = np.random.default_rng(1)
+        others = rng.uniform(-2, 2, (layout.count(layout.pending) - 1, *whole.shape))
+        terms = np.array([whole - others.sum(axis=0), *others], whole.dtype)
+    return [
+        layout.box.at(coordinates(layout.mesh, rank)).take(
+            np.asarray(terms[group_of(layout.mesh, layout.pending, rank).index(rank)])
+        )
+        for rank in range(prod(layout.mesh))
+    ]
+
+
+def check(group, plan, inputs, want):
+    program = compile_plan(plan).program
+    placed = {name: shards_of(array, plan.held[name]) for name, array in inputs.items()}
+    calls = [
+        ({name: shards[rank] for name, shards in placed.items()}, {}, 1, False)
+        for rank in range(program.devices)
+    ]
+    try:
+        group.load(program, {})
+        for rank, (results,) in enumerate(group.pool.call("run", calls)):
+            at = coordinates(plan.mesh, rank)
+            mine = {name: box.at(at).take(want[name]) for name, box in program.outputs.items()}
+            assert_close(results.outputs, mine, floor=1)
+    except Exception as error:
+        group.restart()
+        error.add_note(f"on {plan.mesh}: {[[*map(str, s.inputs)] for s in plan.shardings]}")
+        raise
+
+
+def test_every_operator_that_can_be_sharded_has_samples():
+    assert [op for op in OPERATORS.values() if op.rule and not op.samples] == []
+
+
+@pytest.mark.parametrize(("op", "sample"), samples(lambda op: op.rule))
+def test_sharded_equals_whole(group, op, sample):
+    graph, inputs = sample_case(op, sample)
+    want = evaluate(graph, inputs).outputs
+    (factoring,), shapes = factor_graph(graph)
+    for mesh in [*MESHES, LARGE_MESH]:
+        found = candidates(factoring, mesh, [True] * len(inputs))
+        if mesh == LARGE_MESH:
+            found = random.Random(op.name).sample(found, min(len(found), TRIED_ON_IT))
+        for sharding in found:
+            held = {v.name: Layout.replicated(mesh, shapes[v.name]) for v in graph.results}
+            held |= zip(inputs, sharding.inputs, strict=True)
+            check(group, Plan(graph, mesh, (sharding,), held), inputs, want)
+
+
+@pytest.mark.parametrize(("op", "sample"), samples(lambda op: op.expansion))
+def test_sharded_expansion_equals_whole(group, op, sample):
+    """The primitives go through their candidates together, each from a start of its own."""
+    graph, inputs = sample_case(op, sample)
+    want = evaluate(graph, inputs).outputs
+    for mesh in [*MESHES, LARGE_MESH]:
+        space = make_space(expanded(graph), mesh)
+        turns = TRIED_ON_IT if mesh == LARGE_MESH else max(map(len, space.choices))
+        for turn in range(turns):
+            check(group, picked_plan(space, in_turn(turn)), inputs, want)
+
+
+def in_turn(turn):
+    starts = random.Random(0)
+    return lambda options: options[(starts.randrange(1000) + turn) % len(options)]
