@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from opgraph.ir.dims import Dim
 from opgraph.errors import ModelError
+from opgraph.ir.dims import Dim, Shape
 from opgraph.ir.graph import Graph, Node, Origin, Value, Weight
-from opgraph.ops.record import Operator
-from opgraph.ops import lookup
-from opgraph.ops.shapes import as_shape
 from opgraph.ir.sources import InMemory, Seeded, Source
 from opgraph.ir.tensor import Tensor
+from opgraph.ops import lookup
+from opgraph.ops.record import Operator
+from opgraph.ops.shapes import as_shape
+
+_ROW_KEY = 0x3C6EF372
+"""Any number but 0, which the hash maps to itself."""
 
 
 def _misuse(op: Operator, operands: int, error: TypeError) -> str:
@@ -43,6 +48,8 @@ class Builder:
     def __init__(self) -> None:
         self._inputs: list[Value] = []
         self._weights: dict[str, Weight] = {}
+        self._updates: dict[str, Value] = {}
+        self._dropouts = 0
         self._nodes: list[Node] = []
         self._producers: dict[str, Node] = {}
         self._names: set[str] = set()
@@ -81,6 +88,14 @@ class Builder:
         source = Seeded(name, deviation, mean)
         return self._weight(name, as_shape(init), source, "float32", trainable)
 
+    def state(self, name: str, shape: Shape, dtype: DTypeLike, start: float) -> Tensor:
+        """Add a weight that is not trained and begins with one value everywhere."""
+        return self._weight(self._fresh(name), shape, Seeded("", 0.0, start), dtype, False)
+
+    def update(self, state: Tensor, new: Tensor) -> None:
+        """Make a weight that is not trained take the value `new` at the end of each step."""
+        self._updates[state.value.name] = new.value
+
     def constant(self, values: ArrayLike | Dim, dtype: DTypeLike = "float32") -> Tensor:
         """A small tensor that is part of the graph itself."""
         array = np.asarray(values)
@@ -94,6 +109,41 @@ class Builder:
         """FillV2: a tensor of one value. The shape is a tuple, or a constant integer vector."""
         dims = self._known_shape(shape) if isinstance(shape, Tensor) else as_shape(shape)
         return self.apply("FillV2", value, shape=dims)
+
+    def dropout(self, x: Tensor, ratio: float, seed: int = 0) -> Tensor:
+        """Zero a random share `ratio` of the elements, and scale the rest up to keep the mean.
+
+        Each call and each step draws a new mask, which is the same under every plan.
+        """
+        if ratio == 0:
+            return x
+        return x.apply("Dropout", *self.dropout_seeds(x.shape, seed), ratio=float(ratio))
+
+    def dropout_seeds(self, shape: Shape, seed: int = 0) -> tuple[Tensor, Tensor]:
+        """New seeds for the rows and the columns of a tensor, as the Dropout operator takes them.
+
+        A row's seed hashes its position, so all tensors of one shape share these. A column's also
+        hashes the step and a key that is different for each call, so no two dropouts are merged.
+        """
+        self._dropouts += 1
+        key = zlib.crc32(f"{seed}/{self._dropouts}".encode()) >> 1
+        rows, columns = self.constant(_ROW_KEY, "int32"), self._step.apply("Hash", key)
+        for axis, size in enumerate(shape):
+            positions = self.apply("Range", shape=(size,), dtype="int32")
+            if axis < len(shape) - 1:
+                trailing = (1,) * (len(shape) - axis - 1)
+                rows = rows.apply("Hash", positions.reshape((size, *trailing)))
+            else:
+                columns = columns.apply("Hash", positions)
+        return rows, columns
+
+    @cached_property
+    def _step(self) -> Tensor:
+        """The number of steps taken so far."""
+        with self._naming("dropout", Origin("dropout")):
+            step = self.state("dropout/step", (), "int32", 0)
+            self.update(step, step + 1)
+        return step
 
     def apply(self, op: str | Operator, *inputs: Tensor | float | Dim, **attrs: Any) -> Any:
         """Add a node, and return its output, or a tuple if it has several.
@@ -119,7 +169,8 @@ class Builder:
         ):
             raise ModelError('the outputs are a dict of one tensor per name, such as {"y": y}.')
         values = {name: tensor.value for name, tensor in outputs.items()}
-        return Graph(tuple(self._inputs), dict(self._weights), tuple(self._nodes), values)
+        nodes, updates = tuple(self._nodes), dict(self._updates)
+        return Graph(tuple(self._inputs), dict(self._weights), nodes, values, updates)
 
     def _operand(self, operand: Tensor | float | Dim, dtype: np.dtype) -> Tensor:
         if isinstance(operand, Tensor):

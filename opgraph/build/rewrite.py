@@ -7,13 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from opgraph.ir.attributes import bind_attrs
 from opgraph.build.builder import Builder
-from opgraph.ir.dims import Expr, Shape, substitute
+from opgraph.ir.attributes import bind_attrs
+from opgraph.ir.dims import Expr, substitute
 from opgraph.ir.graph import Graph, Node, Origin, Value
-from opgraph.ir.sources import Seeded
 from opgraph.ir.tensor import Tensor
 
 Replacement = Tensor | Sequence[Tensor] | None
@@ -41,10 +39,6 @@ class Rewriter(Builder):
         """The number in `value`, if it is a constant of rank 0; else None."""
         node = self.producer(value, "Constant")
         return node.attrs["values"][0] if node and value.rank == 0 else None
-
-    def state(self, name: str, shape: Shape, dtype: DTypeLike, start: float) -> Tensor:
-        """Add a weight that begins with one value everywhere."""
-        return self._weight(self._fresh(name), shape, Seeded("", 0.0, start), dtype, False)
 
     def keep(self, node: Node) -> tuple[Tensor, ...]:
         return self._append(node)

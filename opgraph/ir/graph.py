@@ -187,7 +187,11 @@ class Graph:
         return producer.origin.phase == Phase.UPDATE if producer else name in self.updates
 
     def is_optimizer_state(self, name: str) -> bool:
-        return name in self.updates and not self.weights[name].trainable
+        """Whether a weight is state that the optimizer keeps, unlike the parameters that it trains
+        and the state that the forward pass changes, such as dropout's step counter."""
+        if name not in self.updates or self.weights[name].trainable:
+            return False
+        return self.is_state(self.updates[name].name)
 
     def with_sources(self, sources: Mapping[str, Source]) -> Graph:
         weights = {

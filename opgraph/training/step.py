@@ -36,8 +36,8 @@ class Training:
 
 
 def training_step(model: Graph, training: Training) -> Graph:
-    """The step's output is the loss, its updates are the trained weights and the optimizer's
-    state, and its probes are the gradients, under the names of their weights."""
+    """The step's output is the loss, its updates are the model's own, the trained weights and the
+    optimizer's state, and its probes are the gradients, under the names of their weights."""
     trained = _trained(model, training.freeze)
     b = Rewriter(model)
     for node in model.nodes:
@@ -53,7 +53,8 @@ def training_step(model: Graph, training: Training) -> Graph:
             optimizer.update(Tensor(b, model.weights[name].value), gradient)
     if not probes:
         raise OptionError("there is nothing to train: the loss depends on no trainable weight.")
-    step = b.result(outputs={LOSS: loss.value}, updates=optimizer.updates, probes=probes)
+    updates = {**model.updates, **optimizer.updates}
+    step = b.result(outputs={LOSS: loss.value}, updates=updates, probes=probes)
     weights = {name: replace(w, trainable=name in probes) for name, w in step.weights.items()}
     return without_dead_code(replace(step, weights=weights))
 

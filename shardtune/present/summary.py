@@ -155,7 +155,7 @@ def _print_trained(run: RunFolder, trial: int) -> None:
 def print_stages(run: RunFolder, trial: int | None) -> None:
     plan = run.plan(run.trial(trial))
     stages = compile_plan(plan).stages
-    steps = ["import", "clean-up", *["autodiff"] * bool(plan.graph.updates)]
+    steps = ["import", "clean-up", *["autodiff"] * bool(plan.graph.probes)]
     steps += ["expand"] * ("expand" in plan.rewrites.passes)
     print_text(
         f"== after {', '.join(steps)}: the graph that was planned ==\n{format_graph(plan.graph)}"

@@ -1,4 +1,4 @@
-"""Converters for activations, and for Dropout at inference."""
+"""Converters for activations, and for Dropout."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from typing import Any
 
 from opgraph.frontends.onnx.node import OnnxNode
 from opgraph.ir.tensor import Tensor
-from opgraph.ops.shapes import require
 
 
 def _clip(call: OnnxNode) -> Tensor:
@@ -19,9 +18,13 @@ def _clip(call: OnnxNode) -> Tensor:
 
 
 def _dropout(call: OnnxNode) -> list[Tensor]:
-    x, drops = call[0], call.number(2, "training_mode") and call.number(1, "ratio", 0.5)
-    require(not drops, "it drops at random in training mode. Export the model in eval mode.")
-    return [x, call.builder.constant(1, "bool" if call.opset >= 10 else x.dtype).expand(x.shape)]
+    x, b = call[0], call.builder
+    ratio = call.number(2, "training_mode") and call.number(1, "ratio", 0.5)
+    if not ratio:
+        return [x, b.constant(1, "bool" if call.opset >= 10 else x.dtype).expand(x.shape)]
+    seeds = b.dropout_seeds(x.shape, call.attr("seed", 0))
+    y, factors = (each.apply("Dropout", *seeds, ratio=ratio) for each in (x, b.constant(1)))
+    return [y, factors.apply("Greater", 0)]
 
 
 def _if_negative(x: Tensor, instead: Tensor) -> Tensor:

@@ -43,8 +43,6 @@ def refusal(case):
         return "element type .* is not supported"
     if graph.node[0].op_type == "MaxPool" and len(graph.output) > 1:
         return "Indices output is not supported"
-    if case.name.startswith("test_training_dropout") and "zero_ratio" not in case.name:
-        return "Export the model in eval mode"
     return None
 
 
@@ -58,6 +56,8 @@ def cases():
         if len(case.model.graph.node) == 1
         and case.model.graph.node[0].op_type in CONVERTERS
         and not case.name.endswith("_expanded")
+        # These store the masks of numpy's generator, which the standard does not prescribe.
+        and not (case.name.startswith("test_training_dropout") and "zero_ratio" not in case.name)
     ]
 
 
