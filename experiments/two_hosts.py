@@ -107,7 +107,7 @@ def crossing_per_step(run: shardtune.Run, trial: int) -> float:
     shape = DIMS["batch"], DIMS["width"]
     run.execute({name: np.ones(shape, np.float32) for name in ("x", "labels")}, trial)
     before = bytes_crossed()
-    run._group.time(2)
+    run._sessions.idle.group.time(2)
     return (bytes_crossed() - before) / 2
 
 

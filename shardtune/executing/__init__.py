@@ -1,4 +1,4 @@
 """Runs a stored plan on the user's data, and saves what it trained.
 
-Start with `devices.py`.
+Start with `session.py`, which holds the running devices. `devices.py` starts them.
 """
