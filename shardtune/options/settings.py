@@ -2,100 +2,130 @@
 
 from __future__ import annotations
 
-import difflib
-import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral, Real
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 from opgraph.errors import OptionError
 from opgraph.training.step import Training
 from passes.compile import optional_passes
-from shardtune.common.quantities import parse_bytes
+from shardtune.common.files import user_path
 from shardtune.options import choices
+from shardtune.options.cluster_file import read_cluster
+from shardtune.options.values import memory_bytes, names, one_of, positive, switch, whole
 from strategy.cost.hardware import MAX_DEVICES, Hardware
 from strategy.layouts.splits import Strategy
+from strategy.space.pins import parse_strategy
+
+Check = Callable[[str, Any], Any]
+"""Takes an option's flag and the value that the user gave, and returns the value to keep."""
 
 
-def one_of(option: str, value: Any, valid: Sequence[str]) -> str:
-    if value not in valid:
-        close = difflib.get_close_matches(str(value), valid, 1)
-        hint = f" Did you mean '{close[0]}'?" if close else ""
-        raise OptionError(f"{option} cannot be {value!r}. It takes {', '.join(valid)}.{hint}")
-    return value
+def option(default: Any, check: Check, flag: str | None = None) -> Any:
+    """A field of `Settings` that is read from the keyword of `search` with the same name."""
+    return field(default_factory=lambda: default, metadata={"check": check, "flag": flag})
 
 
-def whole(option: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise OptionError(f"{option} must be a whole number from {least}, not {value!r}.")
-    return int(value)
+def choice(valid: Sequence[str]) -> Check:
+    return partial(one_of, valid=valid)
 
 
-def positive(option: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise OptionError(f"{option} must be a number above 0, not {value!r}.")
-    return float(value)
+def _sizes(flag: str, given: Mapping[str, int]) -> dict[str, int]:
+    return {name: whole(f"{flag} {name}", size, least=0) for name, size in given.items()}
 
 
-def names(value: str | Collection[str]) -> tuple[str, ...]:
-    """A repeatable option, in one order. A lone string is one name, not its letters."""
-    return (value,) if isinstance(value, str) else tuple(sorted(set(value)))
+def _pins(flag: str, given: Mapping[str, Any]) -> dict[str, Strategy]:
+    return {pattern: parse_strategy(strategy) for pattern, strategy in given.items()}
 
 
-def memory_bytes(value: str | int) -> int:
-    try:
-        size = parse_bytes(str(value))
-    except ValueError as error:
-        raise OptionError(f"--memory-limit is {value!r}: {error}. Write it like 2GiB.") from None
-    return whole("--memory-limit in bytes", size)
+def _passes(flag: str, given: Any) -> tuple[str, ...]:
+    return tuple(one_of(flag, name, optional_passes()) for name in names(flag, given))
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What a search is asked to do. Two searches share a run folder only if these are equal.
+
+    A run made before an option existed counts as having its default, so a default never changes.
+    """
+
     devices: int
-    dims: Mapping[str, int]
-    dynamic: tuple[str, ...]
-    sampler: str
-    seed: int
-    training: Training | None
-    memory_limit: int | None
-    pins: Mapping[str, Strategy]
-    target: str | None
-    with_passes: tuple[str, ...]
-    without_passes: tuple[str, ...]
-    device_profile: str
-    transport: str
-    cluster: Hardware | None
-    predict_only: bool
-    dtype: str
+    dims: Mapping[str, int] = option({}, _sizes, "--dim")
+    dynamic: tuple[str, ...] = option((), names)
+    sampler: str = option("tpe", choice(choices.SAMPLERS))
+    seed: int = option(0, partial(whole, least=0))
+    training: Training | None = None
+    memory_limit: int | None = option(None, memory_bytes)
+    pins: Mapping[str, Strategy] = option({}, _pins, "--pin")
+    target: str | None = option(None, choice(choices.TARGETS), "--for")
+    with_passes: tuple[str, ...] = option((), _passes, "--with-pass")
+    without_passes: tuple[str, ...] = option((), _passes, "--without-pass")
+    device_profile: str = option("cpu", choice(choices.DEVICE_PROFILES))
+    transport: str = option("auto", choice(choices.TRANSPORTS))
+    cluster: Hardware | None = None
+    predict_only: bool = option(False, switch)
+    dtype: str = option("float32", choice(choices.DTYPES))
 
     def __post_init__(self) -> None:
+        """Refuse options that are valid alone but not together."""
         if self.devices > MAX_DEVICES:
             raise OptionError(f"--devices is {self.devices}, but the limit is {MAX_DEVICES}.")
         if self.cluster and self.devices > self.cluster.devices:
             has = self.cluster.devices
             raise OptionError(f"--devices is {self.devices}, but the cluster file has {has}.")
-        one_of("--sampler", self.sampler, choices.SAMPLERS)
-        one_of("--device-profile", self.device_profile, choices.DEVICE_PROFILES)
-        one_of("--transport", self.transport, choices.TRANSPORTS)
-        one_of("--dtype", self.dtype, choices.DTYPES)
-        if self.target:
-            one_of("--for", self.target, choices.TARGETS)
         if self.dtype != "float32" and not self.predict_only:
             raise OptionError("--dtype only prices plans, so it needs --predict-only.")
-        self._check_passes()
-        if self.training:
-            one_of("--optimizer", self.training.optimizer, choices.OPTIMIZERS)
-            if self.training.loss:
-                one_of("--loss", self.training.loss, choices.LOSSES)
-
-    def _check_passes(self) -> None:
-        for option, given in (
-            ("--with-pass", self.with_passes),
-            ("--without-pass", self.without_passes),
-        ):
-            for name in given:
-                one_of(option, name, optional_passes())
         for name in set(self.with_passes) & set(self.without_passes):
             raise OptionError(f"'{name}' is given to both --with-pass and --without-pass.")
+
+    def with_default_loss(self, loss: str | None) -> Settings:
+        """These settings with the model's own loss, unless the user has chosen one."""
+        if not self.training or self.training.loss:
+            return self
+        return replace(self, training=replace(self.training, loss=loss))
+
+
+_TRAINING_CHECKS: dict[str, Check] = {
+    "loss": choice(choices.LOSSES),
+    "loss_output": lambda flag, name: name,
+    "optimizer": choice(choices.OPTIMIZERS),
+    "lr": positive,
+    "freeze": names,
+}
+"""The keywords of `search` that become the fields of `Training`."""
+
+
+def _flag(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
+
+
+def _training(keywords: Mapping[str, Any]) -> Training | None:
+    given = {
+        name: value
+        for name, check in _TRAINING_CHECKS.items()
+        if keywords[name] is not None and (value := check(_flag(name), keywords[name])) != ()
+    }
+    if keywords["train"]:
+        return Training(**given)
+    for name in given:
+        raise OptionError(f"{_flag(name)} is for training, so it needs --train.")
+    return None
+
+
+def read_settings(keywords: Mapping[str, Any]) -> Settings:
+    """Check the keywords of `search`. One that is None takes its default."""
+    keywords = {**keywords, "target": keywords["for_"]}
+    cluster = None if keywords["cluster"] is None else read_cluster(user_path(keywords["cluster"]))
+    if keywords["devices"] is not None:
+        devices = whole("--devices", keywords["devices"])
+    elif cluster:
+        devices = cluster.devices
+    else:
+        raise OptionError("say how many devices there are, with --devices.")
+    checked = {
+        each.name: each.metadata["check"](each.metadata["flag"] or _flag(each.name), value)
+        for each in fields(Settings)
+        if each.metadata and (value := keywords[each.name]) is not None
+    }
+    return Settings(devices, training=_training(keywords), cluster=cluster, **checked)

@@ -17,7 +17,7 @@ from opgraph.ir.graph import Node
 from opgraph.ops import OPERATORS, lookup
 from opgraph.ops.record import Operator
 from opgraph.serialize import Json
-from shardtune.options.settings import whole
+from shardtune.options.values import whole
 from strategy.cost.hardware import MAX_DEVICES
 from strategy.layouts.factoring import Factoring, factor_node
 from strategy.layouts.layout import Layout

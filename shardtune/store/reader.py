@@ -16,7 +16,8 @@ from opgraph.serialize import Json
 from opgraph.training.step import Training
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.quantities import format_bytes
-from shardtune.options.settings import whole
+from shardtune.options.values import whole
+from shardtune.store.identity import with_defaults
 from shardtune.store.remote import RemoteFolder, is_uri
 from shardtune.store.results import ranked, results_frame
 from shardtune.store.trials import History, Record
@@ -46,8 +47,8 @@ class RunFolder:
             remote.download(path, _FILES)
             self.location, self._stored = remote.name, remote.local
         self._read_description()
-        self.identity: Json = self.description["identity"]
-        """The settings, and the hashes of the model and the inputs."""
+        self.identity: Json = with_defaults(self.description["identity"])
+        """The hashes of the model and the inputs, and every setting, defaults included."""
         self._plans: dict[int, Plan] = {}
 
     def _read_description(self) -> None:

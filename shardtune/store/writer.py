@@ -19,6 +19,7 @@ from opgraph.errors import OptionError, RunError, RunFault
 from opgraph.serialize import Json, graph_to_json
 from runtime.system.janitor import removing
 from shardtune.common.files import PathLike, user_path, write_atomically
+from shardtune.store.identity import differences
 from shardtune.store.reader import (
     BEST_PLAN,
     DESCRIPTION,
@@ -34,15 +35,6 @@ from shardtune.store.trials import History, Record
 from strategy.plan import Plan, plan_to_json
 
 logger = logging.getLogger(__name__)
-
-
-def _flatten(data: Json, prefix: str = "") -> Json:
-    flat: Json = {}
-    for key, value in data.items():
-        flat |= (
-            _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat
 
 
 def _is_full_disk(error: BaseException | None) -> bool:
@@ -83,16 +75,7 @@ class RunWriter:
             raise RunError(f"'{name}' has trials but no {DESCRIPTION}. Choose another --out.")
 
     def _check_same(self, stored: Json) -> None:
-        old, new = (_flatten(each["identity"]) for each in (stored, self.description))
-        hashes = {"model": "the model or its weights", "inputs": "the inputs"}
-        changes = [
-            f"{hashes[key]} changed"
-            if key in hashes
-            else f"{key} was {old.get(key)}, now {new.get(key)}"
-            for key in {**old, **new}
-            if old.get(key) != new.get(key)
-        ]
-        if changes:
+        if changes := differences(stored["identity"], self.description["identity"]):
             raise RunError(
                 f"'{self.name}' holds another search: {'; '.join(changes)}. "
                 "Choose another --out, or repeat the earlier options to continue it."
@@ -210,7 +193,7 @@ def writing(location: PathLike, description: Json) -> Iterator[RunWriter]:
             remote.download(copy, [DESCRIPTION, STUDY])
         else:
             stack.enter_context(_locked(path))
-        writer = RunWriter(path, json.loads(json.dumps(description)), remote)
+        writer = RunWriter(path, {"format": FORMAT} | description, remote)
         try:
             yield writer
         except BaseException as error:

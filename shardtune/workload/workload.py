@@ -20,7 +20,8 @@ from opgraph.training.step import LABELS, Training
 from passes.compile import prepare
 from runtime.system.host import total_memory
 from shardtune.common.quantities import format_bytes
-from shardtune.options.settings import Settings, whole
+from shardtune.options.settings import Settings
+from shardtune.options.values import whole
 from shardtune.workload.model_kinds import Model
 from strategy.cost.hardware import MAX_NODES
 

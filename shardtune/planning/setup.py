@@ -1,0 +1,45 @@
+"""Turns the settings of a search into its planner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from passes.compile import expanded, optional_passes
+from shardtune.options.settings import Settings
+from shardtune.planning.planner import Bounds, Planner
+from shardtune.planning.predict import assess
+from shardtune.workload.workload import Workload
+from strategy.cost.hardware import Hardware
+from strategy.cost.model import CostModel
+from strategy.layouts.layout import Layout
+
+
+def make_planner(
+    workload: Workload,
+    settings: Settings,
+    hardware: Hardware,
+    link_bytes: int,
+    accepts: Callable[[Layout], bool] | None,
+) -> Planner:
+    """If `accepts` is given, plans use only the layouts that it accepts."""
+    passes: dict[str, bool | None] = {
+        name: True
+        if name in settings.with_passes
+        else False
+        if name in settings.without_passes
+        else None
+        for name in optional_passes()
+    }
+    if not settings.training:
+        passes["shard-optimizer"] = False
+    if not any(node.op.expansion for node in workload.step.nodes):
+        passes["expand"] = False
+    limit = settings.memory_limit or (hardware.memory if settings.predict_only else None)
+    bounds = Bounds(
+        settings.devices, passes, settings.pins, limit, settings.device_profile, accepts
+    )
+    width = 0.5 if settings.dtype == "bfloat16" else 1.0
+    cost = CostModel(hardware, width, settings.device_profile)
+    judge = partial(assess, cost=cost, link_bytes=link_bytes)
+    return Planner(workload.step, partial(expanded, workload.step), bounds, cost, judge)
