@@ -23,6 +23,8 @@ from opgraph.ir.tensor import Tensor
 
 _LONGEST_SHAPE = 64
 """Integer results up to this size are folded even if they are broadcasts."""
+_LARGEST_FOLDED = 4096
+"""No larger result is folded. A chain of Concat nodes could double its size at every node."""
 
 
 def _is_symbolic(array: np.ndarray) -> bool:
@@ -90,7 +92,7 @@ class FoldingBuilder(Builder):
         if not isinstance(size, int) or bind_attrs(node.attrs, self.sizes) != node.attrs:
             return None
         allowed = 1 if node.outputs[0].is_float else _LONGEST_SHAPE
-        if size > max(allowed, sum(array.size for array in inputs)):
+        if size > min(max(allowed, sum(array.size for array in inputs)), _LARGEST_FOLDED):
             return None
         if any(map(_is_symbolic, inputs)):
             return self._fold_symbolic(node, inputs)

@@ -36,6 +36,18 @@ def _gelu_grad(g: Tensor, x: Tensor, approximate: str) -> Tensor:
     return (density * x + odd + 1) * 0.5 * g
 
 
+def _clamp_form(x: Value, bound: Value, upper: bool = False, slope_at_bound: bool = True) -> dict:
+    return {"upper": bool(upper), "slope_at_bound": bool(slope_at_bound)}
+
+
+def _clamp_gradient(
+    g: Tensor, y: Tensor, x: Tensor, bound: Tensor, upper: bool, slope_at_bound: bool
+) -> tuple[Tensor, Tensor]:
+    inside = ("Less" if upper else "Greater") + ("OrEqual" if slope_at_bound else "")
+    passes = x.apply(inside, bound)
+    return passes.apply("Where", g, 0), passes.apply("Where", 0, g)
+
+
 def _bias_add_type(x: Value, bias: Value, axis: int) -> Type:
     require(bias.shape == (x.shape[axis],), f"the bias must be as long as axis {axis}.")
     return Type(common_dtype((x, bias)), x.shape)
@@ -57,6 +69,15 @@ GELU = elementwise(
 )
 GELU_GRAD = elementwise(
     "GeluGrad", samples=[Sample((5, 7), (5, 7))], normalize=_gelu_form, expansion=_gelu_grad
+)
+CLAMP = elementwise(
+    # Max or, with `upper`, Min, except that a tie does not share the gradient. At the bound, x
+    # gets all of it (as in torch.clamp) or, without `slope_at_bound`, none (as in hardtanh).
+    "Clamp",
+    samples=[Sample((5, 7), ()), Sample((5, 7), (7,), upper=True, slope_at_bound=False)],
+    normalize=_clamp_form,
+    expansion=lambda x, bound, upper, slope_at_bound: x.apply("Min" if upper else "Max", bound),
+    gradient=_clamp_gradient,
 )
 BIAS_ADD = Operator(
     "BiasAdd",

@@ -89,19 +89,28 @@ def _divide(a: np.ndarray, b: np.ndarray, *, out: np.ndarray) -> None:
 
 
 def _power(base: np.ndarray, exponent: np.ndarray, *, out: np.ndarray) -> None:
-    np.power(base, exponent, out=out, casting="unsafe")
+    if base.dtype.kind in "iu" and exponent.dtype.kind == "i" and (exponent < 0).any():
+        # numpy refuses these. Rounded towards zero, they are 0 unless the base is 1 or -1.
+        vanishes = (exponent < 0) & (np.abs(base) != 1)
+        powers = np.power(base, np.where(exponent < 0, exponent % 2, exponent))
+        out[...] = np.where(vanishes, 0, powers)
+    else:
+        np.power(base, exponent, out=out, casting="unsafe")
 
 
 def _power_gradient(g: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> tuple[Tensor, Tensor]:
+    """As in PyTorch, x ** 0 has slope 0 at x = 0, and so has 0 ** e for e >= 0."""
     exponent = exponent.cast(base.dtype)
-    log = base.apply("Equal", 0).apply("Where", 1, base).apply("Log")
-    return g * exponent * base.apply("Pow", exponent - 1), g * y * log
+    lowered = exponent.apply("Equal", 0).apply("Where", 0, exponent - 1)
+    flat = base.apply("Equal", 0).apply("And", exponent.apply("GreaterOrEqual", 0))
+    log = flat.apply("Where", 1, base).apply("Log")
+    return g * exponent * base.apply("Pow", lowered), g * y * log
 
 
-def _extremum_gradient(g: Tensor, a: Tensor, b: Tensor, beats: str) -> tuple[Tensor, Tensor]:
-    """A tie shares the gradient, as in PyTorch."""
-    share = a.apply(beats, b).cast(g.dtype) + a.apply("Equal", b).cast(g.dtype) * 0.5
-    return g * share, g * (1 - share)
+def _extremum_gradient(g: Tensor, a: Tensor, b: Tensor, loses: str) -> tuple[Tensor, Tensor]:
+    """A tie shares the gradient, as in PyTorch. The loser gets 0 even if `g` is infinite."""
+    share = a.apply("Equal", b).apply("Where", g * 0.5, g)
+    return a.apply(loses, b).apply("Where", 0, share), b.apply(loses, a).apply("Where", 0, share)
 
 
 def _remainder(a: np.ndarray, b: np.ndarray, *, out: np.ndarray, fmod: bool) -> None:
@@ -114,7 +123,15 @@ def _zeros(like: np.ndarray) -> np.ndarray:
 
 
 def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray, *, out: np.ndarray) -> None:
-    out[...] = np.where(condition, a, b)
+    """Gradients mostly choose between a tensor and zero. Multiplying the tensor's bits by the
+    condition does that several times faster than `np.where`, and also turns a NaN into zero."""
+    bits = f"u{out.itemsize}"
+    if b.size == 1 and not b.view(bits).any():
+        np.multiply(a.view(bits), condition, out=out.view(bits))
+    elif a.size == 1 and not a.view(bits).any():
+        np.multiply(b.view(bits), ~condition, out=out.view(bits))
+    else:
+        out[...] = np.where(condition, a, b)
 
 
 def _where_dtype(condition: Value, a: Value, b: Value) -> np.dtype:
@@ -143,10 +160,10 @@ POW = elementwise(
     gradient=_power_gradient,
 )
 MAX = elementwise(
-    "Max", np.maximum, BINARY, gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "Greater")
+    "Max", np.maximum, BINARY, gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "Less")
 )
 MIN = elementwise(
-    "Min", np.minimum, BINARY, gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "Less")
+    "Min", np.minimum, BINARY, gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "Greater")
 )
 MOD = elementwise(
     "Mod",  # has the sign of the divisor or, with `fmod`, of the dividend
@@ -162,7 +179,8 @@ SIGN = elementwise("Sign", np.sign, gradient=lambda g, y, x: None)
 RELU = elementwise(
     "Relu",
     lambda x, out: np.maximum(x, _zeros(x), out=out),
-    gradient=lambda g, y, x: g * y.apply("Greater", 0).cast(g.dtype),
+    # Not a product with the mask: in Sqrt(Relu(x)), `g` is infinite wherever the mask is 0.
+    gradient=lambda g, y, x: y.apply("Greater", 0).apply("Where", g, 0),
 )
 POSITIVE_PART = elementwise(
     "PositivePart",  # Relu that also turns NaN into zero

@@ -65,8 +65,20 @@ def sum_into(x: np.ndarray, *, out: np.ndarray, axes: Axes) -> None:
 
 
 def _mean(x: np.ndarray, *, out: np.ndarray, axes: Axes, count: int) -> None:
+    if np.issubdtype(x.dtype, np.integer):
+        out[...] = _integer_mean(x, axes, count)
+        return
     sum_into(x, out=out, axes=axes)
     np.divide(out, count, out=out, casting="unsafe")
+
+
+def _integer_mean(x: np.ndarray, axes: Axes, count: int) -> np.ndarray:
+    """Rounded towards zero. Each term is divided first, so that the sum cannot overflow."""
+    wide = x.astype("uint64" if x.dtype.kind == "u" else "int64")
+    quotients, remainders = (each.sum(axes, keepdims=True) for each in np.divmod(wide, count))
+    carry, rest = np.divmod(remainders, count)
+    floor = quotients + carry
+    return floor + ((floor < 0) & (rest != 0))
 
 
 def _mean_form(x: Value, axes: Sequence[int] | None = None, count: Dim | None = None) -> dict:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
-from opgraph.frontends.onnx.node import OnnxNode
+from opgraph.frontends.onnx.node import OnnxNode, metadata
 from opgraph.ir.tensor import Tensor
 
 
 def _clip(call: OnnxNode) -> Tensor:
-    x = call[0]
-    for op, index, name in (("Max", 1, "min"), ("Min", 2, "max")):
+    """PyTorch exports clamp, hardtanh and relu6 as Clip. Only clamp has a slope at its bounds."""
+    source = metadata(call.node, "pkg.torch.onnx.fx_node")
+    x, slope = call[0], not re.search(r"aten\.(hardtanh|relu6)", source)
+    for index, name in ((1, "min"), (2, "max")):
         if (bound := call.optional(index) or call.attr(name)) is not None:
-            x = x.apply(op, bound)
+            x = x.apply("Clamp", bound, upper=name == "max", slope_at_bound=slope)
     return x
 
 
@@ -38,7 +41,7 @@ def _elu(x: Tensor, alpha: float) -> Tensor:
 
 
 def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
-    return (x * alpha + beta).apply("Relu").apply("Min", 1)
+    return (x * alpha + beta).apply("Relu").apply("Clamp", 1, upper=True, slope_at_bound=False)
 
 
 def _softplus(x: Tensor) -> Tensor:

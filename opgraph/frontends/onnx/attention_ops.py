@@ -58,7 +58,9 @@ def _biases(call: OnnxNode, queries: Dim, keys: Dim) -> Iterator[Tensor]:
     zero, never = (call.builder.constant(value, call[0].dtype) for value in (0, -math.inf))
     if mask := call.optional(3):
         bias = mask.apply("Where", zero, never) if mask.dtype == bool else mask.cast(zero.dtype)
-        if not call.builder.equal(bias.shape[-1], keys):  # a short mask hides the last keys
+        # Opset 23 broadcasts a mask with one column. From 24 on, a short mask hides the last keys.
+        broadcasts = not bias.rank or (call.opset < 24 and call.builder.equal(bias.shape[-1], 1))
+        if not broadcasts and not call.builder.equal(bias.shape[-1], keys):
             rest = never.expand((*bias.shape[:-1], keys - bias.shape[-1]))
             bias = bias.apply("Concat", rest, axis=-1)
         yield bias
@@ -77,10 +79,13 @@ def _attention(call: OnnxNode) -> list[Tensor]:
     if (cap := call.attr("softcap", 0)) > 0:
         capped = (scores / cap).apply("Tanh") * cap
     biases = list(_biases(call, queries, k.shape[2]))
-    biased = capped + reduce(Tensor.__add__, biases) if biases else capped
+    bias = reduce(Tensor.__add__, biases) if biases else None
+    biased = capped + bias if bias else capped
     weights = biased.apply("Softmax")
-    if call.optional(3) or call.optional(6) or call.attr("left_window_size", -1) >= 0:
-        weights = weights.apply("PositivePart")  # a query that sees no key gives zeros
+    if bias and (call.optional(3) or call.optional(6) or call.attr("left_window_size", -1) >= 0):
+        # A query that sees no key gives zeros. The bias decides that, so other NaNs stay.
+        sees_no_key = (bias.max([-1]) if bias.rank else bias).apply("Equal", -math.inf)
+        weights = sees_no_key.apply("Where", 0, weights)
     y = weights @ _repeated(v, heads).cast(q.dtype)
     shown = (scores, capped, biased, weights)[call.attr("qk_matmul_output_mode", 0)]
     return [_like_first_input(call, y), k, v, shown]

@@ -9,16 +9,15 @@ from pathlib import Path, PurePath
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import TensorProto, helper, inliner, numpy_helper
-from onnx.checker import ValidationError
+from onnx import TensorProto, helper, numpy_helper
 
 from opgraph.errors import ModelError
+from opgraph.frontends.onnx.functions import inline_functions
+from opgraph.frontends.onnx.other_files import refuse_lfs_pointer, refuse_other_file
 from opgraph.ir.dims import Dim, symbol
 from opgraph.ir.graph import Value
 from opgraph.ir.sources import FileRange, InMemory, Source
 
-OLDEST_OPSET = 9
-NEWEST_OPSET = 29
 STANDARD_DOMAINS = ("", "ai.onnx")
 
 # numpy has no fast half-precision arithmetic, so those types are computed in float32.
@@ -40,24 +39,20 @@ def compute_dtype(code: int, what: str) -> np.dtype:
 
 
 class OnnxFile:
+    """A parsed model, with its local functions inlined. External data is not read."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            self.model = onnx.load(path, format="protobuf", load_external_data=False)
-        except OSError as error:
-            raise ModelError(f"cannot read '{path}': {error.strerror}.") from error
-        except DecodeError as error:
-            raise ModelError(f"'{path}' is not an ONNX model, or it is cut short.") from error
-        versions = [o.version for o in self.model.opset_import if o.domain in STANDARD_DOMAINS]
-        if not self.model.graph.output or not versions:
-            raise ModelError(f"'{path}' is not an ONNX model, or it is cut short.")
-        self.opset = versions[0]
+        self.model = _parse(path)
         if self.model.functions:
+            _keep_highest_opset(self.model)
             try:
-                self.model = inliner.inline_local_functions(self.model)
-            except (ValidationError, RuntimeError) as error:
+                self.model = inline_functions(self.model)
+            except ModelError as error:
                 message = f"cannot inline the local functions of '{path}': {error}"
                 raise ModelError(message) from error
+        self.opset = _opset(self.model)
+        """The version of the standard operators, or 0 if the file names none."""
         self.graph = self.model.graph
         for node in self.graph.node:
             if not node.output:
@@ -100,9 +95,40 @@ class OnnxFile:
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if not path.is_file():
             raise ModelError(f"the weights file '{path}' is missing. Keep it beside the model.")
+        refuse_lfs_pointer(path)
         if path.stat().st_size < offset + size * dtype.itemsize:
             raise ModelError(f"the weights file '{path}' is cut short, in '{tensor.name}'.")
         return FileRange(path, offset, dtype) if size else InMemory(partial(np.empty, 0, dtype))
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    refuse_other_file(path)
+    damaged = ModelError(f"'{path}' is not an ONNX model, or it is cut short.")
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise ModelError(f"cannot read '{path}': {error.strerror}.") from error
+    except DecodeError as error:
+        raise damaged from error
+    if not model.graph.output:
+        raise damaged
+    if not model.opset_import:
+        raise ModelError(f"'{path}' names no opset. It is cut short, or was written without one.")
+    return model
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    """If the standard domain is imported twice, ONNX says that the highest version counts."""
+    versions = (each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS)
+    return max(versions, default=0)
+
+
+def _keep_highest_opset(model: onnx.ModelProto) -> None:
+    """The inliner compares a function's opset with the first that the model imports."""
+    highest = _opset(model)
+    for each in model.opset_import:
+        if each.domain in STANDARD_DOMAINS:
+            each.version = highest
 
 
 def _values(tensor: TensorProto) -> np.ndarray:

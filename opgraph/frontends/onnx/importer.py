@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,14 +26,9 @@ from opgraph.frontends.onnx import (
     shape_ops,
     window_ops,
 )
-from opgraph.frontends.onnx.file import (
-    NEWEST_OPSET,
-    OLDEST_OPSET,
-    STANDARD_DOMAINS,
-    OnnxFile,
-    compute_dtype,
-)
-from opgraph.frontends.onnx.node import OnnxNode
+from opgraph.frontends.onnx.file import OnnxFile, compute_dtype
+from opgraph.frontends.onnx.node import OnnxNode, metadata, node_name, operator_name
+from opgraph.frontends.onnx.support import check_file
 from opgraph.ir.dims import Dim, substitute
 from opgraph.ir.graph import Graph, Origin
 from opgraph.ir.guards import guarded
@@ -52,7 +48,7 @@ _FAMILIES = (
 )
 CONVERTERS = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}
 ADDED_CONVERTERS: dict[str, Callable[..., Any]] = {}
-"""Users' own. They come first, so that a plugin keeps working when its operator is built in."""
+"""The converters of plugins. They come first, so a plugin still works if we add its operator."""
 
 _LARGEST_CONSTANT = 1024
 """Larger tensors stay in the file and are sharded like weights, trainable or not."""
@@ -60,45 +56,11 @@ _LARGEST_CONSTANT = 1024
 
 def check_supported(file: OnnxFile) -> None:
     """Refuse a file that cannot be imported, naming every unsupported operator at once."""
-    missing: dict[str, list[str]] = {}
-    for node in file.graph.node:
-        if (op := _type(node)) not in CONVERTERS and op not in ADDED_CONVERTERS:
-            missing.setdefault(op, []).append(f"'{_name(node)}'")
-    if missing:
-        lines = [
-            f"  {op}: {', '.join(names[:5])}" + (f" and {len(names) - 5} more" * (len(names) > 5))
-            for op, names in sorted(missing.items())
-        ]
-        raise ModelError(
-            f"'{file.path}' uses operators that are not supported:\n" + "\n".join(lines) + "\n"
-            "Export the model without them, or add them with --plugin. docs/models.md lists the "
-            "supported ones."
-        )
-    # An older or newer opset will do if it leaves these operators as they are in a known one.
-    known = min(max(file.opset, OLDEST_OPSET), NEWEST_OPSET)
-    changed = sorted(
-        op
-        for op in set(map(_type, file.graph.node)) - ADDED_CONVERTERS.keys()
-        if _version(op, file.opset) != _version(op, known)
-    )
-    if changed:
-        raise ModelError(
-            f"'{file.path}' has opset {file.opset}, in which {', '.join(changed)} differ from the "
-            f"supported opsets, {OLDEST_OPSET} to {NEWEST_OPSET}. Convert it with "
-            "onnx.version_converter."
-        )
-
-
-def _version(op: str, opset: int) -> int | None:
-    return onnx.defs.get_schema(op, opset).since_version if onnx.defs.has(op, opset) else None
-
-
-def _type(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    check_file(file, CONVERTERS, ADDED_CONVERTERS)
 
 
 def _convert(call: OnnxNode) -> Any:
-    op = _type(call.node)
+    op = operator_name(call.node)
     if op not in ADDED_CONVERTERS:
         return CONVERTERS[op](call)
     attrs = {each.name: call.attr(each.name) for each in call.node.attribute}
@@ -109,18 +71,11 @@ def _convert(call: OnnxNode) -> Any:
     return results
 
 
-def _name(node: onnx.NodeProto) -> str:
-    return node.name or f"{node.op_type}.{node.output[0]}"
-
-
 def _scope(node: onnx.NodeProto) -> str:
     """The module's path: from PyTorch's metadata, or from a name like `/layer.0/query/MatMul`."""
-    for entry in node.metadata_props:
-        if entry.key == "pkg.torch.onnx.name_scopes":
-            try:
-                return str(ast.literal_eval(entry.value)[-2])
-            except (ValueError, SyntaxError, IndexError):
-                break
+    if scopes := metadata(node, "pkg.torch.onnx.name_scopes"):
+        with suppress(ValueError, SyntaxError, IndexError):
+            return str(ast.literal_eval(scopes)[-2])
     return ".".join(node.name.strip("/").split("/")[:-1])
 
 
@@ -153,7 +108,7 @@ class _Importer(FoldingBuilder):
         return map_values(graph, lambda v: replace(v, name=names.get(v.name, v.name)))
 
     def _convert_node(self, node: onnx.NodeProto, position: int) -> None:
-        name = _name(node)
+        name = node_name(node)
         try:
             inputs = [self._read(each) if each else None for each in node.input]
             with self._naming(name, Origin(_scope(node))):

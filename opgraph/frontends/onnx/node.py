@@ -11,11 +11,28 @@ import onnx
 
 from opgraph.errors import ModelError
 from opgraph.frontends.folding import FoldingBuilder
+from opgraph.frontends.onnx.file import STANDARD_DOMAINS
 from opgraph.ir.tensor import Tensor
+
+
+def operator_name(node: onnx.NodeProto) -> str:
+    """Such as `MatMul` or, outside the standard domain, `com.microsoft.FastGelu`."""
+    return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return node.name or f"{node.op_type}.{node.output[0]}"
+
+
+def metadata(proto: onnx.NodeProto | onnx.GraphProto | onnx.ValueInfoProto, key: str) -> str:
+    """A note that an exporter left, or the empty string."""
+    return next((entry.value for entry in proto.metadata_props if entry.key == key), "")
 
 
 @dataclass(frozen=True)
 class OnnxNode:
+    """A converter reads operands (`call[0]`) and attributes here, and adds nodes to `builder`."""
+
     builder: FoldingBuilder
     node: onnx.NodeProto
     inputs: Sequence[Tensor | None]

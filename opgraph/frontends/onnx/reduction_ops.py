@@ -14,7 +14,8 @@ from opgraph.ops.shapes import wrap_axes
 
 def _norm(x: Tensor, axes: Axes) -> Tensor:
     """At zero the root has no slope. Its gradient is then zero, as in PyTorch, and not NaN."""
-    squares = (x * x).sum(axes).cast(x.dtype if x.value.is_float else "float64")
+    wide = x if x.value.is_float else x.cast("float64")
+    squares = (wide * wide).sum(axes)
     zero = squares.apply("Equal", 0)
     return zero.apply("Where", 0, zero.apply("Where", 1, squares).apply("Sqrt")).cast(x.dtype)
 

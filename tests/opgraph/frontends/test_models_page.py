@@ -7,8 +7,8 @@ import numpy as np
 
 from opgraph.evaluate import evaluate
 from opgraph.frontends.builtin import BUILT_IN
-from opgraph.frontends.onnx.file import NEWEST_OPSET, OLDEST_OPSET
 from opgraph.frontends.onnx.importer import CONVERTERS
+from opgraph.frontends.onnx.support import NEWEST_OPSET, OLDEST_OPSET
 
 PAGE = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
 

@@ -1,6 +1,9 @@
+import pickle
+
 import numpy as np
 import onnx
 import pytest
+import safetensors.numpy
 from onnx import TensorProto, helper
 
 from opgraph.errors import ModelError
@@ -103,9 +106,7 @@ BERT = (CASES / "models" / "bert.onnx").read_bytes()
 
 
 @pytest.mark.parametrize(
-    "content",
-    [b"", b"version https://git-lfs.github.com/spec/v1\n", b"PK\x03\x04", BERT[:9000], BERT[:-9]],
-    ids=["empty", "pointer", "zip", "half", "nearly-all"],
+    "content", [b"", BERT[:9000], BERT[:-9]], ids=["empty", "half", "nearly-all"]
 )
 def test_file_that_is_no_model(content, tmp_path):
     (tmp_path / "m.onnx").write_bytes(content)
@@ -113,10 +114,39 @@ def test_file_that_is_no_model(content, tmp_path):
         OnnxFile(tmp_path / "m.onnx")
 
 
-@pytest.mark.parametrize("name", ["absent.onnx", "."])
-def test_path_that_is_no_file(name, tmp_path):
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 99\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (POINTER, "Git LFS pointer.*git lfs pull"),
+        (safetensors.numpy.save({"w": W}), "safetensors file"),
+        (b"PK\x03\x04", "torch.save"),
+        (pickle.dumps({}, 2), "torch.save"),
+        (b"\n<!DOCTYPE html>", "web page"),
+    ],
+    ids=["pointer", "safetensors", "zip", "pickle", "html"],
+)
+def test_file_of_another_format_is_named(content, cause, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(content)
+    with pytest.raises(ModelError, match=cause):
+        OnnxFile(tmp_path / "m.onnx")
+
+
+def test_pointer_in_place_of_the_weights_file(tmp_path):
+    path = save_apart(linear(), tmp_path)
+    (tmp_path / "weights").write_bytes(POINTER)  # longer than the weights, so not "cut short"
+    with pytest.raises(ModelError, match="weights' is a Git LFS pointer"):
+        load(path)
+
+
+def test_path_that_is_no_file(tmp_path):
     with pytest.raises(ModelError, match="cannot read"):
-        OnnxFile(tmp_path / name)
+        OnnxFile(tmp_path / "absent.onnx")
+    save_apart(linear(), tmp_path)
+    with pytest.raises(ModelError, match=r"is a folder.*model\.onnx"):
+        OnnxFile(tmp_path)
 
 
 def test_function_that_calls_itself(tmp_path):

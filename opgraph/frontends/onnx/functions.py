@@ -1,0 +1,90 @@
+"""Replaces each call of a model's local functions with the function's body.
+
+ONNX's inliner does that, but it ignores a function's default attributes, and has no limit on the
+size of its result. This module sees to both before it calls the inliner.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import onnx
+from onnx import inliner
+from onnx.checker import ValidationError
+
+from opgraph.errors import ModelError
+
+_MOST_NODES = 500_000
+_MOST_COPIES = 10_000
+_MOST_BYTES = 2**31 - 1
+"""The largest protobuf message."""
+
+
+class _Size(NamedTuple):
+    """What a node becomes when every call in it is inlined."""
+
+    nodes: int
+    bytes: int
+
+
+def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model without calls of local functions. `model` itself is changed on the way."""
+    calls = _Calls(model)
+    try:
+        size = calls.complete_all(list(model.graph.node))
+        if size.nodes > _MOST_NODES:
+            raise ModelError(f"they make {size.nodes:,} nodes; the limit is {_MOST_NODES:,}.")
+        if size.bytes > _MOST_BYTES:
+            raise ModelError(f"they make {size.bytes:,} bytes; the limit is {_MOST_BYTES:,}.")
+        del model.functions[:]
+        model.functions.extend(calls.copies)
+        return inliner.inline_local_functions(model)
+    except RecursionError:
+        raise ModelError("one calls itself, or their calls are nested too deeply.") from None
+    except (ValidationError, RuntimeError) as error:
+        raise ModelError(str(error)) from error
+
+
+class _Calls:
+    """Writes default attributes into the calls that omit them.
+
+    A function may pass an attribute of its own on to another function. Whether the inner default
+    applies then depends on the outer call. So each function is copied once for every set of
+    attributes that it is called with, and a call names its copy as an overload.
+    """
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._copied: dict[tuple, tuple[str, _Size]] = {}
+        self.copies: list[onnx.FunctionProto] = []
+
+    def complete_all(self, nodes: list[onnx.NodeProto]) -> _Size:
+        sizes = [self._complete(node) for node in nodes]
+        return _Size(sum(size.nodes for size in sizes), sum(size.bytes for size in sizes))
+
+    def _complete(self, node: onnx.NodeProto) -> _Size:
+        called = node.domain, node.op_type, node.overload
+        if called not in self._functions:
+            inner = self.complete_all([each for a in node.attribute for each in a.g.node])
+            return _Size(1 + inner.nodes, node.ByteSize() + inner.bytes)
+        function, given = self._functions[called], {each.name for each in node.attribute}
+        node.attribute.extend(each for each in function.attribute_proto if each.name not in given)
+        names = frozenset(each.name for each in node.attribute)
+        if (called, names) not in self._copied:
+            self._copied[called, names] = self._copy(function, names)
+        node.overload, size = self._copied[called, names]
+        return size
+
+    def _copy(self, function: onnx.FunctionProto, given: frozenset[str]) -> tuple[str, _Size]:
+        copy = onnx.FunctionProto()
+        copy.CopyFrom(function)
+        for node in copy.node:
+            for each in list(node.attribute):
+                if each.ref_attr_name and each.ref_attr_name not in given:
+                    node.attribute.remove(each)
+        size = self.complete_all(list(copy.node))
+        copy.overload = str(len(self.copies))
+        self.copies.append(copy)
+        if len(self.copies) > _MOST_COPIES:
+            raise ModelError(f"they are called in more than {_MOST_COPIES:,} different ways.")
+        return copy.overload, size._replace(nodes=max(size.nodes, 1))
