@@ -36,11 +36,11 @@ class RayPool:
         size: int,
         address: str | None = None,
         transport: str = "auto",
-        lane: int = 0,
-        lanes: int = 1,
+        index: int = 0,
+        pools: int = 1,
     ) -> None:
-        """This pool is number `lane` of `lanes` that run side by side."""
-        self._lane, self._lanes = lane, lanes
+        """This pool is number `index` of `pools` that run side by side."""
+        self._index, self._pools = index, pools
         self.size, self._transport = size, transport
         self.threads, self.devices_per_core = 1, 1.0
         self.hosts: list[str] = []
@@ -48,7 +48,7 @@ class RayPool:
         self._aborted = False
         self._actors: list[Any] = []
         self._group: Any = None
-        CONNECTION.acquire(size * lanes, address)
+        CONNECTION.acquire(size * pools, address)
         self._open = True
         try:
             self._start(_PLACEMENT_SECONDS)
@@ -96,10 +96,10 @@ class RayPool:
 
     def _shortage(self) -> str:
         total = ray.cluster_resources().get("CPU", 0)
-        free = ray.available_resources().get("CPU", 0) + self._lane * self.size
-        groups = f"{self._lanes} groups of " if self._lanes > 1 else ""
+        free = ray.available_resources().get("CPU", 0) + self._index * self.size
+        groups = f"{self._pools} groups of " if self._pools > 1 else ""
         return (
-            f"{groups}{self.size} devices need {self.size * self._lanes} CPUs, but the cluster has "
+            f"{groups}{self.size} devices need {self.size * self._pools} CPUs, but the cluster has "
             f"{total:g}, of which {free:g} are free. Use fewer devices, or add CPUs."
         )
 
@@ -119,19 +119,19 @@ class RayPool:
         self._connect()
 
     def _cores(self, rank: int) -> list[int]:
-        """Its own if there are enough, or else its lane's. On a shared cluster, which cores other
+        """Its own if there are enough, or else its pool's. On a shared cluster, which cores other
         tenants use is not known, so nothing is pinned."""
         if not CONNECTION.private:
             return []
-        own = share_of_cores(self._lane * self.size + rank, self._lanes * self.size)
-        return own or share_of_cores(self._lane, self._lanes)
+        own = share_of_cores(self._index * self.size + rank, self._pools * self.size)
+        return own or share_of_cores(self._index, self._pools)
 
     def _describe(self, places: Sequence[Whereabouts]) -> None:
         self.hosts, self.processor = [place.host for place in places], places[0].processor
-        crowd = Counter(self.hosts * (self._lanes if CONNECTION.private else 1))
+        crowd = Counter(self.hosts * (self._pools if CONNECTION.private else 1))
         self.memory = min(place.memory // crowd[place.host] for place in places)
         if CONNECTION.private:
-            cores = usable_cores() // self._lanes or usable_cores() / self._lanes
+            cores = usable_cores() // self._pools or usable_cores() / self._pools
             self.devices_per_core = max(1.0, self.size / cores)
             self.threads = max(1, int(cores) // self.size)
         else:  # a device has reserved one CPU, and the others are not ours

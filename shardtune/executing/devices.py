@@ -28,9 +28,9 @@ def check_device_count(devices: int, address: str | None) -> None:
 
 
 def start_group(
-    devices: int, address: str | None, transport: str, lane: int = 0, lanes: int = 1
+    devices: int, address: str | None, transport: str, index: int = 0, groups: int = 1
 ) -> DeviceGroup:
-    """Number `lane` of `lanes` groups that run side by side."""
+    """Number `index` of `groups` groups that run side by side."""
     from runtime.ray_backend.pool import RayPool
 
-    return DeviceGroup(RayPool(devices, address, transport, lane, lanes))
+    return DeviceGroup(RayPool(devices, address, transport, index, groups))

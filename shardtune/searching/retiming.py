@@ -12,13 +12,15 @@ import numpy as np
 from opgraph.ir.program import Program
 from opgraph.serialize import Json
 from runtime.group import DeviceGroup, summarize
-from shardtune.searching.measure import steps_within, timing_columns
+from shardtune.searching.measure import steps_within
+from shardtune.searching.rows import timing_columns
 from shardtune.workload.workload import Workload
 
 LEADERS = 4
+"""How many of the fastest plans are timed again."""
 _CLOSE = 1.15
 """A plan within this factor of the fastest might be the faster one."""
-_MEETINGS = 3
+_MOST_COMPARISONS = 3
 _ROUNDS = 3
 _ROUND_SECONDS = 0.15
 
@@ -26,40 +28,43 @@ Times = Mapping[int, float]
 """Milliseconds per step, by trial."""
 
 
-class Meeting(NamedTuple):
-    winner: int
+class Comparison(NamedTuple):
+    """The result of timing some plans interleaved."""
+
+    fastest: int
     columns: dict[int, Json]
-    """To replace those of the rows, by trial."""
+    """The new timings by trial, which replace those in the rows."""
 
 
-def contest(
-    known: Times, favourites: Sequence[int], meet: Callable[[Times], dict[int, Json]]
-) -> Iterator[Meeting]:
-    """`meet` times some plans in turns.
+def compare_leaders(
+    known: Times, fastest_predicted: Sequence[int], time_again: Callable[[Times], dict[int, Json]]
+) -> Iterator[Comparison]:
+    """Time the fastest measured and the fastest predicted plans again, with `time_again`.
 
-    The fastest plans meet the cost model's `favourites`, which may have been timed at a bad moment.
-    While that leaves other plans ahead of the winner, it meets those. The figures of a meeting are
-    kept or dropped together, since they compare only with each other.
+    A plan that is predicted to be fast may have been timed at a bad moment. If the new timings
+    leave other plans ahead, those are compared with the fastest next. The timings of one
+    comparison are kept or dropped together, since they compare only with each other.
     """
     times = dict(known)
     top, *close = (t for t in sorted(times, key=known.__getitem__) if _is_close(t, known))
-    picks = list(dict.fromkeys([top, *favourites, *close]))[:LEADERS]
-    for _ in range(_MEETINGS):
-        fresh = meet({trial: times[trial] for trial in picks})
+    picks = list(dict.fromkeys([top, *fastest_predicted, *close]))[:LEADERS]
+    for _ in range(_MOST_COMPARISONS):
+        fresh = time_again({trial: times[trial] for trial in picks})
         if not fresh:
             return
         after = times | {trial: each["step_ms"] for trial, each in fresh.items()}
-        winner = min(fresh, key=after.__getitem__)
-        ahead = [t for t in sorted(after, key=after.__getitem__) if after[t] < after[winner]]
+        fastest = min(fresh, key=after.__getitem__)
+        ahead = [t for t in sorted(after, key=after.__getitem__) if after[t] < after[fastest]]
         slowed = median(after[trial] / times[trial] for trial in fresh) > _CLOSE
-        if ahead and slowed and times[winner] == min(times.values()):
-            # The order is confirmed. These figures would only put it behind slower plans.
-            yield Meeting(winner, {})
+        if ahead and slowed and times[fastest] == min(times.values()):
+            # The machine has slowed down, and the same plan is still the fastest. Keeping the new
+            # timings would only rank it behind slower plans that were timed earlier.
+            yield Comparison(fastest, {})
             return
-        yield Meeting(winner, fresh)
+        yield Comparison(fastest, fresh)
         if not ahead:
             return
-        times, picks = after, [winner, *ahead][: 2 * LEADERS]
+        times, picks = after, [fastest, *ahead][: 2 * LEADERS]
 
 
 def _is_close(trial: int, times: Times) -> bool:
@@ -79,7 +84,7 @@ def time_in_turns(
     deadline: float,
     leaders: Times,
 ) -> dict[int, Json]:
-    """Empty if there is no time for one whole round."""
+    """Time the plans in interleaved rounds. Empty if there is no time for one whole round."""
     programs = {trial: program_of(trial) for trial in leaders}
     rounds: list[dict[int, np.ndarray]] = []
     while len(rounds) < _ROUNDS:

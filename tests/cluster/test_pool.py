@@ -1,4 +1,4 @@
-"""Real device actors, on one private Ray: collectives, faults and lanes."""
+"""Real device actors, on one private Ray: collectives, faults and pools side by side."""
 
 import os
 import time
@@ -73,8 +73,8 @@ def test_a_stopped_device_is_replaced_and_ended(tmp_path, strike, caplog, monkey
 @pytest.mark.skipif(
     len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="no affinity"
 )
-def test_lanes_have_cores_of_their_own():
-    with closing(RayPool(1, lanes=2)) as first, closing(RayPool(1, lane=1, lanes=2)) as second:
+def test_pools_side_by_side_have_cores_of_their_own():
+    with closing(RayPool(1, pools=2)) as first, closing(RayPool(1, index=1, pools=2)) as second:
         cores = [
             {
                 frozenset(os.sched_getaffinity(thread.id))

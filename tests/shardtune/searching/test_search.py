@@ -14,7 +14,7 @@ from passes.compile import compile_plan
 from runtime.collectives import flat as collectives
 from runtime.execution import executor
 from runtime.execution.device import Device
-from shardtune.searching.retiming import Meeting
+from shardtune.searching.retiming import Comparison
 from shardtune.store.reader import RunFolder
 from strategy.cost.hardware import Hardware
 from tests.support.cli import invoke, refusal
@@ -67,16 +67,16 @@ def test_a_run_has_its_baselines_files_and_best_plan(tmp_path):
 
 
 def test_a_winner_from_behind_gets_a_timeline(tmp_path, monkeypatch):
-    def crown_the_last(known, favourites, meet):
+    def choose_the_last(known, fastest_predicted, time_again):
         last = max(known)
-        yield Meeting(last, {last: {"step_ms": 1e-6}})
+        yield Comparison(last, {last: {"step_ms": 1e-6}})
 
     slower = itertools.count(1)
     monkeypatch.setattr(
-        "shardtune.searching.measure.timing_columns", lambda _: {"step_ms": next(slower)}
+        "shardtune.searching.rows.timing_columns", lambda _: {"step_ms": next(slower)}
     )
-    monkeypatch.setattr("shardtune.searching.loop.Loop._favour", lambda *_: None)
-    monkeypatch.setattr("shardtune.searching.loop.contest", crown_the_last)
+    monkeypatch.setattr("shardtune.searching.learning.Learner.fastest_predicted", [])
+    monkeypatch.setattr("shardtune.searching.loop.compare_leaders", choose_the_last)
     assert search_mlp(tmp_path).best.trial == 5
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 

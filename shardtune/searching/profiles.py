@@ -1,0 +1,42 @@
+"""Matches the devices' profiles of a step with the nodes and weights of the program they ran."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from opgraph.ir.program import Program
+from opgraph.ops.collectives import COLLECTIVES
+from opgraph.serialize import Json
+from runtime.execution.device import StepProfile
+
+
+def node_seconds(program: Program, profiles: Sequence[StepProfile]) -> list[float]:
+    """Each node's seconds on the slowest device.
+
+    For a collective the fastest device counts instead: it arrived last, so it did not wait.
+    """
+    seconds = np.array([profile.node_seconds for profile in profiles])
+    communicates = [node.op in COLLECTIVES for node in program.graph.nodes]
+    return np.where(communicates, seconds.min(axis=0), seconds.max(axis=0)).tolist()
+
+
+def stored_bytes(names: Collection[str], profiles: Sequence[StepProfile]) -> int:
+    """The bytes of these weights, on the device that holds the most."""
+    return max(sum(profile.weight_bytes[name] for name in names) for profile in profiles)
+
+
+def timeline_of(program: Program, profiles: Sequence[StepProfile]) -> Json:
+    """Each device's milliseconds in each node of the final program, from one profiled step."""
+    nodes = program.graph.nodes
+    busy = [i for i in range(len(nodes)) if any(p.node_seconds[i] for p in profiles)]
+    return {
+        "names": [nodes[i].origin.planned or nodes[i].name for i in busy],
+        "ops": [
+            nodes[i].attrs.get("kernel") if "body" in nodes[i].attrs else nodes[i].op.name
+            for i in busy
+        ],
+        "communicates": [nodes[i].op in COLLECTIVES for i in busy],
+        "ms": [[round(p.node_seconds[i] * 1e3, 5) for i in busy] for p in profiles],
+    }

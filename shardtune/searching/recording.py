@@ -1,0 +1,85 @@
+"""Stores a finished trial in the run, and lets the search learn from it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+
+from opgraph.ir.program import Program
+from runtime.execution.device import StepProfile
+from shardtune.common.quantities import format_bytes
+from shardtune.planning.planner import Planner
+from shardtune.planning.predict import by_operator
+from shardtune.searching.learning import Learner, objective
+from shardtune.searching.profiles import node_seconds, timeline_of
+from shardtune.searching.result import StartedTrial, Status, TrialResult
+from shardtune.searching.retiming import LEADERS
+from shardtune.searching.rows import row_of
+from shardtune.store.results import ranked
+from shardtune.store.trials import Record
+from shardtune.store.writer import RunWriter
+
+logger = logging.getLogger(__name__)
+
+
+def too_large(how: str, peak: int, limit: int | None) -> str:
+    return (
+        f"its {how} peak of {format_bytes(peak)} is above the limit of {format_bytes(limit or 0)}"
+    )
+
+
+class Recorder:
+    """Takes the results of one search's trials, in the order in which they finish."""
+
+    def __init__(self, planner: Planner, writer: RunWriter) -> None:
+        self._bounds, self._writer = planner.bounds, writer
+        self.learner = Learner(planner.cost)
+
+    @property
+    def best_seconds(self) -> float:
+        return float(min(ranked(self._writer.results)["step_ms"], default=inf)) / 1e3
+
+    def record(self, started: StartedTrial, result: TrialResult) -> Record:
+        number, measured = len(self._writer.records), result.measured
+        candidate, trial = started.proposal.candidate, started.proposal.trial
+        peak, limit = (measured or candidate).peak_bytes, self._bounds.memory_limit
+        excess = max(0, peak - (limit or peak))
+        if excess and result.status is Status.OK:
+            error = too_large("measured", peak, limit)
+            result = replace(result, status=Status.OVER_MEMORY, error=error)
+        times = {"predicted": by_operator(candidate, started.predicted)}
+        if measured:
+            seconds = node_seconds(candidate.program, measured.profiles)
+            times["measured"] = by_operator(candidate, seconds)
+            self.learner.learn(number, candidate, result, seconds)
+        row = row_of(number, started, result, self._bounds.devices)
+        params = (trial.params, trial.distributions) if trial else ({}, {})
+        record = Record(candidate.key, objective(started, result), row, excess, *params)
+        self._writer.add(record, candidate.plan, times)
+        if measured and self._is_leader(number):
+            self.keep_timeline(number, candidate.program, measured.profiles)
+        _log(number, result)
+        return record
+
+    def keep_timeline(self, trial: int, program: Program, profiles: Sequence[StepProfile]) -> None:
+        assert self._writer.history
+        self._writer.history.set_note(f"timeline:{trial}", timeline_of(program, profiles))
+
+    def _is_leader(self, trial: int) -> bool:
+        """Whether it is among the fastest so far, as measured or as predicted."""
+        fastest = ranked(self._writer.results)["trial"][:LEADERS]
+        return trial in {*fastest, *self.learner.fastest_predicted}
+
+
+def _log(trial: int, result: TrialResult) -> None:
+    if result.status is Status.MISMATCH:
+        logger.error(
+            "MISMATCH in trial %d: %s. This is a bug in shardtune; please report it with the "
+            "run folder. The plan will not be chosen.",
+            trial,
+            result.error,
+        )
+    elif result.status is Status.FAILED:
+        logger.warning("trial %d failed: %s", trial, result.error)

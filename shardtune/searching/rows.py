@@ -1,0 +1,65 @@
+"""A trial's row in the results. `store/results.py` gives the columns their types."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+
+from opgraph.serialize import Json
+from runtime.group import Measurement
+from shardtune.planning.planner import Candidate
+from shardtune.planning.predict import collective_counts
+from shardtune.planning.samplers import mesh_name
+from shardtune.searching.profiles import stored_bytes
+from shardtune.searching.result import Measured, StartedTrial, TrialResult
+from shardtune.store.results import COLLECTIVE_COLUMNS
+
+
+def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int) -> Json:
+    """The row of trial `number`, in a search for `devices` devices."""
+    candidate = started.proposal.candidate
+    counts = collective_counts(candidate.program)
+    return {
+        "trial": number,
+        "finished_at": datetime.now(UTC).isoformat(),
+        "origin": started.proposal.origin,
+        "status": result.status.value,
+        "error": result.error,
+        "retimed": False,
+        "mesh": mesh_name(candidate.plan.mesh),
+        "passes": ",".join(candidate.passes),
+        "oversubscribed": started.devices_per_core * candidate.program.devices > devices,
+        **{column: counts[op] for op, column in COLLECTIVE_COLUMNS.items()},
+        **({} if candidate.error else _predicted_columns(started)),
+        **(_measured_columns(candidate, result.measured) if result.measured else {}),
+    }
+
+
+def timing_columns(timing: Measurement) -> Json:
+    return {
+        "step_ms": timing.median * 1e3,
+        "step_iqr_ms": timing.spread * 1e3,
+        "compute_ms": timing.compute * 1e3,
+        "comm_ms": timing.comm * 1e3,
+        "steps": len(timing.steps),
+    }
+
+
+def _predicted_columns(started: StartedTrial) -> Json:
+    return {
+        "predicted_ms": sum(started.predicted) * 1e3,
+        "predicted_peak_bytes": started.proposal.candidate.peak_bytes,
+    }
+
+
+def _measured_columns(candidate: Candidate, measured: Measured) -> Json:
+    graph, profiles = candidate.plan.graph, measured.profiles
+    state = {name for name in graph.updates if graph.is_optimizer_state(name)}
+    return {
+        **timing_columns(measured.timing),
+        "max_error": measured.max_error,
+        "float64_error": measured.float64_error,
+        "comm_bytes": max(profile.received_bytes for profile in profiles),
+        "peak_bytes": measured.peak_bytes,
+        "weight_bytes": stored_bytes(candidate.program.graph.weights.keys() - state, profiles),
+        "optimizer_bytes": stored_bytes(state, profiles),
+    }
