@@ -68,9 +68,12 @@ class Session:
         return np.array(losses)
 
     def trained_weights(self) -> dict[str, np.ndarray]:
-        """The whole value of each trained weight, as the steps so far have left it."""
+        """The whole value of each of the model's weights that training changes, running
+        statistics included, as the steps so far have left it."""
         assert self.group and self.trial is not None, "take a step first"
-        names = self._folder.plan(self.trial).graph.probes
+        graph = self._folder.plan(self.trial).graph
+        stored = (n for n in graph.updates if isinstance(graph.weights[n].source, Detached))
+        names = dict.fromkeys([*graph.probes, *stored])
         return {name: assemble(self.group.state([name])[name]) for name in names}
 
     def _accept(self, graph: Graph, inputs: Batch) -> Arrays:

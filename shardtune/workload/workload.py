@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from opgraph.build.rewrite import without_dead_code
 from opgraph.errors import InputError, ModelError, OptionError
 from opgraph.evaluate import Arrays
 from opgraph.inputs import bind_sizes, check_names, conform, index_bound, make_up, size_names
 from opgraph.ir.dims import concrete, evaluate
 from opgraph.ir.graph import Graph, Value
+from opgraph.ir.sources import Seeded
 from opgraph.names import some_of
 from opgraph.ops.losses import IGNORED
 from opgraph.training.step import LABELS, Training
@@ -114,6 +116,17 @@ def _digest(arrays: Arrays) -> str:
     return hashes.hexdigest()
 
 
+def _for_inference(model: Graph) -> Graph:
+    """Only training changes the weights that a model stores, such as its running statistics.
+    State that the graph makes for itself, such as dropout's step counter, still advances."""
+    updates = {
+        name: value
+        for name, value in model.updates.items()
+        if isinstance(model.weights[name].source, Seeded)
+    }
+    return without_dead_code(replace(model, updates=updates))
+
+
 def make_workload(
     model: Model, settings: Settings, given: Mapping[str, ArrayLike] | None
 ) -> Workload:
@@ -126,6 +139,8 @@ def make_workload(
         raise ModelError(
             f"the model has {len(imported.nodes)} operators; the limit is {MAX_NODES}."
         )
+    if not settings.training:
+        imported = _for_inference(imported)
     step = prepare(imported, settings.training)[-1].graph
     inputs = None if given is None else accept(step, given, settings.training)
     digest = None if inputs is None else _digest(inputs)

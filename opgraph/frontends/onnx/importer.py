@@ -87,6 +87,7 @@ class _Importer(FoldingBuilder):
         self._file = file
         self._stored = file.tensors
         self._initializers = {tensor.name for tensor in file.graph.initializer}
+        self._statistics = norm_ops.running_statistics(file.graph)
         self._tensors: dict[str, Tensor] = {}
         self._names.update(self._stored)
         for value in file.inputs:
@@ -118,6 +119,8 @@ class _Importer(FoldingBuilder):
             message = f"cannot import {node.op_type} '{name}': {cause}"
             raise UnfitNode(message, position, list(self._dims_met(node))) from error
         self._tensors.update(zip(node.output, as_tuple(results), strict=False))
+        for each in filter(self._statistics.__contains__, node.input):
+            self.update(self._tensors[each], results[self._statistics[each]])
 
     def _dims_met(self, node: onnx.NodeProto) -> Iterator[Dim]:
         """The shapes of a node's operands, and the sizes that they hold."""
@@ -138,7 +141,7 @@ class _Importer(FoldingBuilder):
         source, size = self._file.source(tensor), math.prod(shape)
         # Nothing in the file marks a parameter, so every float initializer might be one.
         trainable = name in self._initializers and dtype.kind == "f" and size > 1
-        if trainable or size > _LARGEST_CONSTANT:
+        if trainable or size > _LARGEST_CONSTANT or name in self._statistics:
             return self._weight(name, shape, source, dtype, trainable)
         with self._naming(name, Origin()):
             return self.constant(source.load(shape), dtype)

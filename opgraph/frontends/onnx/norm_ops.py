@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import onnx
+
+from opgraph.build.batch_norm import batch_norm_inference, batch_norm_training, per_channel
 from opgraph.frontends.onnx.node import OnnxNode
 from opgraph.ir.dims import Dim, product
 from opgraph.ir.tensor import Tensor
+from opgraph.names import some_of
 from opgraph.ops.normalization import inverse_deviation
 from opgraph.ops.shapes import require, wrap_axis
+
+logger = logging.getLogger(__name__)
 
 
 def _softmax(call: OnnxNode) -> Tensor:
@@ -38,27 +46,42 @@ def _root_mean_square(call: OnnxNode) -> Tensor:
     return (x * inverse_deviation(square, _epsilon(call))).cast(scale.dtype) * scale
 
 
-def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
-    return vector.cast(x.dtype).reshape((-1, *[1] * (x.rank - 2)))
-
-
-def _batch(call: OnnxNode) -> list[Tensor]:
+def _batch(call: OnnxNode) -> Sequence[Tensor]:
     """The running statistics are measurements, not parameters."""
-    x, running = call[0], [call.builder.frozen(call[index]) for index in (3, 4)]
-    scale, bias, mean, variance = (_per_channel(each, x) for each in call.operands[1:])
+    for index in (3, 4):
+        call.builder.frozen(call[index])
     if not call.attr("training_mode"):
         require(not call.wants(1), "training mode needs opset 14. Export the model in eval mode.")
-        factor = scale * inverse_deviation(variance, _epsilon(call))
-        return [(x - mean) * factor + bias]
-    axes, kept = [0, *range(2, x.rank)], call.attr("momentum", 0.9)
-    mean = x.mean(axes)
-    centred = x - mean
-    variance = (centred * centred).mean(axes)
-    averages = (
-        old * kept + new.reshape(old.shape).cast(old.dtype) * (1 - kept)
-        for old, new in zip(running, (mean, variance), strict=True)
-    )
-    return [centred * (scale * inverse_deviation(variance, _epsilon(call))) + bias, *averages]
+        return [batch_norm_inference(*call.operands, epsilon=_epsilon(call))]
+    kept = call.attr("momentum", 0.9)
+    return batch_norm_training(*call.operands, epsilon=_epsilon(call), kept=kept, unbiased=False)
+
+
+def running_statistics(graph: onnx.GraphProto) -> dict[str, int]:
+    """The names that BatchNormalization nodes update in training mode, each with the number of
+    its node's result that is its new value.
+
+    Exporters merge equal tensors, such as the zeros of fresh layers. One that has several readers
+    cannot hold a statistic for each of them, so it stays as it is.
+    """
+    readers = Counter(name for node in graph.node for name in node.input)
+    found = {
+        name: result
+        for node in graph.node
+        if node.op_type == "BatchNormalization"
+        and any(each.name == "training_mode" and each.i for each in node.attribute)
+        for result, name in enumerate(node.input[3:5], 1)
+    }
+    fed = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
+    derived = {name for node in graph.node if node.input for name in node.output}
+    shared = [name for name in found if name in derived or readers[name] > 1]
+    if shared:
+        logger.warning(
+            "training will not update the running statistics %s, which are not tensors of their "
+            "own layer alone. Export the model once its layers' statistics differ.",
+            some_of(shared),
+        )
+    return {name: result for name, result in found.items() if name not in {*shared, *fed}}
 
 
 def _in_groups(call: OnnxNode, groups: Dim) -> Tensor:
@@ -66,7 +89,7 @@ def _in_groups(call: OnnxNode, groups: Dim) -> Tensor:
     require(call[1].shape == x.shape[1:2], "it needs a scale per channel, as from opset 21 on.")
     rows = x.reshape((x.shape[0], groups, -1))
     normal = rows.apply("LayerNorm", 1, 0, epsilon=_epsilon(call))[0].reshape(x.shape)
-    return normal * _per_channel(call[1], x) + _per_channel(call[2], x)
+    return normal * per_channel(call[1], x) + per_channel(call[2], x)
 
 
 def _local_response(call: OnnxNode) -> Tensor:
