@@ -10,6 +10,7 @@ from typing import Any
 from opgraph.errors import ModelError
 from opgraph.ops import (
     activations,
+    attention,
     collectives,
     convolution,
     creation,
@@ -35,6 +36,7 @@ OPERATORS: dict[str, Operator] = {
     op.name: op
     for family in (
         activations,
+        attention,
         collectives,
         convolution,
         creation,
