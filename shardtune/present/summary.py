@@ -15,6 +15,7 @@ from shardtune.common.quantities import format_bytes
 from shardtune.common.terminal import print_table, print_text
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import COLLECTIVE_COLUMNS, ranked
+from shardtune.store.trials import RETIMING
 
 _NUMBERS = (
     "trial",
@@ -104,11 +105,11 @@ def caveats(run: RunFolder) -> list[str]:
         found.append("These figures are predicted: no plan was run.")
     if run.results["oversubscribed"].any():
         found.append("Devices outnumbered cores, so times are total work, not the critical path.")
-    contest = run.history.note("contest")
-    if contest and contest["trials"] == len(run.results) and contest["winner"] != run.trial(None):
+    last = run.history.note(RETIMING)
+    if last and last["trials"] == len(run.results) and last["winner"] != run.trial(None):
         found.append(
             f"Timings were unsteady: trial {run.trial(None)} has the least time, but trial "
-            f"{contest['winner']} won when the leaders were last timed in turns."
+            f"{last['winner']} won when the leaders were last timed in turns."
         )
     if wrong := int(run.results["status"].eq("mismatch").sum()):
         found.append(

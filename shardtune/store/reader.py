@@ -17,14 +17,13 @@ from opgraph.training.step import Training
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.quantities import format_bytes
 from shardtune.options.values import whole
+from shardtune.store.database import Database, newer_format
 from shardtune.store.identity import with_defaults
+from shardtune.store.migrations import FORMAT
 from shardtune.store.remote import RemoteFolder, is_uri
 from shardtune.store.results import ranked, results_frame
-from shardtune.store.trials import History, Record
+from shardtune.store.trials import RETIMED, History, Record
 from strategy.plan import Plan
-
-FORMAT = 1
-"""Of the folder as a whole, and of a plan file."""
 
 DESCRIPTION, STUDY = "run.json", "study.db"
 RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
@@ -33,7 +32,7 @@ _BASELINES = ("single", "data_parallel")
 
 
 class RunFolder:
-    """Reads a run. It changes nothing, so it may be opened while a search is writing."""
+    """Reads a run of any format. It changes nothing, so a search may be writing it."""
 
     def __init__(self, location: PathLike, name: str | None = None) -> None:
         self.location = name or str(location)
@@ -61,11 +60,10 @@ class RunFolder:
             raise RunError(f"'{where}' is not a run folder: it has no {DESCRIPTION}.") from error
         except (ValueError, KeyError, TypeError) as error:
             raise damaged from error
-        if version != FORMAT:
-            raise RunError(
-                f"'{where}' has format {version}, and this shardtune reads format {FORMAT}. "
-                "Upgrade shardtune."
-            )
+        if type(version) is not int or version < 1:
+            raise damaged
+        if version > FORMAT:
+            raise newer_format(where, version)
         if not all(isinstance(self.description.get(key), dict) for key in ("identity", "model")):
             raise damaged
 
@@ -76,11 +74,11 @@ class RunFolder:
 
     @cached_property
     def history(self) -> History:
-        return History(self.path / STUDY)
+        return History(Database(self.path / STUDY, self.location))
 
     @cached_property
     def results(self) -> pd.DataFrame:
-        return frame_of(self.history.records(), self.history.note("retimed") or {})
+        return frame_of(self.history.records(), self.history.note(RETIMED) or {})
 
     @cached_property
     def training(self) -> Training | None:

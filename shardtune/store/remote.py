@@ -5,22 +5,25 @@ from __future__ import annotations
 import logging
 import re
 import secrets
-import shutil
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pyarrow import ArrowException, fs
+from pyarrow import ArrowException, NativeFile, fs
 
 from opgraph.errors import RunError, RunFault
 from shardtune.common.files import PathLike
 
 _LEASE = ".lease"
+_DRAFT = re.compile(r"\..+\.([0-9a-f]{32})\.tmp")
 _RENEWAL_SECONDS = 2.0
 _LAPSE_SECONDS = 15.0
 """A lease that is not renewed for this long was a dead writer's."""
+_OBJECT_STORES = ("s3", "gcs", "abfs")
+"""These need no folders. Making one reads the bucket, which credentials for a prefix may not."""
+_READ_ATTEMPTS = 20
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +36,14 @@ def _without_password(text: str) -> str:
     return re.sub(r"://[^\s:@/]*:[^\s@]*@", "://", text)
 
 
+def _version(file: NativeFile) -> object:
+    """What tells this content from any other. An object's metadata include its ETag."""
+    return file.size(), file.metadata()
+
+
 class RemoteFolder:
+    """Reads and writes whole files at a URI, and holds the lease that allows one writer."""
+
     def __init__(self, uri: str) -> None:
         self.name = _without_password(uri)
         """The URI as it may be shown."""
@@ -47,16 +57,17 @@ class RemoteFolder:
 
     def names(self) -> list[str]:
         with self._reporting("read"):
-            found = self._system.get_file_info(fs.FileSelector(self._root, allow_not_found=True))
+            return self._list()
+
+    def _list(self) -> list[str]:
+        found = self._system.get_file_info(fs.FileSelector(self._root, allow_not_found=True))
         return [each.base_name for each in found]
 
     def download(self, folder: Path, names: Sequence[str]) -> None:
-        """Those of these files that exist."""
+        """Those of these files that exist. Each is whole, even if a search is replacing it."""
         for name in names:
             with self._reporting("read"), suppress(FileNotFoundError):
-                path = f"{self._root}/{name}"
-                with self._system.open_input_stream(path) as old, (folder / name).open("wb") as new:
-                    shutil.copyfileobj(old, new, 16 << 20)
+                (folder / name).write_bytes(self._read(name))
 
     def upload(self, files: Sequence[Path]) -> None:
         """In this order, those that have changed. Raises OSError if the store fails."""
@@ -82,13 +93,15 @@ class RemoteFolder:
         No clocks are compared. If two take the lease at once, one finds out before it uploads.
         """
         with self._reporting("write to"):
-            self._system.create_dir(self._root)
+            if self._system.type_name not in _OBJECT_STORES:
+                self._system.create_dir(self._root)
             self._wait_for_lapse()
             self._write(_LEASE, self._token)
         done = threading.Event()
         renewer = threading.Thread(target=self._renew, args=[done], daemon=True)
         renewer.start()
         try:
+            self._remove_drafts()
             yield
         finally:
             done.set()
@@ -119,20 +132,60 @@ class RemoteFolder:
 
     def _lease(self) -> bytes:
         try:
-            with self._system.open_input_stream(f"{self._root}/{_LEASE}") as file:
-                return file.read()
+            return self._read(_LEASE)
         except FileNotFoundError:
             return b""
 
+    def _read(self, name: str) -> bytes:
+        """An object's size and its bytes come in separate requests, so it can change between them.
+
+        Raises FileNotFoundError if it does not exist.
+        """
+        for _ in range(_READ_ATTEMPTS):
+            with self._open(name) as file:
+                version = _version(file)
+                try:
+                    data = file.read()
+                except OSError:
+                    if self._still_has(name, version):
+                        raise
+                    continue
+            if self._still_has(name, version):
+                return data
+        raise OSError(f"{name} changed each time that it was read")
+
+    def _open(self, name: str) -> NativeFile:
+        try:
+            return self._system.open_input_file(f"{self._root}/{name}")
+        except OSError as error:
+            # To credentials that may list only a prefix, S3 reports a missing object as forbidden.
+            if isinstance(error, FileNotFoundError) or name in self._list():
+                raise
+            raise FileNotFoundError(name) from error
+
+    def _still_has(self, name: str, version: object) -> bool:
+        with self._open(name) as file:
+            return _version(file) == version
+
     def _write(self, name: str, data: bytes) -> None:
-        """An object appears whole or not at all. On a file system, that takes a rename."""
-        path = f"{self._root}/{name}"
-        is_object = self._system.type_name in ("s3", "gcs")
-        draft = path if is_object else f"{self._root}/.{name}.tmp"
+        """Write a draft, then put it in place, since closing an interrupted stream commits it."""
+        path, draft = f"{self._root}/{name}", f"{self._root}/.{name}.{self._token.decode()}.tmp"
         with self._system.open_output_stream(draft) as file:
             file.write(data)
-        if not is_object:
-            self._system.move(draft, path)
+        if self._system.type_name not in _OBJECT_STORES:
+            with suppress(NotImplementedError):
+                self._system.move(draft, path)
+                return
+        self._system.copy_file(draft, path)  # an object store replaces an object in one step
+        with suppress(OSError):  # the next search removes it
+            self._system.delete_file(draft)
+
+    def _remove_drafts(self) -> None:
+        """Remove what earlier writers left when they were killed."""
+        with suppress(OSError):
+            for name in self._list():
+                if (draft := _DRAFT.fullmatch(name)) and draft[1] != self._token.decode():
+                    self._system.delete_file(f"{self._root}/{name}")
 
     @contextmanager
     def _reporting(self, action: str) -> Iterator[None]:

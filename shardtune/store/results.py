@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -24,39 +24,52 @@ COLLECTIVE_COLUMNS = {
     "Receive": "receive",
 }
 
+
+class Column(NamedTuple):
+    dtype: str
+    default: Any = None
+    """The value in rows that lack the column, such as those stored before it was added."""
+
+
+_TEXT, _FLOAT, _COUNT = Column("string"), Column("float64"), Column("Int64")
+
 COLUMNS = {
-    "trial": "int64",
-    "finished_at": "datetime64[us, UTC]",
-    "origin": "string",
-    "status": "string",
-    **dict.fromkeys(("step_ms", "step_iqr_ms", "compute_ms", "comm_ms"), "float64"),
-    **dict.fromkeys(("comm_bytes", "peak_bytes", "weight_bytes", "optimizer_bytes"), "Int64"),
-    "predicted_ms": "float64",
-    "predicted_peak_bytes": "Int64",
-    "max_error": "float64",
-    "float64_error": "float64",
-    "steps": "Int64",
-    "retimed": "bool",
-    "mesh": "string",
-    "passes": "string",
-    "oversubscribed": "bool",
-    "error": "string",
-    **dict.fromkeys(COLLECTIVE_COLUMNS.values(), "int64"),
+    "trial": Column("int64"),
+    "finished_at": Column("datetime64[us, UTC]"),
+    "origin": _TEXT,
+    "status": _TEXT,
+    **dict.fromkeys(("step_ms", "step_iqr_ms", "compute_ms", "comm_ms"), _FLOAT),
+    **dict.fromkeys(("comm_bytes", "peak_bytes", "weight_bytes", "optimizer_bytes"), _COUNT),
+    "predicted_ms": _FLOAT,
+    "predicted_peak_bytes": _COUNT,
+    "max_error": _FLOAT,
+    "float64_error": _FLOAT,
+    "steps": _COUNT,
+    "retimed": Column("bool", False),
+    "mesh": _TEXT,
+    "passes": Column("string", ""),
+    "oversubscribed": Column("bool", False),
+    "error": _TEXT,
+    **dict.fromkeys(COLLECTIVE_COLUMNS.values(), Column("int64", 0)),
 }
 
 
 def _parameter(values: list[Any]) -> Any:
     """A trial has only some of the parameters, and the gaps must not turn the rest into floats."""
     column = pd.array(values)
+    if column.dtype.kind == "O":  # text, or values of several types, which Parquet cannot store
+        return pd.array([None if value is None else str(value) for value in values], "string")
     return column.to_numpy("float64", na_value=float("nan")) if column.dtype.kind == "f" else column
 
 
 def results_frame(rows: Sequence[Json], params: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    frame = pd.DataFrame(list(rows), columns=list(COLUMNS))
+    defaults = {name: column.default for name, column in COLUMNS.items()}
+    dtypes = {name: column.dtype for name, column in COLUMNS.items()}
+    frame = pd.DataFrame([defaults | row for row in rows], columns=list(COLUMNS))
     frame["finished_at"] = pd.to_datetime(frame["finished_at"], utc=True, format="ISO8601")
     names = dict.fromkeys(name for each in params for name in each)
     chosen = {f"param_{name}": _parameter([each.get(name) for each in params]) for name in names}
-    return pd.concat([frame.astype(COLUMNS), pd.DataFrame(chosen, index=frame.index)], axis=1)
+    return pd.concat([frame.astype(dtypes), pd.DataFrame(chosen, index=frame.index)], axis=1)
 
 
 def ranked(results: pd.DataFrame) -> pd.DataFrame:

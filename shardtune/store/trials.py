@@ -1,6 +1,7 @@
-"""The record of a run's finished trials: an Optuna study in SQLite, which one process writes.
+"""The record of a run's finished trials, in tables of `study.db` that do not depend on Optuna's.
 
-A trial is added in one transaction, so a kill leaves it whole or absent.
+`shardtune_trials` has a row per trial, and `shardtune_notes` holds graphs, timelines and timings
+by name. A trial is added in one transaction, so a kill leaves it whole or absent.
 """
 
 from __future__ import annotations
@@ -8,115 +9,114 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.distributions import BaseDistribution, distribution_to_json, json_to_distribution
 from optuna.trial import FrozenTrial, TrialState
-from sqlalchemy import URL
-from sqlalchemy.exc import SQLAlchemyError
-from sqlalchemy.pool import NullPool
 
-from opgraph.errors import RunError
 from opgraph.ir.graph import Graph
 from opgraph.serialize import Json, graph_from_json, graph_to_json
+from shardtune.store.database import Database
 from strategy.plan import Plan, plan_from_json, plan_to_json
 
-STUDY_NAME = "shardtune"
+RETIMED = "retimed"
+"""The note with the columns that replace those of a trial's row, by its number as text."""
+RETIMING = "retiming"
+"""The note that says how many `trials` there were at the last retiming, and its `winner`."""
 
 
 @dataclass(frozen=True)
 class Record:
+    """A finished trial, without its plan."""
+
     key: str
+    """Equal for trials that would run the same program."""
     value: float | None
     """Milliseconds per step; infinite if the plan does not fit, None if it failed or is wrong."""
     row: Json
     """Its line in the results."""
     excess_bytes: int = 0
+    """How far its peak memory is above the limit."""
     params: dict[str, Any] = field(default_factory=dict)
-    distributions: dict[str, Any] = field(default_factory=dict)
+    distributions: dict[str, BaseDistribution] = field(default_factory=dict)
 
-    def as_trial(self, **attrs: Any) -> FrozenTrial:
+    def as_trial(self) -> FrozenTrial:
         return optuna.trial.create_trial(
             state=TrialState.FAIL if self.value is None else TrialState.COMPLETE,
             value=self.value,
             params=self.params,
             distributions=self.distributions,
             constraints={"memory": self.excess_bytes},
-            user_attrs={
-                "key": self.key,
-                "row": self.row,
-                "excess_bytes": self.excess_bytes,
-                **attrs,
-            },
+            user_attrs={"key": self.key, "row": self.row, "excess_bytes": self.excess_bytes},
         )
 
 
-def _storage(path: Path) -> optuna.storages.RDBStorage:
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    url = URL.create("sqlite", database=str(path.absolute())).render_as_string()
-    return optuna.storages.RDBStorage(url, engine_kwargs={"poolclass": NullPool})
+def _distributions(stored: str) -> dict[str, BaseDistribution]:
+    described = json.loads(stored).items()
+    return {name: json_to_distribution(json.dumps(each)) for name, each in described}
 
 
 class History:
-    def __init__(self, path: Path) -> None:
-        if not path.is_file():
-            raise RunError(f"'{path}' is missing.")
-        try:
-            self._storage = _storage(path)
-            self._study = self._storage.get_study_id_from_name(STUDY_NAME)
-        except (SQLAlchemyError, KeyError, optuna.exceptions.StorageInternalError) as error:
-            raise RunError(f"'{path}' is damaged, or is not a shardtune study.") from error
-        self._graphs: dict[str, Graph] = {}
+    """Reads and adds the trials of a run, their plans, and the notes that are kept beside them."""
 
-    @classmethod
-    def create(cls, path: Path) -> History:
-        draft = path.with_name(f".{path.name}.tmp")
-        draft.unlink(missing_ok=True)
-        optuna.create_study(storage=_storage(draft), study_name=STUDY_NAME, direction="minimize")
-        draft.replace(path)
-        return cls(path)
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._graphs: dict[str, Graph] = {}
 
     def append(self, record: Record, plan: Plan, operators: Json) -> None:
         """`operators` has lists with an entry for each node of the plan."""
         stored = {"graph": self._store_graph(plan.graph), **plan_to_json(plan)}
-        trial = record.as_trial(plan=stored, operators=operators)
-        self._storage.create_new_trial(self._study, trial)
+        distributions = {
+            name: json.loads(distribution_to_json(each))
+            for name, each in record.distributions.items()
+        }
+        texts = list(map(json.dumps, (record.row, record.params, distributions, stored, operators)))
+        with self.database.writing() as db:
+            db.execute(
+                "INSERT INTO shardtune_trials VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                [record.row["trial"], record.key, record.value, int(record.excess_bytes), *texts],
+            )
 
     def records(self) -> list[Record]:
-        return [
-            Record(
-                trial.user_attrs["key"],
-                trial.value,
-                trial.user_attrs["row"],
-                trial.user_attrs["excess_bytes"],
-                trial.params,
-                trial.distributions,
+        with self.database.reading() as db:
+            found = db.execute(
+                "SELECT key, value, result, excess_bytes, params, distributions "
+                "FROM shardtune_trials ORDER BY number"
             )
-            for trial in self._storage.get_all_trials(self._study, deepcopy=False)
-        ]
+            return [
+                Record(key, value, json.loads(row), excess, json.loads(params), _distributions(of))
+                for key, value, row, excess, params, of in found
+            ]
 
     def plan(self, trial: int) -> Plan:
-        stored = self._attrs(trial)["plan"]
+        stored = self._cell("plan", trial)
         name = stored["graph"]
         if name not in self._graphs:
             self._graphs[name] = graph_from_json(self.note(name))
         return plan_from_json(stored, self._graphs[name])
 
     def operators(self, trial: int) -> Json:
-        return self._attrs(trial)["operators"]
+        return self._cell("operators", trial)
 
     def set_note(self, name: str, data: Any) -> None:
         """Store something beside the trials, replacing what had that name."""
-        self._storage.set_study_user_attr(self._study, name, data)
+        text = json.dumps(data)
+        with self.database.writing() as db:
+            db.execute("INSERT OR REPLACE INTO shardtune_notes VALUES (?, ?)", [name, text])
 
     def note(self, name: str) -> Any:
-        return self._storage.get_study_user_attrs(self._study).get(name)
+        """None if there is no note of that name."""
+        with self.database.reading() as db:
+            found = db.execute("SELECT data FROM shardtune_notes WHERE name = ?", [name]).fetchone()
+            return found and json.loads(found[0])
 
-    def _attrs(self, trial: int) -> Json:
-        # SQLite would take a numpy integer, as a DataFrame gives it, for bytes.
-        found = self._storage.get_trial_id_from_study_id_trial_number(self._study, int(trial))
-        return self._storage.get_trial_user_attrs(found)
+    def _cell(self, column: str, trial: int) -> Json:
+        query = f"SELECT {column} FROM shardtune_trials WHERE number = ?"
+        with self.database.reading() as db:
+            # SQLite would take a numpy integer, as a DataFrame gives it, for bytes.
+            [(text,)] = db.execute(query, [int(trial)])
+            return json.loads(text)
 
     def _store_graph(self, graph: Graph) -> str:
         """Plans keep the graph that they were made for. It is stored once, under its hash."""

@@ -6,32 +6,24 @@ import errno
 import json
 import logging
 import os
-import secrets
 import sqlite3
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from opgraph.errors import OptionError, RunError, RunFault
 from opgraph.serialize import Json, graph_to_json
-from runtime.system.janitor import removing
 from shardtune.common.files import PathLike, user_path, write_atomically
+from shardtune.store.database import Database, connect
 from shardtune.store.identity import differences
-from shardtune.store.reader import (
-    BEST_PLAN,
-    DESCRIPTION,
-    FORMAT,
-    RESULTS,
-    STUDY,
-    RunFolder,
-    frame_of,
-)
-from shardtune.store.remote import RemoteFolder, is_uri
+from shardtune.store.locks import locked
+from shardtune.store.migrations import FORMAT, create_tables
+from shardtune.store.optuna_study import OptunaCopy, open_study
+from shardtune.store.reader import BEST_PLAN, DESCRIPTION, RESULTS, STUDY, RunFolder, frame_of
+from shardtune.store.remote import is_uri
 from shardtune.store.results import ranked
-from shardtune.store.trials import History, Record
+from shardtune.store.trials import RETIMED, RETIMING, History, Record
+from shardtune.store.uploads import WorkingCopy, working_copy
 from strategy.plan import Plan, plan_to_json
 
 logger = logging.getLogger(__name__)
@@ -40,53 +32,78 @@ logger = logging.getLogger(__name__)
 def _is_full_disk(error: BaseException | None) -> bool:
     """Optuna and SQLAlchemy each wrap SQLite's error in one of their own."""
     if isinstance(error, sqlite3.Error):
-        return error.sqlite_errorcode == sqlite3.SQLITE_FULL
+        return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT)
     return error is not None and _is_full_disk(error.__cause__)
 
 
-class RunWriter:
-    """The one writer of a run. A kill at any moment leaves every file whole."""
+def _create_database(path: Path) -> None:
+    draft = path.with_name(f".{path.name}.tmp")
+    draft.unlink(missing_ok=True)
+    open_study(draft)
+    with closing(connect(draft, "rw")) as db:
+        create_tables(db)
+    draft.replace(path)
 
-    def __init__(self, path: Path, description: Json, remote: RemoteFolder | None = None) -> None:
-        """With a `remote`, `path` is its local copy."""
-        self.path, self.description, self._remote = path, description, remote
-        self.name = name = remote.name if remote else str(path)
+
+class RunWriter:
+    """The one writer of a run. A kill at any moment leaves every file whole.
+
+    Making one only reads and checks the folder. Nothing is written until `begin`.
+    """
+
+    def __init__(self, path: Path, description: Json, copy: WorkingCopy | None = None) -> None:
+        """For a run at a URI, `path` is the folder of `copy`."""
+        self.path, self.description, self._copy = path, description, copy
+        self.name = copy.remote.name if copy else str(path)
         self.history: History | None = None
         self.records: list[Record] = []
-        self.retimed: Json = {}
-        """Columns that replace those of a trial's row, by its number as text."""
+        self._retimed: Json = {}
         self._best: int | None = None
         self._begun = False
         if (path / DESCRIPTION).exists():
-            stored = RunFolder(path, name)
-            self._check_same(stored.description)
-            self.description = stored.description | {"model": description["model"]}
-            self.history = stored.history
-            self.records, self.retimed = self.history.records(), self.history.note("retimed") or {}
-            for draft in path.glob(".*.tmp"):
-                draft.unlink()
-            return
-        files = remote.names() if remote else [file.name for file in path.iterdir()]
-        if any(not file.startswith(".") and file != STUDY for file in files):
-            raise RunError(f"'{name}' is not empty and is not a run folder. Choose another --out.")
-        if (path / STUDY).exists() and History(path / STUDY).records():
-            raise RunError(f"'{name}' has trials but no {DESCRIPTION}. Choose another --out.")
+            self._resume(RunFolder(path, self.name))
+        else:
+            self._check_unused()
 
-    def _check_same(self, stored: Json) -> None:
-        if changes := differences(stored["identity"], self.description["identity"]):
+    def _resume(self, stored: RunFolder) -> None:
+        if changes := differences(stored.identity, self.description["identity"]):
             raise RunError(
                 f"'{self.name}' holds another search: {'; '.join(changes)}. "
                 "Choose another --out, or repeat the earlier options to continue it."
             )
+        self.description = stored.description | {"model": self.description["model"]}
+        self.history = stored.history
+        self.history.database.check()
+        self.records, self._retimed = self.history.records(), self.history.note(RETIMED) or {}
+
+    def _check_unused(self) -> None:
+        """A search that was killed as it began may have left a database without trials."""
+        name, copy = self.name, self._copy
+        files = copy.remote.names() if copy else [file.name for file in self.path.iterdir()]
+        if any(not file.startswith(".") and file != STUDY for file in files):
+            raise RunError(f"'{name}' is not empty and is not a run folder. Choose another --out.")
+        if STUDY in files and History(self._open_database()).records():
+            raise RunError(f"'{name}' has trials but no {DESCRIPTION}. Choose another --out.")
+
+    def _open_database(self) -> Database:
+        return Database(self.path / STUDY, self.name)
 
     def begin(self, **facts: object) -> None:
-        """Make the folder a run, or bring an interrupted one's files up to date."""
-        self.history = self.history or History.create(self.path / STUDY)
-        self.description |= facts
-        self._begun = True
+        """Make the folder a run, or bring the files of an older or interrupted one up to date."""
+        if self.history:
+            for draft in self.path.glob(".*.tmp"):
+                draft.unlink()
+        else:
+            _create_database(self.path / STUDY)
+            self.history = History(self._open_database())
+        self.description |= {**facts, "format": FORMAT}
+        # The new format is stated first, so that an older shardtune never opens a newer database.
         write_atomically(self.path / DESCRIPTION, json.dumps(self.description, indent=2).encode())
+        self.history.database.make_writable()
+        self._begun = True
+        self._optuna = OptunaCopy(self.path / STUDY)
         self._publish()
 
     def add(self, record: Record, plan: Plan, operators: Json) -> None:
@@ -99,25 +116,27 @@ class RunWriter:
         """Replace the timings of trials that were timed again."""
         assert self.history
         for trial, each in columns.items():
-            self.retimed.setdefault(str(trial), {}).update(each)
-        self.history.set_note("retimed", self.retimed)
+            self._retimed.setdefault(str(trial), {}).update(each)
+        self.history.set_note(RETIMED, self._retimed)
         self._publish()
 
     def settle(self, winner: int) -> None:
-        """Note who won when the leaders of the trials so far were timed again."""
+        """Note that the fastest of the trials so far were timed again, and which one won."""
         assert self.history
-        self.history.set_note("contest", {"trials": len(self.records), "winner": int(winner)})
+        self.history.set_note(RETIMING, {"trials": len(self.records), "winner": int(winner)})
 
     @property
     def is_settled(self) -> bool:
-        """Whether there are no leaders left to time again."""
-        contest = self.history.note("contest") if self.history else None
+        """Whether no trial was timed, or none was added since the last retiming."""
+        retiming = self.history.note(RETIMING) if self.history else None
         timed = any(record.row["status"] == "ok" for record in self.records)
-        return not timed or bool(contest and contest["trials"] == len(self.records))
+        return not timed or bool(retiming and retiming["trials"] == len(self.records))
 
     def _publish(self) -> None:
+        """Write everything that follows from the record, and upload the run."""
         assert self.history
-        self.results = frame_of(self.records, self.retimed)
+        self._optuna.update(self.records)
+        self.results = frame_of(self.records, self._retimed)
         write_atomically(self.path / RESULTS, self.results.to_parquet(index=False))
         best = next(iter(ranked(self.results)["trial"]), None)
         if best is not None and best != self._best:
@@ -126,29 +145,12 @@ class RunWriter:
             data = head | plan_to_json(plan) | {"graph": graph_to_json(plan.graph)}
             write_atomically(self.path / BEST_PLAN, json.dumps(data).encode())
             self._best = best
-        try:
-            self._upload()
-        except OSError as error:
-            logger.warning("the run could not be uploaded, and will be tried again: %s", error)
+        if self._copy:
+            self._copy.upload()
 
     def finish(self) -> None:
-        """Upload what is left. If that fails, the local copy is the only record, so it is kept."""
-        try:
-            if self._begun:
-                self._upload()
-        except (OSError, RunError, KeyboardInterrupt) as error:
-            kept = self.path.rename(f"{self.path}-kept")
-            raise RunFault(
-                f"the run could not be uploaded to '{self.name}': "
-                f"{str(error).rstrip('.') or 'interrupted'}. It is kept in '{kept}'. "
-                "Copy those files to the URI, or give that folder as --out."
-            ) from error
-
-    def _upload(self) -> None:
-        """The record goes first, so that nothing that is up is ahead of it."""
-        if self._remote:
-            first = [self.path / STUDY, self.path / DESCRIPTION]
-            self._remote.upload(first + sorted(set(self.path.glob("[!.]*")) - set(first)))
+        if self._copy and self._begun:
+            self._copy.finish()
 
 
 def check_outlives_job(out: PathLike | None) -> None:
@@ -162,38 +164,14 @@ def check_outlives_job(out: PathLike | None) -> None:
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    lock = FileLock(path / ".lock", blocking=False)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise RunError(
-            f"another search is writing '{path}'. Wait, or choose another --out."
-        ) from None
-    except OSError as error:
-        raise RunError(f"cannot write to '{path}': {error.strerror}.") from error
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-@contextmanager
 def writing(location: PathLike, description: Json) -> Iterator[RunWriter]:
     """Lock a run folder, and check that it is new or holds this very search."""
-    remote = RemoteFolder(str(location)) if is_uri(location) else None
-    copy = Path(tempfile.gettempdir(), f"shardtune-run-{secrets.token_hex(8)}")
-    path = copy if remote else user_path(location)
     with ExitStack() as stack:
-        if remote:
-            stack.enter_context(remote.leased())
-            stack.enter_context(removing([copy]))
-            copy.mkdir(mode=0o700)
-            remote.download(copy, [DESCRIPTION, STUDY])
-        else:
-            stack.enter_context(_locked(path))
-        writer = RunWriter(path, {"format": FORMAT} | description, remote)
+        copy = stack.enter_context(working_copy(str(location))) if is_uri(location) else None
+        path = copy.path if copy else user_path(location)
+        if not copy:
+            stack.enter_context(locked(path))
+        writer = RunWriter(path, {"format": FORMAT} | description, copy)
         try:
             yield writer
         except BaseException as error:
