@@ -37,7 +37,8 @@ class Rule:
     """Factors of which a shard must be one range, because the kernel is told where it starts."""
     reduction: Reduction = "sum"
     linear: Sequence[tuple[int, ...]] = ()
-    """Sets of inputs through which a pending sum may pass: all of one set pending, no other."""
+    """Sets of inputs through which a pending sum may pass: all of one set pending, no other.
+    The other float inputs must also be bounded: see strategy/layouts/pending.py."""
     takes_shape: bool = False
     """The output's shape counts as the first operand, so a strategy starts with its splits."""
     strict: bool = False

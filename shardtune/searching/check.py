@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opgraph.build.rewrite import in_float64, without_dead_code
+from opgraph.compare import error_scale, is_exact, ordinary_magnitude, relative_error
 from opgraph.errors import InputError
 from opgraph.evaluate import Arrays, evaluate
 from opgraph.ir.graph import Graph, Phase
@@ -27,33 +28,31 @@ logger = logging.getLogger(__name__)
 
 
 class Difference(NamedTuple):
+    """The error of one result, as `relative_error` measures it, and which result that is."""
+
     error: float
     where: str
 
+    @property
+    def may_be_rounding(self) -> bool:
+        """Whether the error is too large, but is excused if it does not show in float64.
 
-def _largest(array: np.ndarray) -> float:
-    """The largest finite magnitude."""
-    if array.dtype.kind != "f":
-        array = array.astype(float)
-    peak = max(array.max(initial=0), -array.min(initial=0))
-    return float(peak if np.isfinite(peak) else np.abs(array[np.isfinite(array)]).max(initial=0))
+        A NaN or an infinity is never excused: users compute in float32, and would get it.
+        """
+        return TOLERANCE < self.error < np.inf
+
+    def __str__(self) -> str:
+        if self.error == np.inf:
+            return f"{self.where} differs from the unsharded model's in a NaN or an infinity"
+        return f"{self.where} is off by {self.error:.1e}, in float64 too"
 
 
-def _error(shards: Shards, want: np.ndarray, scale: float) -> float:
-    """Every rank's copy counts. NaNs and infinities must be where the reference has them."""
-    worst = 0.0
-    for box, shard in shards:
-        got, expected = box.select(shard, box), box.select(want)
-        with np.errstate(all="ignore"):
-            gaps = np.abs(
-                np.subtract(got, expected, dtype=None if want.dtype.kind == "f" else float)
-            )
-        gap = gaps.max(initial=0)
-        if np.isnan(gap):
-            alike = (got == expected) | (np.isnan(got) & np.isnan(expected))
-            gap = np.where(alike, 0, np.nan_to_num(gaps, nan=np.inf, posinf=np.inf)).max()
-        worst = max(worst, float(gap))
-    return worst / scale if scale else worst
+def _error(shards: Shards, want: np.ndarray, scale: np.ndarray) -> float:
+    """The error of the worst shard. Every rank's copy counts."""
+    return max(
+        relative_error(box.select(shard, box), box.select(want), box.select(scale))
+        for box, shard in shards
+    )
 
 
 class Reference:
@@ -61,23 +60,44 @@ class Reference:
 
     def __init__(self, graph: Graph, inputs: Arrays, precision: str) -> None:
         self._graph, self._inputs, self._noise = graph, inputs, _NOISE[precision]
-        self.outputs, _, self._gradients = evaluate(
-            without_dead_code(replace(graph, updates={})), inputs
+        forward_state = {
+            name: value
+            for name, value in graph.updates.items()
+            if name not in graph.probes and not graph.is_optimizer_state(name)
+        }
+        self.outputs, self._forward_state, self._gradients = evaluate(
+            without_dead_code(replace(graph, updates=forward_state)), inputs
         )
-        self._scales = {name: _largest(array) for name, array in self._gradients.items()}
+        # The second term keeps a zero gradient's noise tolerable when all the others are huge.
+        sizes = [ordinary_magnitude(array) for array in self._gradients.values()]
+        self._gradient_floor = max(
+            self._noise * ordinary_magnitude(sizes), _NOISE["float64"] * max(sizes, default=0)
+        )
 
     def compare(self, group: DeviceGroup) -> Difference:
         """Take a step with the program that is loaded, and find its worst result."""
         [(outputs, gradients)] = group.run(self._inputs, self._graph.sizes, probe=True)
         found = [
-            Difference(_error(outputs[name], want, _largest(want)), f"output '{name}'")
+            Difference(_error(outputs[name], want, error_scale(want)), f"output '{name}'")
             for name, want in self.outputs.items()
         ]
-        floor = self._noise * max(self._scales.values(), default=0)
         for name, want in self._gradients.items():
-            error = _error(gradients[name], want, max(self._scales[name], floor))
+            error = _error(gradients[name], want, error_scale(want, self._gradient_floor))
             found.append(Difference(error, f"the gradient of '{name}'"))
+        found += self._compare_state(group, self._forward_state)
         return max(found + self._compare_updates(group, gradients))
+
+    def _compare_state(self, group: DeviceGroup, wanted: Arrays) -> list[Difference]:
+        """Compare weights that the step has changed, each relative to the size of its change."""
+        found = []
+        for name, want in wanted.items():
+            old = self._graph.weights[name].load()
+            with np.errstate(all="ignore"):
+                change = want if is_exact(want.dtype) else np.asarray(want - old)
+            scale = error_scale(change, self._noise * ordinary_magnitude(old))
+            error = _error(group.state([name])[name], want, scale)
+            found.append(Difference(error, f"the update of '{name}'"))
+        return found
 
     def _compare_updates(
         self, group: DeviceGroup, gradients: Mapping[str, Shards]
@@ -94,14 +114,13 @@ class Reference:
             news = {name: value for name, value in graph.updates.items() if value.name in made}
             update = Graph((gradient,), graph.weights, nodes, news)
             wanted = evaluate(update, {gradient.name: assemble(gradients[weight])}).outputs
-            for name, shards in group.state(list(news)).items():
-                want, old = wanted[name], graph.weights[name].load()
-                scale = max(_largest(want - old), self._noise * _largest(old))
-                found.append(Difference(_error(shards, want, scale), f"the update of '{name}'"))
+            found += self._compare_state(group, wanted)
         return found
 
 
 class Checker:
+    """The references for one workload: `plain` in float32, and `wide` in float64 on demand."""
+
     def __init__(self, workload: Workload) -> None:
         """The reference comes from the model as it was imported, so the passes are checked too."""
         assert workload.inputs is not None

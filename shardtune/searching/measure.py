@@ -61,13 +61,12 @@ def _measure(
     if steps > _FEWEST:
         timings = np.concatenate([timings, group.time(steps - _FEWEST)], axis=1)
     measured = Measured(summarize(timings), group.profile(), difference.error)
-    if difference.error > TOLERANCE:
+    if difference.may_be_rounding:
         # Another order of summation can flip a ReLU or a TopK. In float64 it does not.
         # The final program is widened: compiled anew, it might get other collectives.
         group.load(replace(program, graph=in_float64(program.graph)), weights)
         difference = checker.wide.compare(group)
         measured = replace(measured, float64_error=difference.error)
     if difference.error > TOLERANCE:
-        error = f"{difference.where} is off by {difference.error:.1e}, in float64 too"
-        return TrialResult(Status.MISMATCH, error, measured)
+        return TrialResult(Status.MISMATCH, str(difference), measured)
     return TrialResult(Status.OK, measured=measured)

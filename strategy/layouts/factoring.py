@@ -15,6 +15,7 @@ from typing import NamedTuple
 from opgraph.ir.dims import Dim, Shape, divide
 from opgraph.ir.graph import Graph, Node, Value
 from opgraph.ops.rule import Labels, Reduction, Rule
+from strategy.layouts.pending import known_bounds, may_pass
 
 
 class Part(NamedTuple):
@@ -123,7 +124,10 @@ class _Place(NamedTuple):
 
 
 def factor_graph(graph: Graph) -> tuple[list[Factoring], dict[str, tuple[Shape, ...]]]:
-    """Each node's factoring, and each value's factored shape."""
+    """Each node's factoring, and each value's factored shape.
+
+    A factoring's `linear` keeps only the operands that may stay pending in this graph.
+    """
     cuts = {name: [[1, dim] for dim in value.shape] for name, value in graph.values.items()}
     known: dict[Hashable, Factoring] = {}
     coarse = []
@@ -137,11 +141,13 @@ def factor_graph(graph: Graph) -> tuple[list[Factoring], dict[str, tuple[Shape, 
         name: tuple(tuple(high // low for low, high in pairwise(dim)) for dim in dims)
         for name, dims in cuts.items()
     }
+    bounds = known_bounds(graph)
     refined, finer = [], dict[Hashable, Factoring]()
     for each, node_places, node in zip(coarse, places, graph.nodes, strict=True):
-        key = id(each), tuple(shapes[value.name] for value in node.inputs + node.outputs)
+        linear = tuple(inputs for inputs in each.linear if may_pass(node, inputs, bounds))
+        key = id(each), linear, tuple(shapes[value.name] for value in node.inputs + node.outputs)
         if key not in finer:
-            finer[key] = _refine(each, node_places, node, cuts)
+            finer[key] = _refine(replace(each, linear=linear), node_places, node, cuts)
         refined.append(finer[key])
     return refined, shapes
 

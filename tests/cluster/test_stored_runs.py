@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import shardtune
+from tests.support.plans import assert_close
 
 TESTS = Path(__file__).parents[1]
 MODEL = TESTS / "cases/traps/siblings-unequal-widths"
@@ -28,9 +29,7 @@ def test_an_inference_run(stored):
         )
         assert list(run.results["status"]) == ["ok"] * 4
         for trial in (None, *run.results["trial"]):
-            outputs = run.execute(inputs, trial)
-            for name, array in expected.items():
-                np.testing.assert_allclose(outputs[name], array, atol=1e-4 * np.abs(array).max())
+            assert_close(run.execute(inputs, trial), expected)
 
 
 def test_a_training_run(stored):

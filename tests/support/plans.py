@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from opgraph.compare import error_scale, ordinary_magnitude, relative_error
 from opgraph.evaluate import evaluate
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.importer import import_onnx
@@ -77,20 +78,19 @@ def run_plan(plan, inputs, steps=1):
 
 
 def assert_close(got, want, floor=0.0, tolerance=1e-4):
-    """Each array is within `tolerance` of the largest expected value, or of `floor`."""
+    """Floats are within `tolerance` of their `error_scale`. All else is equal, as are NaNs."""
     assert got.keys() == want.keys()
     for name, expected in want.items():
         assert (got[name].shape, got[name].dtype) == (expected.shape, expected.dtype), name
-        finite = np.abs(expected[np.isfinite(expected)].astype(float))
-        atol = tolerance * max(finite.max(initial=0), floor)
-        np.testing.assert_allclose(got[name], expected, rtol=0, atol=atol, err_msg=name)
+        error = relative_error(got[name], expected, error_scale(expected, floor))
+        assert error <= tolerance, f"'{name}' is off by {error:.1e}:\n{got[name]}\nnot\n{expected}"
 
 
 def assert_matches_whole(plan, inputs):
     """The plan gives the outputs, gradients and new weights of its graph run unsharded."""
     outputs, updates, probes = run_plan(plan, inputs)
     want = evaluate(plan.graph, inputs)
-    largest = max((np.abs(gradient).max() for gradient in want.probes.values()), default=0)
+    largest = max(map(ordinary_magnitude, want.probes.values()), default=0)
     assert_close(outputs, want.outputs)
     assert_close(probes, want.probes, floor=1e-2 * largest)
     assert_close(updates, want.updates, floor=1e-2 * largest)

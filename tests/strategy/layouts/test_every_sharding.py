@@ -1,6 +1,7 @@
 """Every candidate sharding of every operator, on threads, against the operator run whole."""
 
 import random
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -11,7 +12,7 @@ from opgraph.ir.box import coordinates, group_of
 from opgraph.ops import OPERATORS
 from passes.compile import compile_plan, expanded
 from runtime.group import DeviceGroup
-from strategy.layouts.factoring import factor_graph
+from strategy.layouts.factoring import factor_graph, factor_node
 from strategy.layouts.layout import Layout
 from strategy.layouts.sharding import candidates
 from strategy.plan import Plan
@@ -54,15 +55,24 @@ def check(group, plan, inputs, want):
         for rank in range(program.devices)
     ]
     try:
+        group.ensure_started()
         group.load(program, {})
         for rank, (results,) in enumerate(group.pool.call("run", calls)):
             at = coordinates(plan.mesh, rank)
             mine = {name: box.at(at).take(want[name]) for name, box in program.outputs.items()}
             assert_close(results.outputs, mine, floor=1)
     except Exception as error:
-        group.restart()
+        group.mark_broken()
         error.add_note(f"on {plan.mesh}: {[[*map(str, s.inputs)] for s in plan.shardings]}")
         raise
+
+
+def test_a_failure_names_its_plan_and_leaves_the_devices_usable(group):
+    graph, inputs = sample_case(OPERATORS["Exp"], OPERATORS["Exp"].samples[0])
+    want, plan = evaluate(graph, inputs).outputs, picked_plan(make_space(graph, (2,)), in_turn(0))
+    with pytest.raises(AssertionError, match=r"on \(2,\)"):
+        check(group, plan, inputs, {name: -array for name, array in want.items()})
+    check(group, plan, inputs, want)
 
 
 def test_every_operator_that_can_be_sharded_has_samples():
@@ -74,6 +84,8 @@ def test_sharded_equals_whole(group, op, sample):
     graph, inputs = sample_case(op, sample)
     want = evaluate(graph, inputs).outputs
     (factoring,), shapes = factor_graph(graph)
+    # The samples are moderate values, so sums may pass wherever the operator's own rule says.
+    factoring = replace(factoring, linear=factor_node(graph.nodes[0]).linear)
     for mesh in [*MESHES, LARGE_MESH]:
         found = candidates(factoring, mesh, [True] * len(inputs))
         if mesh == LARGE_MESH:
