@@ -14,6 +14,7 @@ import pandas as pd
 
 from opgraph.errors import InputError, ModelError, OptionError, RunError
 from shardtune.common.files import PathLike, user_path
+from shardtune.common.memory import explaining_memory_errors
 from shardtune.executing.outputs import check_output
 from shardtune.executing.saving import model_saver
 from shardtune.executing.session import Batch, Session, Sessions
@@ -104,6 +105,7 @@ class Run:
             {node.name: sharding.strategy for node, sharding in pairs},
         )
 
+    @explaining_memory_errors()
     def execute(self, inputs: Batch, trial: int | None = None) -> dict[str, np.ndarray]:
         """The model's outputs, computed on the devices with the best plan or that of `trial`.
 
@@ -115,6 +117,7 @@ class Run:
         with self._sessions.borrow() as session:
             return session.step(number, inputs)
 
+    @explaining_memory_errors()
     def train(
         self, batches: Iterable[Batch], trial: int | None = None, save_model: PathLike | None = None
     ) -> np.ndarray:

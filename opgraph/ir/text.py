@@ -17,7 +17,8 @@ def format_node(node: Node) -> str:
         return text if len(text) <= _LONGEST_ATTRIBUTE else f"{text[:_LONGEST_ATTRIBUTE]}..."
 
     arguments = [f"%{value.name}" for value in node.inputs]
-    arguments += [f"{name}={shorten(v)}" for name, v in node.attrs.items() if name != "body"]
+    plain = ((name, value) for name, value in node.attrs.items() if not isinstance(value, Graph))
+    arguments += [f"{name}={shorten(value)}" for name, value in plain]
     tag = f"  # from {node.origin.composite}" if node.origin.composite else ""
     return f"{', '.join(map(_declare, node.outputs))} = {node.op.name}({', '.join(arguments)}){tag}"
 
@@ -27,8 +28,9 @@ def _lines(graph: Graph) -> Iterator[str]:
     yield from (f"weight {_declare(weight.value)}" for weight in graph.weights.values())
     for node in graph.nodes:
         yield format_node(node)
-        if "body" in node.attrs:
-            yield from (f"    {line}" for line in _lines(node.attrs["body"]))
+        for inner in node.attrs.values():
+            if isinstance(inner, Graph):
+                yield from (f"    {line}" for line in _lines(inner))
     groups = {"output": graph.outputs, "update": graph.updates, "probe": graph.probes}
     for kind, values in groups.items():
         yield from (f"{kind} {name} = %{value.name}" for name, value in values.items())

@@ -55,5 +55,6 @@ def _verify_types(node: Node) -> None:
     if types != tuple(value.type for value in node.outputs):
         expected = ", ".join(map(str, types))
         raise InvalidGraph(f"the type rule gives {expected}\n  {format_node(node)}")
-    if "body" in node.attrs:
-        verify(node.attrs["body"])
+    for inner in node.attrs.values():
+        if isinstance(inner, Graph):
+            verify(inner)

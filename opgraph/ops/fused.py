@@ -12,3 +12,4 @@ def _infer(*inputs: Value, kernel: str, body: Graph) -> list[Type]:
 
 
 FUSED = Operator("Fused", _infer)
+"""Its attribute `body` is the graph of those operators, and `kernel` a name made of theirs."""

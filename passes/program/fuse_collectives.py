@@ -15,11 +15,20 @@ from opgraph.ops.packing import JOIN_RANKS, PACK, UNPACK
 from opgraph.ops.record import nbytes
 from passes.program.flat_buffers import of_each_member, own_chunk, whole_buffer
 from passes.program.regroup import Group, dependencies, independent_groups, regrouped
+from passes.program.split_scatter_inputs import split_scatter_inputs
 from strategy.layouts.layout import Mesh
 
 
 def fuse_collectives(graph: Graph, mesh: Mesh, bucket_bytes: int) -> Graph:
-    """A fused ReduceScatter is right only once `split_scatter_inputs` has ordered its buffer."""
+    """Replace each bucket of independent collectives, of at most `bucket_bytes`, by one."""
+    return split_scatter_inputs(pack_buckets(graph, mesh, bucket_bytes), mesh)
+
+
+def pack_buckets(graph: Graph, mesh: Mesh, bucket_bytes: int) -> Graph:
+    """The first half of the pass, which lays each bucket's tensors end to end.
+
+    That is the wrong order for a ReduceScatter, so the result must not leave the pass as it is.
+    """
     if any(node.op is PACK for node in graph.nodes):
         return graph
     sizes = {**graph.sizes, **coordinates(mesh, 0)}

@@ -1,4 +1,4 @@
-"""Orders the buffer of a fused ReduceScatter by rank.
+"""The second half of fuse-collectives: orders the buffer of a fused ReduceScatter by rank.
 
 Member r receives the r-th chunk of the buffer. With whole tensors end to end, that would be the
 wrong elements: the chunk must hold piece r of every tensor.
@@ -17,6 +17,7 @@ from strategy.layouts.layout import Mesh
 
 
 def split_scatter_inputs(graph: Graph, mesh: Mesh) -> Graph:
+    """It follows MindSpore's pass of this name in reading `fusion`, `rank_size` and `fused`."""
     marked = [n for n in graph.nodes if n.op is REDUCE_SCATTER and n.attrs.get("fusion", 0) > 0]
     waiting = [node for node in marked if not node.attrs.get("fused")]
     lone = {node for node in waiting if len(node.attrs.get("parts", ())) < 2}

@@ -18,6 +18,7 @@ from shardtune.cli.planning import calibrate, solve, strategies
 from shardtune.cli.running import run
 from shardtune.cli.searching import search
 from shardtune.common.cache import cache_folder
+from shardtune.common.memory import explaining_memory_errors
 from shardtune.common.terminal import printable
 from shardtune.shadowing import check_not_shadowed
 from shardtune.version import VERSION
@@ -43,7 +44,8 @@ class _Commands(click.Group):
             logging.getLogger(package).handlers = [handler]
         try:
             check_not_shadowed()
-            return super().invoke(context)
+            with explaining_memory_errors():
+                return super().invoke(context)
         except Error as error:
             click.echo(f"error: {printable(str(error))}", err=True)
             context.exit(error.exit_status)

@@ -21,7 +21,6 @@ from shardtune.executing import devices
 from shardtune.store.reader import RunFolder
 from shardtune.workload.model_kinds import Model
 from shardtune.workload.workload import accept
-from strategy.repair import reduce_unsafe_sums
 
 Batch = Mapping[str, ArrayLike]
 
@@ -89,7 +88,7 @@ class Session:
     def _load(self, trial: int) -> DeviceGroup:
         if self.group and self.trial == trial:
             return self.group
-        plan = reduce_unsafe_sums(self._folder.plan(trial))
+        plan = self._folder.plan(trial)
         graph = plan.graph
         if detached := [n for n, w in graph.weights.items() if isinstance(w.source, Detached)]:
             stored = self._model().sources()

@@ -124,3 +124,15 @@ PLACEMENTS: dict[str, Callable[[Layout], list[Any]]] = {
     "mindspore": _mindspore,
 }
 """Each raises Inexpressible rather than approximate."""
+
+
+CANNOT_MAKE_PENDING = frozenset({"dtensor"})
+"""The targets in which only an operator can make a pending sum, and a change of layout cannot."""
+
+
+def check_change(target: str, made: Layout, read: Layout) -> None:
+    """Raises Inexpressible if the target cannot take a tensor from one layout to the other."""
+    kept = made.pending if made.reduction == read.reduction else ()
+    gained = [axis_name(axis) for axis in read.pending if axis not in kept]
+    if gained and target in CANNOT_MAKE_PENDING:
+        raise Inexpressible(f"it would have to be redistributed into Partial over {gained[0]}")

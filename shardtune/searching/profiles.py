@@ -8,6 +8,7 @@ import numpy as np
 
 from opgraph.ir.program import Program
 from opgraph.ops.collectives import COLLECTIVES
+from opgraph.ops.fused import FUSED
 from opgraph.serialize import Json
 from runtime.execution.device import StepProfile
 
@@ -34,8 +35,7 @@ def timeline_of(program: Program, profiles: Sequence[StepProfile]) -> Json:
     return {
         "names": [nodes[i].origin.planned or nodes[i].name for i in busy],
         "ops": [
-            nodes[i].attrs.get("kernel") if "body" in nodes[i].attrs else nodes[i].op.name
-            for i in busy
+            nodes[i].attrs.get("kernel") if nodes[i].op is FUSED else nodes[i].op.name for i in busy
         ],
         "communicates": [nodes[i].op in COLLECTIVES for i in busy],
         "ms": [[round(p.node_seconds[i] * 1e3, 5) for i in busy] for p in profiles],

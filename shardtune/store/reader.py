@@ -24,6 +24,7 @@ from shardtune.store.remote import RemoteFolder, is_uri
 from shardtune.store.results import ranked, results_frame
 from shardtune.store.trials import RETIMED, History, Record
 from strategy.plan import Plan
+from strategy.repair import reduce_unsafe_sums
 
 DESCRIPTION, STUDY = "run.json", "study.db"
 RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
@@ -111,7 +112,7 @@ class RunFolder:
 
     def plan(self, trial: int) -> Plan:
         if trial not in self._plans:
-            self._plans = {trial: self.history.plan(trial)}
+            self._plans = {trial: reduce_unsafe_sums(self.history.plan(trial))}
         return self._plans[trial]
 
 

@@ -8,7 +8,7 @@ import pytest
 from opgraph.build.builder import Builder
 from opgraph.ir.program import Program
 from passes.manager import checked
-from passes.program.fuse_collectives import fuse_collectives
+from passes.program.fuse_collectives import fuse_collectives, pack_buckets
 from passes.program.split_scatter_inputs import split_scatter_inputs
 from runtime.group import DeviceGroup
 from tests.support.layouts import collectives, layout
@@ -49,9 +49,9 @@ class Moves:
 
 
 def fused(program, bucket_bytes=1 << 20, split=True):
-    graph = checked("fuse", fuse_collectives(program.graph, program.mesh, bucket_bytes))
-    if split:
-        graph = checked("split", split_scatter_inputs(graph, program.mesh))
+    """The pass or, without `split`, only its first half."""
+    rewrite = fuse_collectives if split else pack_buckets
+    graph = checked("fuse", rewrite(program.graph, program.mesh, bucket_bytes))
     return replace(program, graph=graph)
 
 
