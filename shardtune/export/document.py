@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from math import lcm, prod
 from typing import Any
@@ -12,7 +10,7 @@ from opgraph.errors import StrategyError
 from opgraph.ir.graph import Phase, Value
 from opgraph.serialize import Json
 from shardtune.export.mindspore import strategy_file
-from shardtune.export.targets import PLACEMENTS, Inexpressible, axis_name, check_change, cuts
+from shardtune.export.targets import PLACEMENTS, Inexpressible, axis_name, cuts
 from shardtune.workload.parameters import parameter_of
 from strategy.layouts.layout import Layout
 from strategy.plan import Plan
@@ -30,19 +28,14 @@ class _Exporter:
         self.mesh = plan.mesh if prod(plan.mesh) == devices else (devices,)
         self.multiples: dict[str, int] = {}
 
-    @contextmanager
-    def _refusing(self, name: str) -> Iterator[None]:
+    def placements(self, name: str, layout: Layout) -> list[Any]:
         try:
-            yield
+            found = PLACEMENTS[self.target](layout)
         except Inexpressible as error:
             raise StrategyError(
                 f"cannot export '{name}' to {self.target}: {error}. "
                 f"Search with --for {self.target} to get only plans that it can express."
             ) from None
-
-    def placements(self, name: str, layout: Layout) -> list[Any]:
-        with self._refusing(name):
-            found = PLACEMENTS[self.target](layout)
         for cut in cuts(layout):
             if cut.axes and not isinstance(cut.size, int):
                 size = str(cut.size)
@@ -101,8 +94,6 @@ class _Exporter:
             if node.origin.phase == Phase.FORWARD:
                 for value, layout in zip(node.inputs, sharding.inputs, strict=True):
                     if made.get(value.name, layout) != layout:
-                        with self._refusing(value.name):
-                            check_change(self.target, made[value.name], layout)
                         readers.setdefault((value, layout), []).append(node.name)
                 made.update(zip((v.name for v in node.outputs), sharding.outputs, strict=True))
         return [
