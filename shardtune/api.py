@@ -86,6 +86,7 @@ def search(
     settings = settings.with_default_loss(source.loss)
     if inputs is not None and not isinstance(inputs, Mapping):
         inputs = read_arrays(user_path(inputs))
+    source, inputs = source.called_with(inputs, settings.training)
     workload = make_workload(source, settings, inputs)
     description = describe(source, settings, workload)
     out = default_folder(description) if out is None else out

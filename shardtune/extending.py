@@ -1,4 +1,4 @@
-"""Adds a user's operators, ONNX converters and passes. docs/extending.md describes them."""
+"""Adds a user's operators, converters and passes. docs/extending.md describes them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opgraph.errors import OptionError
+from opgraph.frontends import ADDED_CONVERTERS
 from opgraph.ops import ADDED_OPERATORS
 from opgraph.ops.user import user_operator
 from passes.program.user_pass import ADDED_PASSES
@@ -45,10 +46,11 @@ def add_operator(
 
 
 def add_converter(onnx_op: str, convert: Callable[..., Any]) -> None:
-    """Import each ONNX node of this type, such as `Mish` or `com.microsoft.FastGelu`, as the
-    tensors that `convert(*inputs, **attributes)` builds."""
-    from opgraph.frontends.onnx.importer import ADDED_CONVERTERS  # a device has no need of onnx
+    """Import each use of an operator as the tensors that `convert(*inputs, **attributes)` builds.
 
+    It is an ONNX operator, such as `Mish` or `com.microsoft.FastGelu`, or one of PyTorch's, such
+    as `aten.atan.default`.
+    """
     _check_function(f"the converter of {onnx_op}", convert)
     ADDED_CONVERTERS[onnx_op] = convert
 

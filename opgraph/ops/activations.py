@@ -7,7 +7,7 @@ import math
 from opgraph.ir.graph import Type, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.elementwise import elementwise, floating
-from opgraph.ops.record import Operator, Sample
+from opgraph.ops.record import Data, Operator, Sample
 from opgraph.ops.rule import Rule
 from opgraph.ops.shapes import common_dtype, require, wrap_axis
 
@@ -78,6 +78,12 @@ CLAMP = elementwise(
     normalize=_clamp_form,
     expansion=lambda x, bound, upper, slope_at_bound: x.apply("Min" if upper else "Max", bound),
     gradient=_clamp_gradient,
+)
+DETACH = elementwise(
+    "Detach",  # the same values, through which no gradient flows
+    samples=[Sample(Data((5, 7), dtype="int64"))],
+    expansion=lambda x: x * 1,
+    gradient=lambda g, y, x: None,
 )
 BIAS_ADD = Operator(
     "BiasAdd",

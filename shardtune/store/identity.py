@@ -77,7 +77,8 @@ def describe(model: Model, settings: Settings, workload: Workload) -> Json:
     identity |= _without_defaults(settings) | {"dims": dict(workload.sizes)}
     extras = {"pin_order": contested(workload.step, settings.pins), "added_passes": ADDED_PASSES}
     return {
-        "model": {"name": model.name, "path": model.reference, "sizes": dict(model.sizes)},
+        "model": {"name": model.name, "path": model.reference, "sizes": dict(model.sizes)}
+        | model.details,
         "identity": identity | {key: list(value) for key, value in extras.items() if value},
         "versions": {
             "python": platform.python_version(),

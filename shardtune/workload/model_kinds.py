@@ -1,4 +1,4 @@
-"""The kinds of MODEL: an ONNX file, a built-in model, or a graph from the builder."""
+"""The kinds of MODEL: an ONNX file, a built-in model, a graph from the builder, or PyTorch's."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 from opgraph.build.rewrite import with_sizes, without_dead_code
 from opgraph.errors import Error, ModelError, OptionError
@@ -22,32 +22,14 @@ from opgraph.ir.guards import guarded
 from opgraph.ir.sources import Seeded, Source
 from opgraph.serialize import graph_to_json
 from shardtune.common.files import PathLike, user_path
+from shardtune.workload.model import Model, Sizes
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from opgraph.frontends.onnx.file import OnnxFile
 
-ModelSpec: TypeAlias = PathLike | Graph
-Sizes = Mapping[str, int]
-
-
-class Model(Protocol):
-    name: str
-    reference: str | None
-    """What opens it again from any folder; None for a graph that only lives in memory."""
-    sizes: Sizes
-    """The sizes that the model sets or takes itself, whether or not its inputs show them."""
-    loss: str | None
-
-    @property
-    def inputs(self) -> Sequence[Value]: ...
-
-    def graph(self, static: Sizes, dynamic: Sizes) -> Graph: ...
-
-    def digest(self) -> str:
-        """A hash of its content, weights included."""
-
-    def sources(self) -> Mapping[str, Source]:
-        """The weights that a stored graph leaves to the model."""
+ModelSpec: TypeAlias = "PathLike | Graph | nn.Module"
 
 
 def _sized(graph: Graph, static: Sizes, dynamic: Sizes) -> Graph:
@@ -55,7 +37,7 @@ def _sized(graph: Graph, static: Sizes, dynamic: Sizes) -> Graph:
     return replace(with_sizes(graph, static), sizes=dict(dynamic))
 
 
-class OnnxModel:
+class OnnxModel(Model):
     loss: str | None = None
 
     def __init__(self, path: Path) -> None:
@@ -88,7 +70,7 @@ class OnnxModel:
         return {name: self.file.source(tensor) for name, tensor in self.file.tensors.items()}
 
 
-class BuiltInModel:
+class BuiltInModel(Model):
     def __init__(self, name: str, dims: Sizes) -> None:
         self._model = BUILT_IN[name]
         self.name = name
@@ -110,7 +92,7 @@ class BuiltInModel:
         return {}
 
 
-class GraphModel:
+class GraphModel(Model):
     loss: str | None = None
 
     def __init__(self, graph: Graph, name: str, reference: str | None, sizes: Sizes) -> None:
@@ -144,7 +126,7 @@ def _importing_from(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-def _from_function(path: Path, name: str, dims: Sizes) -> GraphModel:
+def _from_function(path: Path, name: str, dims: Sizes) -> Model:
     """The function is given those of `dims` for which it has a parameter."""
     if not path.is_file():
         raise ModelError(f"cannot read '{path}': no such file.")
@@ -155,14 +137,26 @@ def _from_function(path: Path, name: str, dims: Sizes) -> GraphModel:
                 raise ModelError(f"'{path}' has no function '{name}'.")
             parameters = inspect.signature(function).parameters
             taken = {key: size for key, size in dims.items() if key in parameters}
-            graph = function(**taken)
+            built = function(**taken)
     except Error:
         raise
     except Exception as error:
         raise ModelError(f"'{path}:{name}' raised {type(error).__name__}: {error}") from error
-    if not isinstance(graph, Graph):
-        raise ModelError(f"'{path}:{name}' must return a graph, from Builder.finish.")
-    return GraphModel(graph, name, f"{path.absolute()}:{name}", taken)
+    reference = f"{path.absolute()}:{name}"
+    if _is_module(built):
+        from shardtune.workload.torch_model import module_model
+
+        return module_model(built, name, reference, taken)
+    if not isinstance(built, Graph):
+        raise ModelError(
+            f"'{path}:{name}' must return a graph, from Builder.finish, or a torch.nn.Module."
+        )
+    return GraphModel(built, name, reference, taken)
+
+
+def _is_module(spec: object) -> TypeGuard[nn.Module]:
+    """Whoever has a module has imported torch already."""
+    return "torch" in sys.modules and isinstance(spec, sys.modules["torch"].nn.Module)
 
 
 def _file_and_function(spec: PathLike) -> tuple[Path, str | None]:
@@ -187,8 +181,14 @@ def model_files(spec: ModelSpec | None) -> list[Path]:
 def open_model(spec: ModelSpec, dims: Sizes) -> Model:
     if isinstance(spec, Graph):
         return GraphModel(spec, "graph", None, {})
+    if _is_module(spec):
+        from shardtune.workload.torch_model import module_model
+
+        return module_model(spec, type(spec).__name__, None, {})
     if not isinstance(spec, str | os.PathLike):
-        raise OptionError(f"a model is a path, a name or a graph, not {type(spec).__name__}.")
+        raise OptionError(
+            f"a model is a path, a name, a graph or a torch.nn.Module, not {type(spec).__name__}."
+        )
     if spec in BUILT_IN:
         return BuiltInModel(str(spec), dims)
     path, function = _file_and_function(spec)

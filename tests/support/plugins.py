@@ -1,6 +1,6 @@
 """What a plugin adds stays for the life of the process, unless a test removes it."""
 
-from opgraph.frontends.onnx.importer import ADDED_CONVERTERS
+from opgraph.frontends import ADDED_CONVERTERS
 from opgraph.ops import ADDED_OPERATORS
 from passes.program.user_pass import ADDED_PASSES
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,7 @@ import onnx
 
 from opgraph.build.rewrite import as_tuple, map_values, without_dead_code
 from opgraph.errors import Error, ModelError
+from opgraph.frontends import ADDED_CONVERTERS
 from opgraph.frontends.dynamic import UnfitNode, import_dynamic
 from opgraph.frontends.folding import FoldingBuilder
 from opgraph.frontends.onnx import (
@@ -47,8 +48,7 @@ _FAMILIES = (
     window_ops,
 )
 CONVERTERS = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}
-ADDED_CONVERTERS: dict[str, Callable[..., Any]] = {}
-"""The converters of plugins. They come first, so a plugin still works if we add its operator."""
+
 
 _LARGEST_CONSTANT = 1024
 """Larger tensors stay in the file and are sharded like weights, trainable or not."""

@@ -1,0 +1,61 @@
+"""The builder that the converters of ATen operators add nodes to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from opgraph.frontends.folding import FoldingBuilder
+from opgraph.frontends.torch.tensors import Held, compute_dtype
+from opgraph.ir.dims import Dim
+from opgraph.ir.graph import Guard, Node, Origin
+from opgraph.ir.tensor import Tensor
+
+
+class TorchBuilder(FoldingBuilder):
+    """Also knows which values depend on a trained weight, as `requires_grad` does in PyTorch."""
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        super().__init__(sizes)
+        self._differentiable: set[str] = set()
+
+    def within(self, scope: str) -> AbstractContextManager[None]:
+        """Name the nodes added inside after this module."""
+        return self._naming("", Origin(scope))
+
+    def held(self, held: Held) -> Tensor:
+        if held.trainable:
+            self._differentiable.add(held.name)
+        dtype = compute_dtype(held.dtype)
+        return self._weight(held.name, held.shape, held.source, dtype, held.trainable)
+
+    def detached(self, x: Tensor) -> Tensor:
+        """The same values, through which no gradient flows."""
+        return x.apply("Detach") if x.value.name in self._differentiable else x
+
+    def counts_from_zero(self, index: Tensor) -> bool:
+        """Whether its elements are known to be 0, 1, 2 and so on."""
+        if (values := self.known(index)) is not None:
+            return values.ravel().tolist() == list(range(values.size))
+        node = self._producers.get(index.value.name)
+        while node and node.op.name == "Reshape":
+            node = self._producers.get(node.inputs[0].name)
+        if node is None or node.op.name != "Range":
+            return False
+        return (node.attrs["start"], node.attrs["step"]) == (0, 1)
+
+    def _append(self, node: Node) -> tuple[Tensor, ...]:
+        if node.op.name != "Detach" and any(v.name in self._differentiable for v in node.inputs):
+            self._differentiable.update(value.name for value in node.outputs if value.is_float)
+        return super()._append(node)
+
+    def _fold(self, node: Node) -> list[np.ndarray] | None:
+        """Sizes are not tensors here, so nothing needs these folded. Left as they are, a small
+        model has the graph of a large one, and each device makes only its own part."""
+        return None if node.op.name in ("Expand", "FillV2", "Range") else super()._fold(node)
+
+    def _guard(self, size: Dim, relation: str) -> None:
+        guard = Guard(size, relation, self._origin.scope or "forward")
+        self.guards.setdefault((size, relation), guard)

@@ -1,0 +1,80 @@
+"""One call of an ATen operator, as a converter sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+from torch import fx
+
+from opgraph.frontends.torch.builder import TorchBuilder
+from opgraph.frontends.torch.tensors import compute_dtype
+from opgraph.ir.dims import Dim, Shape
+from opgraph.ir.tensor import Operand, Tensor
+from opgraph.ops.shapes import wrap_axis
+
+Converters: TypeAlias = dict[str, Callable[..., Any]]
+"""By operator (`add`) or by one overload of it (`max.dim`). A converter is given the `Call`, then
+the operator's arguments in the order of its schema, with defaults filled in."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """The builder to add nodes to, and what PyTorch inferred about the call's result."""
+
+    builder: TorchBuilder
+    node: fx.Node
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of the result, or of the first of several."""
+        result = self.node.meta["val"]
+        return compute_dtype((result[0] if isinstance(result, tuple | list) else result).dtype)
+
+    @property
+    def compared_dtype(self) -> np.dtype:
+        """The dtype to which PyTorch promotes the first two arguments."""
+        values = [a.meta["val"] if isinstance(a, fx.Node) else a for a in self.node.args[:2]]
+        numbers = {torch.SymInt: 1, torch.SymFloat: 1.0}
+        return compute_dtype(torch.result_type(*(numbers.get(type(v), v) for v in values)))
+
+    def tensor(self, operand: Operand, dtype: DTypeLike | None = None) -> Tensor:
+        """A tensor or a number as a tensor of `dtype`, which defaults to the result's."""
+        dtype = self.dtype if dtype is None else dtype
+        if isinstance(operand, Tensor):
+            return operand.cast(dtype)
+        return self.builder.constant(operand, dtype)
+
+    def positions(self, count: Dim) -> Tensor:
+        """The integers from 0 up to `count`."""
+        return self.builder.apply("Range", shape=(count,))
+
+
+def axis_of(x: Tensor, dim: int) -> int:
+    """PyTorch lets 0 and -1 name the axis of a scalar."""
+    return wrap_axis(dim, max(x.rank, 1))
+
+
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector, shaped to broadcast along one axis of a tensor of this rank."""
+    return vector.reshape((vector.value.size, *[1] * (rank - 1 - axis)))
+
+
+def without_axes(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def with_axis(x: Tensor, axis: int) -> Tensor:
+    shape: Shape = (*x.shape[:axis], 1, *x.shape[axis:])
+    return x.reshape(shape)
+
+
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    """The tensor with one axis in another place."""
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(destination, source)
+    return x if source == destination else x.transpose(order)

@@ -1,0 +1,90 @@
+"""A module's parameters and buffers, as the weights of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+
+from opgraph.errors import ModelError
+from opgraph.ir.sources import InMemory, Seeded, Source
+
+_NUMPY_DTYPES = {
+    **{
+        getattr(torch, name): np.dtype(name)
+        for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+    },
+    torch.bfloat16: np.dtype("float32"),
+    torch.float16: np.dtype("float32"),
+}
+
+
+def compute_dtype(dtype: torch.dtype) -> np.dtype:
+    """Half precision is read as float32: a lower precision is an option of the search."""
+    if dtype not in _NUMPY_DTYPES:
+        raise ModelError(f"tensors of {dtype} are not supported.")
+    return _NUMPY_DTYPES[dtype]
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """The values in their compute dtype, without a copy where that is possible."""
+    return tensor.detach().to("cpu", getattr(torch, compute_dtype(tensor.dtype).name)).numpy()
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor that a model holds."""
+
+    name: str
+    """Its first name. A tied weight has others too."""
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trainable: bool
+    saved: bool
+    """It is in the state dict. A checkpoint cannot give the values of the others."""
+    source: Source
+
+    @property
+    def has_values(self) -> bool:
+        return not isinstance(self.source, Seeded)
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters, buffers and tensors that are plain attributes, under each of their names."""
+    yield from module.named_parameters(remove_duplicate=False)
+    yield from module.named_buffers(remove_duplicate=False)
+    for path, owner in module.named_modules(remove_duplicate=False):
+        for name, value in vars(owner).items():
+            if isinstance(value, torch.Tensor):
+                yield f"{path}.{name}".removeprefix("."), value
+
+
+def held_tensors(module: nn.Module) -> dict[str, Held]:
+    """What the module holds, under each name. Tensors on the meta device get made-up values."""
+    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    first: dict[int, Held] = {}
+    held = {}
+    for name, tensor in named_tensors(module):
+        if nn.parameter.is_lazy(tensor):
+            raise ModelError(f"'{name}' has no shape yet. Call the model once before the search.")
+        if id(tensor) not in first:
+            trainable = isinstance(tensor, nn.Parameter) and tensor.requires_grad
+            source = (
+                _made_up(name, tensor) if tensor.is_meta else InMemory(partial(to_numpy, tensor))
+            )
+            first[id(tensor)] = Held(
+                name, tuple(tensor.shape), tensor.dtype, trainable, id(tensor) in saved, source
+            )
+        held[name] = first[id(tensor)]
+    return held
+
+
+def _made_up(name: str, tensor: torch.Tensor) -> Seeded:
+    """Values of the usual magnitude: scales and variances near 1, all else near 0."""
+    if not tensor.is_floating_point():
+        return Seeded(name, 0.0)
+    return Seeded(name, 0.02, float(tensor.ndim == 1 and name.endswith(("weight", "_var"))))

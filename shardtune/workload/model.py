@@ -1,0 +1,49 @@
+"""What every kind of MODEL offers to a search."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from opgraph.ir.graph import Graph, Value
+from opgraph.ir.sources import Source
+from opgraph.serialize import Json
+from opgraph.training.step import Training
+
+Sizes = Mapping[str, int]
+Given = Mapping[str, Any] | None
+"""The user's sample inputs, if there are any."""
+
+
+class Model(Protocol):
+    """A model that is open, but not yet imported at any sizes."""
+
+    name: str
+    reference: str | None
+    """What opens it again from any folder; None for one that only lives in memory."""
+    sizes: Sizes
+    """The sizes that the model sets or takes itself, whether or not its inputs show them."""
+    loss: str | None
+
+    def called_with(self, given: Given, training: Training | None) -> tuple[Model, Given]:
+        """The model as this search calls it, and the arrays among the sample inputs.
+
+        A PyTorch module has no inputs or outputs of its own until the sample shows them.
+        """
+        return self, given
+
+    @property
+    def inputs(self) -> Sequence[Value]: ...
+
+    @property
+    def details(self) -> Json:
+        """What else `run.json` stores about it."""
+        return {}
+
+    def graph(self, static: Sizes, dynamic: Sizes) -> Graph: ...
+
+    def digest(self) -> str:
+        """A hash of its content, weights included."""
+
+    def sources(self) -> Mapping[str, Source]:
+        """The weights that a stored graph leaves to the model."""

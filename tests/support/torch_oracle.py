@@ -1,0 +1,66 @@
+"""Compares the graph of a PyTorch module with what PyTorch itself computes."""
+
+import copy
+
+import numpy as np
+import torch
+
+from opgraph.evaluate import evaluate
+from opgraph.frontends.torch.arguments import split_arguments
+from opgraph.frontends.torch.outputs import take_apart
+from opgraph.inputs import bind_sizes, conform
+from opgraph.ir.verify import verify
+from opgraph.training.step import Training, training_step
+from shardtune.workload.model_kinds import open_model
+from tests.support.torch_models import loss_of
+
+
+def imported(model, batch, training=None, dynamic=()):
+    """The graph of any kind of MODEL, at the sizes of `batch`."""
+    source, arrays = open_model(model, {}).called_with(batch, training)
+    sizes = bind_sizes(source.inputs, arrays)
+    static = {name: size for name, size in sizes.items() if name not in dynamic}
+    graph = source.graph(static, {name: sizes[name] for name in dynamic})
+    verify(graph)
+    return graph
+
+
+def run_graph(graph, batch):
+    return evaluate(graph, conform(graph, split_arguments(batch)[0]))
+
+
+def assert_close(got, want, name="", floor=1e-7):
+    """To float32's rounding, relative to the tensor's largest element."""
+    want = want.detach().numpy()
+    assert (got.shape, got.dtype) == (want.shape, want.dtype), name
+    largest = np.abs(want[np.isfinite(want)].astype(float)).max(initial=0)
+    np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * largest + floor, err_msg=name)
+
+
+def assert_same_outputs(graph, module, batch):
+    with torch.no_grad():
+        want, _ = take_apart(copy.deepcopy(module).eval()(**batch))
+    got = run_graph(graph, batch).outputs
+    assert list(got) == list(want)
+    for name, array in got.items():
+        assert_close(array, want[name], name)
+
+
+def assert_same_step(graph, module, batch):
+    """The loss, every gradient and every buffer after one step."""
+    step = training_step(graph, Training())
+    verify(step)
+    got = run_graph(step, batch)
+    module = copy.deepcopy(module)
+    loss = loss_of(module(**batch))
+    loss.backward()
+    assert_close(got.outputs["loss"], loss, "loss")
+    gradients = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
+    assert got.probes.keys() == gradients.keys()
+    # A gradient that is zero in theory, such as that of a key's bias, is rounding error in both.
+    floor = 1e-6 * max(gradient.abs().max().item() for gradient in gradients.values())
+    for name, gradient in gradients.items():
+        assert_close(got.probes[name], gradient, name, floor)
+    for name, buffer in module.named_buffers():
+        if name in step.weights:
+            assert_close(got.updates.get(name, step.weights[name].load()), buffer, name)
