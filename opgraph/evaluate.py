@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,9 @@ from opgraph.errors import InputError
 from opgraph.inputs import bind_sizes
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import concrete
+from opgraph.ir.dtypes import BFLOAT16, stored_as
 from opgraph.ir.graph import Graph, Node
+from opgraph.widening import WidenedKernel
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -39,7 +42,7 @@ def _run(graph: Graph, inputs: Arrays, sizes: Mapping[str, int]) -> Results:
     def read(name: str) -> np.ndarray:
         if name not in arrays:
             weight = graph.weights[name]
-            arrays[name] = np.asarray(weight.load(), weight.value.dtype)
+            arrays[name] = stored_as(weight.load(), weight.value.dtype)
         readers[name] -= 1
         return arrays[name] if readers[name] else arrays.pop(name)
 
@@ -51,6 +54,19 @@ def _run(graph: Graph, inputs: Arrays, sizes: Mapping[str, int]) -> Results:
         arrays.update(zip((value.name for value in node.outputs), results, strict=True))
     groups = (graph.outputs, graph.updates, graph.probes)
     return Results(*({name: read(v.name) for name, v in group.items()} for group in groups))
+
+
+def kernel_call(
+    node: Node, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], attrs: Mapping
+) -> list[Callable[[], object]]:
+    """The call of a node's kernel that fills `outputs`; none if they are empty."""
+    assert node.op.kernel, f"{node.op.name} has no kernel"
+    if not any(array.size for array in outputs):
+        return []
+    if not node.op.copies and any(array.dtype == BFLOAT16 for array in (*inputs, *outputs)):
+        return [WidenedKernel(node, inputs, outputs, attrs)]
+    out = outputs[0] if len(outputs) == 1 else outputs
+    return [partial(node.op.kernel, *inputs, out=out, **attrs)]
 
 
 def run_node(
@@ -67,6 +83,6 @@ def run_node(
         return [view.reshape(shape) for view, shape in zip(views, shapes, strict=True)]
     assert node.op.kernel, f"only the runtime can run {node.op.name}"
     out = [np.empty(shape, value.dtype) for shape, value in zip(shapes, node.outputs, strict=True)]
-    if any(array.size for array in out):
-        node.op.kernel(*inputs, out=out[0] if len(out) == 1 else out, **attrs)
+    for call in kernel_call(node, inputs, out, attrs):
+        call()
     return out

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from opgraph.errors import InputError, ShapeError
 from opgraph.ir.dims import concrete, evaluate, format_shape, symbol_name
+from opgraph.ir.dtypes import is_float
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.guards import check_guards
 
@@ -71,9 +72,9 @@ def conform(graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, np.ndarra
 def _convert(array: np.ndarray, value: Value) -> np.ndarray:
     """Floats may change width. Any other cast must change no value."""
     found = f"input '{value.name}' has dtype {array.dtype}"
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biu" and not is_float(array.dtype):
         raise InputError(f"{found}, but {value.dtype} is needed.")
-    if array.dtype == value.dtype or (value.is_float and array.dtype.kind == "f"):
+    if array.dtype == value.dtype or (value.is_float and is_float(array.dtype)):
         return array.astype(value.dtype, order="C", copy=False)
     with np.errstate(invalid="ignore"):
         converted = array.astype(value.dtype, order="C")
@@ -109,7 +110,7 @@ def index_bound(graph: Graph, value: Value) -> int | None:
         elif node.op.name == "GatherND" and node.inputs[1] == value:
             indexed = concrete(node.inputs[0].shape, graph.sizes)[node.attrs["batch_dims"] :]
             bounds.append(min(indexed[: evaluate(value.shape[-1], {})]))
-        elif node.op.name == "CrossEntropy" and node.inputs[1] == value:
+        elif node.op.name in ("CrossEntropy", "CrossEntropySums") and node.inputs[-1] == value:
             bounds.append(evaluate(node.inputs[0].shape[-1], graph.sizes))
         elif node.op.view or node.op.name in ("Cast", "Concat", "Gather", "ClassIndex"):
             bounds += filter(None, (index_bound(graph, output) for output in node.outputs))

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from opgraph.errors import ModelError
 from opgraph.ir.dims import Dim, Shape
+from opgraph.ir.dtypes import is_float
 from opgraph.ir.graph import Graph, Node, Origin, Value, Weight
 from opgraph.ir.sources import InMemory, Seeded, Source
 from opgraph.ir.tensor import Tensor
@@ -76,7 +77,7 @@ class Builder:
         Their standard deviation defaults to one over the root of the first dimension.
         """
         if isinstance(init, np.ndarray):
-            trainable = trainable and init.dtype.kind == "f"
+            trainable = trainable and is_float(init.dtype)
             return self._weight(name, init.shape, InMemory(lambda: init), init.dtype, trainable)
         if not isinstance(init, tuple | list) or not all(isinstance(n, Integral) for n in init):
             raise ModelError(
@@ -100,7 +101,7 @@ class Builder:
         """A small tensor that is part of the graph itself."""
         array = np.asarray(values)
         # Floats keep their digits until they are used, for when a graph is widened to float64.
-        if array.dtype != object and not array.dtype.kind == np.dtype(dtype).kind == "f":
+        if array.dtype != object and not (is_float(array.dtype) and is_float(dtype)):
             array = array.astype(dtype)
         flat = tuple(array.ravel().tolist())
         return self.apply("Constant", values=flat, shape=array.shape, dtype=np.dtype(dtype).name)
@@ -177,7 +178,7 @@ class Builder:
             if operand.builder is not self:
                 raise ModelError(f"'{operand.value.name}' belongs to another builder's graph.")
             return operand
-        if dtype.kind != "f" and isinstance(operand, float) and not operand.is_integer():
+        if not is_float(dtype) and isinstance(operand, float) and not operand.is_integer():
             raise ModelError(f"{dtype} cannot hold {operand}. Cast the tensor to a float first.")
         return self.constant(operand, dtype)
 

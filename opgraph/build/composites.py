@@ -5,23 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from opgraph.build.builder import Builder
-from opgraph.errors import ModelError
-from opgraph.ir.graph import Graph, Node
 from opgraph.build.rewrite import as_tuple, without_dead_code
+from opgraph.errors import ModelError
+from opgraph.ir.dtypes import widened
+from opgraph.ir.graph import Graph, Node
 from opgraph.ir.tensor import Tensor
 
 
 def expand(node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
     """Build a composite's expansion on `inputs`, and return what stands for its outputs.
 
-    None means that the node is no composite, or that its expander declines.
+    None means that the node is no composite, or that its expander declines. A composite of
+    bfloat16 operands computes in float32, as a kernel does.
     """
-    result = node.op.expansion(*inputs, **node.attrs) if node.op.expansion else None
+    if node.op.expansion is None:
+        return None
+    result = node.op.expansion(*(x.cast(widened(x.dtype)) for x in inputs), **node.attrs)
     if result is None:
         return None
     items = as_tuple(result)
     chosen = node.op.expansion_items or range(len(items))
-    return tuple(items[index] for index in chosen[: len(node.outputs)])
+    return tuple(items[i].cast(v.dtype) for i, v in zip(chosen, node.outputs, strict=False))
 
 
 def has_body(node: Node) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from opgraph.build.builder import Builder
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import Expr, substitute
+from opgraph.ir.dtypes import FLOAT32, is_float
 from opgraph.ir.graph import Graph, Node, Origin, Value
 from opgraph.ir.tensor import Tensor
 
@@ -156,14 +157,29 @@ def with_sizes(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     )
 
 
-def in_float64(graph: Graph) -> Graph:
-    """The same computation with every floating-point value widened."""
+def with_floats_of(graph: Graph, least: np.dtype) -> Graph:
+    """The same computation, with every narrower floating-point type widened to `least`."""
+
+    def is_narrow(dtype: Any) -> bool:
+        return is_float(dtype) and np.dtype(dtype).itemsize < least.itemsize
 
     def widened(attrs: Mapping[str, Any]) -> Mapping[str, Any]:
         if "body" in attrs:
-            return {**attrs, "body": in_float64(attrs["body"])}
-        narrow = "dtype" in attrs and np.dtype(attrs["dtype"]).kind == "f"
-        return {**attrs, "dtype": "float64"} if narrow else attrs
+            return {**attrs, "body": with_floats_of(attrs["body"], least)}
+        keys = [key for key in ("dtype", "word") if key in attrs and is_narrow(attrs[key])]
+        if not keys:
+            return attrs
+        kept = {key: value for key, value in attrs.items() if key != "saturate"}
+        return kept | dict.fromkeys(keys, least.name)
 
-    wide = np.dtype("float64")
-    return map_values(graph, lambda v: replace(v, dtype=wide) if v.is_float else v, widened)
+    return map_values(
+        graph, lambda v: replace(v, dtype=least) if is_narrow(v.dtype) else v, widened
+    )
+
+
+def in_float32(graph: Graph) -> Graph:
+    return with_floats_of(graph, FLOAT32)
+
+
+def in_float64(graph: Graph) -> Graph:
+    return with_floats_of(graph, np.dtype("float64"))

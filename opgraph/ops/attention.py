@@ -45,7 +45,7 @@ from opgraph.ops.attention_blocks import Band
 from opgraph.ops.attention_kernels import LARGEST_FILL, attention, attention_gradient
 from opgraph.ops.dropout import seeds
 from opgraph.ops.elementwise import floating
-from opgraph.ops.record import Data, Operator, Sample, Work, nbytes
+from opgraph.ops.record import Data, Operator, Precision, Sample, Work, nbytes
 from opgraph.ops.rule import Labels, Rule
 from opgraph.ops.shapes import require
 
@@ -260,6 +260,7 @@ ATTENTION = Operator(
     localize=_localize,
     gradient=_gradient,
     work=lambda node: _work(node, node.inputs, (1, 1)),
+    precision=Precision.LOW,
     samples=_SAMPLES,
 )
 ATTENTION_GRAD = Operator(
@@ -270,5 +271,7 @@ ATTENTION_GRAD = Operator(
     normalize=_gradient_form,
     localize=_localize,
     work=lambda node: _work(node, node.inputs[3:], (3, 2)),
+    precision=Precision.LOW,
+    float32_operands=(2,),
     samples=[_gradient_sample(sample) for sample in _SAMPLES],
 )

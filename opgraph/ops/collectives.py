@@ -34,6 +34,7 @@ KEEP_FIRST = Operator(
     "KeepFirst",  # turns copies into terms of a pending sum: zeros, except at `position` 0
     like_first,
     kernel=_keep_first,
+    copies=True,
 )
 
 ALL_REDUCE = Operator("AllReduce", _moved)

@@ -15,7 +15,7 @@ from opgraph.ir.graph import Node, Type, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops import winograd
 from opgraph.ops.matmul import product_work
-from opgraph.ops.record import Operator, Sample, Work
+from opgraph.ops.record import Operator, Precision, Sample, Work
 from opgraph.ops.rule import Rule
 from opgraph.ops.shapes import common_dtype, require
 from opgraph.ops.windows import Ints, Window, window_form
@@ -175,6 +175,7 @@ CONV = Operator(
     localize=_localize("xwy"),
     gradient=_gradient,
     work=_work("xwy"),
+    precision=Precision.LOW,
     samples=[
         Sample((3, 2, 5, 4), (5, 2, 3, 2), pads=(1, 0, 1, 1), dilations=(1, 2)),
         Sample((2, 6, 7), (9, 2, 3), group=3, **_STRIDED),
@@ -188,6 +189,7 @@ CONV_INPUT_GRAD = Operator(
     _input_grad,
     localize=_localize("ywx"),
     work=_work("ywx"),
+    precision=Precision.LOW,
     samples=[
         Sample((2, 9, 3), (9, 2, 3), shape=(2, 6, 7), group=3, **_STRIDED),
         Sample((2, 5, 3), (5, 3, 3), shape=(2, 3, 7), group=1, **_STRIDED),
@@ -200,6 +202,7 @@ CONV_WEIGHT_GRAD = Operator(
     _weight_grad,
     localize=_localize("yxw"),
     work=_work("yxw"),
+    precision=Precision.LOW,
     samples=[
         Sample((2, 9, 3), (2, 6, 7), shape=(9, 2, 3), group=3, **_STRIDED),
         Sample((2, 5, 3), (2, 3, 7), shape=(5, 3, 3), group=1, **_STRIDED),

@@ -50,6 +50,7 @@ FILL = Operator(
     normalize=lambda value, shape: {"shape": as_shape(shape)},
     localize=local_shape,
     gradient=lambda g, y, value, shape: g,
+    copies=True,
     samples=[Sample((), shape=(12, 6)), Sample((), shape=(5, 8))],
 )
 RANGE = Operator(

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.ir.graph import Type, Value
+from opgraph.ir.dtypes import BFLOAT16, FLOAT32, is_float, saturated
+from opgraph.ir.graph import Node, Type, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.buffers import filled
 from opgraph.ops.erf import erf
-from opgraph.ops.record import Data, Operator, Sample, flags, positive, streaming
+from opgraph.ops.record import Data, Operator, Precision, Sample, flags, positive, streaming
 from opgraph.ops.rule import Rule, broadcast_labels
 from opgraph.ops.shapes import broadcast, common_dtype, require
 
@@ -68,9 +69,11 @@ def floating(*inputs: Value, **attrs: Any) -> np.dtype:
 
 
 def _function(
-    name: str, kernel: Any, gradient: Any, effort: float, samples: Any = UNARY
+    name: str, kernel: Any, gradient: Any, effort: float, samples: Any = UNARY, **fields: Any
 ) -> Operator:
-    return elementwise(name, kernel, samples, dtype=floating, effort=effort, gradient=gradient)
+    return elementwise(
+        name, kernel, samples, dtype=floating, effort=effort, gradient=gradient, **fields
+    )
 
 
 def _predicate(name: str, kernel: Any, samples: Sequence[Sample] = BINARY) -> Operator:
@@ -82,7 +85,7 @@ def _predicate(name: str, kernel: Any, samples: Sequence[Sample] = BINARY) -> Op
 
 
 def _divide(a: np.ndarray, b: np.ndarray, *, out: np.ndarray) -> None:
-    if out.dtype.kind == "f":
+    if is_float(out.dtype):
         np.divide(a, b, out=out)
     else:  # ONNX truncates, numpy floors
         np.floor_divide(a - np.fmod(a, b), b, out=out)
@@ -134,6 +137,10 @@ def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray, *, out: np.ndarr
         out[...] = np.where(condition, a, b)
 
 
+def _cast(x: np.ndarray, *, out: np.ndarray, dtype: str, saturate: bool = False) -> None:
+    np.copyto(out, saturated(x) if saturate else x, casting="unsafe")
+
+
 def _where_dtype(condition: Value, a: Value, b: Value) -> np.dtype:
     require(condition.dtype == bool, "the condition must be bool.")
     return common_dtype((a, b))
@@ -172,6 +179,7 @@ MOD = elementwise(
     normalize=lambda a, b, fmod=False: {"fmod": bool(fmod)},
     effort=8,
     gradient=lambda g, y, a, b, fmod: (g, g * (y - a) / b),
+    precision=Precision.EXACT,
 )
 NEG = elementwise("Neg", np.negative, linear=[(0,)], gradient=lambda g, y, x: -g)
 ABS = elementwise("Abs", np.abs, gradient=lambda g, y, x: g * x.apply("Sign"))
@@ -188,8 +196,8 @@ POSITIVE_PART = elementwise(
     gradient=RELU.gradient,
 )
 
-COS = _function("Cos", np.cos, lambda g, y, x: -g * x.apply("Sin"), 3)
-SIN = _function("Sin", np.sin, lambda g, y, x: g * x.apply("Cos"), 3)
+COS = _function("Cos", np.cos, lambda g, y, x: -g * x.apply("Sin"), 3, precision=Precision.EXACT)
+SIN = _function("Sin", np.sin, lambda g, y, x: g * x.apply("Cos"), 3, precision=Precision.EXACT)
 ERF = _function("Erf", erf, lambda g, y, x: g * (-x * x).apply("Exp") * (2 / math.pi**0.5), 8)
 EXP = _function("Exp", np.exp, lambda g, y, x: g * y, 3)
 LOG = _function("Log", np.log, lambda g, y, x: g / x, 3, POSITIVE)
@@ -197,9 +205,9 @@ LOG1P = _function("Log1p", np.log1p, lambda g, y, x: g / (x + 1), 3, POSITIVE)
 SQRT = _function("Sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, 1.5, POSITIVE)
 TANH = _function("Tanh", np.tanh, lambda g, y, x: g * (1 - y * y), 3)
 RECIPROCAL = _function("Reciprocal", np.reciprocal, lambda g, y, x: -g * y * y, 1.5, POSITIVE)
-FLOOR = _function("Floor", np.floor, SIGN.gradient, 1)
-CEIL = _function("Ceil", np.ceil, SIGN.gradient, 1)
-ROUND = _function("Round", np.rint, SIGN.gradient, 1)
+FLOOR = _function("Floor", np.floor, SIGN.gradient, 1, precision=Precision.EXACT)
+CEIL = _function("Ceil", np.ceil, SIGN.gradient, 1, precision=Precision.EXACT)
+ROUND = _function("Round", np.rint, SIGN.gradient, 1, precision=Precision.EXACT)
 
 EQUAL = _predicate("Equal", np.equal, [INTEGERS])
 GREATER = _predicate("Greater", np.greater)
@@ -221,9 +229,15 @@ WHERE = elementwise(
     gradient=lambda g, y, c, a, b: (None, c.apply("Where", g, 0), c.apply("Where", 0, g)),
 )
 CAST = elementwise(
-    "Cast",
-    lambda x, out, dtype: np.copyto(out, x, casting="unsafe"),
+    "Cast",  # with `saturate`, finite values stay finite in bfloat16
+    _cast,
     [Sample((5, 7), dtype="int64"), Sample((5, 7), dtype="float64")],
-    dtype=lambda x, dtype: dtype,
-    gradient=lambda g, y, x, dtype: g.cast(x.dtype),
+    dtype=lambda x, dtype, saturate=False: dtype,
+    gradient=lambda g, y, x, **attrs: g.cast(x.dtype),
+    copies=True,
 )
+
+
+def widens(node: Node) -> bool:
+    """Whether the node is a Cast from bfloat16 to float32."""
+    return node.op is CAST and (node.inputs[0].dtype, node.outputs[0].dtype) == (BFLOAT16, FLOAT32)

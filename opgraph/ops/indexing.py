@@ -137,6 +137,7 @@ GATHER = Operator(
         None,
     ),
     work=_gather_work,
+    copies=True,
     samples=[
         Sample((7, 5), indices(3, 4, below=7)),
         Sample((3, 2, 4), indices(9, below=2), axis=1),
@@ -212,6 +213,7 @@ GATHER_ELEMENTS = Operator(
         None,
     ),
     work=_gather_work,
+    copies=True,
     samples=[
         Sample((5, 7), indices(5, 3, below=7), axis=1),
         Sample((5, 7), indices(4, 3, below=5), axis=0),
@@ -284,6 +286,7 @@ GATHER_ND = Operator(
         None,
     ),
     work=_gather_work,
+    copies=True,
     samples=[
         Sample((4, 4, 5), indices(7, 2, below=4)),
         Sample((3, 4, 5), indices(3, 2, 1, below=4), batch_dims=1),

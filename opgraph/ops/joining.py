@@ -76,6 +76,7 @@ CONCAT = Operator(
     gradient=lambda g, y, *parts, axis: g.apply(
         "Split", axis=axis, sizes=[part.shape[axis] for part in parts]
     ),
+    copies=True,
     samples=[Sample((5, 3), (5, 4), axis=1), Sample((5, 3), (5, 3), (5, 3))],
 )
 SPLIT = Operator(

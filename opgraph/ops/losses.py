@@ -10,13 +10,11 @@ import numpy as np
 from opgraph.errors import InputError
 from opgraph.ir.graph import Type, Value
 from opgraph.ir.tensor import Tensor
+from opgraph.ops.cross_entropy import IGNORED
 from opgraph.ops.elementwise import elementwise, floating
-from opgraph.ops.record import Data, Operator, Sample
+from opgraph.ops.record import Data, Operator, Precision, Sample
 from opgraph.ops.rule import Rule, all_but
 from opgraph.ops.shapes import require, with_dim
-
-IGNORED = -100
-"""The label of a row that does not count."""
 
 
 def _per_row(logits: Value) -> Type:
@@ -47,18 +45,21 @@ def _class_index(labels: np.ndarray, *, out: np.ndarray) -> None:
     np.maximum(labels, 0, out=out)
 
 
+def _row_statistics(logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    """The loss and its gradient both ask for these, and clean-up merges the two copies."""
+    largest, size = logits.max([-1]), logits.shape[-1]
+    classes = logits.builder.apply("Range", shape=(size,), dtype=labels.dtype.name)
+    return largest, classes, *logits.apply("CrossEntropySums", largest, classes, labels, size=size)
+
+
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    picked = logits.apply("GatherElements", labels.apply("ClassIndex"), axis=-1)
-    ignored = labels.apply("Equal", IGNORED)
-    largest, _, total = _shifted_exp(logits)
-    return ignored.apply("Where", 0, total.apply("Log") + (largest - picked))
+    *_, total, margin = _row_statistics(logits, labels)
+    return labels.apply("Equal", IGNORED).apply("Where", 0, total.apply("Log") + margin)
 
 
 def _cross_entropy_grad(logits: Tensor, labels: Tensor, g: Tensor) -> Tensor:
-    classes = logits.builder.apply("Range", shape=logits.shape[-1:], dtype=labels.dtype.name)
-    scale = labels.apply("Equal", IGNORED).apply("Where", 0, g)
-    _, exp, total = _shifted_exp(logits)
-    return (exp / total - labels.apply("Equal", classes).cast(logits.dtype)) * scale
+    largest, classes, total, _ = _row_statistics(logits, labels)
+    return logits.apply("LogitsGrad", largest, total, g, classes, labels)
 
 
 def _dense_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,6 +85,7 @@ _LABELS = Data((3, 5, 1), 0, 7, "int64")
 CLASS_INDEX = elementwise("ClassIndex", _class_index, [Sample(_LABELS)])
 SQUARED_ERROR = elementwise(
     "SquaredError",
+    precision=Precision.HIGH,
     samples=[Sample((5, 7), (5, 7))],
     dtype=floating,
     expansion=lambda x, target: _square(x - target),
@@ -95,6 +97,7 @@ CROSS_ENTROPY = Operator(
     _row_rule,
     expansion=_cross_entropy,
     gradient=lambda g, y, logits, labels: (logits.apply("CrossEntropyGrad", labels, g), None),
+    precision=Precision.HIGH,
     samples=[Sample((3, 5, 7), _LABELS), Sample(Data((3, 5, 7), -500, 500), _LABELS)],
 )
 CROSS_ENTROPY_GRAD = Operator(
@@ -102,6 +105,7 @@ CROSS_ENTROPY_GRAD = Operator(
     lambda logits, labels, g: logits.type,
     _row_rule,
     expansion=_cross_entropy_grad,
+    precision=Precision.HIGH,
     samples=[Sample((3, 5, 7), _LABELS, (3, 5, 1))],
 )
 DENSE_CROSS_ENTROPY = Operator(
@@ -110,5 +114,6 @@ DENSE_CROSS_ENTROPY = Operator(
     lambda *inputs: _row_rule(*inputs, outputs=2),
     expansion=_dense_cross_entropy,
     gradient=_dense_gradient,
+    precision=Precision.HIGH,
     samples=[Sample((5, 7), Data((5, 7), 0, 1))],
 )

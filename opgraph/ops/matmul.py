@@ -10,7 +10,7 @@ import numpy as np
 from opgraph.ir.dims import Shape, evaluate, product
 from opgraph.ir.graph import Node, Type, Value
 from opgraph.ir.tensor import Tensor
-from opgraph.ops.record import Operator, Sample, Work, nbytes
+from opgraph.ops.record import Operator, Precision, Sample, Work, nbytes
 from opgraph.ops.rule import Rule, broadcast_labels
 from opgraph.ops.shapes import broadcast, common_dtype, require
 
@@ -94,6 +94,7 @@ MATMUL = Operator(
     normalize=_form,
     gradient=_gradient,
     work=_work,
+    precision=Precision.LOW,
     samples=[
         Sample((5, 7), (7, 3)),
         Sample((3, 5, 7), (4, 7), transpose_b=True),

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from opgraph.ir.dtypes import widened
 from opgraph.ir.graph import Type, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.elementwise import floating
-from opgraph.ops.record import Data, Operator, Sample, positive, streaming
+from opgraph.ops.record import Data, Operator, Precision, Sample, positive, streaming
 from opgraph.ops.reductions import sum_into
 from opgraph.ops.rule import Rule, all_but, broadcast_labels
 from opgraph.ops.shapes import broadcast, require, with_dim, wrap_axis
@@ -83,6 +84,7 @@ LOG_SOFTMAX = _along_axis(
     _log_softmax,
     1,
     gradient=lambda g, y, x, axis: g - y.apply("Exp") * g.sum([axis]),
+    precision=Precision.HIGH,
 )
 
 
@@ -93,7 +95,7 @@ def _layer_norm_form(x: Value, *others: Value, axis: int = -1, epsilon: float = 
 def _layer_norm_type(x: Value, scale: Value, bias: Value, axis: int, epsilon: float) -> list[Type]:
     fits = broadcast(x.shape, scale.shape, bias.shape) == x.shape
     require(fits, "scale and bias must broadcast to the input's shape.")
-    statistic = Type(floating(x, scale, bias), x.shape[:axis] + (1,) * (x.rank - axis))
+    statistic = Type(widened(floating(x, scale, bias)), x.shape[:axis] + (1,) * (x.rank - axis))
     return [x.type, statistic, statistic]
 
 
@@ -162,5 +164,6 @@ LAYER_NORM_GRAD = Operator(
     lambda *inputs, axis, epsilon: _row_rule(inputs, 2, axis),
     normalize=_layer_norm_form,
     expansion=_layer_norm_grad,
+    float32_operands=(3, 4),
     samples=[Sample((5, 7), (5, 7), (7,), (5, 1), positive(5, 1))],
 )

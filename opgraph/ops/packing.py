@@ -55,6 +55,7 @@ PACK = Operator(
     "Pack",  # lays its operands end to end
     lambda *parts: Type(common_dtype(parts), (sum(part.size for part in parts),)),
     kernel=_pack,
+    copies=True,
     samples=[Sample((5, 3), (), (0, 2), (7,))],
 )
 UNPACK = Operator(
@@ -75,5 +76,6 @@ JOIN_RANKS = Operator(
     "JoinRanks",  # undoes SplitByRank
     _join_type,
     kernel=_join,
+    copies=True,
     samples=[Sample((3, 2, 3), (3, 2, 2), whole=_WHOLE, pieces=_PIECES)],
 )

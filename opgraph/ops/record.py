@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opgraph.ir.box import Box
 from opgraph.ir.dims import evaluate
+from opgraph.ir.dtypes import is_float
 from opgraph.ir.graph import Node, Type, Value
 from opgraph.ops.rule import Rule
 
@@ -37,6 +39,20 @@ def no_work(node: Node) -> Work:
     return Work()
 
 
+class Precision(Enum):
+    """In which type an operator reads and writes its floats under mixed precision."""
+
+    OPERANDS = auto()
+    """That of its operands. Where they differ, the activations decide."""
+    LOW = auto()
+    """bfloat16: matrix products, which accelerators run much faster in it."""
+    HIGH = auto()
+    """float32: statistics and losses."""
+    EXACT = auto()
+    """Like OPERANDS, but a small change of an operand is a large change of the result. So angles
+    and positions are kept in float32 all the way to it."""
+
+
 class Data(NamedTuple):
     """Describes sample values: uniform in [low, high)."""
 
@@ -47,7 +63,7 @@ class Data(NamedTuple):
 
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         values = np.asarray(rng.uniform(self.low, self.high, self.shape))
-        exact = values if np.dtype(self.dtype).kind == "f" else np.floor(values)
+        exact = values if is_float(self.dtype) else np.floor(values)
         return np.asarray(exact, self.dtype)
 
 
@@ -102,6 +118,14 @@ class Operator:
     """Called on a node whose shapes are local and bound."""
     blockwise: bool = False
     """Elementwise, or along `axis` or `axes`, which it keeps: it can run a block at a time."""
+    stays_whole: bool = False
+    """The `expand` pass leaves it alone, since its expansion would offer no other split."""
+    precision: Precision = Precision.OPERANDS
+    float32_operands: tuple[int, ...] = ()
+    """The positions of statistics, which are float32 even if the other operands are bfloat16."""
+    copies: bool = False
+    """Its kernel moves elements and does no arithmetic, so it takes bfloat16 arrays as they are.
+    Every other kernel is given float32 in their place."""
     samples: Sequence[Sample] = ()
 
     def __repr__(self) -> str:

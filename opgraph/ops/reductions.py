@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from opgraph.ir.dims import Dim, product
+from opgraph.ir.dtypes import is_float
 from opgraph.ir.graph import Type, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.buffers import filled
-from opgraph.ops.record import Data, Operator, Sample, streaming
+from opgraph.ops.record import Data, Operator, Precision, Sample, streaming
 from opgraph.ops.rule import Reduction, Rule, all_but
 from opgraph.ops.shapes import wrap_axes
 
@@ -88,11 +89,11 @@ def _mean_form(x: Value, axes: Sequence[int] | None = None, count: Dim | None = 
 
 
 def lowest(dtype: np.dtype) -> Any:
-    return -np.inf if dtype.kind == "f" else False if dtype.kind == "b" else np.iinfo(dtype).min
+    return -np.inf if is_float(dtype) else False if dtype.kind == "b" else np.iinfo(dtype).min
 
 
 def _highest(dtype: np.dtype) -> Any:
-    return np.inf if dtype.kind == "f" else True if dtype.kind == "b" else np.iinfo(dtype).max
+    return np.inf if is_float(dtype) else True if dtype.kind == "b" else np.iinfo(dtype).max
 
 
 def _extremum_gradient(g: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
@@ -101,7 +102,11 @@ def _extremum_gradient(g: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
 
 
 REDUCE_SUM = _reduction(
-    "ReduceSum", sum_into, "sum", gradient=lambda g, y, x, axes: g.expand(x.shape)
+    "ReduceSum",
+    sum_into,
+    "sum",
+    gradient=lambda g, y, x, axes: g.expand(x.shape),
+    precision=Precision.HIGH,
 )
 REDUCE_MEAN = _reduction(
     "ReduceMean",
@@ -109,6 +114,7 @@ REDUCE_MEAN = _reduction(
     "sum",
     normalize=_mean_form,
     gradient=lambda g, y, x, axes, count: (g / count).expand(x.shape),
+    precision=Precision.HIGH,
 )
 REDUCE_MAX = _reduction(
     "ReduceMax",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.ir.graph import Type, Value
-from opgraph.ops.record import Data, Operator, Sample, streaming
+from opgraph.ops.record import Data, Operator, Precision, Sample, streaming
 from opgraph.ops.rule import Rule, all_but
 from opgraph.ops.shapes import like_first, require, with_dim, wrap_axis
 
@@ -61,6 +61,7 @@ CUM_SUM = Operator(
     normalize=_cum_sum_form,
     gradient=lambda g, y, x, reverse, **attrs: g.apply("CumSum", reverse=not reverse, **attrs),
     work=streaming(8),
+    precision=Precision.HIGH,
     samples=[Sample((5, 7), axis=0), Sample((5, 7), axis=1, exclusive=True, reverse=True)],
 )
 ARG_MAX = _position("ArgMax", np.argmax)

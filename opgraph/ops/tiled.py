@@ -33,6 +33,7 @@ TO_FORMAT = Operator(
     lambda x, format: Type(x.dtype, format_named(format).device_shape(x.shape)),
     kernel=lambda x, *, out, format: format_named(format).store(x, out),
     work=streaming(CONVERSION_EFFORT),
+    copies=True,
     samples=[Sample((2, 3, 17), format="FRACTAL_NZ"), Sample((2, 17, 1, 3), format="FRACTAL_Z")],
 )
 FROM_FORMAT = Operator(
@@ -40,6 +41,7 @@ FROM_FORMAT = Operator(
     _host_type,
     kernel=lambda x, *, out, format, shape: np.copyto(out, format_named(format).load(x, shape)),
     work=streaming(CONVERSION_EFFORT),
+    copies=True,
     samples=[Sample((2, 2, 1, 3, 16), format="NC1HWC0", shape=(2, 17, 1, 3))],
 )
 

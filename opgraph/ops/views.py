@@ -173,5 +173,6 @@ UNSLICE = Operator(
     gradient=lambda g, y, x, axis, start, size, step: g.apply(
         "Slice", axis=axis, start=start, count=x.shape[axis], step=step
     ),
+    copies=True,
     samples=[Sample((5, 3), axis=1, start=1, size=7, step=2)],
 )

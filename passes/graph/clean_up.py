@@ -8,6 +8,7 @@ from opgraph.build.rewrite import Replacement, Rewriter, rewrite, without_dead_c
 from opgraph.ir.dims import Dim, Shape, product
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ir.tensor import Tensor
+from opgraph.ops.elementwise import widens
 
 
 def clean_up(graph: Graph) -> Graph:
@@ -23,7 +24,8 @@ def merge_duplicates(graph: Graph) -> Graph:
 
     def merge(b: Rewriter, node: Node) -> Replacement:
         key = node.op, node.inputs, repr(node.attrs), node.origin.basic  # as text: 0.0 == -0.0
-        first = seen.setdefault(key, node)
+        # Each phase widens for itself, or the float32 copy would be saved for the backward pass.
+        first = seen.setdefault((key, node.origin.phase if widens(node) else None), node)
         return None if first is node else b.tensors(first.outputs)
 
     return rewrite(graph, merge)

@@ -8,6 +8,8 @@ from dataclasses import replace
 from opgraph.build.composites import expand
 from opgraph.build.rewrite import Replacement, Rewriter, rewrite, without_dead_code
 from opgraph.ir.graph import Graph, Node
+from opgraph.ops.losses import CROSS_ENTROPY, CROSS_ENTROPY_GRAD
+from passes.graph.clean_up import clean_up
 
 
 def expand_composites(graph: Graph, chosen: Callable[[Node], bool]) -> Graph:
@@ -35,6 +37,18 @@ def expand_for_sharding(
 
     def chosen(node: Node) -> bool:
         listed = ops is None or node.op.name in ops
-        return listed and not node.origin.basic and node.name not in keep
+        return listed and not (node.origin.basic or node.op.stays_whole or node.name in keep)
 
     return expand_composites(graph, chosen)
+
+
+def split_cross_entropy(graph: Graph) -> Graph:
+    """Open each cross-entropy and its gradient into operators that can split the classes, and that
+    share each row's statistics. No plan gains from the composites, so this is not optional."""
+
+    def rule(b: Rewriter, node: Node) -> Replacement:
+        chosen = node.op in (CROSS_ENTROPY, CROSS_ENTROPY_GRAD) and not node.origin.basic
+        return expand(node, b.tensors(node.inputs)) if chosen else None
+
+    opened = rewrite(graph, rule)
+    return graph if opened is graph else clean_up(opened)

@@ -17,10 +17,12 @@ from typing import NamedTuple
 import numpy as np
 
 from opgraph.ir.box import Box, chunk, coordinates, group_of
+from opgraph.ir.dtypes import BFLOAT16
 from opgraph.ir.graph import Node
 from opgraph.ops.rule import UFUNCS
 from runtime.blocks import blocks
 from runtime.collectives.hierarchical import Hierarchical, by_host
+from runtime.collectives.widened_sum import reduce_widened
 from runtime.transport.link import Call, Link
 
 _SMALL_BYTES = 32 << 10
@@ -97,9 +99,12 @@ class _Group:
         ]
 
     def reductions(self, ufunc: np.ufunc, own: np.ndarray, out: np.ndarray) -> list[list[Call]]:
-        """One list of calls for each term after the first, in the members' order."""
+        """Lists with a call for each piece, which together take the terms in the members' order."""
         self.schedule.received += out.nbytes * len(self.links)
         pairs = list(zip(self.pieces(own), self.pieces(out), strict=True))
+        if out.dtype == BFLOAT16:
+            order = [self.links.get(member) for member in range(self.size)]
+            return [[partial(reduce_widened, ufunc, [t or x for t in order], y) for x, y in pairs]]
         lanes: list[list[Call]]
         if self.me < 2:
             peer = self.links[1 - self.me]

@@ -3,6 +3,7 @@
 Terms are reduced within a host before they cross, and what several devices of a host want crosses
 once and is passed on. A host's devices take turns at being the relay, so they share that work.
 Sums go in rank order within a host and then in host order, so replicas agree bit for bit.
+bfloat16 terms are added in float32, and rounded once within a host and once across hosts.
 
 Each phase uses one kind of link, and links of a kind have one capacity. So the two ends of a link
 cut a message alike, and the pieces of a reduction's terms line up.
@@ -18,7 +19,9 @@ from itertools import groupby
 import numpy as np
 
 from opgraph.ir.box import Box, chunk
+from opgraph.ir.dtypes import BFLOAT16
 from runtime.blocks import blocks
+from runtime.collectives.widened_sum import reduce_widened
 from runtime.transport.link import Call, Link
 
 Summand = int | np.ndarray
@@ -175,10 +178,14 @@ class Hierarchical:
             self.received += out.nbytes * len(peers)
             for index in self._pieces(out, peers):
                 turn = rounds[max((taken[peer] for peer in peers), default=0)]
-                for position, term in enumerate(terms):
-                    source = self._links[term] if isinstance(term, int) else term[index]
-                    ufunc = self._ufunc if position else None
-                    turn.append(partial(_absorb, ufunc, source, out[index]))
+                sources = [self._links[t] if isinstance(t, int) else t[index] for t in terms]
+                if self._ufunc and out.dtype == BFLOAT16:
+                    turn.append(partial(reduce_widened, self._ufunc, sources, out[index]))
+                else:
+                    turn += [
+                        partial(_absorb, self._ufunc if position else None, source, out[index])
+                        for position, source in enumerate(sources)
+                    ]
                 taken.update(peers)
         self.calls += [call for number in sorted(rounds) for call in rounds[number]]
 

@@ -1,6 +1,7 @@
 """Turns a compute node into calls on arrays that are fixed ahead.
 
-A fused kernel runs block by block, so that its intermediate values never leave the cache.
+A fused kernel runs block by block, so that its intermediate values never leave the cache. It
+widens bfloat16 operands a block at a time, computes in float32, and rounds only what it stores.
 """
 
 from __future__ import annotations
@@ -12,11 +13,14 @@ from math import prod
 
 import numpy as np
 
+from opgraph.evaluate import kernel_call
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import concrete
+from opgraph.ir.dtypes import BFLOAT16, FLOAT32, widened
 from opgraph.ir.graph import Graph, Node
 from opgraph.memory_plan import may_overwrite
 from opgraph.ops.buffers import aligned_bytes
+from opgraph.widening import needs_widening
 from runtime.blocks import Index, blocks
 from runtime.transport.link import Call
 
@@ -50,21 +54,14 @@ def kernel_calls(
 ) -> list[Call]:
     if "body" in node.attrs:
         return _blockwise(node.attrs["body"], [*inputs, *outputs], sizes, scratch)
-    if node.op.blockwise and not isinstance(node.op.kernel, np.ufunc):  # it may make temporaries
+    if needs_widening(node):  # tiles can cut the axis of a reduction, which blocks cannot
+        in_blocks = node.is_elementwise
+    else:  # any kernel but a ufunc may make temporaries
+        in_blocks = node.op.blockwise and not isinstance(node.op.kernel, np.ufunc)
+    if in_blocks:
         body = Graph(node.inputs, {}, (node,), {"out": node.outputs[0]})
         return _blockwise(body, [*inputs, *outputs], sizes, scratch)
-    return _call(node, inputs, outputs, bind_attrs(node.attrs, sizes))
-
-
-def _call(
-    node: Node, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray], attrs: Mapping
-) -> list[Call]:
-    assert node.op.kernel, f"{node.op.name} has no kernel"
-    if not any(array.size for array in outputs):
-        return []
-    return [
-        partial(node.op.kernel, *inputs, out=outputs[0] if len(outputs) == 1 else outputs, **attrs)
-    ]
+    return kernel_call(node, inputs, outputs, bind_attrs(node.attrs, sizes))
 
 
 def _slots(body: Graph) -> dict[str, int]:
@@ -106,19 +103,47 @@ def _blockwise(
     # An axis can be cut if no node reduces it or one before it, and every result spans it.
     reduced = {axis for node in body.nodes for axis in node.reduced}
     whole = (a for a, size in enumerate(frame) if a in reduced or any(s[a] != size for s in shapes))
-    limit = BLOCK_BYTES // max(value.dtype.itemsize for value in body.values.values())
+    limit = BLOCK_BYTES // max(widened(value.dtype).itemsize for value in body.values.values())
     slots = _slots(body)
+    copies = len(body.nodes) == 1 and body.nodes[0].op.copies
+    narrow = [name for name, array in outer.items() if array.dtype == BFLOAT16 and not copies]
+    rounded = _rounded(body) if not copies else set()
     attrs = [bind_attrs(node.attrs, sizes) for node in body.nodes]
     calls: list[Call] = []
     for index in blocks(frame, limit, next(whole, len(frame))):
         block = {name: _part(array, index, len(frame)) for name, array in outer.items()}
+        stored = {name: block[name] for name in narrow}
+        for slot, name in enumerate(narrow, 1):
+            block[name] = scratch.array(-slot, stored[name].shape, FLOAT32)
+            if name not in body.producers:
+                calls.append(partial(np.copyto, block[name], stored[name]))
         cut = () if index == (...,) else index
         lead = tuple(len(range(size)[part]) for part, size in zip(cut, frame, strict=False))
         for node, shape, bound in zip(body.nodes, shapes, attrs, strict=True):
             (result,) = node.outputs
-            if result.name in slots:
-                block[result.name] = scratch.array(
-                    slots[result.name], lead + shape[len(lead) :], result.dtype
-                )
-            calls += _call(node, [block[v.name] for v in node.inputs], [block[result.name]], bound)
+            name = result.name
+            if name in slots:
+                local = lead + shape[len(lead) :]
+                block[name] = scratch.array(slots[name], local, widened(result.dtype))
+            calls += kernel_call(node, [block[v.name] for v in node.inputs], [block[name]], bound)
+            if name in rounded:
+                calls.append(partial(_round, block[name]))
+            if name in stored:
+                calls.append(partial(np.copyto, stored[name], block[name], casting="unsafe"))
     return calls
+
+
+def _rounded(body: Graph) -> set[str]:
+    """The bfloat16 results that later nodes must read as they would be stored: those that other
+    kernels read too, and those that are compared, perhaps with a stored maximum."""
+    return {
+        name
+        for name, readers in body.consumers.items()
+        if name in body.producers and body.values[name].dtype == BFLOAT16
+        for reader in readers
+        if body.values[name] in body.outputs.values() or not reader.outputs[0].is_float
+    }
+
+
+def _round(array: np.ndarray) -> None:
+    array[...] = array.astype(BFLOAT16)

@@ -16,6 +16,7 @@ import numpy as np
 from opgraph.errors import OptionError, StrategyError
 from opgraph.ir.box import Box, coordinate
 from opgraph.ir.dims import Dim, Shape
+from opgraph.ir.dtypes import BFLOAT16, is_float
 from opgraph.ops import tile_formats
 from opgraph.ops.collectives import COLLECTIVES
 from opgraph.ops.tile_formats import DEFAULT, FRACTAL_NZ, Format, padded_to_4d, whole_tiles
@@ -149,10 +150,15 @@ def candidates(transfer: Transfer, profile: str) -> list[Kernel]:
 
 
 def _carrier(dtype: np.dtype, profile: str) -> np.dtype | None:
-    """The dtype itself if it has kernels, else the widest integer that its bits divide into."""
+    """The dtype itself if it has kernels, else the widest integer that its bits divide into.
+
+    bfloat16's bits travel as float16, so that widening all floats gives a valid program again.
+    """
     dtypes = profile_named(profile).dtypes
     if dtypes is None or dtype in dtypes:
         return dtype
+    if dtype == BFLOAT16 and np.dtype("float16") in dtypes:
+        return np.dtype("float16")
     words = [each for each in dtypes if each.kind == "i" and dtype.itemsize % each.itemsize == 0]
     return None if dtype.hasobject else max(words, key=lambda word: word.itemsize)
 
@@ -198,7 +204,7 @@ def conversion_bytes(step: Step, dtype: np.dtype, profile: str, sizes: Mapping[s
     if not native and _carrier(dtype, profile) is None:
         return math.inf
     copies_of_source = copies_of_target = 0.0
-    if tiled and dtype.kind == "f" and len(step.source.factors) >= 2 and not _keeps_tiles(step):
+    if tiled and is_float(dtype) and len(step.source.factors) >= 2 and not _keeps_tiles(step):
         copies_of_source = copies_of_target = 2 * CONVERSION_EFFORT  # read and written
     if not native and step.op in TERM_EXCHANGES:  # every member's term is stored, then read
         copies_of_target += 2 * step.source.count(step.axes)

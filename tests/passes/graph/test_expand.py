@@ -10,7 +10,7 @@ from opgraph.inputs import make_up
 from opgraph.ir.verify import verify
 from opgraph.ops import OPERATORS
 from passes.compile import compile_plan
-from passes.graph.expand import expand_for_sharding
+from passes.graph.expand import expand_composites, expand_for_sharding
 from passes.manager import run_passes
 from passes.program.fuse_kernels import fuse_kernels
 from strategy.space.space import Request
@@ -42,6 +42,9 @@ def test_the_composites():
 def test_composite_becomes_tagged_primitives(op, sample):
     graph, _ = sample_case(op, sample)
     opened = expand_for_sharding(graph)
+    if op.stays_whole:
+        assert opened is graph
+    opened = expand_composites(opened, lambda node: node.op.stays_whole)
     verify(opened)
     assert not any(node.op.expansion for node in opened.nodes)
     assert {(n.origin.composite, n.origin.instance) for n in opened.nodes} == {(op.name, op.name)}
