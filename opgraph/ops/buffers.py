@@ -1,4 +1,4 @@
-"""Small arrays that kernels reuse, since a block is done before an allocation would be."""
+"""Small arrays that kernels reuse, since allocating one takes longer than computing a block."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from functools import lru_cache
 import numpy as np
 
 ALIGNMENT = 64
-"""A cache line. Vector loads that straddle two take twice as long."""
+"""The bytes of a cache line. A vector load that straddles two lines takes twice as long."""
 _LARGEST_KEPT = 1 << 17
-"""Elements. Only the unsharded evaluator runs blockwise kernels on more."""
+"""The most elements of a reused array. Only the unsharded evaluator asks for larger ones."""
 
 
 def aligned_bytes(size: int) -> np.ndarray:
@@ -29,7 +29,7 @@ def _rounded(size: int) -> int:
 
 
 def temporaries(like: np.ndarray, count: int) -> list[np.ndarray]:
-    """Arrays like `like`, which are this thread's until it next asks for some."""
+    """Uninitialised arrays like `like`. They are valid until this thread's next call."""
     if like.size > _LARGEST_KEPT:
         return [np.empty(like.shape, like.dtype) for _ in range(count)]
     size = _rounded(like.nbytes)

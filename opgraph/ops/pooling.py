@@ -31,7 +31,7 @@ def _rule(*inputs: Value, **attrs: Any) -> Rule:
 
 
 def _pool(ufunc: np.ufunc, padding: Any, x: np.ndarray, out: np.ndarray, window: Window) -> None:
-    """An axis at a time, so that the strided passes over the last one have the least to do."""
+    """Pool one axis at a time. The last is slowest, so it is done when the least data is left."""
     for image, result in zip(x, out, strict=True):
         pooled = window.pad(image, padding)
         for axis, count in enumerate(out.shape[2:]):

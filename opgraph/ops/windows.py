@@ -66,7 +66,7 @@ class Window(NamedTuple):
         return padded
 
     def taps(self, padded: np.ndarray, positions: Ints) -> Iterator[np.ndarray]:
-        """For each element of the kernel, a view of what it meets at every position."""
+        """For each element of the kernel, a view of the input that it covers at every position."""
         for tap in np.ndindex(self.kernel):
             yield _spatial(padded, list(map(self._cut, range(len(tap)), tap, positions)))
 

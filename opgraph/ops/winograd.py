@@ -16,12 +16,13 @@ from opgraph.ops.windows import Window
 
 _TILE, _SPAN = 4, 6
 _POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
-"""And infinity. In float32 these keep the error near 2e-6 of the result's largest value."""
+"""The interpolation points, with infinity as the sixth. In float32 they keep the error near 2e-6
+of the result's largest value."""
 _FEWEST_CHANNELS = 64
 _FEWEST_TILES = 48
-"""With fewer, transforming the weights takes longer than the method saves."""
+"""With fewer channels or tiles, transforming the weights takes longer than the method saves."""
 _BATCH_BYTES = 1 << 20
-"""Of images at a time. The method pays only while they and their transforms are in cache."""
+"""The bytes of images handled at a time. The method is faster only if they stay in cache."""
 
 
 def _evaluation(terms: int) -> np.ndarray:
@@ -50,7 +51,7 @@ def pays(x: np.ndarray, w: np.ndarray, out: np.ndarray, window: Window) -> bool:
 
 @np.errstate(invalid="ignore", over="ignore")
 def convolve(x: np.ndarray, w: np.ndarray, out: np.ndarray, window: Window) -> bool:
-    """False if the result is not finite: this method spreads an infinity over its tile, as NaN."""
+    """Convolve, and tell whether the result is finite: an infinity turns its whole tile to NaN."""
     taps = np.ascontiguousarray(w.reshape(len(w), -1).T).reshape(-1, 9, len(w))
     kernels = (_OF_KERNEL.astype(w.dtype) @ taps).swapaxes(0, 1).reshape(_SPAN, _SPAN, -1, len(w))
     step = max(_BATCH_BYTES // x[0].nbytes, -(-_FEWEST_TILES // math.prod(_tiles(out))))

@@ -31,7 +31,7 @@ def concat_matmul(graph: Graph, min_branches: int = 2) -> Graph:
 
 
 def _constants(graph: Graph) -> set[str]:
-    """The values that a device can work out alone before the first step."""
+    """The values that a device can compute before the first step, without communication."""
     names = graph.weights.keys() - graph.updates.keys()
     for node in graph.nodes:
         if node.op not in COLLECTIVES and all(value.name in names for value in node.inputs):
@@ -57,7 +57,8 @@ def _side_axis(node: Node, value: Value, axis: int) -> int | None:
 class _Joiner:
     """Joins the MatMuls whose operand number `shared` is one value.
 
-    A *level* has one node of each branch: first the MatMuls, then what follows each of them.
+    A *branch* is one such MatMul and the elementwise nodes that follow it, whose other operands,
+    such as a bias, are *side operands*. A *level* has one node of each branch.
     """
 
     def __init__(self, graph: Graph, shared: int, min_branches: int) -> None:
@@ -94,11 +95,11 @@ class _Joiner:
         return rank + (-3 - self._axis if transposed else self._axis)
 
     def _keys(self) -> dict[Node, Hashable]:
-        """Equal for MatMuls that can be joined if they are independent."""
+        """A key that is equal for MatMuls that can be joined if they are independent."""
         families: defaultdict[Hashable, list[Node]] = defaultdict(list)
         for node in self._graph.nodes:
             if node.op is MATMUL and not node.origin.basic and not node.origin.once:
-                # Constant weights stay among themselves, so that they are joined only once.
+                # Constant weights are joined only with each other, which is then done once.
                 constant = node.inputs[1 - self._shared].name in self._constants
                 transposes = node.attrs["transpose_a"], node.attrs["transpose_b"]
                 family = node.inputs[self._shared].name, transposes, node.origin.phase, constant
@@ -134,7 +135,10 @@ class _Joiner:
             levels.append(level)
 
     def _follows(self, node: Node, previous: Node) -> bool:
-        """Side operands that need no MatMul cannot need a branch, so there is never a cycle."""
+        """Whether `node` continues the branch that ends in `previous`.
+
+        Its other operands must not depend on any MatMul, so that joining cannot make a cycle.
+        """
         end = previous.outputs[0]
         return (
             _is_elementwise(node)

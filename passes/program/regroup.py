@@ -1,4 +1,4 @@
-"""Finds nodes that can run as one, and an order in which they do."""
+"""Finds groups of independent nodes that can be merged, and reorders the graph around them."""
 
 from __future__ import annotations
 

@@ -87,7 +87,7 @@ def _buffer_boxes(transfer: Transfer, stored: Format) -> tuple[Box, Box]:
         buffer = _whole(stored.device_shape(transfer.piece_and_whole[0].shape))
         piece, whole = (_stacked(label, buffer) for label in _members(transfer))
         return (piece, whole) if transfer.op == "AllGather" else (whole, piece)
-    # A buffer travels whole. It is known by where its box starts, if members differ in that.
+    # A tiled buffer cannot be cut. The start of its box identifies it, if members differ in that.
     moved = [index for index, start in enumerate(have.starts) if start != want.starts[index]]
     sizes = tuple(have.factored_shape[index] for index in moved)
     largest = _whole(stored.device_shape(have.global_shape))

@@ -74,7 +74,7 @@ class CostGraph:
         return ((a, b, t) for a, near in enumerate(self.links) for b, t in near.items() if a < b)
 
     def walk(self, start: int) -> Iterator[int]:
-        """Every variable, breadth first from `start`. It does not go on through hubs."""
+        """Every variable, breadth first from `start`. It stops at variables with many edges."""
         seen = set()
         for root in chain(range(start, len(self.links)), range(start)):
             queue = [] if root in seen else [root]

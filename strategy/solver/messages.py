@@ -28,7 +28,7 @@ class _Batch:
 
 
 class Messages:
-    """Messages on graphs of one shape. They persist, so a graph with nearby costs starts warm.
+    """The messages on graphs of one shape. They are kept as a warm start for similar costs.
 
     A label's belief is its cost plus the messages it receives. Variables send in the order of a
     colouring, so that all of one colour can do so at once. Costs must be finite.
@@ -90,8 +90,8 @@ class Messages:
 
     def sweep(self) -> float:
         """Send every message once, and return a lower bound on the least cost."""
-        # Plain sweeps creep along a ridge. Momentum takes a third as many, and is dropped
-        # whenever it overshoots.
+        # Plain sweeps raise the bound slowly. With momentum a third as many are needed. The
+        # momentum is reset whenever it overshoots.
         momentum = min(MAX_MOMENTUM, max(0, self._streak - 1) / (self._streak + 2))
         values = self._values + momentum * (self._values - self._previous)
         self._previous, self._values = self._values, values
@@ -144,7 +144,7 @@ def _side_by_side(tables: tuple[Table, ...]) -> np.ndarray:
 
 
 def _colour(graph: CostGraph) -> list[int]:
-    """Colours that rise with depth and wrap around, so that one sweep carries news far."""
+    """Colours that rise with depth and wrap around, so that messages travel far in one sweep."""
     depths: list[int] = []
     colours: list[int] = []
     for v, near in enumerate(graph.links):

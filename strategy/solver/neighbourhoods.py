@@ -22,24 +22,24 @@ class Neighbourhoods:
         self._rng = rng
         self._entries: float = FIRST_ENTRIES
 
-    def improve(self, rivals: list[Assignment], clock: Clock) -> None:
+    def improve(self, candidates: list[Assignment], clock: Clock) -> None:
         progress, graph = self._progress, self._progress.graph
         best = progress.best
-        picks = self._draw(rivals)
+        picks = self._draw(candidates)
         outcome = solve_part(progress, substitute(graph, picks), NODES, clock)
         if not outcome.finished:
             self._entries = max(MIN_ENTRIES, self._entries / 2)
         elif progress.best.rank >= best.rank:
             self._entries = min(MAX_ENTRIES, self._entries * 1.3)
 
-    def _draw(self, rivals: list[Assignment]) -> list[np.ndarray]:
+    def _draw(self, candidates: list[Assignment]) -> list[np.ndarray]:
         """Free two regions, so that one can take the memory that the other gives up.
 
-        Half of the draws offer only the choices of the rivals, which makes room for large regions.
+        Half of the draws offer only the candidates' choices, which makes room for large regions.
         """
         graph, best = self._progress.graph, self._progress.best.choices
-        if rivals and self._rng.random() < 0.5:
-            offered = among([best, *(rival.choices for rival in rivals)])
+        if candidates and self._rng.random() < 0.5:
+            offered = among([best, *(candidate.choices for candidate in candidates)])
         else:
             offered = [np.arange(size) for size in graph.sizes]
         picks = among([best])

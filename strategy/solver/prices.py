@@ -27,11 +27,15 @@ SURCHARGES = 8
 
 
 class PriceSearch:
-    """`prices` are the best so far. At them, a mixture of the `rivals` would just fit."""
+    """Searches for the prices of memory that give the highest lower bound.
+
+    `prices` are the best so far. `candidates` are solutions that cost about the same at those
+    prices: some overflow and some leave memory unused, so a mixture of them would just fit.
+    """
 
     def __init__(self, progress: Progress, rng: np.random.Generator) -> None:
         self.prices = np.zeros(progress.usage.steps)
-        self.rivals: list[Assignment] = []
+        self.candidates: list[Assignment] = []
         self._progress = progress
         self._minimiser = Minimiser(rng)
         self._seen: list[Assignment] = []
@@ -73,42 +77,42 @@ class PriceSearch:
             if not capped:
                 proposal = STABILITY * self.prices + (1 - STABILITY) * proposal
             # While the prices are far off, a rough minimum says as much about them as an exact one.
-            doubt = min(max(0.0, ceiling - value), abs(value))
-            self.try_prices(proposal, sweeps, doubt / 10, clock)
+            gap = min(max(0.0, ceiling - value), abs(value))
+            self.try_prices(proposal, sweeps, gap / 10, clock)
         return False
 
     def balance(self, rounds: int, sweeps: int, tolerance: float, clock: Clock) -> None:
         """Search for each peak's price on its own, for when there are too many to `converge`."""
         if self._peaks is None:
             self._peaks = PeakPrices(len(self.prices), max(self._guess(), self.prices.sum()))
-        trail = [min(self._seen, key=lambda seen: seen.cost + self.prices @ seen.overflow)]
+        recent = [min(self._seen, key=lambda seen: seen.cost + self.prices @ seen.overflow)]
         for _ in range(rounds):
             if clock.expired or self._progress.within(tolerance):
                 break
-            prices = self._peaks.adjust(trail[-1].overflow)
-            trail.append(self.try_prices(prices, sweeps, tolerance * abs(trail[-1].cost), clock))
+            prices = self._peaks.adjust(recent[-1].overflow)
+            recent.append(self.try_prices(prices, sweeps, tolerance * abs(recent[-1].cost), clock))
             self._recentre()
             if self.prices is prices:
-                self.rivals = trail[-3:]
+                self.candidates = recent[-3:]
 
     def make_fit(self, sweeps: int, tolerance: float, clock: Clock) -> None:
-        """Unless a rival fits, add one that does: surcharge whatever is live when memory runs out.
+        """Unless a candidate fits, add one that does, by a surcharge on what is live at overflows.
 
         Unlike a price, a surcharge does not care how many peaks there are or where exactly.
         """
-        if not self.rivals or any(rival.feasible for rival in self.rivals):
+        if not self.candidates or any(each.feasible for each in self.candidates):
             return
         usage = self._progress.usage
         charges = usage.charges(self.prices)
         rate = FIRST_SURCHARGE * (self.prices.max() or self._guess())
-        candidate = min(self.rivals, key=lambda rival: rival.rank)
+        candidate = min(self.candidates, key=lambda each: each.rank)
         for _ in range(SURCHARGES):
             if clock.expired or not candidate.excess:
                 break
             charges = charges + rate * usage.during(candidate.overflow > 0)
             candidate, _ = self._minimise(charges, sweeps, tolerance * abs(candidate.cost), clock)
             rate *= SURCHARGE_GROWTH
-        self.rivals.append(candidate)
+        self.candidates.append(candidate)
 
     def _minimise(
         self, charges: np.ndarray, sweeps: int, slack: float, clock: Clock
@@ -133,7 +137,7 @@ class PriceSearch:
         return least / max(1.0, self._progress.usage.limit)
 
     def _recentre(self) -> float:
-        """Take the prices whose lowest cap is highest. Later solutions can unseat earlier ones."""
+        """Choose again the prices whose lowest cap is highest, since new solutions lower caps."""
         priced = np.flatnonzero(np.any(self._tried, axis=0))
         costs = np.array([seen.cost for seen in self._seen])
         overflows = np.array([seen.overflow[priced] for seen in self._seen])
@@ -163,7 +167,7 @@ class PriceSearch:
             if not progress.watch(weights @ overflows, excess + 1e-7):
                 break
             program.at_most(np.append(overflows[:, progress.watched[-1]], -1), 0)
-        self.rivals = [self._seen[index] for index in np.flatnonzero(weights > 0)]
+        self.candidates = [self._seen[index] for index in np.flatnonzero(weights > 0)]
         prices = np.zeros_like(self.prices)
         prices[progress.watched] = np.maximum(0, -answer.duals[1:]) * unit / size
         return prices, answer.bound * unit

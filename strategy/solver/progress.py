@@ -12,6 +12,8 @@ from strategy.solver.usage import Usage
 
 @dataclass(frozen=True)
 class Assignment:
+    """A choice for every variable, with its cost and its use of memory."""
+
     choices: np.ndarray
     cost: float
     overflow: np.ndarray  # per step: memory in use less the limit
@@ -31,7 +33,10 @@ class Assignment:
 
 
 class Progress:
-    """Starts from the choices that use least memory, which fit unless their pairs are forbidden."""
+    """The best solution and the highest lower bound so far, which all methods share.
+
+    It starts from the choices that use least memory, which fit unless their pairs are forbidden.
+    """
 
     def __init__(self, graph: CostGraph, usage: Usage) -> None:
         self.graph = graph

@@ -24,9 +24,9 @@ TOLERANCE = 0.005
 NEAR = 0.02
 ROUNDS = 20
 SWEEPS = 16
-# The largest integer programs of the first pass: the whole problem, and its rivals' choices.
+# The largest integer programs of the first pass: the whole problem, and the candidates' choices.
 WHOLE_ENTRIES = 1_500
-RIVAL_ENTRIES = 3_000
+CANDIDATE_ENTRIES = 3_000
 
 
 def solve(problem: Problem, *, timeout: float | None = None, seed: int = 0) -> Solution:
@@ -108,33 +108,33 @@ def _price(
     rng: np.random.Generator,
     clock: Clock,
 ) -> None:
-    """Find the prices, then a solution that fits from among the rivals at those prices."""
+    """Find the prices, then a solution that fits from among the candidates at those prices."""
 
     def unsettled() -> bool:
-        return bool(prices.rivals) and not (progress.within(tolerance) or clock.expired)
+        return bool(prices.candidates) and not (progress.within(tolerance) or clock.expired)
 
     def recombine(candidates: list[Assignment]) -> None:
         part = substitute(progress.graph, among([candidate.choices for candidate in candidates]))
-        if part.inner.entries <= RIVAL_ENTRIES:
+        if part.inner.entries <= CANDIDATE_ENTRIES:
             solve_part(progress, part, NODES, clock)
 
     # Each stage leaves most of the time to those after it: prices alone are not a solution.
     if not prices.converge(ROUNDS, sweeps, tolerance, clock.part(0.4)):
         prices.balance(ROUNDS, sweeps, tolerance, clock.part(0.4))
     if unsettled():
-        recombine(prices.rivals)
+        recombine(prices.candidates)
     if unsettled() and not progress.within(NEAR):
         prices.make_fit(sweeps, tolerance, clock)
     if unsettled():
-        blend(progress, prices.rivals, prices.prices, tolerance, rng, clock)
+        blend(progress, prices.candidates, prices.prices, tolerance, rng, clock)
     if unsettled():
-        recombine([progress.best, *prices.rivals])
+        recombine([progress.best, *prices.candidates])
 
 
 def _refine(
     progress: Progress, prices: PriceSearch, rng: np.random.Generator, clock: Clock
 ) -> None:
-    """Give each method a turn, again and again, with more effort every time."""
+    """Run the methods one after another, repeatedly, with twice the effort in each round."""
     neighbourhoods = Neighbourhoods(progress, rng)
     small = progress.graph.entries <= MAX_ENTRIES
     sweeps, tolerance, turn = SWEEPS, TOLERANCE, max(1.0, clock.elapsed / 4)
@@ -148,7 +148,7 @@ def _refine(
             return
         parts = clock.within(turn)
         while not (parts.expired or progress.within(ROUNDING)):
-            neighbourhoods.improve(prices.rivals, parts)
+            neighbourhoods.improve(prices.candidates, parts)
 
 
 def _solve_whole(progress: Progress, nodes: int | None, clock: Clock) -> bool:
