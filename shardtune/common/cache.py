@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """Raises OSError if it cannot be had, which should only cost time."""
+    """Raises OSError if the folder cannot be used. Callers then compute the result again."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or tempfile.gettempdir())
     folder = root / f"shardtune-cache-{os.getuid()}"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)

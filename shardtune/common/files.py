@@ -22,7 +22,10 @@ def user_path(path: PathLike) -> Path:
 
 
 def _file_behind(path: Path) -> Path:
-    """Where links lead. Renaming a draft over a link, a pipe or a device would destroy it."""
+    """The regular file to which `path` leads, through any links.
+
+    Renaming a draft over a link, a pipe or a device would destroy it.
+    """
     target = Path(os.path.realpath(path))
     if (path.exists() or target.is_symlink()) and not path.is_file():
         kind = "a folder" if path.is_dir() else "not a regular file"

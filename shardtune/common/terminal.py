@@ -19,7 +19,7 @@ def print_text(text: str = "") -> None:
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[str] = ()
 ) -> None:
-    """The columns named in `numbers` are set right."""
+    """The columns named in `numbers` are aligned to the right."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

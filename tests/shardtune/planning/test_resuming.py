@@ -1,0 +1,35 @@
+import optuna
+import pytest
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+
+from shardtune.planning.resuming import ResumingTPESampler
+from shardtune.store.trials import Record
+
+
+def resumed(history):
+    study = optuna.create_study(sampler=ResumingTPESampler(history, 0, n_startup_trials=2))
+    study.add_trials(record.as_trial() for record in history)
+    return study
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"),
+    [
+        ("gone", CategoricalDistribution(["a", "gone"])),
+        (7, IntDistribution(0, 9)),
+        (0.0, FloatDistribution(0, 1)),
+    ],
+)
+def test_an_earlier_value_may_be_invalid_today(value, stored):
+    history = [Record("", 1.0, {}, 0, {"p": value}, {"p": stored})] * 3
+    today = CategoricalDistribution(["a", "b"]), FloatDistribution(1, 2, log=True)
+    assert resumed(history).ask({"p": today[0]}).params["p"] in ("a", "b")
+    assert 1 <= resumed(history).ask({"p": today[1]}).params["p"] <= 2
+
+
+def test_earlier_values_that_are_still_valid_steer_the_search():
+    stored = {"p": CategoricalDistribution(range(8))}
+    history = [Record("", abs(p - 5.0), {}, 0, {"p": p}, stored) for p in range(8)] * 5
+    study, today = resumed(history), {"p": CategoricalDistribution(range(7, -1, -1))}
+    drawn = [study.ask(today).params["p"] for _ in range(3)]
+    assert drawn[0] == 5
