@@ -32,14 +32,16 @@ class Rewriter(Builder):
         return [Tensor(self, value) for value in values]
 
     def producer(self, value: Value, *ops: str) -> Node | None:
-        """The node of the new graph that makes `value`, if it is one of these operators."""
+        """The node of the new graph that makes `value`, if it is one of the operators given."""
         node = self._producers.get(value.name)
-        return node if node and node.op.name in ops else None
+        return node if node and (not ops or node.op.name in ops) else None
 
-    def scalar(self, value: Value) -> Any:
-        """The number in `value`, if it is a constant of rank 0; else None."""
+    def scalar(self, value: Value, any_rank: bool = False) -> Any:
+        """The number in `value`, if it is a constant of rank 0, or with `any_rank` of one element;
+        else None."""
         node = self.producer(value, "Constant")
-        return node.attrs["values"][0] if node and value.rank == 0 else None
+        single = value.size == 1 if any_rank else value.rank == 0
+        return node.attrs["values"][0] if node and single else None
 
     def keep(self, node: Node) -> tuple[Tensor, ...]:
         return self._append(node)
