@@ -10,6 +10,7 @@ from opgraph.errors import ModelError
 from opgraph.ir.dtypes import widened
 from opgraph.ir.graph import Graph, Node
 from opgraph.ir.tensor import Tensor
+from opgraph.ops.fused import FUSED
 
 
 def expand(node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
@@ -30,12 +31,12 @@ def expand(node: Node, inputs: Sequence[Tensor]) -> tuple[Tensor, ...] | None:
 
 def has_body(node: Node) -> bool:
     """Whether the node runs as other nodes, having no kernel of its own."""
-    return "body" in node.attrs or (node.op.expansion is not None and node.op.kernel is None)
+    return node.op is FUSED or (node.op.expansion is not None and node.op.kernel is None)
 
 
 def body_of(node: Node) -> Graph:
     """What a node computes, as a graph from its inputs to its outputs, both in order."""
-    if "body" in node.attrs:
+    if node.op is FUSED:
         return node.attrs["body"]
     builder = Builder()
     inputs = [builder.input(f"in{i}", v.shape, v.dtype) for i, v in enumerate(node.inputs)]

@@ -102,7 +102,7 @@ def _columns(images: np.ndarray, window: Window, positions: Ints, group: int) ->
 
 
 def _batches(y: np.ndarray) -> list[slice]:
-    """Small images go together, since each product packs all the weights again."""
+    """Batch small images, since BLAS copies all the weights again for each product."""
     step = -(-_ENOUGH_COLUMNS // math.prod(y.shape[2:]))
     return [slice(start, start + step) for start in range(0, len(y), step)]
 

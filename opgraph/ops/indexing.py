@@ -22,7 +22,7 @@ from opgraph.ops.shapes import local_shape, require, with_dim, wrap_axis
 
 
 def _positions(index: np.ndarray, size: int) -> np.ndarray:
-    """Indices made non-negative. Checked here, since a shard would take a bad one for a peer's."""
+    """Indices made non-negative, and checked: a shard would assume a bad one is in another."""
     low, high = index.min(initial=0), index.max(initial=-1)
     if low < -size or high >= size:
         bad = high if high >= size else low

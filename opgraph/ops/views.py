@@ -1,4 +1,4 @@
-"""Operators that look at the same elements in another way."""
+"""Views: operators that rearrange or select a tensor's elements without copying them."""
 
 from __future__ import annotations
 

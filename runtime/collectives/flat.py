@@ -105,26 +105,26 @@ class _Group:
         if out.dtype == BFLOAT16:
             order = [self.links.get(member) for member in range(self.size)]
             return [[partial(reduce_widened, ufunc, [t or x for t in order], y) for x, y in pairs]]
-        lanes: list[list[Call]]
+        by_term: list[list[Call]]
         if self.me < 2:
             peer = self.links[1 - self.me]
-            lanes = [[partial(_reduce_pair, ufunc, peer, x, not self.me, y) for x, y in pairs]]
+            by_term = [[partial(_reduce_pair, ufunc, peer, x, not self.me, y) for x, y in pairs]]
         else:
-            lanes = [
+            by_term = [
                 [partial(_reduce_peers, ufunc, self.links[0], self.links[1], y) for _, y in pairs]
             ]
         for member in range(2, self.size):
             if member == self.me:
-                lanes.append([partial(ufunc, y, x, out=y) for x, y in pairs])
+                by_term.append([partial(ufunc, y, x, out=y) for x, y in pairs])
             else:
-                lanes.append(
+                by_term.append(
                     [partial(_reduce_more, ufunc, self.links[member], y) for _, y in pairs]
                 )
-        return lanes
+        return by_term
 
-    def interleave(self, *lanes: list[Call]) -> None:
-        """Take one call from each lane in turn."""
-        self.schedule.calls += [call for turn in zip_longest(*lanes) for call in turn if call]
+    def interleave(self, *sequences: list[Call]) -> None:
+        """Add the first call of each sequence, then the second of each, and so on."""
+        self.schedule.calls += [call for turn in zip_longest(*sequences) for call in turn if call]
 
 
 def _all_reduce(group: _Group, ufunc: np.ufunc, x: np.ndarray, out: np.ndarray) -> None:
@@ -177,8 +177,10 @@ def schedule(
     members = group_of(mesh, node.attrs["axes"], endpoint.rank)
     group = _Group(endpoint, members)
     ufunc = UFUNCS.get(node.attrs.get("reduction", ""))
-    teams = by_host(members, endpoint.hosts)
-    levels = Hierarchical(endpoint.rank, endpoint.links, teams, ufunc) if teams else None
+    host_groups = by_host(members, endpoint.hosts)
+    levels = (
+        Hierarchical(endpoint.rank, endpoint.links, host_groups, ufunc) if host_groups else None
+    )
     if node.op.name == "AllReduce":
         assert ufunc
         if levels:

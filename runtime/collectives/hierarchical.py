@@ -35,8 +35,8 @@ def by_host(members: Sequence[int], hosts: Sequence[str]) -> list[list[int]] | N
     """The members on each host, or None if the group has just one level."""
     if not hosts:
         return None
-    teams = [list(team) for _, team in groupby(members, key=hosts.__getitem__)]
-    return teams if 1 < len(teams) < len(members) else None
+    host_groups = [list(group) for _, group in groupby(members, key=hosts.__getitem__)]
+    return host_groups if 1 < len(host_groups) < len(members) else None
 
 
 def _absorb(ufunc: np.ufunc | None, source: Link | np.ndarray, out: np.ndarray) -> None:
@@ -50,29 +50,39 @@ def _absorb(ufunc: np.ufunc | None, source: Link | np.ndarray, out: np.ndarray) 
 
 
 class Hierarchical:
-    """Gathers the calls that one rank makes for one collective."""
+    """Builds the calls that one rank makes for one collective.
+
+    `host_groups` lists the members on each host, and a member's *local rank* is its index in its
+    list. A *share* is the part of the data whose reduction one member completes.
+    """
 
     def __init__(
-        self, rank: int, links: Mapping[int, Link], teams: list[list[int]], ufunc: np.ufunc | None
+        self,
+        rank: int,
+        links: Mapping[int, Link],
+        host_groups: list[list[int]],
+        ufunc: np.ufunc | None,
     ) -> None:
         self.calls: list[Call] = []
         self.received = 0
-        self._rank, self._links, self._teams, self._ufunc = rank, links, teams, ufunc
-        self._team = {member: team for team in teams for member in team}
-        self._seat = {member: seat for team in teams for seat, member in enumerate(team)}
+        self._rank, self._links, self._host_groups, self._ufunc = rank, links, host_groups, ufunc
+        self._host_group = {member: group for group in host_groups for member in group}
+        self._local_rank = {
+            member: local for group in host_groups for local, member in enumerate(group)
+        }
 
     def all_reduce(self, x: np.ndarray, out: np.ndarray) -> None:
         flat = x if x.flags.c_contiguous else np.empty(x.shape, x.dtype)
         if flat is not x:
             self.calls.append(partial(np.copyto, flat, x))
         flat, out = flat.reshape(-1), out.reshape(-1, copy=False)
-        once = len(self._teams) == 2 or x.nbytes <= _SMALL_BYTES
+        once = len(self._host_groups) == 2 or x.nbytes <= _SMALL_BYTES
         if once:  # every host finishes every share itself
-            count = min(map(len, self._teams))
-            shares = {member: seat for member, seat in self._seat.items() if seat < count}
+            count = min(map(len, self._host_groups))
+            shares = {member: local for member, local in self._local_rank.items() if local < count}
         else:
-            count = len(self._seat)
-            shares = {member: share for share, member in enumerate(self._seat)}
+            count = len(self._local_rank)
+            shares = {member: share for share, member in enumerate(self._local_rank)}
         ranges = [chunk(x.size, count, share) for share in range(count)]
         terms, sums = ([a[start : start + n] for start, n in ranges] for a in (flat, out))
         results = {member: sums[share] for member, share in shares.items()}
@@ -80,7 +90,7 @@ class Hierarchical:
         wanted = {
             (source, target): source
             for source in shares
-            for target in (self._team[source] if once else self._seat)
+            for target in (self._host_group[source] if once else self._local_rank)
             if source != target
         }
         self._spread(wanted, lambda target: results[self._rank], results.__getitem__)
@@ -89,7 +99,7 @@ class Hierarchical:
         self, x: np.ndarray, out: np.ndarray, have: Sequence[Box], want: Sequence[Box]
     ) -> None:
         """The boxes are in the members' order."""
-        held, wanted = (dict(zip(self._seat, boxes, strict=True)) for boxes in (have, want))
+        held, wanted = (dict(zip(self._local_rank, boxes, strict=True)) for boxes in (have, want))
         mine, goal = held[self._rank], wanted[self._rank]
 
         def outgoing(target: int) -> np.ndarray:
@@ -109,22 +119,26 @@ class Hierarchical:
         self, shares: Mapping[int, int], terms: Sequence[np.ndarray], out: np.ndarray | None
     ) -> None:
         """Each rank in `shares` gets the reduction of that one of every member's `terms`."""
-        me, home = self._rank, self._team[self._rank]
-        seats = {share: self._seat[member] for member, share in shares.items()}
+        me, home = self._rank, self._host_group[self._rank]
+        local_ranks = {share: self._local_rank[member] for member, share in shares.items()}
 
-        def relay(team: list[int], share: int) -> int:
-            return team[seats[share] % len(team)]
+        def relay(group: list[int], share: int) -> int:
+            return group[local_ranks[share] % len(group)]
 
-        partials = {s: np.empty_like(terms[s], order="C") for s in seats if relay(home, s) == me}
+        partials = {
+            s: np.empty_like(terms[s], order="C") for s in local_ranks if relay(home, s) == me
+        }
         self._phase(
-            [(relay(home, share), terms[share]) for share in seats if share not in partials],
+            [(relay(home, share), terms[share]) for share in local_ranks if share not in partials],
             [(p, [terms[s] if m == me else m for m in home]) for s, p in partials.items()],
         )
         sends = [(m, partials[s]) for m, s in shares.items() if s in partials and m != me]
         if out is None:
             return self._phase(sends, [])
         share = shares[me]
-        sources = [partials[share] if team is home else relay(team, share) for team in self._teams]
+        sources = [
+            partials[share] if group is home else relay(group, share) for group in self._host_groups
+        ]
         return self._phase(sends, [(out, sources)])
 
     def _spread(
@@ -135,15 +149,15 @@ class Hierarchical:
     ) -> None:
         """Copy from each source to each target. Equal `parts` of one source are the same data."""
         me = self._rank
-        takers = defaultdict(list)
+        receivers = defaultdict(list)
         for (source, target), part in parts.items():
-            takers[source, self._team[target][0], part].append(target)
+            receivers[source, self._host_group[target][0], part].append(target)
         sends: tuple[list, list] = [], []  # between hosts, then within them
         fills: tuple[list, list] = [], []
-        for (source, *_), targets in takers.items():
+        for (source, *_), targets in receivers.items():
             relay = source
-            if targets[0] not in self._team[source]:
-                relay = targets[self._seat[source] % len(targets)]
+            if targets[0] not in self._host_group[source]:
+                relay = targets[self._local_rank[source] % len(targets)]
                 if me == source:
                     sends[0].append((relay, outgoing(relay)))
                 if me == relay:

@@ -20,6 +20,7 @@ from opgraph.ir.dtypes import BFLOAT16, FLOAT32, widened
 from opgraph.ir.graph import Graph, Node
 from opgraph.memory_plan import may_overwrite
 from opgraph.ops.buffers import aligned_bytes
+from opgraph.ops.fused import FUSED
 from opgraph.widening import needs_widening
 from runtime.blocks import Index, blocks
 from runtime.transport.link import Call
@@ -52,7 +53,7 @@ def kernel_calls(
     sizes: Mapping[str, int],
     scratch: Scratch,
 ) -> list[Call]:
-    if "body" in node.attrs:
+    if node.op is FUSED:
         return _blockwise(node.attrs["body"], [*inputs, *outputs], sizes, scratch)
     if needs_widening(node):  # tiles can cut the axis of a reduction, which blocks cannot
         in_blocks = node.is_elementwise
@@ -75,9 +76,9 @@ def _slots(body: Graph) -> dict[str, int]:
         readers.subtract(value.name for value in node.inputs)
         dying = [v for v in dict.fromkeys(node.inputs) if v.name in slots and not readers[v.name]]
         if result.name not in kept:
-            if heir := next((v for v in dying if may_overwrite(node, v, result)), None):
-                dying.remove(heir)
-                slots[result.name] = slots[heir.name]
+            if overwritten := next((v for v in dying if may_overwrite(node, v, result)), None):
+                dying.remove(overwritten)
+                slots[result.name] = slots[overwritten.name]
             else:
                 slots[result.name] = free.pop() if free else len(set(slots.values()))
         free += [slots[value.name] for value in dying]
