@@ -17,6 +17,9 @@ from opgraph.ir.graph import Graph, Node, Value
 from opgraph.ops.buffers import ALIGNMENT
 from opgraph.ops.collectives import SEND
 
+BLOCK_BYTES = 128 << 10
+"""A fused kernel works on about this much of each value at a time."""
+
 
 @dataclass(eq=False)
 class Block:
@@ -65,7 +68,7 @@ class MemoryPlan:
         self.shapes = {name: concrete(v.shape, sizes) for name, v in graph.values.items()}
         self.own: dict[str, Block] = {}
         self._base: dict[str, Block] = {}
-        self._dense: set[str] = set()
+        self._contiguous: set[str] = set()
         self._find_lifetimes()
         self._write_in_place()
         self._arena = [block for block in dict.fromkeys(self.own.values()) if not block.argument]
@@ -74,13 +77,8 @@ class MemoryPlan:
         """Give the blocks their offsets. Returns the arena's size."""
         return _place(self._arena)
 
-    def live_bytes(self) -> int:
-        """The most that the arena's blocks need at one time."""
-        changes = np.zeros(len(self._graph.nodes) + 3, np.int64)
-        for block in self._arena:
-            changes[block.first + 1] += block.nbytes
-            changes[block.last + 2] -= block.nbytes
-        return int(changes.cumsum().max())
+    def is_contiguous(self, value: Value) -> bool:
+        return value.name in self._contiguous
 
     def _nbytes(self, value: Value) -> int:
         return prod(self.shapes[value.name]) * value.dtype.itemsize
@@ -121,11 +119,19 @@ class MemoryPlan:
             self._base[value.name].first = -1
         for value in (*graph.outputs.values(), *graph.updates.values(), *kept):
             self._base[value.name].last = len(graph.nodes)
-        self._dense = {
-            name
-            for name, fake in fakes.items()
-            if fake.flags.c_contiguous and fake.nbytes == self._base[name].nbytes
-        }
+        self._keep_for_all_micro_batches()
+        self._contiguous = {name for name, fake in fakes.items() if fake.flags.c_contiguous}
+
+    def _keep_for_all_micro_batches(self) -> None:
+        """What the setup section makes for the micro-batches must outlast the last of them."""
+        nodes = self._graph.nodes
+        if repeated := [i for i, node in enumerate(nodes) if node.origin.section.is_repeated]:
+            for block in self._base.values():
+                if block.first < repeated[0] <= block.last:
+                    block.last = max(block.last, repeated[-1] + 1)
+
+    def _fills_block(self, value: Value) -> bool:
+        return self.is_contiguous(value) and self._nbytes(value) == self._base[value.name].nbytes
 
     def _write_in_place(self) -> None:
         """An update goes straight into its weight, and other results over an input that dies."""
@@ -144,7 +150,7 @@ class MemoryPlan:
                     for block, (source, *others) in readers.items()
                     if block.last == index
                     and not others
-                    and source.name in self._dense
+                    and self._fills_block(source)
                     and may_overwrite(node, source, result)
                 ]
                 state = states.get(result.name)

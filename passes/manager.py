@@ -1,15 +1,36 @@
-"""Runs passes in order, and checks the IR after each."""
+"""The record that defines a pass, and the loop that runs passes and checks the IR after each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
 
 from opgraph.ir.graph import Graph
 from opgraph.ir.verify import InvalidGraph, verify
 
-Pass = Callable[[Graph], Graph]
-"""Returns the very graph that it was given if it changes nothing."""
+
+class When(Enum):
+    BEFORE_SOLVER = auto()
+    """On the unsharded graph. Each combination of these passes is a variant of the step."""
+    AFTER_LOWERING = auto()
+    """On the program of one plan, whose values are local shards."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    when: When
+    function: Callable[..., Graph]
+    """Takes a graph, then its `parameters`. It returns that very graph if it changes nothing."""
+    parameters: tuple[str, ...] = ()
+    """Names of fields of `Rewrites`, or of the other facts that `compile.py` offers."""
+    optional: bool = False
+    """An optional pass runs only if the plan switches it on. The search tries both ways."""
+
+    def arguments(self, context: Mapping[str, Any]) -> tuple[Any, ...]:
+        return tuple(context[name] for name in self.parameters)
 
 
 @dataclass(frozen=True)
@@ -29,16 +50,13 @@ def checked(name: str, graph: Graph, before: Graph | None = None) -> Graph:
     return graph
 
 
-def run_passes(graph: Graph, passes: Iterable[tuple[str, Pass]]) -> list[PassResult]:
-    stages = []
-    for name, function in passes:
-        result = function(graph)
-        stages.append(
-            PassResult(
-                name,
-                result if result is graph else checked(name, result, graph),
-                result is not graph,
-            )
-        )
-        graph = result
-    return stages
+def run_passes(
+    graph: Graph, passes: Iterable[Pass], context: Mapping[str, Any] | None = None
+) -> list[PassResult]:
+    results = []
+    for each in passes:
+        result = each.function(graph, *each.arguments(context or {}))
+        changed = result is not graph
+        graph = checked(each.name, result, graph) if changed else graph
+        results.append(PassResult(each.name, graph, changed))
+    return results

@@ -13,6 +13,7 @@ from opgraph.evaluate import Arrays, Results
 from opgraph.ir.box import Box, coordinates
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Weight
+from opgraph.ir.job import Job
 from opgraph.ir.program import Program
 from runtime.execution.device import StepProfile
 
@@ -94,7 +95,7 @@ class DeviceGroup:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.closed = self._broken = False
-        self.program: Program | None = None
+        self.job: Job | None = None
         self._loaded: list[dict[str, tuple]] = [{} for _ in range(pool.size)]
         self._sizes: Mapping[str, int] = {}
 
@@ -118,16 +119,18 @@ class DeviceGroup:
 
     def ensure_started(self) -> None:
         if self._broken:
-            self.program, self._loaded = None, [{} for _ in range(self.pool.size)]
+            self.job, self._loaded = None, [{} for _ in range(self.pool.size)]
             self.pool.restart()
             self._broken = False
 
-    def load(self, program: Program, weights: Mapping[str, Weight]) -> None:
-        """Send a program, and those shards of its weights that the devices do not have yet.
+    def load(self, job: Job | Program, weights: Mapping[str, Weight]) -> None:
+        """Send a job, and those shards of its weights that the devices do not have yet.
 
-        Training writes over the weights that it trains, so those are sent anew each time.
+        A bare program is a job that runs it once. Training writes over the weights that it trains,
+        so those are sent anew each time.
         """
-        self.program, self._sizes = program, {}
+        self.job = job = job if isinstance(job, Job) else Job(job)
+        program, self._sizes = job.program, {}
         wanted: list[dict[str, tuple]] = [{} for _ in self._loaded]
         for name, weight in program.graph.weights.items():
             for rank, box in enumerate(self._boxes(program.arguments[name])):
@@ -135,9 +138,9 @@ class DeviceGroup:
         self._loaded = [
             dict(old.items() & new.items()) for old, new in zip(self._loaded, wanted, strict=True)
         ]
-        programs = [program if rank < program.devices else None for rank in range(self.pool.size)]
+        jobs = [job if rank < job.devices else None for rank in range(self.pool.size)]
         self.pool.call(
-            "load", [(p, list(kept)) for p, kept in zip(programs, self._loaded, strict=True)]
+            "load", [(p, list(kept)) for p, kept in zip(jobs, self._loaded, strict=True)]
         )
         for batch in self._missing_shards(program, weights):
             self.pool.call("store", [(shards,) for shards in batch])
@@ -148,7 +151,7 @@ class DeviceGroup:
         self, inputs: Arrays, sizes: Mapping[str, int], steps: int = 1, probe: bool = False
     ) -> list[tuple[dict[str, Shards], dict[str, Shards]]]:
         """Take steps on one batch. Gives the outputs and the probes of each."""
-        program = self._program
+        program = self.program
         ranks: list[list[Results]] = self.pool.call(
             "run", [(shards, sizes, steps, probe) for shards in self._place(inputs, sizes)]
         )
@@ -165,7 +168,7 @@ class DeviceGroup:
 
     def state(self, names: Sequence[str]) -> dict[str, Shards]:
         """These weights, as the steps so far have left them."""
-        return self._collect(self._program.arguments, self._everywhere("state", list(names)))
+        return self._collect(self.program.arguments, self._everywhere("state", list(names)))
 
     def time(self, steps: int) -> np.ndarray:
         """Timings of steps on the last batch, for `summarize`."""
@@ -175,19 +178,19 @@ class DeviceGroup:
         return self._everywhere("profile")
 
     @property
-    def _program(self) -> Program:
-        assert self.program, "load a program first"
-        return self.program
+    def program(self) -> Program:
+        assert self.job, "load a job first"
+        return self.job.program
 
     def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
-        return self.pool.call(method, [arguments] * self._program.devices)
+        return self.pool.call(method, [arguments] * self.program.devices)
 
     def _boxes(self, box: Box) -> list[Box]:
-        mesh = self._program.mesh
+        mesh = self.program.mesh
         return [box.at({**self._sizes, **coordinates(mesh, rank)}) for rank in range(prod(mesh))]
 
     def _place(self, inputs: Arrays, sizes: Mapping[str, int]) -> list[dict[str, np.ndarray]]:
-        self._sizes, program = sizes, self._program
+        self._sizes, program = sizes, self.program
         placed: list[dict[str, np.ndarray]] = [{} for _ in range(program.devices)]
         for value in program.graph.inputs:
             for shards, box in zip(placed, self._boxes(program.arguments[value.name]), strict=True):

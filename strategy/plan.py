@@ -5,13 +5,20 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from opgraph.ir.graph import Graph
 from opgraph.serialize import Json, decode, encode
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.redistribution import is_local
 from strategy.layouts.sharding import Sharding
+
+
+class Variant(NamedTuple):
+    """The choices that decide which graph the solver is given."""
+
+    passes: tuple[str, ...] = ()
+    """Optional passes. Those that run after the solver make no difference here."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +31,18 @@ class Rewrites:
     """The most that a fused collective may carry."""
     device_profile: str = "cpu"
 
+    @property
+    def variant(self) -> Variant:
+        return Variant(*(getattr(self, name) for name in Variant._fields))
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """One way to run a graph on a mesh: how each node is split, and where each value is held.
+
+    A plan says nothing of collectives. Lowering adds them wherever two layouts differ.
+    """
+
     graph: Graph
     mesh: Mesh
     shardings: tuple[Sharding, ...]

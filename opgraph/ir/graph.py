@@ -59,8 +59,25 @@ class Phase(StrEnum):
     """The part of a training step to which a node belongs. Inference has only the first."""
 
     FORWARD = "forward"
+    RECOMPUTE = "recompute"
+    """A copy of a forward node, which makes its value again for the backward pass."""
     BACKWARD = "backward"
     UPDATE = "update"
+
+
+class Section(StrEnum):
+    """When a node runs in a step with micro-batches or stages. `job.py` explains the sections."""
+
+    WHOLE = ""
+    """The step has no sections: all of it runs once."""
+    SETUP = "setup"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    FINISH = "finish"
+
+    @property
+    def is_repeated(self) -> bool:
+        return self in (Section.FORWARD, Section.BACKWARD)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +92,10 @@ class Origin:
     """The name that this composite's node had."""
     phase: Phase = Phase.FORWARD
     forward: str = ""
-    """For a backward node, the forward node whose gradient it helps to compute."""
+    """The forward node whose gradient this one helps to compute, or which it recomputes."""
+    section: Section = Section.WHOLE
+    chunk: int = 0
+    """In a pipeline, the number of the consecutive part of the model to which the node belongs."""
     planned: str = ""
     """In a lowered program, the node of the plan for which this one works."""
     once: bool = False
@@ -83,6 +103,15 @@ class Origin:
     way. It runs when the program is bound, and its result is kept."""
     basic: bool = False
     """The node is to stay as it is: never expanded before sharding, never fused."""
+
+    @property
+    def when(self) -> tuple[int, int]:
+        """Sorts nodes by section and chunk. No pass may join nodes that differ in this."""
+        backward = self.section == Section.BACKWARD
+        return _SECTION_ORDER[self.section], -self.chunk if backward else self.chunk
+
+
+_SECTION_ORDER = {section: number for number, section in enumerate(Section)}
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opgraph.evaluate import Arrays, Results
-from opgraph.ir.program import Program
+from opgraph.ir.job import Job
 from runtime.collectives.flat import Endpoint, barrier
 from runtime.execution.executor import Executable, Timing
 from runtime.transport.link import Call
@@ -28,26 +28,26 @@ class Device:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._weights: dict[str, np.ndarray] = {}
-        self._program: Program | None = None
+        self._job: Job | None = None
         self._executable: Executable | None = None
         self._barrier: list[Call] = []
 
-    def load(self, program: Program | None, keep: Collection[str]) -> None:
-        """Switch programs. Of the weights, only those in `keep` stay."""
+    def load(self, job: Job | None, keep: Collection[str]) -> None:
+        """Switch jobs. Of the weights, only those in `keep` stay."""
         self._executable = None
         self._weights = {name: self._weights[name] for name in keep}
-        self._program = program
-        self._barrier = barrier(self._endpoint, program.devices) if program else []
+        self._job = job
+        self._barrier = barrier(self._endpoint, job.devices) if job else []
 
     def store(self, weights: Arrays) -> None:
         """Copied, so that the object store can let go and the kernel can use huge pages."""
         self._weights |= {name: np.array(array, order="C") for name, array in weights.items()}
 
     def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
-        assert self._program
+        assert self._job
         if self._executable is None or self._executable.sizes != sizes:
             self._executable = None  # free its arena first
-            self._executable = Executable(self._program, self._endpoint, sizes, self._weights)
+            self._executable = Executable(self._job, self._endpoint, sizes, self._weights)
         self._executable.feed(inputs)
 
     def run(
@@ -77,7 +77,7 @@ class Device:
             node_seconds = executable.step_by_node()
         weights = {name: array.nbytes for name, array in self._weights.items()}
         peers = [
-            link for rank, link in self._endpoint.links.items() if rank < executable.program.devices
+            link for rank, link in self._endpoint.links.items() if rank < executable.job.devices
         ]
         shared = sum(getattr(link, "shared_bytes", 0) for link in peers)
         peak = sum(weights.values()) + shared + executable.allocated_bytes + transient

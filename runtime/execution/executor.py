@@ -6,6 +6,7 @@ Binding settles every shape, buffer and kernel argument. A step is then a flat l
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from time import perf_counter
@@ -16,12 +17,13 @@ import numpy as np
 from opgraph.evaluate import Results
 from opgraph.ir.box import coordinates
 from opgraph.ir.graph import Node, Value
-from opgraph.ir.program import Program
+from opgraph.ir.job import Job
 from opgraph.memory_plan import MemoryPlan, is_view, views_of
 from opgraph.ops.buffers import aligned_bytes
 from opgraph.ops.collectives import COLLECTIVES, RECEIVE, SEND
 from runtime.collectives.flat import Endpoint, schedule
 from runtime.execution.kernels import Scratch, kernel_calls
+from runtime.execution.unroll import unroll
 from runtime.transport.link import Call
 
 
@@ -32,15 +34,22 @@ class Timing(NamedTuple):
 
 
 class Executable:
+    """One rank's part of a job, ready to take steps."""
+
     def __init__(
         self,
-        program: Program,
+        job: Job,
         endpoint: Endpoint,
         sizes: Mapping[str, int],
         weights: Mapping[str, np.ndarray],
     ) -> None:
         """Each step writes the new state into those `weights` that the program updates."""
-        self.program, self.sizes = program, dict(sizes)
+        (stage,) = job.stages
+        graph, originals = unroll(stage, job.micro_batches)
+        numbers = {node: number for number, node in enumerate(job.program.graph.nodes)}
+        self._numbers = [numbers[node] for node in originals]
+        self.job, self.sizes = job, dict(sizes)
+        self.program = program = replace(stage.program, graph=graph)
         self.received_bytes = 0
         self._endpoint = endpoint
         self._bound = {**sizes, **coordinates(program.mesh, endpoint.rank)}
@@ -107,14 +116,16 @@ class Executable:
         return Results(outputs, {}, probes)
 
     def step_by_node(self) -> list[float]:
-        """A step that gives the seconds of each node."""
-        seconds = []
-        for calls in (*self._calls, self._write_back):
+        """A step that gives the seconds of each node of the job, over all micro-batches."""
+        seconds = [0.0] * len(self.job.program.graph.nodes)
+        for number, calls in zip(self._numbers, self._calls, strict=True):
             start = perf_counter()
             for call in calls:
                 call()
-            seconds.append(perf_counter() - start if calls else 0.0)
-        return seconds[:-1]
+            seconds[number] += perf_counter() - start if calls else 0.0
+        for call in self._write_back:
+            call()
+        return seconds
 
     def _run_once(self) -> None:
         graph = self.program.graph

@@ -9,12 +9,12 @@ from math import inf, prod
 from typing import Any
 
 from opgraph.ir.graph import Graph
-from opgraph.ir.program import Program
-from strategy.cost.corrections import NodeCost
+from passes.variants import StepVariants
+from shardtune.planning.predict import Candidate, assess
 from strategy.cost.model import CostModel
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.splits import Strategy
-from strategy.plan import Plan, Rewrites
+from strategy.plan import Plan, Rewrites, Variant
 from strategy.space.baselines import data_parallel, sharded_state
 from strategy.space.pins import impossible_pins, pinned_choices, resolve_pins
 from strategy.space.space import FactoredGraph, Request, Space
@@ -26,23 +26,6 @@ _THREE_AXES_UP_TO = 100
 """Nodes. A third axis multiplies every node's choices, so only small graphs on 8 devices get it."""
 
 Allowed = Mapping[int, Sequence[int]]
-
-
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    """A plan and its final program."""
-
-    plan: Plan
-    program: Program
-    passes: tuple[str, ...]
-    """The optional passes that changed the graph."""
-    key: str
-    """Equal for plans that run alike."""
-    terms: Sequence[NodeCost]
-    """From which the cost model predicts its time, by what it knows when it is asked."""
-    peak_bytes: int
-    error: str = ""
-    """Why the plan could not be compiled. Its program is then empty."""
 
 
 @dataclass(frozen=True)
@@ -73,23 +56,24 @@ def meshes(devices: int, devices_per_host: int, nodes: int) -> list[Mesh]:
 
 
 class Planner:
+    """Turns a trial's few choices into a whole plan, compiled and priced.
+
+    It keeps the variants of the step and their spaces, which many trials share.
+    """
+
     def __init__(
-        self,
-        step: Graph,
-        expand: Callable[[set[str]], Graph],
-        bounds: Bounds,
-        cost: CostModel,
-        assess: Callable[[Plan], Candidate],
+        self, variants: StepVariants, bounds: Bounds, cost: CostModel, link_bytes: int
     ) -> None:
-        """`expand` gives the step with its composites expanded, but for the named nodes."""
-        self.bounds, self.cost, self.assess = bounds, cost, assess
-        self._step, self._expand = step, expand
+        """`link_bytes` is what a device sets aside for talking to one peer."""
+        self.bounds, self.cost = bounds, cost
+        self._variants, self._link_bytes = variants, link_bytes
+        step = variants.graph(Variant())
         self._pinned = resolve_pins(step, bounds.pins)
-        self._factored: dict[bool, FactoredGraph] = {}
-        self._spaces: dict[tuple[bool, Mesh], Space] = {}
+        self._factored: dict[Graph, FactoredGraph] = {}
+        self._spaces: dict[tuple[Graph, Mesh], Space] = {}
         self.meshes = meshes(bounds.devices, cost.hardware.devices_per_host, len(step.nodes))
         if self._pinned:
-            spaces = [self.space(False, mesh) for mesh in self.meshes]
+            spaces = [self.space_for(Rewrites(), mesh) for mesh in self.meshes]
             self.meshes = [s.mesh for s in spaces if all(pinned_choices(s, self._pinned).values())]
             if not self.meshes:
                 raise impossible_pins(spaces, self._pinned)
@@ -104,22 +88,27 @@ class Planner:
         passes = tuple(name for name, on in states if on or (on is None and name in chosen))
         return Rewrites(passes, device_profile=self.bounds.device_profile, **others)
 
-    def space(self, expanded: bool, mesh: Mesh) -> Space:
-        if expanded not in self._factored:
-            graph = self._expand(set(self._pinned)) if expanded else self._step
-            self._factored[expanded] = FactoredGraph.of(graph)
-        if (expanded, mesh) not in self._spaces:
-            space = Space(self._factored[expanded], mesh, self.cost, self.bounds.expressible)
-            self._spaces[expanded, mesh] = space
-        return self._spaces[expanded, mesh]
-
-    def rating(self, candidate: Candidate) -> tuple[int, float]:
-        """By how many bytes it is predicted to exceed the limit, and its predicted seconds."""
-        excess = candidate.peak_bytes - (self.bounds.memory_limit or candidate.peak_bytes)
-        return max(excess, 0), inf if candidate.error else sum(self.cost.predict(candidate.terms))
-
     def space_for(self, rewrites: Rewrites, mesh: Mesh) -> Space:
-        return self.space("expand" in rewrites.passes, mesh)
+        graph = self._variants.graph(rewrites.variant, self._pinned)
+        if graph not in self._factored:
+            self._factored[graph] = FactoredGraph.of(graph)
+        if (graph, mesh) not in self._spaces:
+            space = Space(self._factored[graph], mesh, self.cost, self.bounds.expressible)
+            self._spaces[graph, mesh] = space
+        return self._spaces[graph, mesh]
+
+    def assess(self, plan: Plan) -> Candidate:
+        return assess(plan, self.cost, self._link_bytes)
+
+    def rating(self, candidate: Candidate) -> tuple[float, float]:
+        """By how many bytes it is predicted to exceed the limit, and its predicted seconds.
+
+        A plan that could not be compiled is worse than any other on both counts.
+        """
+        if candidate.error:
+            return inf, inf
+        excess = candidate.peak_bytes - (self.bounds.memory_limit or candidate.peak_bytes)
+        return max(excess, 0), candidate.predict(self.cost).seconds
 
     def choices(self, space: Space) -> dict[int, Sequence[int]]:
         """What the pins and a forced `shard-optimizer` leave of each node's choices."""
@@ -152,13 +141,13 @@ class Planner:
             plan, modelled = space.solve(replace(request, memory_limit=limit), track_memory=True)
         best = candidate = self.assess(plan)
         for _ in range(_MEMORY_ROUNDS):
-            if limit is None or best.peak_bytes <= limit:
+            if limit is None or candidate.error or best.peak_bytes <= limit:
                 break
             # The solver's model of memory is coarse, so its limit is scaled by how far off it was.
             budget = int(modelled * limit / candidate.peak_bytes * 0.99)
             plan, modelled = space.solve(replace(request, memory_limit=budget), track_memory=True)
             candidate = self.assess(plan)
-            best = min(best, candidate, key=lambda each: each.peak_bytes)
+            best = min(best, candidate, key=self.rating)
             if modelled > budget:
                 break
         return best

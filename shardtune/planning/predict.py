@@ -1,4 +1,4 @@
-"""Compiles a plan, and predicts its time and memory from the final program."""
+"""Compiles a plan, and predicts its time and memory from the job that results."""
 
 from __future__ import annotations
 
@@ -6,24 +6,68 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from math import prod
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opgraph.errors import Error
-from opgraph.ir.box import coordinates
 from opgraph.ir.graph import Graph, Node
+from opgraph.ir.job import Job
 from opgraph.ir.program import Program
-from opgraph.memory_plan import MemoryPlan
 from opgraph.ops.collectives import COLLECTIVES
+from opgraph.ops.fused import FUSED
 from passes.compile import compile_plan
-from runtime.execution.kernels import BLOCK_BYTES
-from shardtune.planning.planner import Candidate
+from strategy.cost.corrections import NodeCost
+from strategy.cost.memory import Footprint, footprints
 from strategy.cost.model import CostModel
+from strategy.cost.simulate import Simulation, simulate
 from strategy.plan import Plan
 
-_SCRATCH_BLOCKS = 4
-"""About how many blocks fused kernels and their temporaries take."""
-
 logger = logging.getLogger(__name__)
+
+
+class Prediction(NamedTuple):
+    node_seconds: list[float]
+    """For each node of the job's program, over all micro-batches."""
+    simulation: Simulation
+
+    @property
+    def seconds(self) -> float:
+        return self.simulation.step
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A plan that has been compiled, with what is needed to predict its time and memory."""
+
+    plan: Plan
+    job: Job
+    passes: tuple[str, ...]
+    """The optional passes that changed the graph."""
+    key: str
+    """Equal for plans that run alike."""
+    costs: Sequence[NodeCost] = ()
+    """Each node's time as modelled, before the corrections that trials have taught."""
+    footprints: Sequence[Footprint] = ()
+    """The memory of each stage."""
+    error: str = ""
+    """Why the plan could not be compiled. Its job is then empty."""
+    _predictions: dict[int, Prediction] = field(default_factory=dict)
+
+    @property
+    def program(self) -> Program:
+        return self.job.program
+
+    @property
+    def peak_bytes(self) -> int:
+        return max((footprint.peak for footprint in self.footprints), default=0)
+
+    def predict(self, cost: CostModel) -> Prediction:
+        """The time of a step, by what the cost model knows now."""
+        if (version := cost.corrections.version) not in self._predictions:
+            seconds = cost.predict(self.costs)
+            self._predictions.clear()
+            self._predictions[version] = Prediction(seconds, simulate(self.job, seconds))
+        return self._predictions[version]
 
 
 def assess(plan: Plan, cost: CostModel, link_bytes: int) -> Candidate:
@@ -34,40 +78,32 @@ def assess(plan: Plan, cost: CostModel, link_bytes: int) -> Candidate:
         raise
     except Exception as error:
         logger.debug("a plan could not be compiled", exc_info=True)
-        nothing = Program(plan.mesh, Graph((), {}, (), {}), {}, {}, {})
+        nothing = Job(Program(plan.mesh, Graph((), {}, (), {}), {}, {}, {}))
         key = _key(f"{plan.digest()} {plan.rewrites}")
-        return Candidate(plan, nothing, (), key, [], 0, f"{type(error).__name__}: {error}")
-    program = compiled.program
-    counts = sorted(collective_counts(program).items())
+        return Candidate(plan, nothing, (), key, error=f"{type(error).__name__}: {error}")
+    job = compiled.job
+    counts = sorted(collective_counts(job).items())
     key = _key(f"{plan.digest()} {compiled.passes} {counts}")
-    peak = _footprint(program, cost) + link_bytes * (program.devices - 1)
-    return Candidate(plan, program, compiled.passes, key, cost.terms(program), peak)
+    return Candidate(
+        plan, job, compiled.passes, key, cost.node_costs(job), footprints(job, link_bytes)
+    )
 
 
 def _key(identity: str) -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:24]
 
 
-def _footprint(program: Program, cost: CostModel) -> int:
-    graph = program.graph
-    storage = MemoryPlan(graph, {**graph.sizes, **coordinates(program.mesh, 0)})
-    total = storage.live_bytes() * cost.float_width
-    for value in graph.arguments:
-        narrow = value.is_float and not graph.is_optimizer_state(value.name)
-        total += storage.own[value.name].nbytes * (cost.float_width if narrow else 1)
-    fused = (node.outputs[0] for node in graph.nodes if "body" in node.attrs)
-    largest = max(
-        (prod(storage.shapes[value.name]) * value.dtype.itemsize for value in fused), default=0
-    )
-    return round(total) + _SCRATCH_BLOCKS * min(largest, BLOCK_BYTES)
-
-
-def collective_counts(program: Program) -> Counter[str]:
-    return Counter(node.op.name for node in program.graph.nodes if node.op in COLLECTIVES)
+def collective_counts(job: Job) -> Counter[str]:
+    """How often each collective runs in one step."""
+    counts: Counter[str] = Counter()
+    for node in job.program.graph.nodes:
+        if node.op in COLLECTIVES:
+            counts[node.op.name] += job.repeats(node)
+    return counts
 
 
 def _owners(node: Node) -> Iterator[str]:
-    for inner in node.attrs["body"].nodes if "body" in node.attrs else (node,):
+    for inner in node.attrs["body"].nodes if node.op is FUSED else (node,):
         yield inner.origin.planned
 
 

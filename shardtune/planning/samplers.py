@@ -10,7 +10,8 @@ from typing import Any
 from optuna.trial import Trial
 
 from opgraph.ir.graph import Phase
-from shardtune.planning.planner import Candidate, Planner
+from shardtune.planning.planner import Planner
+from shardtune.planning.predict import Candidate
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.layouts.layout import Mesh

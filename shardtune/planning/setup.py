@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
-from passes.compile import expanded, optional_passes
+from passes.compile import optional_passes
 from shardtune.options.settings import Settings
 from shardtune.planning.planner import Bounds, Planner
-from shardtune.planning.predict import assess
 from shardtune.workload.workload import Workload
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
@@ -41,5 +39,4 @@ def make_planner(
     )
     width = 0.5 if settings.dtype == "bfloat16" else 1.0
     cost = CostModel(hardware, width, settings.device_profile)
-    judge = partial(assess, cost=cost, link_bytes=link_bytes)
-    return Planner(workload.step, partial(expanded, workload.step), bounds, cost, judge)
+    return Planner(workload.variants, bounds, cost, link_bytes)

@@ -15,7 +15,8 @@ import optuna
 from optuna.trial import Trial, TrialState
 
 from opgraph.errors import StrategyError
-from shardtune.planning.planner import Candidate, Planner
+from shardtune.planning.planner import Planner
+from shardtune.planning.predict import Candidate
 from shardtune.planning.samplers import Params, direct, grid, guided, nudged, solver_defaults
 from shardtune.store.trials import Record
 from strategy.layouts.layout import Mesh
@@ -71,7 +72,7 @@ class Study:
         if proposal.trial:
             self._finish(proposal.trial, record.value, record.excess_bytes)
 
-    def _finish(self, trial: Trial, value: float | None, excess_bytes: int = 0) -> None:
+    def _finish(self, trial: Trial, value: float | None, excess_bytes: float = 0) -> None:
         trial.set_constraint("memory", excess_bytes)
         self._study.tell(trial, value, TrialState.FAIL if value is None else TrialState.COMPLETE)
 
@@ -145,7 +146,7 @@ class Study:
         excess, seconds = self._promise(proposal)
         self._finish(proposal.trial, seconds * 1e3, excess)
 
-    def _promise(self, proposal: Proposal) -> tuple[int, float]:
+    def _promise(self, proposal: Proposal) -> tuple[float, float]:
         return self._planner.rating(proposal.candidate)
 
     def _is_promising(self, proposal: Proposal) -> bool:

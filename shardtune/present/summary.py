@@ -155,7 +155,7 @@ def _print_trained(run: RunFolder, trial: int) -> None:
 
 def print_stages(run: RunFolder, trial: int | None) -> None:
     plan = run.plan(run.trial(trial))
-    stages = compile_plan(plan).stages
+    stages = compile_plan(plan).history
     steps = ["import", "clean-up", *["autodiff"] * bool(plan.graph.probes)]
     steps += ["expand"] * ("expand" in plan.rewrites.passes)
     print_text(

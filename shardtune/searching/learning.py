@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import inf
 
-from shardtune.planning.planner import Candidate
+from shardtune.planning.predict import Candidate
 from shardtune.searching.result import StartedTrial, Status, TrialResult
 from shardtune.searching.retiming import LEADERS
-from strategy.cost.corrections import NodeCost
 from strategy.cost.model import CostModel
 
 
@@ -19,7 +17,7 @@ def objective(started: StartedTrial, result: TrialResult) -> float | None:
             assert result.measured
             return result.measured.timing.median * 1e3
         case Status.PREDICTED:
-            return sum(started.predicted) * 1e3
+            return started.predicted.seconds * 1e3
         case Status.OVER_MEMORY:  # it needs a value, since TPE ignores failed trials' constraints
             return inf
         case Status.MISMATCH | Status.FAILED:
@@ -31,7 +29,7 @@ class Learner:
 
     def __init__(self, cost: CostModel) -> None:
         self._cost = cost
-        self._fastest: dict[int, Sequence[NodeCost]] = {}
+        self._fastest: dict[int, Candidate] = {}
 
     @property
     def fastest_predicted(self) -> list[int]:
@@ -42,8 +40,8 @@ class Learner:
         self, trial: int, candidate: Candidate, result: TrialResult, node_seconds: list[float]
     ) -> None:
         assert result.measured
-        self._cost.learn(candidate.terms, node_seconds, result.measured.timing.median)
+        self._cost.learn(candidate.costs, node_seconds, result.measured.timing.median)
         if result.status is Status.OK:
-            terms = {**self._fastest, trial: candidate.terms}
-            ordered = sorted(terms, key=lambda each: sum(self._cost.predict(terms[each])))
-            self._fastest = {each: terms[each] for each in ordered[:LEADERS]}
+            known = {**self._fastest, trial: candidate}
+            ordered = sorted(known, key=lambda each: known[each].predict(self._cost).seconds)
+            self._fastest = {each: known[each] for each in ordered[:LEADERS]}

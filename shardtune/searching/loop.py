@@ -74,7 +74,7 @@ class Loop:
             in_time = time.monotonic() < self.study.deadline
             if wanted and in_time and (idle or not self.groups) and (proposal := self.study.ask()):
                 candidate = proposal.candidate
-                started = StartedTrial(proposal, self.planner.cost.predict(candidate.terms))
+                started = StartedTrial(proposal, candidate.predict(self.planner.cost))
                 if result := self._result_without_running(candidate):
                     self._record(started, result)
                 else:
@@ -115,8 +115,8 @@ class Loop:
         assert history
         known = dict(zip(board["trial"], board["step_ms"], strict=True))
         predicted = self._recorder.learner.fastest_predicted[: LEADERS // 2]
-        program_of = cache(lambda trial: compile_plan(history.plan(trial)).program)
-        time_again = partial(time_in_turns, group, self.workload, program_of, deadline)
+        job_of = cache(lambda trial: compile_plan(history.plan(trial)).job)
+        time_again = partial(time_in_turns, group, self.workload, job_of, deadline)
         comparison = None
         try:
             group.ensure_started()
@@ -128,9 +128,9 @@ class Loop:
             best = ranked(self.writer.results).iloc[0]
             in_time = time.monotonic() + 4 * best["step_ms"] / 1e3 < deadline
             if in_time and not history.note(f"timeline:{best['trial']}"):
-                program = program_of(best["trial"])
-                set_up(group, self.workload, program)
+                job = job_of(best["trial"])
+                set_up(group, self.workload, job)
                 group.time(1)
-                self._recorder.keep_timeline(best["trial"], program, group.profile())
+                self._recorder.keep_timeline(best["trial"], job.program, group.profile())
         except DeviceFault as error:
             logger.warning("the leaders could not be timed again: %s", error)

@@ -49,7 +49,7 @@ class Recorder:
         if excess and result.status is Status.OK:
             error = too_large("measured", peak, limit)
             result = replace(result, status=Status.OVER_MEMORY, error=error)
-        times = {"predicted": by_operator(candidate, started.predicted)}
+        times = {"predicted": by_operator(candidate, started.predicted.node_seconds)}
         if measured:
             seconds = node_seconds(candidate.program, measured.profiles)
             times["measured"] = by_operator(candidate, seconds)

@@ -8,6 +8,7 @@ from enum import StrEnum
 
 from runtime.execution.device import StepProfile
 from runtime.group import Measurement
+from shardtune.planning.predict import Prediction
 from shardtune.planning.study import Proposal
 
 
@@ -52,7 +53,7 @@ class StartedTrial:
     """What is known of a trial before it runs."""
 
     proposal: Proposal
-    predicted: Sequence[float]
-    """Each node's seconds. They are kept because the cost model learns while the trial runs."""
+    predicted: Prediction
+    """It is kept because the cost model learns while the trial runs."""
     devices_per_core: float = 1.0
     """Of the group of devices that runs it."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.ir.program import Program
+from opgraph.ir.job import Job
 from opgraph.serialize import Json
 from runtime.group import DeviceGroup, summarize
 from shardtune.searching.measure import steps_within
@@ -71,21 +71,21 @@ def _is_close(trial: int, times: Times) -> bool:
     return times[trial] <= _CLOSE * min(times.values())
 
 
-def set_up(group: DeviceGroup, workload: Workload, program: Program) -> None:
+def set_up(group: DeviceGroup, workload: Workload, job: Job) -> None:
     assert workload.inputs is not None
-    group.load(program, workload.step.weights)
+    group.load(job, workload.step.weights)
     group.feed(workload.inputs, workload.step.sizes)
 
 
 def time_in_turns(
     group: DeviceGroup,
     workload: Workload,
-    program_of: Callable[[int], Program],
+    job_of: Callable[[int], Job],
     deadline: float,
     leaders: Times,
 ) -> dict[int, Json]:
     """Time the plans in interleaved rounds. Empty if there is no time for one whole round."""
-    programs = {trial: program_of(trial) for trial in leaders}
+    jobs = {trial: job_of(trial) for trial in leaders}
     rounds: list[dict[int, np.ndarray]] = []
     while len(rounds) < _ROUNDS:
         turn = {}
@@ -93,7 +93,7 @@ def time_in_turns(
             steps = steps_within(_ROUND_SECONDS, ms / 1e3, 1)
             if time.monotonic() + (steps + 2) * ms / 1e3 > deadline:
                 break
-            set_up(group, workload, programs[trial])
+            set_up(group, workload, jobs[trial])
             turn[trial] = group.time(steps + 1)[:, 1:]
         if len(turn) < len(leaders):
             break

@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 
 from opgraph.serialize import Json
 from runtime.group import Measurement
-from shardtune.planning.planner import Candidate
-from shardtune.planning.predict import collective_counts
+from shardtune.planning.predict import Candidate, collective_counts
 from shardtune.planning.samplers import mesh_name
 from shardtune.searching.profiles import stored_bytes
 from shardtune.searching.result import Measured, StartedTrial, TrialResult
@@ -17,7 +16,7 @@ from shardtune.store.results import COLLECTIVE_COLUMNS
 def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int) -> Json:
     """The row of trial `number`, in a search for `devices` devices."""
     candidate = started.proposal.candidate
-    counts = collective_counts(candidate.program)
+    counts = collective_counts(candidate.job)
     return {
         "trial": number,
         "finished_at": datetime.now(UTC).isoformat(),
@@ -27,7 +26,7 @@ def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int
         "retimed": False,
         "mesh": mesh_name(candidate.plan.mesh),
         "passes": ",".join(candidate.passes),
-        "oversubscribed": started.devices_per_core * candidate.program.devices > devices,
+        "oversubscribed": started.devices_per_core * candidate.job.devices > devices,
         **{column: counts[op] for op, column in COLLECTIVE_COLUMNS.items()},
         **({} if candidate.error else _predicted_columns(started)),
         **(_measured_columns(candidate, result.measured) if result.measured else {}),
@@ -46,7 +45,7 @@ def timing_columns(timing: Measurement) -> Json:
 
 def _predicted_columns(started: StartedTrial) -> Json:
     return {
-        "predicted_ms": sum(started.predicted) * 1e3,
+        "predicted_ms": started.predicted.seconds * 1e3,
         "predicted_peak_bytes": started.proposal.candidate.peak_bytes,
     }
 

@@ -19,13 +19,14 @@ from opgraph.ir.sources import Seeded
 from opgraph.names import some_of
 from opgraph.ops.losses import IGNORED
 from opgraph.training.step import LABELS, Training
-from passes.compile import prepare
+from passes.variants import StepVariants
 from runtime.system.host import total_memory
 from shardtune.common.quantities import format_bytes
 from shardtune.options.settings import Settings
 from shardtune.options.values import whole
 from shardtune.workload.model_kinds import Model
 from strategy.cost.hardware import MAX_NODES
+from strategy.plan import Variant
 
 _MOST_BYTES = 1 << 58
 """Of all a step's tensors. Sums of sizes then fit 64 bits, with room for copies."""
@@ -35,7 +36,9 @@ _MOST_BYTES = 1 << 58
 class Workload:
     imported: Graph
     """The model as it was read, before any pass."""
+    variants: StepVariants
     step: Graph
+    """The plain variant: with no optional pass, and the whole batch at once."""
     training: Training | None
     sizes: Mapping[str, int]
     """Every size of the model, static or dynamic."""
@@ -141,7 +144,8 @@ def make_workload(
         )
     if not settings.training:
         imported = _for_inference(imported)
-    step = prepare(imported, settings.training)[-1].graph
+    variants = StepVariants(imported, settings.training)
+    step = variants.graph(Variant())
     inputs = None if given is None else accept(step, given, settings.training)
     digest = None if inputs is None else _digest(inputs)
     for name, array in (inputs or {}).items():
@@ -155,7 +159,7 @@ def make_workload(
             f"the model's tensors take {format_bytes(total)}; the limit is "
             f"{format_bytes(_MOST_BYTES)}. Use smaller sizes."
         )
-    return Workload(imported, step, settings.training, sizes, inputs, digest)
+    return Workload(imported, variants, step, settings.training, sizes, inputs, digest)
 
 
 def _bytes(step: Graph, values: Iterable[Value]) -> int:

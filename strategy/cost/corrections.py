@@ -1,4 +1,4 @@
-"""What trials have taught the cost model."""
+"""Corrects the cost model by the times that trials have measured."""
 
 from __future__ import annotations
 
@@ -7,19 +7,23 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
-_MEMORY = 9
-"""How many trials' timings of one call are kept."""
-_TELLING_SHARE = 0.1
-"""Of a step, how much must be calls that were timed before, to tell the machine's pace."""
+_TIMINGS_KEPT = 9
+"""How many trials' timings of one kernel call are kept."""
+_KNOWN_SHARE = 0.1
+"""Estimate the machine's slowdown only if calls that were timed earlier make up this share of the
+step."""
 
 
 class NodeCost(NamedTuple):
-    """One node of a final program."""
+    """The modelled time of one node of a job."""
 
     kind: str
-    call: int
+    key: int
     """Equal for nodes that should take equally long."""
     modelled: float
+    """Seconds for one call."""
+    repeats: int = 1
+    """Calls in one step."""
 
 
 class Corrections:
@@ -28,17 +32,17 @@ class Corrections:
 
     def __init__(self) -> None:
         self.version = 0
+        """Grows whenever something is learned."""
         self.overall = 1.0
         """A factor on everything: how slowly the machine has run in the last few trials."""
-        self._timed: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_MEMORY))
+        self._timed: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS_KEPT))
         self._typical: dict[int, float] = {}
         self._totals: dict[str, tuple[float, float]] = {}
-        self._paces: deque[float] = deque(maxlen=3)
+        self._slowdowns: deque[float] = deque(maxlen=3)
 
-    def corrected(self, kind: str, call: int, modelled: float) -> float:
-        if call in self._typical:
-            return self._typical[call]
-        return modelled * self.ratio([kind])
+    def corrected(self, kind: str, key: int, modelled: float, repeats: int = 1) -> float:
+        seconds = self._typical[key] if key in self._typical else modelled * self.ratio([kind])
+        return seconds * repeats
 
     def ratio(self, kinds: Collection[str]) -> float:
         """Measured over modelled time, for all calls of these kinds."""
@@ -46,39 +50,37 @@ class Corrections:
         return sum(pair[0] for pair in totals) / sum(pair[1] for pair in totals) if totals else 1.0
 
     def learn(
-        self,
-        terms: Sequence[NodeCost],
-        node_seconds: Sequence[float],
-        step_seconds: float,
+        self, costs: Sequence[NodeCost], node_seconds: Sequence[float], total_seconds: float
     ) -> None:
-        # Node times come from one step, which the median of many says was this much off.
-        scale = step_seconds / (sum(node_seconds) or step_seconds)
-        repeats: dict[NodeCost, list[float]] = defaultdict(list)
-        for term, seconds in zip(terms, node_seconds, strict=True):
-            if term.modelled:
-                repeats[term].append(seconds * scale)
-        pace = self._pace(repeats, step_seconds)
-        for (kind, call, modelled), times in repeats.items():
-            if call not in self._typical:
+        """`node_seconds` come from one profiled step, so they are scaled to add up to
+        `total_seconds`, which rests on many steps."""
+        scale = total_seconds / (sum(node_seconds) or total_seconds)
+        timings: dict[NodeCost, list[float]] = defaultdict(list)
+        for cost, seconds in zip(costs, node_seconds, strict=True):
+            if cost.modelled:
+                timings[cost].append(seconds * scale / cost.repeats)
+        slowdown = self._slowdown(timings, total_seconds)
+        for (kind, key, modelled, _), times in timings.items():
+            if key not in self._typical:
                 measured, expected = self._totals.get(kind, (0.0, 0.0))
-                self._totals[kind] = measured + fmean(times) / pace, expected + modelled
-            self._timed[call].append(fmean(times) / pace)
-            self._typical[call] = median(self._timed[call])
-        self._note_pace(pace)
-        self.version += 1
+                self._totals[kind] = measured + fmean(times) / slowdown, expected + modelled
+            self._timed[key].append(fmean(times) / slowdown)
+            self._typical[key] = median(self._timed[key])
+        self._note_slowdown(slowdown)
 
     def learn_total(self, modelled: float, step_seconds: float) -> None:
         if modelled:
-            self._note_pace(step_seconds / modelled)
+            self._note_slowdown(step_seconds / modelled)
 
-    def _pace(self, repeats: Mapping[NodeCost, Sequence[float]], step_seconds: float) -> float:
+    def _slowdown(self, timings: Mapping[NodeCost, Sequence[float]], total_seconds: float) -> float:
         """How much slower than at first the machine ran, by the calls that were timed before."""
-        known = [t for t in repeats if t.call in self._typical]
-        took = sum(sum(repeats[term]) for term in known)
-        if took <= _TELLING_SHARE * step_seconds:
+        known = [cost for cost in timings if cost.key in self._typical]
+        took = sum(sum(timings[cost]) * cost.repeats for cost in known)
+        if took <= _KNOWN_SHARE * total_seconds:
             return self.overall
-        return took / sum(self._typical[term.call] * len(repeats[term]) for term in known)
+        return took / sum(self.corrected(*cost) * len(timings[cost]) for cost in known)
 
-    def _note_pace(self, pace: float) -> None:
-        self._paces.append(pace)
-        self.overall = median(self._paces)
+    def _note_slowdown(self, slowdown: float) -> None:
+        self._slowdowns.append(slowdown)
+        self.overall = median(self._slowdowns)
+        self.version += 1

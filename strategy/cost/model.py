@@ -12,7 +12,7 @@ from opgraph.build.composites import body_of, has_body
 from opgraph.ir.box import coordinates
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node, Value
-from opgraph.ir.program import Program
+from opgraph.ir.job import Job
 from opgraph.ops.collectives import COLLECTIVES, SEND
 from opgraph.ops.record import nbytes
 from strategy.cost.corrections import Corrections, NodeCost
@@ -98,26 +98,27 @@ class CostModel:
         """By how much collectives have cost more than `redistribution` says."""
         return self.corrections.ratio([op.name + link for op in COLLECTIVES for link in ("", _FAR)])
 
-    def predict(self, terms: Sequence[NodeCost]) -> list[float]:
-        """The time of each node of a final program, given its `terms`."""
-        return [self.corrections.overall * self.corrections.corrected(*term) for term in terms]
+    def predict(self, costs: Sequence[NodeCost]) -> list[float]:
+        """The seconds of each node of a job over a whole step, given its `node_costs`."""
+        return [self.corrections.overall * self.corrections.corrected(*cost) for cost in costs]
 
     def learn(
-        self, terms: Sequence[NodeCost], node_seconds: Sequence[float], step_seconds: float
+        self, costs: Sequence[NodeCost], node_seconds: Sequence[float], step_seconds: float
     ) -> None:
-        """Correct the model with what a program was measured to take."""
+        """Correct the model with what a job was measured to take."""
         if self.hardware.devices_per_core > 1:  # a node's time includes other devices' turns
-            self.corrections.learn_total(sum(term.modelled for term in terms), step_seconds)
+            self.corrections.learn_total(sum(c.modelled * c.repeats for c in costs), step_seconds)
         else:
-            self.corrections.learn(terms, node_seconds, step_seconds)
+            self.corrections.learn(costs, node_seconds, step_seconds)
 
-    def terms(self, program: Program) -> list[NodeCost]:
+    def node_costs(self, job: Job) -> list[NodeCost]:
+        program = job.program
         sizes = {**program.graph.sizes, **coordinates(program.mesh, 0)}
-        terms = []
+        costs = []
         for symbolic in program.graph.nodes:
             node = _bound(symbolic, sizes)
             if node.op is SEND or node.origin.once:
-                terms.append(NodeCost("", 0, 0.0))
+                costs.append(NodeCost("", 0, 0.0))
                 continue
             kind, call = _kind(node), _call(node)
             if node.op in COLLECTIVES:
@@ -127,8 +128,9 @@ class CostModel:
                 kind, call = kind + _FAR * (near < members), hash((call, program.mesh))
             else:
                 seconds = self._kernel(node, sizes)
-            terms.append(NodeCost(kind, call, seconds * self._crowding(program.mesh)))
-        return terms
+            seconds *= self._crowding(program.mesh)
+            costs.append(NodeCost(kind, call, seconds, job.repeats(node)))
+        return costs
 
     def _crowding(self, mesh: Mesh) -> float:
         return max(1.0, self.hardware.devices_per_core * prod(mesh) / self.hardware.devices)

@@ -26,7 +26,7 @@ def _counts(graph: Graph) -> tuple[int, int]:
 
 
 def _stages(plan: Plan) -> list[dict[str, str]]:
-    stages = compile_plan(plan).stages
+    stages = compile_plan(plan).history
     counts = pairwise(map(_counts, [plan.graph, *(stage.graph for stage in stages)]))
     return [
         {

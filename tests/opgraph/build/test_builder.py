@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from opgraph.build.builder import Builder
-from opgraph.ir.dims import symbol
 from opgraph.errors import InputError, ModelError
 from opgraph.evaluate import evaluate
+from opgraph.ir.dims import symbol
 
 
 @pytest.fixture

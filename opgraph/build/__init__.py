@@ -1,0 +1,4 @@
+"""Making graphs, and making new graphs from old ones.
+
+Start with `builder.py`. Passes use `rewrite.py`.
+"""

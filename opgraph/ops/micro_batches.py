@@ -1,0 +1,41 @@
+"""The operators that lead into and out of the sections that run once for each micro-batch.
+
+`Accumulate` and `JoinMicroBatches` combine the values of all micro-batches, so only the runtime
+can run them. Their results are complete after the last micro-batch.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opgraph.ir.dims import Dim
+from opgraph.ir.graph import Type, Value
+from opgraph.ops.record import Operator, Sample, no_work, streaming
+from opgraph.ops.rule import Rule, all_but
+from opgraph.ops.shapes import with_dim
+
+
+def _along(x: Value, axis: int, **attrs: Dim) -> Rule:
+    labels = all_but(x.rank, [axis])
+    return Rule([labels], [labels])
+
+
+MICRO_BATCH = Operator(
+    "MicroBatch",  # The rows of one micro-batch: `start` and `count` depend on its number.
+    lambda x, axis, start, count: Type(x.dtype, with_dim(x.shape, axis, count)),
+    _along,
+    view=lambda x, axis, start, count: x[(slice(None),) * axis + (slice(start, start + count),)],
+    work=no_work,
+    samples=[Sample((5, 7), axis=0, start=2, count=2)],
+)
+ACCUMULATE = Operator(
+    "Accumulate",  # The sum over micro-batches, in `dtype`. A sum over devices may stay pending.
+    lambda x, dtype: Type(np.dtype(dtype), x.shape),
+    lambda x, dtype: Rule([range(x.rank)], [range(x.rank)], linear=[(0,)]),
+    work=streaming(1.5),
+)
+JOIN_MICRO_BATCHES = Operator(
+    "JoinMicroBatches",  # The rows of all micro-batches, `size` in all.
+    lambda x, axis, size: Type(x.dtype, with_dim(x.shape, axis, size)),
+    _along,
+)

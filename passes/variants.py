@@ -1,0 +1,62 @@
+"""The passes before the solver, which make the variants of a step from an imported model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from typing import Any
+
+from opgraph.ir.graph import Graph
+from opgraph.training.step import Training, training_step
+from passes.graph.clean_up import clean_up
+from passes.graph.expand import expand_for_sharding
+from passes.manager import Pass, PassResult, When, checked, run_passes
+from strategy.plan import Variant
+
+
+def _differentiated(model: Graph, training: Training | None) -> Graph:
+    return clean_up(training_step(model, training)) if training else model
+
+
+def expanded(step: Graph, keep: Collection[str] = ()) -> Graph:
+    """The graph after the `expand` pass, but for the nodes named in `keep`."""
+    graph = expand_for_sharding(step, keep=keep)
+    return step if graph is step else clean_up(graph)
+
+
+GRAPH_PASSES = (
+    Pass("clean-up", When.BEFORE_SOLVER, clean_up),
+    Pass("autodiff", When.BEFORE_SOLVER, _differentiated, ("training",)),
+    Pass("expand", When.BEFORE_SOLVER, expanded, ("pinned",), optional=True),
+)
+"""In order. A parameter is a field of `Variant`, `training`, or `pinned`: the names of the nodes
+that the user has pinned."""
+
+
+class StepVariants:
+    """The graphs of one model's step. Variants that begin with the same passes share that work."""
+
+    def __init__(self, model: Graph, training: Training | None) -> None:
+        self._training = training
+        self._imported = PassResult("import", checked("import", model), True)
+        self._results: dict[Hashable, PassResult] = {}
+
+    def history(self, variant: Variant, pinned: Collection[str] = ()) -> list[PassResult]:
+        """The graph after each pass. The last is the variant itself."""
+        context: dict[str, Any] = {"training": self._training, "pinned": frozenset(pinned)}
+        context |= variant._asdict()
+        results = [self._imported]
+        for each in GRAPH_PASSES:
+            if not each.optional or each.name in variant.passes:
+                graph = results[-1].graph
+                if (key := (graph, each.name, each.arguments(context))) not in self._results:
+                    (self._results[key],) = run_passes(graph, [each], context)
+                results.append(self._results[key])
+        return results
+
+    def graph(self, variant: Variant, pinned: Collection[str] = ()) -> Graph:
+        return self.history(variant, pinned)[-1].graph
+
+
+def prepare(model: Graph, training: Training | None) -> list[PassResult]:
+    """From an imported model to the plain graph of one step, with no optional pass."""
+    return StepVariants(model, training).history(Variant())

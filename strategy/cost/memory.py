@@ -1,0 +1,162 @@
+"""Predicts a job's memory from the same memory plan by which devices lay their values out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+from math import prod
+
+import numpy as np
+
+from opgraph.ir.box import coordinates
+from opgraph.ir.graph import Graph, Node, Phase
+from opgraph.ir.job import Job, Stage
+from opgraph.memory_plan import BLOCK_BYTES, Block, MemoryPlan
+from opgraph.ops.collectives import ALL_REDUCE, COLLECTIVES
+from opgraph.ops.fused import FUSED
+from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
+from opgraph.ops.packing import PACK
+
+_SCRATCH_BLOCKS = 4
+"""About how many blocks fused kernels and their temporaries take."""
+_CURVE_POINTS = 400
+
+
+class Use(StrEnum):
+    """What memory is used for."""
+
+    WEIGHTS = "weights"
+    """With the copies of them that a step gathers or casts."""
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer"
+    ACTIVATIONS = "activations"
+    """The inputs, and the values that are saved or recomputed for the backward pass."""
+    TEMPORARIES = "temporaries"
+    BUFFERS = "buffers"
+    """Of links, collectives and fused kernels."""
+
+
+_COLUMN = {use: column for column, use in enumerate(Use)}
+
+
+@dataclass(frozen=True, eq=False)
+class Footprint:
+    """The memory of one device during a step."""
+
+    curve: np.ndarray
+    """Bytes, with a row for each moment and a column for each `Use`. It includes the peak."""
+    progress: np.ndarray
+    """For each row, the share of the step's nodes that have run."""
+
+    @property
+    def peak(self) -> int:
+        return int(self.curve.sum(axis=1).max())
+
+    @property
+    def at_peak(self) -> dict[Use, int]:
+        return dict(zip(Use, self.curve[self.curve.sum(axis=1).argmax()].tolist(), strict=True))
+
+
+def footprints(job: Job, link_bytes: int = 0) -> list[Footprint]:
+    """For each stage, on its first rank, which has the largest shards.
+
+    `link_bytes` is what a device sets aside for talking to one peer.
+    """
+    return [_footprint(stage, link_bytes * (job.devices - 1)) for stage in job.stages]
+
+
+def _gradient_values(graph: Graph) -> set[str]:
+    """The weights' gradients, and the terms and copies from which they are put together."""
+    names = {value.name for value in graph.probes.values()}
+    for node in reversed(graph.nodes):
+        moves = node.op.view or node.op in (*COLLECTIVES, ACCUMULATE) or node.op.name == "Cast"
+        if moves and any(value.name in names for value in node.outputs):
+            names.update(value.name for value in node.inputs)
+    return names
+
+
+def _uses(graph: Graph, plan: MemoryPlan) -> dict[Block, Use]:
+    """A block that is written over in place keeps the use of its first value."""
+    uses = {plan.own[value.name]: Use.ACTIVATIONS for value in graph.inputs}
+    for name in graph.weights:
+        uses[plan.own[name]] = Use.OPTIMIZER if graph.is_optimizer_state(name) else Use.WEIGHTS
+    gradients, of_weights = _gradient_values(graph), set(graph.weights)
+    for node in graph.nodes:
+        if node.inputs and all(value.name in of_weights for value in node.inputs):
+            of_weights.update(value.name for value in node.outputs)
+        for name in (value.name for value in node.outputs if value.name in plan.own):
+            block = plan.own[name]
+            reader = graph.nodes[min(block.last, len(graph.nodes) - 1)]
+            if name in of_weights:
+                use = Use.WEIGHTS
+            elif name in gradients:
+                use = Use.GRADIENTS
+            elif node.op is PACK:
+                use = Use.BUFFERS
+            else:
+                use = Use.ACTIVATIONS if _is_saved(node, reader) else Use.TEMPORARIES
+            uses.setdefault(block, use)
+    return uses
+
+
+def _is_saved(maker: Node, last_reader: Node) -> bool:
+    made_forward = maker.origin.phase in (Phase.FORWARD, Phase.RECOMPUTE)
+    return made_forward and last_reader.origin.phase not in (Phase.FORWARD, maker.origin.phase)
+
+
+def _scratch_bytes(graph: Graph, plan: MemoryPlan) -> int:
+    """For the blocks of fused kernels, and for a dense copy of a strided operand of AllReduce."""
+
+    def size(node: Node) -> int:
+        return prod(plan.shapes[node.outputs[0].name]) * node.outputs[0].dtype.itemsize
+
+    fused = max((size(node) for node in graph.nodes if node.op is FUSED), default=0)
+    staged = (n for n in graph.nodes if n.op is ALL_REDUCE and not plan.is_contiguous(n.inputs[0]))
+    return _SCRATCH_BLOCKS * min(fused, BLOCK_BYTES) + max(map(size, staged), default=0)
+
+
+def _footprint(stage: Stage, link_bytes: int) -> Footprint:
+    """Replays the actions. A block is allocated by every micro-batch, or only by the first."""
+    graph = stage.program.graph
+    plan = MemoryPlan(graph, {**graph.sizes, **coordinates(stage.program.mesh, 0)})
+    count = len(graph.nodes)
+    level = np.zeros(len(Use), np.int64)
+    level[_COLUMN[Use.BUFFERS]] = link_bytes + _scratch_bytes(graph, plan)
+    # Indexed by whether every micro-batch does it, then by node and use.
+    allocated, freed = np.zeros((2, 2, count + 2, len(Use)), np.int64)
+    for block, use in _uses(graph, plan).items():
+        if block.argument or block.first < 0:
+            level[_COLUMN[use]] += block.nbytes
+            continue
+        maker = graph.nodes[block.first]
+        collects = maker.op in (ACCUMULATE, JOIN_MICRO_BATCHES)
+        each = int(maker.origin.section.is_repeated and not collects)
+        allocated[each, block.first, _COLUMN[use]] += block.nbytes
+        freed[each, block.last, _COLUMN[use]] += block.nbytes
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    stride = max(1, sum(len(stage.nodes(action)) for action in stage.actions) // _CURVE_POINTS)
+    sections: dict[tuple[int, bool], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+    rows, moments, done = [level[None]], [np.zeros(1)], 0
+    for action in stage.actions:
+        if not (nodes := stage.nodes(action)):
+            continue
+        start, is_first = position[nodes[0]], action.micro_batch == 0
+        if (start, is_first) not in sections:
+            span = slice(0 if is_first else 1, 2), slice(start, start + len(nodes))
+            sections[start, is_first] = _section(allocated[span].sum(0), freed[span].sum(0), stride)
+        indices, levels, change = sections[start, is_first]
+        rows.append(level + levels)
+        moments.append(done + indices + 1)
+        level, done = level + change, done + len(nodes)
+    return Footprint(np.concatenate(rows), np.concatenate(moments) / max(done, 1))
+
+
+def _section(
+    allocated: np.ndarray, freed: np.ndarray, stride: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The fullest node of every `stride`, the bytes that it has on top of those at the section's
+    start, and the change that the whole section leaves."""
+    levels = (allocated - freed).cumsum(axis=0) + freed
+    totals = np.pad(levels.sum(axis=1), (0, -len(levels) % stride), mode="edge")
+    fullest = totals.reshape(-1, stride).argmax(axis=1) + np.arange(0, len(levels), stride)
+    return fullest, levels[fullest], levels[-1] - freed[-1]
