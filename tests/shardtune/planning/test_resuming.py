@@ -6,8 +6,8 @@ from shardtune.planning.resuming import ResumingTPESampler
 from shardtune.store.trials import Record
 
 
-def resumed(history):
-    study = optuna.create_study(sampler=ResumingTPESampler(history, 0, n_startup_trials=2))
+def resumed(history, seed=0):
+    study = optuna.create_study(sampler=ResumingTPESampler(history, seed, n_startup_trials=2))
     study.add_trials(record.as_trial() for record in history)
     return study
 
@@ -30,6 +30,5 @@ def test_an_earlier_value_may_be_invalid_today(value, stored):
 def test_earlier_values_that_are_still_valid_steer_the_search():
     stored = {"p": CategoricalDistribution(range(8))}
     history = [Record("", abs(p - 5.0), {}, 0, {"p": p}, stored) for p in range(8)] * 5
-    study, today = resumed(history), {"p": CategoricalDistribution(range(7, -1, -1))}
-    drawn = [study.ask(today).params["p"] for _ in range(3)]
-    assert drawn[0] == 5
+    today = {"p": CategoricalDistribution(range(7, -1, -1))}
+    assert [resumed(history, seed).ask(today).params["p"] for seed in range(4)] == [5] * 4
