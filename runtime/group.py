@@ -12,6 +12,7 @@ import numpy as np
 from opgraph.evaluate import Arrays, Results
 from opgraph.ir.box import Box, coordinates
 from opgraph.ir.dims import concrete
+from opgraph.ir.dtypes import stored_as
 from opgraph.ir.graph import Weight
 from opgraph.ir.job import Job
 from opgraph.ir.program import Program
@@ -213,7 +214,7 @@ class DeviceGroup:
                 continue
             whole, boxes = weights[name].load(), self._boxes(program.arguments[name])
             for rank in lacking:
-                batch[rank][name] = np.asarray(boxes[rank].take(whole), weight.value.dtype, "C")
+                batch[rank][name] = stored_as(boxes[rank].take(whole), weight.value.dtype, "C")
             if sum(array.nbytes for shards in batch for array in shards.values()) > _BATCH_BYTES:
                 yield batch
                 batch = [{} for _ in batch]

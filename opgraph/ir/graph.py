@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from opgraph.ir.dims import Dim, Shape, concrete, format_shape, product
+from opgraph.ir.dtypes import is_float
 from opgraph.ir.sources import Detached, Source
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.kind == "f"
+        return is_float(self.dtype)
 
     def at(self, sizes: Mapping[str, int]) -> Value:
         """This value with its symbolic sizes bound."""
@@ -152,6 +153,10 @@ class Weight:
         return self.source.load(concrete(self.value.shape, {}))
 
 
+def master_name(weight: str) -> str:
+    return f"{weight}/master"
+
+
 @dataclass(frozen=True, slots=True)
 class Guard:
     """A fact about dynamic sizes that the graph relies on: `size >= 0`, `== 0` or `!= 0`."""
@@ -222,7 +227,17 @@ class Graph:
             return False
         return self.is_state(self.updates[name].name)
 
+    @cached_property
+    def masters(self) -> dict[str, str]:
+        """For each weight that is trained in bfloat16, the optimizer state that holds it in
+        float32. That is the value to save. Both start from the same source."""
+        return {
+            name: master_name(name) for name in self.probes if master_name(name) in self.weights
+        }
+
     def with_sources(self, sources: Mapping[str, Source]) -> Graph:
+        of_masters = {self.masters[n]: sources[n] for n in self.masters.keys() & sources.keys()}
+        sources = {**of_masters, **sources}
         weights = {
             name: replace(weight, source=sources.get(name, weight.source))
             for name, weight in self.weights.items()

@@ -59,12 +59,16 @@ def test_other_reductions(group, name):
     assert_moves(group, *layouts(name, 7, 5, "max"), "int64")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("rows", [7, 701])
-def test_replicas_agree_bit_for_bit(group, rows):
+def test_replicas_agree_bit_for_bit(group, rows, dtype):
     source, target = layouts("all-reduce", rows, 31)
     rng, shape = np.random.default_rng(0), terms_for(source).shape
-    terms = (rng.normal(size=shape) * 10.0 ** rng.integers(-4, 5, shape)).astype("float32")
-    assert len({shard.tobytes() for _, shard in move(group, source, target, terms)}) == 1
+    terms = (rng.normal(size=shape) * 10.0 ** rng.integers(-4, 5, shape)).astype(dtype)
+    shards = [shard for _, shard in move(group, source, target, terms)]
+    assert len({shard.tobytes() for shard in shards}) == 1
+    exact = terms.astype(float)
+    assert np.all(abs(shards[0].astype(float) - exact.sum(0)) <= 2**-7 * abs(exact).sum(0))
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from opgraph.ir.dtypes import BFLOAT16
 from runtime.group import DeviceGroup
 from tests.support.layouts import assert_moves, collectives, layout, move, terms_for
 from tests.support.threads import ThreadPool, mail_links, shared_links
@@ -104,6 +105,16 @@ def test_sums_go_in_rank_order_so_replicas_agree_bit_for_bit(group, name, rows):
     rng, shape = np.random.default_rng(0), terms_for(source).shape
     terms = (rng.normal(size=shape) * 10.0 ** rng.integers(-4, 5, shape)).astype("float32")
     in_order = terms.cumsum(axis=0)[-1:]
+    for box, shard in move(group, source, target, terms):
+        assert shard.tobytes() == box.take(in_order).tobytes()
+
+
+@pytest.mark.parametrize("rows", [7, 701], ids=["one-round", "two-rounds"])
+@pytest.mark.parametrize("name", REDUCING)
+def test_bfloat16_terms_are_added_in_float32_and_rounded_once(group, name, rows):
+    source, target = layouts(name, rows, 31)
+    terms = np.random.default_rng(0).normal(size=terms_for(source).shape).astype(BFLOAT16)
+    in_order = terms.astype("float32").cumsum(axis=0)[-1:].astype(BFLOAT16)
     for box, shard in move(group, source, target, terms):
         assert shard.tobytes() == box.take(in_order).tobytes()
 
