@@ -42,10 +42,16 @@ class ClusterError(Error):
 
 
 class ClusterFault(ClusterError):
-    """A cluster that held the devices no longer can."""
+    """Ray failed through no fault of the input: it did not start, or it lost its nodes."""
 
     exit_status = 1
 
 
 class DivergedError(Error):
     """The loss stopped being finite during training."""
+
+
+class OutOfTimeError(Error):
+    """The timeout ran out before there was a run to return."""
+
+    exit_status = 1

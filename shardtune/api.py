@@ -5,15 +5,19 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 
 from numpy.typing import ArrayLike
 
+from opgraph.errors import OutOfTimeError
+from opgraph.serialize import Json
 from opgraph.training.weight_sharing import sharing_warnings
 from runtime.group import DeviceGroup
 from shardtune.common.files import PathLike, read_arrays, user_path
+from shardtune.common.time_limit import GRACE_SECONDS, TimeIsUp, time_limit
 from shardtune.executing import devices as device_groups
 from shardtune.export import expressible
 from shardtune.options.settings import Settings, read_settings
@@ -22,7 +26,7 @@ from shardtune.planning.planner import Planner
 from shardtune.planning.setup import make_planner
 from shardtune.planning.study import Study
 from shardtune.present.progress import progress_display
-from shardtune.present.report import write_report
+from shardtune.present.report import REPORT, TRACE, write_report
 from shardtune.run import Run
 from shardtune.searching.calibration import calibrate_cached
 from shardtune.searching.check import Checker
@@ -33,6 +37,9 @@ from shardtune.store.writer import RunWriter, check_outlives_job, writing
 from shardtune.workload.model_kinds import ModelSpec, open_model
 from shardtune.workload.workload import Workload, make_workload
 from strategy.cost.hardware import Hardware
+
+_READING_SECONDS, _REPORT_SECONDS = 0.3 * GRACE_SECONDS, 0.6 * GRACE_SECONDS
+"""How long after the timeout reading the model, and writing the report, may still go on."""
 
 logger = logging.getLogger(__name__)
 
@@ -79,56 +86,113 @@ def search(
     check_outlives_job(out)
     trials, parallel = whole("--trials", trials), whole("--parallel", parallel)
     settings = read_settings(keywords)
-    count = settings.devices
     if not predict_only:
-        device_groups.check_device_count(count * parallel, address)
-    source = open_model(model, settings.dims)
-    settings = settings.with_default_loss(source.loss)
-    if inputs is not None and not isinstance(inputs, Mapping):
-        inputs = read_arrays(user_path(inputs))
-    source, inputs = source.called_with(inputs, settings.training)
-    workload = make_workload(source, settings, inputs)
-    description = describe(source, settings, workload)
-    out = default_folder(description) if out is None else out
-    if settings.pins:  # a bad pin is reported before Ray starts
-        _planner(workload, settings, settings.cluster or Hardware(devices_per_host=count), 0)
-    if "shard-optimizer" in settings.with_passes and not train:
-        logger.warning("shard-optimizer has nothing to act on without --train.")
-    checker = None if predict_only else Checker(workload)
-    if checker and train:
-        for warning in sharing_warnings(workload.imported, workload.step.probes):
-            logger.warning(warning)
-    with writing(out, description) as writer, ExitStack() as stack:
-        if len(writer.records) >= trials and writer.is_settled:
+        device_groups.check_device_count(settings.devices * parallel, address)
+    with ExitStack() as stack:
+        with _reading_until(deadline + _READING_SECONDS):
+            source = open_model(model, settings.dims)
+            settings = settings.with_default_loss(source.loss)
+            if inputs is not None and not isinstance(inputs, Mapping):
+                inputs = read_arrays(user_path(inputs))
+            source, inputs = source.called_with(inputs, settings.training)
+            workload = make_workload(source, settings, inputs)
+            description = describe(source, settings, workload)
+        out = default_folder(description) if out is None else out
+        checker = None
+        with suppress(TimeIsUp), time_limit(deadline):
+            checker = _prepare(workload, settings)
+        with _reading_until(deadline + _REPORT_SECONDS):
+            writer = stack.enter_context(writing(out, description))
+        if time.monotonic() >= deadline or (len(writer.records) >= trials and writer.is_settled):
             writer.begin()
         else:
-            on_trial = stack.enter_context(progress_display(writer.records, trials, progress))
-            groups = [
-                stack.enter_context(
-                    device_groups.start_group(count, address, settings.transport, index, parallel)
-                )
-                for index in range(0 if predict_only else parallel)
-            ]
-            planner = _begin(writer, workload, settings, groups)
-            study = Study(planner, settings.sampler, settings.seed, writer.records)
-            Loop(workload, planner, study, writer, groups, checker, on_trial).run(trials, deadline)
-        stack.close()  # the devices are not needed for the report
-        write_report(RunFolder(writer.path, writer.name))
+            with (
+                progress_display(writer.records, trials, progress) as on_trial,
+                ExitStack() as devices_held,
+            ):
+                start = partial(_start_groups, devices_held, settings, address, parallel)
+                if started := _begin(writer, workload, settings, start, deadline):
+                    planner, groups = started
+                    study = Study(planner, settings.sampler, settings.seed, writer.records)
+                    loop = Loop(workload, planner, study, writer, groups, checker, on_trial)
+                    loop.run(trials, deadline)
+        _report(writer, deadline + _REPORT_SECONDS)
     return Run(out, model=source.reference or model, address=address)
 
 
+@contextmanager
+def _reading_until(deadline: float) -> Iterator[None]:
+    """Until the model is read and the run is opened, running out of time leaves no result."""
+    try:
+        with time_limit(deadline):
+            yield
+    except TimeIsUp:
+        raise OutOfTimeError(
+            "--timeout ran out while the model was read and the run opened, so nothing was tried "
+            "and nothing has changed. Give it more time."
+        ) from None
+
+
+def _prepare(workload: Workload, settings: Settings) -> Checker | None:
+    """Compute the reference, and report what is wrong with the input before Ray starts."""
+    if settings.pins:
+        hardware = settings.cluster or Hardware(devices_per_host=settings.devices)
+        _planner(workload, settings, hardware, 0)
+    if "shard-optimizer" in settings.with_passes and not settings.training:
+        logger.warning("shard-optimizer has nothing to act on without --train.")
+    checker = None if settings.predict_only else Checker(workload)
+    if checker and settings.training:
+        for warning in sharing_warnings(workload.imported, workload.step.probes):
+            logger.warning(warning)
+    return checker
+
+
+def _start_groups(
+    held: ExitStack, settings: Settings, address: str | None, parallel: int
+) -> list[DeviceGroup]:
+    start = partial(device_groups.start_group, settings.devices, address, settings.transport)
+    count = 0 if settings.predict_only else parallel
+    return [held.enter_context(start(index, parallel)) for index in range(count)]
+
+
 def _begin(
-    writer: RunWriter, workload: Workload, settings: Settings, groups: Sequence[DeviceGroup]
-) -> Planner:
-    """Find out what the hardware can do, and note it in the run."""
-    if groups:
-        pool = groups[0].pool
-        hardware = settings.cluster or calibrate_cached(groups[0], settings.transport)
-        facts = {"processor": pool.processor, "threads_per_device": pool.threads}
-    else:
-        hardware, facts = settings.cluster or Hardware(devices_per_host=settings.devices), {}
+    writer: RunWriter,
+    workload: Workload,
+    settings: Settings,
+    start_groups: Callable[[], list[DeviceGroup]],
+    deadline: float,
+) -> tuple[Planner, list[DeviceGroup]] | None:
+    """Start the devices, find out what they can do, and note it in the run. None if time is up."""
+    try:
+        with time_limit(deadline):
+            groups = start_groups()
+            hardware, facts = _hardware(settings, groups)
+            link_bytes = groups[0].pool.link_bytes if groups else 0
+            planner = _planner(workload, settings, hardware, link_bytes)
+    except TimeIsUp:
+        writer.begin()
+        return None
     writer.begin(hardware=facts | asdict(hardware))
-    return _planner(workload, settings, hardware, groups[0].pool.link_bytes if groups else 0)
+    return planner, groups
+
+
+def _hardware(settings: Settings, groups: Sequence[DeviceGroup]) -> tuple[Hardware, Json]:
+    """The figures for the cost model, and further facts for the run's description."""
+    if not groups:
+        return settings.cluster or Hardware(devices_per_host=settings.devices), {}
+    pool = groups[0].pool
+    hardware = settings.cluster or calibrate_cached(groups[0], settings.transport)
+    return hardware, {"processor": pool.processor, "threads_per_device": pool.threads}
+
+
+def _report(writer: RunWriter, deadline: float) -> None:
+    try:
+        with time_limit(deadline):
+            write_report(RunFolder(writer.path, writer.name))
+    except TimeIsUp:
+        for outdated in (REPORT, TRACE):
+            (writer.path / outdated).unlink(missing_ok=True)
+        logger.warning("there was no time for the report. `shardtune report` writes it.")
 
 
 def _planner(

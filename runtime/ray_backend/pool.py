@@ -31,6 +31,8 @@ _TOKEN_CPU = 0.001
 
 
 class RayPool:
+    """The `Pool` whose devices are Ray actors. It notices a device that dies or hangs."""
+
     def __init__(
         self,
         size: int,
@@ -51,13 +53,19 @@ class RayPool:
         CONNECTION.acquire(size * pools, address)
         self._open = True
         try:
-            self._start(_PLACEMENT_SECONDS)
+            self._start(_START_SECONDS if CONNECTION.private else _PLACEMENT_SECONDS)
         except DeviceFault as fault:
+            cause, private = (
+                f"the devices did not start: {str(fault).rstrip('.')}.",
+                CONNECTION.private,
+            )
             self.close()
-            raise ClusterError(
-                f"the devices did not start: {str(fault).rstrip('.')}. Every node needs shardtune, "
-                "installed or shipped with the job."
-            ) from fault
+            if private:
+                raise ClusterFault(
+                    f"{cause} The machine may be busy or short of memory."
+                ) from fault
+            advice = "Every node needs shardtune, installed or shipped with the job."
+            raise ClusterError(f"{cause} {advice}") from fault
         except BaseException:
             self.close()
             raise
@@ -119,12 +127,10 @@ class RayPool:
         self._connect()
 
     def _cores(self, rank: int) -> list[int]:
-        """Its own if there are enough, or else its pool's. On a shared cluster, which cores other
-        tenants use is not known, so nothing is pinned."""
+        """Nothing is pinned on a shared cluster, where other tenants' cores are not known."""
         if not CONNECTION.private:
             return []
-        own = share_of_cores(self._index * self.size + rank, self._pools * self.size)
-        return own or share_of_cores(self._index, self._pools)
+        return share_of_cores(self._index, self._pools, rank, self.size)
 
     def _describe(self, places: Sequence[Whereabouts]) -> None:
         self.hosts, self.processor = [place.host for place in places], places[0].processor
@@ -133,7 +139,8 @@ class RayPool:
         if CONNECTION.private:
             cores = usable_cores() // self._pools or usable_cores() / self._pools
             self.devices_per_core = max(1.0, self.size / cores)
-            self.threads = max(1, int(cores) // self.size)
+            own = len(self._cores(0)) or usable_cores()  # fewer, if whole cores were left over
+            self.threads = max(1, min(own, int(cores) // self.size))
         else:  # a device has reserved one CPU, and the others are not ours
             self.devices_per_core = max(1.0, *(crowd[each.host] / each.cores for each in places))
 
@@ -186,14 +193,14 @@ class RayPool:
             for call in done:
                 results[call] = _result(call, calls.index(call))
             if not done:
-                self._check_pulse(pings, _START_SECONDS if starting else SILENCE_SECONDS)
+                self._check_responsive(pings, _START_SECONDS if starting else SILENCE_SECONDS)
         return [results[call] for call in calls]
 
     def _check_not_aborted(self) -> None:
         if self._aborted:
             raise DeviceFault("the search was stopped")
 
-    def _check_pulse(self, pings: dict[Any, tuple[Any, float]], silence: float) -> None:
+    def _check_responsive(self, pings: dict[Any, tuple[Any, float]], silence: float) -> None:
         for rank, actor in enumerate(self._actors):
             if rank in pings and not ray.wait([pings[rank][0]], timeout=0)[0]:
                 if time.monotonic() - pings[rank][1] > silence:

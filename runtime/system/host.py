@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CPUS = Path("/sys/devices/system/cpu")
 
 
 def usable_cores() -> int:
@@ -21,13 +24,40 @@ def usable_cores() -> int:
     return cores
 
 
-def share_of_cores(number: int, shares: int) -> list[int]:
-    """One of `shares` disjoint sets of cores. Empty if they cannot be had, or are not needed."""
-    if shares == 1 or not hasattr(os, "sched_getaffinity"):
+def share_of_cores(pool: int, pools: int, rank: int = 0, devices: int = 1) -> list[int]:
+    """The logical CPUs for device `rank` of `devices`, in pool number `pool` of `pools`.
+
+    The machine is divided among the pools, and then a pool's part among its devices.
+    """
+    if not hasattr(os, "sched_getaffinity"):
         return []
-    cores = sorted(os.sched_getaffinity(0))
-    share = len(cores) // shares
-    return cores[number * share : (number + 1) * share]
+    of_pool = _part(_physical_cores(os.sched_getaffinity(0)), pool, pools)
+    return [cpu for core in _part(of_pool, rank, devices) for cpu in core]
+
+
+def _part(cores: list[list[int]], number: int, parts: int) -> list[list[int]]:
+    """One of `parts` parts. It has whole cores if possible, since hyperthreads slow each other.
+
+    With too few cores a part is one hyperthread, and with too few of those it is everything.
+    """
+    if each := len(cores) // parts:
+        return cores[number * each : (number + 1) * each]
+    hyperthreads = [cpu for turn in zip_longest(*cores) for cpu in turn if cpu is not None]
+    return [[hyperthreads[number]]] if parts <= len(hyperthreads) else cores
+
+
+def _physical_cores(cpus: Collection[int]) -> list[list[int]]:
+    """These logical CPUs grouped by core, socket by socket. Without sysfs each is its own core."""
+    cores: dict[tuple[int, int], list[int]] = {}
+    for cpu in sorted(cpus):
+        topology = _CPUS / f"cpu{cpu}" / "topology"
+        try:
+            socket = int((topology / "physical_package_id").read_text())
+            first = int(re.split("[,-]", (topology / "thread_siblings_list").read_text())[0])
+        except OSError:
+            socket, first = 0, cpu
+        cores.setdefault((socket, first), []).append(cpu)
+    return [cores[place] for place in sorted(cores)]
 
 
 def pin_to(cores: Collection[int]) -> None:

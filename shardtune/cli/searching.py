@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from shardtune.cli.plugins import plugin_option
+from shardtune.cli.timeout import seconds_left, timeout_option
 from shardtune.options import choices
 
 
@@ -43,7 +44,7 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
 )
 @click.option("--dynamic", metavar="NAME", multiple=True, help="Let the plan run at any such size.")
 @click.option("--trials", default=20, show_default=True, help="The run's total of distinct plans.")
-@click.option("--timeout", type=float, metavar="SECONDS", help="Stop after this long.")
+@timeout_option
 @click.option("--seed", default=0, show_default=True, help="Seeds the sampler.")
 @click.option("--sampler", type=click.Choice(choices.SAMPLERS), default="tpe", show_default=True)
 @click.option("--parallel", default=1, show_default=True, help="Trials that run side by side.")
@@ -102,7 +103,7 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
     help="With --predict-only, the width at which floats are priced.",
 )
 @plugin_option
-def search(model: str, **options: Any) -> None:
+def search(model: str, timeout: float | None, **options: Any) -> None:
     """Search for the fastest plan of MODEL. The same command again continues the run.
 
     MODEL is an ONNX file, FILE.py:FUNCTION, or a built-in model: mlp, gpt or llama.
@@ -111,7 +112,7 @@ def search(model: str, **options: Any) -> None:
     from shardtune.present.summary import print_summary
     from shardtune.store.reader import RunFolder
 
-    run = api.search(model, progress=True, **options)
+    run = api.search(model, timeout=seconds_left(timeout), progress=True, **options)
     statuses = set(run.results["status"])
     if not statuses & {"ok", "predicted", "over_memory"}:
         reason = "no trial ran and matched" if statuses else "no trial finished in time"

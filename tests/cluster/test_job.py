@@ -17,7 +17,7 @@ from pyarrow import fs
 from ray.job_submission import JobSubmissionClient
 
 import shardtune
-from runtime.ray_backend.connection import loopback_settings
+from runtime.ray_backend.private import loopback_settings
 from shardtune.version import VERSION
 from tests.cluster.support import SEARCH, free_port, is_gone, is_listening, wait_until
 

@@ -11,7 +11,7 @@ from ray.cluster_utils import Cluster
 
 import shardtune
 from runtime.ray_backend import pool as pools
-from runtime.ray_backend.connection import loopback_settings
+from runtime.ray_backend.private import loopback_settings
 from tests.cluster.support import SEARCH, SMALL, free_port
 
 NODE = {"num_cpus": 1, "object_store_memory": 100 << 20}
@@ -60,7 +60,7 @@ def test_not_an_address(tmp_path, address):
 
 
 def test_what_listens_never_answers(tmp_path, monkeypatch):
-    monkeypatch.setattr("runtime.ray_backend.connection._CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr("runtime.ray_backend.joining._CONNECT_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
         with pytest.raises(shardtune.ClusterError, match="is not a Ray head"):

@@ -37,3 +37,37 @@ def test_cores_are_what_the_cgroup_allows(own, files, cores, tmp_path, monkeypat
     pretend(own, files, tmp_path, monkeypatch)
     monkeypatch.setattr(host.os, "sched_getaffinity", lambda pid: range(8), raising=False)
     assert host.usable_cores() == cores
+
+
+SIBLINGS = {
+    "adjacent": ["0-1", "0-1", "2-3", "2-3", "4-5", "4-5", "6-7", "6-7"],
+    "apart": ["0,4", "1,5", "2,6", "3,7"] * 2,
+    "unknown": [],
+}
+
+
+@pytest.mark.parametrize(
+    ("siblings", "allowed", "pools", "devices", "expected"),
+    [
+        ("apart", range(8), 1, 2, [{0, 4, 1, 5}, {2, 6, 3, 7}]),
+        ("apart", range(8), 2, 2, [{0, 4}, {1, 5}, {2, 6}, {3, 7}]),
+        ("apart", [0, 1, 4], 1, 2, [{0, 4}, {1}]),
+        ("adjacent", range(8), 1, 3, [{0, 1}, {2, 3}, {4, 5}]),
+        ("adjacent", range(8), 1, 5, [{0}, {2}, {4}, {6}, {1}]),
+        ("adjacent", range(8), 2, 3, [{0}, {2}, {1}, {4}, {6}, {5}]),
+        ("apart", [0, 1, 4, 5], 2, 3, [{0, 4}] * 3 + [{1, 5}] * 3),
+        ("unknown", range(4), 1, 2, [{0, 1}, {2, 3}]),
+    ],
+)
+def test_devices_get_whole_cores_before_they_share_one(
+    siblings, allowed, pools, devices, expected, tmp_path, monkeypatch
+):
+    files = {}
+    for cpu, text in enumerate(SIBLINGS[siblings]):
+        files[f"cpu{cpu}/topology/thread_siblings_list"] = text
+        files[f"cpu{cpu}/topology/physical_package_id"] = 0
+    pretend("", files, tmp_path, monkeypatch)
+    monkeypatch.setattr(host, "_CPUS", tmp_path)
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda pid: set(allowed), raising=False)
+    places = [(pool, pools, rank, devices) for pool in range(pools) for rank in range(devices)]
+    assert [set(host.share_of_cores(*place)) for place in places] == expected
