@@ -6,6 +6,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from math import hypot
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,10 @@ def _error(shards: Shards, want: np.ndarray, scale: np.ndarray) -> float:
     )
 
 
+def _length(array: np.ndarray) -> float:
+    return float(np.linalg.norm(array.ravel().astype(float)))
+
+
 class Reference:
     """The unsharded results at one precision."""
 
@@ -86,6 +91,25 @@ class Reference:
             found.append(Difference(error, f"the gradient of '{name}'"))
         found += self._compare_state(group, self._forward_state)
         return max(found + self._compare_updates(group, gradients))
+
+    def precision_error(self, group: DeviceGroup) -> Difference:
+        """Take a step with a program in bfloat16, and find what its rounding costs.
+
+        Single elements of a gradient can be mostly noise at this precision, so the gradients count
+        as one vector, by the length of its error. Integer outputs are left out: rounding may
+        fairly change which of two close scores is the larger.
+        """
+        [(outputs, gradients)] = group.run(self._inputs, self._graph.sizes, probe=True)
+        found = [
+            Difference(_error(outputs[name], want, error_scale(want)), f"output '{name}'")
+            for name, want in self.outputs.items()
+            if not is_exact(want.dtype)
+        ]
+        pairs = self._gradients.items()
+        if length := hypot(*(_length(want) for _, want in pairs)):
+            error = hypot(*(_length(assemble(gradients[name]) - want) for name, want in pairs))
+            found.append(Difference(np.inf if np.isnan(error) else error / length, "a gradient"))
+        return max(found, default=Difference(0.0, ""))
 
     def _compare_state(self, group: DeviceGroup, wanted: Arrays) -> list[Difference]:
         """Compare weights that the step has changed, each relative to the size of its change."""

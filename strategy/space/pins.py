@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opgraph.errors import StrategyError
-from opgraph.ir.graph import Graph, Phase
+from opgraph.ir.dtypes import BFLOAT16
+from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.names import matching, some_of
 from strategy.layouts.sharding import format_strategy
 from strategy.layouts.splits import Strategy
@@ -32,12 +33,18 @@ def parse_strategy(written: Any) -> Strategy:
     )
 
 
+def _is_incidental(node: Node) -> bool:
+    """Constants, and the casts that mixed precision adds, are not what a pattern means."""
+    converts = any(value.dtype == BFLOAT16 for value in node.inputs + node.outputs)
+    return node.op.name == "Constant" or (node.op.name == "Cast" and converts)
+
+
 def resolve_pins(graph: Graph, pins: Mapping[str, Strategy]) -> dict[str, Strategy]:
     """The strategy of each pinned node. Of two pins on a node, the later one holds.
 
     A pattern that matches operators and their constants or gradients alike means the operators.
     """
-    names = [node.name for node in graph.nodes if node.op.name != "Constant"]
+    names = [node.name for node in graph.nodes if not _is_incidental(node)]
     forward = {node.name for node in graph.nodes if node.origin.phase == Phase.FORWARD}
     pinned: dict[str, Strategy] = {}
     for pattern, strategy in pins.items():
