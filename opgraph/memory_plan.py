@@ -16,6 +16,7 @@ from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph, Node, Value
 from opgraph.ops.buffers import ALIGNMENT
 from opgraph.ops.collectives import SEND
+from opgraph.ops.fused import FUSED
 
 BLOCK_BYTES = 128 << 10
 """A fused kernel works on about this much of each value at a time."""
@@ -47,14 +48,14 @@ def is_view(node: Node) -> bool:
 
 def may_overwrite(node: Node, source: Value, result: Value) -> bool:
     """Whether the node is done with each element of `source` when it writes that of `result`."""
-    steps = node.attrs["body"].nodes if "body" in node.attrs else (node,)
+    steps = node.attrs["body"].nodes if node.op is FUSED else (node,)
     writer = next(index for index, step in enumerate(steps) if result in step.outputs)
     read_later = any(source in step.inputs for step in steps[writer + 1 :])
     return source.type == result.type and steps[writer].is_elementwise and not read_later
 
 
 @lru_cache(maxsize=1024)
-def _phantom(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _without_data(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array with the strides of a dense one, and no memory. It must never be read."""
     strides = [dtype.itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return as_strided(np.empty(1, dtype), shape, strides, writeable=False)
@@ -84,15 +85,15 @@ class MemoryPlan:
         return prod(self.shapes[value.name]) * value.dtype.itemsize
 
     def _find_lifetimes(self) -> None:
-        """Whether a view needs a copy depends on strides, so it is tried on phantoms."""
+        """Whether a view needs a copy depends on strides, so it is tried on arrays without data."""
         graph = self._graph
-        fakes: dict[str, np.ndarray] = {}
+        arrays: dict[str, np.ndarray] = {}
 
         def allocate(value: Value, index: int, argument: str = "") -> None:
             self._base[value.name] = self.own[value.name] = Block(
                 self._nbytes(value), index, index, argument
             )
-            fakes[value.name] = _phantom(self.shapes[value.name], value.dtype)
+            arrays[value.name] = _without_data(self.shapes[value.name], value.dtype)
 
         for value in graph.arguments:
             allocate(value, -1, value.name)
@@ -103,10 +104,10 @@ class MemoryPlan:
                 for value in node.outputs:
                     allocate(value, index)
                 continue
-            views = views_of(node, [fakes[value.name] for value in node.inputs], self._sizes)
+            views = views_of(node, [arrays[value.name] for value in node.inputs], self._sizes)
             for value, view in zip(node.outputs, views, strict=True):
                 try:
-                    fakes[value.name] = view.reshape(self.shapes[value.name], copy=False)
+                    arrays[value.name] = view.reshape(self.shapes[value.name], copy=False)
                 except ValueError:
                     allocate(value, index)
                 else:
@@ -120,7 +121,7 @@ class MemoryPlan:
         for value in (*graph.outputs.values(), *graph.updates.values(), *kept):
             self._base[value.name].last = len(graph.nodes)
         self._keep_for_all_micro_batches()
-        self._contiguous = {name for name, fake in fakes.items() if fake.flags.c_contiguous}
+        self._contiguous = {name for name, array in arrays.items() if array.flags.c_contiguous}
 
     def _keep_for_all_micro_batches(self) -> None:
         """What the setup section makes for the micro-batches must outlast the last of them."""
@@ -173,10 +174,10 @@ def _place(blocks: list[Block]) -> int:
     starts, ends = np.zeros((2, len(blocks)), np.int64)
     for count, block in enumerate(blocks):
         size = -(-block.nbytes // ALIGNMENT) * ALIGNMENT
-        rivals = np.flatnonzero((first[:count] <= block.last) & (last[:count] >= block.first))
-        rivals = rivals[np.argsort(starts[rivals])]
-        floors = np.concatenate([[0], np.maximum.accumulate(ends[rivals])])
-        gaps = np.flatnonzero(starts[rivals] - floors[:-1] >= size)
+        coexisting = np.flatnonzero((first[:count] <= block.last) & (last[:count] >= block.first))
+        coexisting = coexisting[np.argsort(starts[coexisting])]
+        floors = np.concatenate([[0], np.maximum.accumulate(ends[coexisting])])
+        gaps = np.flatnonzero(starts[coexisting] - floors[:-1] >= size)
         block.offset = int(floors[gaps[0] if gaps.size else -1])
         starts[count], ends[count] = block.offset, block.offset + size
     return int(ends.max(initial=0))

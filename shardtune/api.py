@@ -17,6 +17,7 @@ from opgraph.serialize import Json
 from opgraph.training.weight_sharing import sharing_warnings
 from runtime.group import DeviceGroup
 from shardtune.common.files import PathLike, read_arrays, user_path
+from shardtune.common.memory import explaining_memory_errors
 from shardtune.common.time_limit import GRACE_SECONDS, TimeIsUp, time_limit
 from shardtune.executing import devices as device_groups
 from shardtune.export import expressible
@@ -44,6 +45,7 @@ _READING_SECONDS, _REPORT_SECONDS = 0.3 * GRACE_SECONDS, 0.6 * GRACE_SECONDS
 logger = logging.getLogger(__name__)
 
 
+@explaining_memory_errors()
 def search(
     model: ModelSpec,
     devices: int | None = None,

@@ -166,8 +166,8 @@ def with_floats_of(graph: Graph, least: np.dtype) -> Graph:
         return is_float(dtype) and np.dtype(dtype).itemsize < least.itemsize
 
     def widened(attrs: Mapping[str, Any]) -> Mapping[str, Any]:
-        if "body" in attrs:
-            return {**attrs, "body": with_floats_of(attrs["body"], least)}
+        if inner := {key: value for key, value in attrs.items() if isinstance(value, Graph)}:
+            return {**attrs, **{key: with_floats_of(each, least) for key, each in inner.items()}}
         keys = [key for key in ("dtype", "word") if key in attrs and is_narrow(attrs[key])]
         if not keys:
             return attrs

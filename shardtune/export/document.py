@@ -10,7 +10,7 @@ from opgraph.errors import StrategyError
 from opgraph.ir.graph import Phase, Value
 from opgraph.serialize import Json
 from shardtune.export.mindspore import strategy_file
-from shardtune.export.targets import PLACEMENTS, Inexpressible, axis_name, cuts
+from shardtune.export.targets import PLACEMENTS, Inexpressible, axis_name, cuts, layout_to_ask_for
 from shardtune.workload.parameters import parameter_of
 from strategy.layouts.layout import Layout
 from strategy.plan import Plan
@@ -92,8 +92,9 @@ class _Exporter:
         readers: dict[tuple[Value, Layout], list[str]] = {}
         for node, sharding in zip(self.graph.nodes, self.plan.shardings, strict=True):
             if node.origin.phase == Phase.FORWARD:
-                for value, layout in zip(node.inputs, sharding.inputs, strict=True):
-                    if made.get(value.name, layout) != layout:
+                for value, read in zip(node.inputs, sharding.inputs, strict=True):
+                    source = made.get(value.name, read)
+                    if (layout := layout_to_ask_for(self.target, source, read)) != source:
                         readers.setdefault((value, layout), []).append(node.name)
                 made.update(zip((v.name for v in node.outputs), sharding.outputs, strict=True))
         return [

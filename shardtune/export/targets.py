@@ -126,13 +126,13 @@ PLACEMENTS: dict[str, Callable[[Layout], list[Any]]] = {
 """Each raises Inexpressible rather than approximate."""
 
 
-CANNOT_MAKE_PENDING = frozenset({"dtensor"})
-"""The targets in which only an operator can make a pending sum, and a change of layout cannot."""
+def layout_to_ask_for(target: str, made: Layout, read: Layout) -> Layout:
+    """The layout to ask of the target, for a tensor that is `made` in one and `read` in another.
 
-
-def check_change(target: str, made: Layout, read: Layout) -> None:
-    """Raises Inexpressible if the target cannot take a tensor from one layout to the other."""
-    kept = made.pending if made.reduction == read.reduction else ()
-    gained = [axis_name(axis) for axis in read.pending if axis not in kept]
-    if gained and target in CANNOT_MAKE_PENDING:
-        raise Inexpressible(f"it would have to be redistributed into Partial over {gained[0]}")
+    A tensor that is added to a pending sum becomes pending itself, with no communication. DTensor
+    refuses to redistribute into Partial, and takes that last step inside the operator instead.
+    """
+    if target != "dtensor":
+        return read
+    already = made.pending if made.reduction == read.reduction else ()
+    return read.with_pending([axis for axis in read.pending if axis in already])

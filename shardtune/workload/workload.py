@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,17 +13,17 @@ from opgraph.build.rewrite import without_dead_code
 from opgraph.errors import InputError, ModelError, OptionError
 from opgraph.evaluate import Arrays
 from opgraph.inputs import bind_sizes, check_names, conform, index_bound, make_up, size_names
-from opgraph.ir.dims import concrete, evaluate
-from opgraph.ir.graph import Graph, Value
+from opgraph.ir.dims import concrete
+from opgraph.ir.graph import Graph
 from opgraph.ir.sources import Seeded
 from opgraph.names import some_of
 from opgraph.ops.losses import IGNORED
 from opgraph.training.step import LABELS, Training
 from passes.variants import StepVariants
-from runtime.system.host import total_memory
 from shardtune.common.quantities import format_bytes
 from shardtune.options.settings import Settings
 from shardtune.options.values import whole
+from shardtune.workload.fitting import bytes_of, check_fits
 from shardtune.workload.model_kinds import Model
 from strategy.cost.hardware import MAX_NODES
 from strategy.plan import Variant
@@ -152,29 +152,11 @@ def make_workload(
         if array.dtype.kind == "f" and np.isnan(array).any():
             raise InputError(f"input '{name}' holds NaN, so results could not be checked.")
     if not settings.predict_only:
-        _check_fits(step)
+        check_fits(step)
         inputs = inputs or make_up(step)
-    elif (total := _bytes(step, step.values.values())) > _MOST_BYTES:
+    elif (total := bytes_of(step, step.values.values())) > _MOST_BYTES:
         raise OptionError(
             f"the model's tensors take {format_bytes(total)}; the limit is "
             f"{format_bytes(_MOST_BYTES)}. Use smaller sizes."
         )
     return Workload(imported, variants, step, settings.training, sizes, inputs, digest)
-
-
-def _bytes(step: Graph, values: Iterable[Value]) -> int:
-    return sum(evaluate(value.size, step.sizes) * value.dtype.itemsize for value in values)
-
-
-def _check_fits(step: Graph) -> None:
-    """The driver runs the unsharded model, so that must fit this machine."""
-    memory = total_memory()
-    largest = max(step.values.values(), key=lambda value: _bytes(step, [value]))
-    held = [*(weight.value for weight in step.weights.values()), *step.probes.values()]
-    weights = "the weights, gradients and optimizer state" if step.updates else "the weights"
-    for what, values in ((f"'{largest.name}' alone takes", [largest]), (f"{weights} take", held)):
-        if (size := _bytes(step, values)) > memory:
-            raise OptionError(
-                f"{what} {format_bytes(size)}, and this machine has {format_bytes(memory)}. "
-                "Use smaller sizes, or --predict-only."
-            )
