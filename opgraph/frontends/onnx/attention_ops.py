@@ -85,7 +85,8 @@ def _attention(call: OnnxNode) -> list[Tensor]:
     if bias and (call.optional(3) or call.optional(6) or call.attr("left_window_size", -1) >= 0):
         # A query that sees no key gives zeros. The bias decides that, so other NaNs stay.
         sees_no_key = (bias.max([-1]) if bias.rank else bias).apply("Equal", -math.inf)
-        weights = sees_no_key.apply("Where", 0, weights)
+        if (known := call.builder.known(sees_no_key)) is None or known.any():
+            weights = sees_no_key.apply("Where", 0, weights)
     y = weights @ _repeated(v, heads).cast(q.dtype)
     shown = (scores, capped, biased, weights)[call.attr("qk_matmul_output_mode", 0)]
     return [_like_first_input(call, y), k, v, shown]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 from functools import cache
 
@@ -11,6 +12,7 @@ from onnx.defs import OpSchema
 from opgraph.errors import ModelError
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.node import node_name, operator_name
+from opgraph.names import some_of
 
 OLDEST_OPSET = 9
 NEWEST_OPSET = 29
@@ -19,6 +21,7 @@ NEWEST_OPSET = 29
 def check_file(file: OnnxFile, built_in: Collection[str], added: Collection[str]) -> None:
     """`built_in` and `added` name the operators that we, and the user's plugins, convert."""
     _check_operators(file, {*built_in, *added})
+    _check_names(file)
     ours = [node for node in file.graph.node if operator_name(node) not in added]
     if ours:
         _check_opset(file, {node.op_type for node in ours})
@@ -40,6 +43,17 @@ def _check_operators(file: OnnxFile, supported: Collection[str]) -> None:
             f"'{file.path}' uses operators that are not supported:\n" + "\n".join(lines) + "\n"
             "Export the model without them, or add them with --plugin. docs/models.md lists the "
             "supported ones."
+        )
+
+
+def _check_names(file: OnnxFile) -> None:
+    names = Counter(name for node in file.graph.node for name in node.output if name)
+    names.update(tensor.name for tensor in file.graph.initializer)
+    names.update(value.name for value in file.inputs)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise ModelError(
+            f"'{file.path}' defines {some_of(twice)} more than once, which ONNX forbids. Rename "
+            "that tensor in the source model, and export it again."
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ def find_attention(b: Rewriter, mixing: Node) -> WrittenOut | None:
     weights = value = mixing.inputs[0]
     if weights.size == 0 or mixing.outputs[0].shape[:-2] != weights.shape[:-2]:
         return None
-    inner, dropout = [mixing], None
+    inner, dropout, biases = [mixing], None, set()
     while (node := b.producer(value)) and node.op.name != "Softmax":
         if node.op.name == "Dropout" and not dropout and _has_plain_seeds(node):
             dropout, value = node, node.inputs[0]
@@ -66,6 +67,9 @@ def find_attention(b: Rewriter, mixing: Node) -> WrittenOut | None:
             value = node.inputs[0]
         elif test := _nan_test(b, node):
             inner.append(test)
+            value = node.inputs[2]
+        elif bias := _tested_bias(b, node):
+            biases.add(bias)
             value = node.inputs[2]
         else:
             return None
@@ -75,7 +79,8 @@ def find_attention(b: Rewriter, mixing: Node) -> WrittenOut | None:
     if not node or node.attrs["axis"] != value.rank - 1:
         return None
     path = _path_from_product(b, node.inputs[0], weights)
-    if not path:
+    added = (step.node.inputs for step in path or () if step.node.op.name == "Add")
+    if not path or not biases <= {value for operands in added for value in operands}:
         return None
     inner += [node, *(step.node for step in path)]
     if any(each.origin.basic for each in inner) or not _is_private(b, inner):
@@ -98,6 +103,18 @@ def _nan_test(b: Rewriter, node: Node) -> Node | None:
         return None
     test = b.producer(node.inputs[0], "IsNaN")
     return test if test and test.inputs == node.inputs[2:] else None
+
+
+def _tested_bias(b: Rewriter, node: Node) -> Value | None:
+    """The bias of `Where(max(bias) == -inf, 0, x)`, with which ONNX's Attention zeroes them."""
+    if node.op.name != "Where" or b.scalar(node.inputs[1]) != 0:
+        return None
+    test = b.producer(node.inputs[0], "Equal")
+    if not test or b.scalar(test.inputs[1]) != -math.inf:
+        return None
+    largest = b.producer(test.inputs[0], "ReduceMax")
+    along_keys = largest and largest.attrs["axes"] == (test.inputs[0].rank - 1,)
+    return largest.inputs[0] if largest and along_keys else None
 
 
 def _path_from_product(b: Rewriter, value: Value, scores: Value) -> list[Step] | None:

@@ -9,6 +9,7 @@ import shardtune
 from opgraph.errors import ModelError
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.importer import import_onnx
+from passes.graph.fuse_attention import fuse_attention
 from tests.support.onnx_files import imported, model_of, normal, onnxruntime_outputs, outputs_of
 from tests.support.plans import CASES, assert_close
 
@@ -82,6 +83,12 @@ def test_the_highest_of_two_standard_opsets_counts(versions, call, tmp_path):
     assert_close(outputs_of(imported(model, tmp_path), x=X), want)
 
 
+def test_a_name_that_is_defined_twice_is_refused(tmp_path):
+    text = "(float[2] x) => (float[] y) { d = Sub(x, mean) mean = ReduceMean(d) y = Neg(mean) }"
+    with pytest.raises(ModelError, match="defines 'mean' more than once"):
+        imported(model_of(text, mean=normal(2)), tmp_path)
+
+
 def test_file_without_a_standard_opset(tmp_path):
     with pytest.raises(ModelError, match=r"not supported:\n  ai\.onnx\.ml\.LinearRegressor"):
         import_onnx(OnnxFile(CASES / "reports" / "no-default-opset.onnx"), {"rows": 2}, {})
@@ -103,10 +110,16 @@ def test_attention_23_broadcasts_a_mask_of_one_column(column, tmp_path):
     assert_close(outputs_of(imported(attention(column, 23), tmp_path), **inputs), {"y": want})
 
 
-def test_attention_keeps_nan_but_zeroes_a_query_that_sees_no_key(tmp_path):
+@pytest.mark.parametrize("fused", [False, True])
+def test_attention_keeps_nan_but_zeroes_a_query_that_sees_no_key(fused, tmp_path):
     q, mask = normal(1, 2, 3, 4), np.ones((3, 5), bool)
     q[:, :, 0, 0], mask[1] = np.nan, False
-    y = outputs_of(imported(attention(mask, 23), tmp_path), q=q, k=normal(1, 2, 5, 4))["y"]
+    inputs = "float[1,2,3,4] q, float[1,2,5,4] k, bool[3,5] mask"
+    text = f"({inputs}) => (float[] y) {{ y = Attention(q, k, k, mask) }}"
+    graph = imported(model_of(text, 23), tmp_path)
+    graph = fuse_attention(graph) if fused else graph
+    assert any(node.op.name == "Attention" for node in graph.nodes) == fused
+    y = outputs_of(graph, q=q, k=normal(1, 2, 5, 4), mask=mask)["y"]
     assert np.isnan(y[:, :, 0]).all()
     assert (y[:, :, 1] == 0).all()
     assert np.isfinite(y[:, :, 2]).all()
