@@ -87,7 +87,12 @@ class _Conversion:
         )
         """Large values, whose precision a float32 operand beside them must follow. In contrast, a
         vector of slopes does not round the positions that it multiplies."""
-        self._learned = _downstream(graph, set(), lambda node: node.op.precision is Precision.LOW)
+        self._masks = graph.values.keys() - _downstream(
+            graph,
+            set(),
+            lambda node: node.op.precision is Precision.LOW or node.origin.phase != Phase.FORWARD,
+        )
+        """The values that could be masks, near float32's limit: those that no product has made."""
         self._states = {value.name for value in graph.updates.values()}
         weights = {
             name: replace(w, value=replace(w.value, dtype=BFLOAT16)) if self._rounds(name) else w
@@ -174,11 +179,12 @@ class _Conversion:
         return BFLOAT16 if follows else FLOAT32
 
     def _cast(self, value: Value, dtype: np.dtype, origin: Origin) -> Value:
-        """A rounded copy is shared by all phases. A widened one is made again in each, so that
-        what the forward pass saves for the backward pass is the bfloat16 value."""
+        """A widened copy is made again in each phase, so that what the forward pass saves is the
+        bfloat16 value. A rounded copy is saved, unless its source is an input, which stays."""
         if value.dtype == dtype:
             return value
-        key = value.name, None if dtype == BFLOAT16 else origin.phase
+        is_saved = dtype == BFLOAT16 and value not in self._graph.inputs
+        key = value.name, None if is_saved else origin.phase
         if key not in self._casts:
             with self._b.naming("", origin):
                 self._casts[key] = self._new_cast(value, dtype, origin).value
@@ -197,8 +203,6 @@ class _Conversion:
             for x in source.attrs["values"]
         ):
             return b.apply(source.op, **{**source.attrs, "dtype": dtype.name})
-        # Only a mask can be near float32's limit, and a mask owes nothing to a product.
-        may_overflow = origin.phase == Phase.FORWARD and value.name not in self._learned
-        if dtype == BFLOAT16 and may_overflow:
+        if dtype == BFLOAT16 and value.name in self._masks:
             return b.apply(CAST, Tensor(b, value), dtype=dtype.name, saturate=True)
         return Tensor(b, value).cast(dtype)
