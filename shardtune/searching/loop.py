@@ -6,13 +6,16 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import isfinite
+from typing import Any
 
 from opgraph.serialize import Json
 from passes.compile import compile_plan
 from runtime.group import DeviceFault, DeviceGroup
+from shardtune.common.time_limit import TimeIsUp, time_limit
 from shardtune.planning.planner import Candidate, Planner
 from shardtune.planning.study import Study
 from shardtune.searching.check import Checker
@@ -67,33 +70,43 @@ class Loop:
             group.abort()
 
     def _try_plans(self, workers: ThreadPoolExecutor, trials: int, deadline: float) -> None:
+        def measure_in_time(*arguments: Any) -> TrialResult:
+            with time_limit(deadline):  # for the driver's part of a trial, such as loading weights
+                return measure(*arguments)
+
         idle = list(self.groups)
         running: dict[Future[TrialResult], tuple[StartedTrial, DeviceGroup]] = {}
         while True:
             wanted = len(self.writer.records) + len(running) < trials
-            in_time = time.monotonic() < self.study.deadline
-            if wanted and in_time and (idle or not self.groups) and (proposal := self.study.ask()):
-                candidate = proposal.candidate
-                started = StartedTrial(proposal, candidate.predict(self.planner.cost))
+            if wanted and (idle or not self.groups) and (started := self._next_trial()):
+                candidate = started.proposal.candidate
                 if result := self._result_without_running(candidate):
                     self._record(started, result)
                 else:
                     assert self.checker
                     group, best = idle.pop(), self._recorder.best_seconds
                     started = replace(started, devices_per_core=group.pool.devices_per_core)
-                    future = workers.submit(measure, group, candidate, self.checker, best)
+                    future = workers.submit(measure_in_time, group, candidate, self.checker, best)
                     running[future] = started, group
                 continue
             if not running:
                 return None
             left = max(0, deadline - time.monotonic()) if isfinite(deadline) else None
             done = wait(running, left, FIRST_COMPLETED).done
-            if not done:  # out of time: the trials under way get no row
+            finished = [each for each in done if not isinstance(each.exception(), TimeIsUp)]
+            if not finished:  # out of time: the trials under way get no row
                 return self._abort()
-            for future in done:
+            for future in finished:
                 started, group = running.pop(future)
                 self._record(started, future.result())
                 idle.append(group)
+
+    def _next_trial(self) -> StartedTrial | None:
+        """None when the plans, or the time to make them, have run out."""
+        with suppress(TimeIsUp), time_limit(self.study.deadline):
+            if proposal := self.study.ask():
+                return StartedTrial(proposal, proposal.candidate.predict(self.planner.cost))
+        return None
 
     def _result_without_running(self, candidate: Candidate) -> TrialResult | None:
         if candidate.error:
@@ -119,7 +132,8 @@ class Loop:
         time_again = partial(time_in_turns, group, self.workload, job_of, deadline)
         comparison = None
         try:
-            group.ensure_started()
+            with time_limit(deadline):
+                group.ensure_started()
             for comparison in compare_leaders(known, predicted, time_again):
                 self.writer.revise(comparison.columns)
             if not comparison:
@@ -128,9 +142,13 @@ class Loop:
             best = ranked(self.writer.results).iloc[0]
             in_time = time.monotonic() + 4 * best["step_ms"] / 1e3 < deadline
             if in_time and not history.note(f"timeline:{best['trial']}"):
-                job = job_of(best["trial"])
-                set_up(group, self.workload, job)
-                group.time(1)
-                self._recorder.keep_timeline(best["trial"], job.program, group.profile())
+                with time_limit(deadline):
+                    job = job_of(best["trial"])
+                    set_up(group, self.workload, job)
+                    group.time(1)
+                    profiles = group.profile()
+                self._recorder.keep_timeline(best["trial"], job.program, profiles)
+        except TimeIsUp:
+            logger.info("there was no time to time the leaders again")
         except DeviceFault as error:
             logger.warning("the leaders could not be timed again: %s", error)

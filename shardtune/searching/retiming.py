@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from statistics import median
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from opgraph.ir.job import Job
 from opgraph.serialize import Json
 from runtime.group import DeviceGroup, summarize
+from shardtune.common.time_limit import TimeIsUp, time_limit
 from shardtune.searching.measure import steps_within
 from shardtune.searching.rows import timing_columns
 from shardtune.workload.workload import Workload
@@ -85,19 +87,20 @@ def time_in_turns(
     leaders: Times,
 ) -> dict[int, Json]:
     """Time the plans in interleaved rounds. Empty if there is no time for one whole round."""
-    jobs = {trial: job_of(trial) for trial in leaders}
     rounds: list[dict[int, np.ndarray]] = []
-    while len(rounds) < _ROUNDS:
-        turn = {}
-        for trial, ms in leaders.items():
-            steps = steps_within(_ROUND_SECONDS, ms / 1e3, 1)
-            if time.monotonic() + (steps + 2) * ms / 1e3 > deadline:
+    with suppress(TimeIsUp), time_limit(deadline):
+        jobs = {trial: job_of(trial) for trial in leaders}
+        while len(rounds) < _ROUNDS:
+            turn = {}
+            for trial, ms in leaders.items():
+                steps = steps_within(_ROUND_SECONDS, ms / 1e3, 1)
+                if time.monotonic() + (steps + 2) * ms / 1e3 > deadline:
+                    break
+                set_up(group, workload, jobs[trial])
+                turn[trial] = group.time(steps + 1)[:, 1:]
+            if len(turn) < len(leaders):
                 break
-            set_up(group, workload, jobs[trial])
-            turn[trial] = group.time(steps + 1)[:, 1:]
-        if len(turn) < len(leaders):
-            break
-        rounds.append(turn)
+            rounds.append(turn)
     return {
         trial: timing_columns(summarize(np.concatenate([turn[trial] for turn in rounds], axis=1)))
         | {"retimed": True}
