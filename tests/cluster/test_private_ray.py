@@ -5,21 +5,23 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, worker
 
 import shardtune
 from runtime.ray_backend.connection import CONNECTION
 from tests.cluster.support import SEARCH, free_port, is_gone, wait_until
 
 
-def test_the_settings_come_before_any_ray_process_and_are_undone(monkeypatch, tmp_path):
+def test_the_settings_come_before_any_ray_process_and_are_undone(monkeypatch, tmp_path, capsys):
+    """The first attempt to start fails halfway, so the settings are checked for a second too."""
     monkeypatch.setenv("HOME", str(tmp_path))
-    start, homes = services.start_ray_process, []
+    start, homes, started = services.start_ray_process, [], []
 
     def checked(*arguments, **options):
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
@@ -29,7 +31,11 @@ def test_the_settings_come_before_any_ray_process_and_are_undone(monkeypatch, tm
         assert not ray_constants.ENABLE_RAY_CLUSTER
         assert (Path.home() / "ray_bootstrap_config.yaml").exists()
         homes.append(Path.home())
-        return start(*arguments, **options)
+        if len(homes) == 2:
+            raise TimeoutError("The current node timed out during startup.")
+        info = start(*arguments, **options)
+        started.append(psutil.Process(info.process.pid))
+        return info
 
     def state():
         return dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER, signal.getsignal(signal.SIGTERM)
@@ -39,13 +45,61 @@ def test_the_settings_come_before_any_ray_process_and_are_undone(monkeypatch, tm
     CONNECTION.acquire(1, None)
     try:
         assert Path.home() == tmp_path
+        assert is_gone(started[0]) and not all(map(is_gone, started))
+        message = {"lines": ["a worker died"], "pid": "raylet", "is_err": False}
+        worker.print_to_stdstream(message, ignore_prefix=True)  # as for a warning from the head
+        print("a result")
+        printed = capsys.readouterr()
+        assert printed.out == "a result\n" and "a worker died" in printed.err
         with pytest.raises(shardtune.ClusterError, match="while this process uses a private Ray"):
             CONNECTION.acquire(1, f"127.0.0.1:{free_port()}")
     finally:
         CONNECTION.release()
-    assert len(homes) >= 2 and not homes[0].exists()
+    assert len(homes) >= 2 and not any(home.exists() for home in homes)
     assert state() == before and not ray.is_initialized()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_ray_that_never_starts_gets_a_message(monkeypatch):
+    attempts = []
+
+    def fail(*arguments, **options):
+        attempts.append(None)
+        raise Exception("The current node timed out during startup.")
+
+    monkeypatch.setattr(ray, "init", fail)
+    with pytest.raises(shardtune.ClusterError, match="in 3 attempts: The current node timed out"):
+        CONNECTION.acquire(1, None)
+    assert len(attempts) == 3 and not CONNECTION.private
+
+
+def test_sigterm_while_ray_starts_leaves_no_agents():
+    script = (
+        "import signal\n"
+        "from runtime.ray_backend.connection import CONNECTION\n"
+        "signal.signal(signal.SIGTERM, signal.default_int_handler)\n"
+        "CONNECTION.acquire(1, None)\n"
+        "input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    family = set()
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as driver:
+
+        def has_agents():
+            with suppress(psutil.Error):
+                family.update(psutil.Process(driver.pid).children(recursive=True))
+                return any(p.name() == "raylet" and len(p.children()) >= 2 for p in family - gone())
+
+        def gone():
+            return set(filter(is_gone, family))
+
+        try:
+            wait_until(has_agents, 120)
+            driver.terminate()
+            driver.wait(20)
+        finally:
+            driver.kill()
+    wait_until(lambda: gone() == family, 2)
 
 
 def is_loopback(host):
@@ -54,7 +108,7 @@ def is_loopback(host):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGKILL], ids=str)
+@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
 def test_it_listens_on_loopback_and_nothing_outlives_it(tmp_path, ending):
     home, out = tmp_path / "home", tmp_path / "run"
     home.mkdir()
@@ -65,6 +119,7 @@ def test_it_listens_on_loopback_and_nothing_outlives_it(tmp_path, ending):
         env=os.environ | {"HOME": str(home)},
         stderr=subprocess.PIPE,
         text=True,
+        start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's & ignores it
     ) as search:
         try:
@@ -81,12 +136,17 @@ def test_it_listens_on_loopback_and_nothing_outlives_it(tmp_path, ending):
             rings = [line for line in maps if "/dev/shm/shardtune-" in line]
             assert rings and all(line.endswith("(deleted)") for line in rings)
             search.send_signal(signal.SIGCONT)
-            if ending:
+            if ending == signal.SIGTERM:  # to every process, as `timeout` sends it
+                os.killpg(search.pid, ending)
+            elif ending:
                 search.send_signal(ending)
-            assert "Traceback" not in search.communicate(timeout=60)[1]
+            assert "Traceback" not in search.communicate(timeout=30 if ending else 60)[1]
         finally:
             search.kill()
-    assert search.returncode == {None: 0, signal.SIGINT: 1, signal.SIGKILL: -9}[ending]
+    assert (
+        search.returncode
+        == {None: 0, signal.SIGINT: 1, signal.SIGTERM: 1, signal.SIGKILL: -9}[ending]
+    )
     wait_until(lambda: all(map(is_gone, family)) and not scratch.exists(), 20 if ending == 9 else 2)
     assert not list(home.iterdir())
     assert shardtune.load(out).best.step_ms > 0
