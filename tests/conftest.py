@@ -3,6 +3,7 @@ import pytest
 from runtime.group import DeviceGroup
 from shardtune.executing import devices
 from shardtune.searching import calibration
+from tests.support.ranks import Ranks
 from tests.support.threads import ThreadPool
 
 
@@ -21,6 +22,14 @@ def on_threads(monkeypatch):
     monkeypatch.setattr(devices, "start_group", lambda n, *_, **__: DeviceGroup(ThreadPool(n)))
     monkeypatch.setattr(calibration, "calibrate", calibration.layout_of)
     monkeypatch.setattr("shardtune.searching.measure._MOST", 3)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """Gloo ranks, which all tests share because starting one takes seconds."""
+    pool = Ranks()
+    yield pool
+    pool.close()
 
 
 @pytest.fixture

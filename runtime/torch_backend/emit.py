@@ -1,0 +1,326 @@
+"""Turns nodes of a lowered program into a `torch.fx` graph for one rank.
+
+The graph takes its operands in a dict and pops them from it, so that each tensor is freed as soon
+as it dies. Where an operand dies at a node, the node's form may write over it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from opgraph.build.composites import body_of, has_body
+from opgraph.build.rewrite import as_tuple
+from opgraph.evaluate import run_node
+from opgraph.ir.attributes import bind_attrs
+from opgraph.ir.dims import concrete
+from opgraph.ir.graph import Node, Value
+from opgraph.ops.collectives import COLLECTIVES, SEND
+from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
+from runtime.torch_backend.collectives import Place, start_collective
+from runtime.torch_backend.forms import FORMS
+from runtime.torch_backend.forms.site import IndexCheck, Operand, Site
+from runtime.torch_backend.forms.views import BROADCASTING
+from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
+
+_IN_FLIGHT = 2
+"""Collectives that may be under way at once. Each keeps its operand alive until it ends."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The rank, device and sizes for which graphs are emitted."""
+
+    place: Place
+    device: torch.device
+    sizes: Mapping[str, int]
+    """The dynamic sizes, the rank's coordinates and the micro-batch's number."""
+    in_place: bool = True
+    """Off for `torch.compile`, which plans memory itself."""
+
+    def shape(self, value: Value) -> tuple[int, ...]:
+        return concrete(value.shape, self.sizes)
+
+    def site(self, node: Node) -> Site:
+        dtypes = tuple(torch_dtype(value.dtype) for value in node.outputs)
+        return Site(tuple(map(self.shape, node.outputs)), dtypes, self.device)
+
+
+@dataclass(frozen=True)
+class Emitted:
+    module: fx.GraphModule
+    """Each fx node has the name of the node that it came from in `meta["node"]`. A call gives the
+    wanted values, and the least and the greatest value that each of the `checks` saw."""
+    checks: Sequence[IndexCheck]
+
+
+@dataclass
+class _Memory:
+    """An allocation, which a value shares with its views."""
+
+    size: int
+    """Elements."""
+    writable: bool = True
+    reads: int = 0
+    """Those that are still to come, through any of its values."""
+
+
+class _Local:
+    """A value on this rank. Its fx nodes are made only when it is first needed."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        memory: _Memory,
+        make: Callable[[], Operand],
+        constant: torch.Tensor | None = None,
+    ) -> None:
+        self.shape, self.dtype, self.memory = torch.Size(shape), dtype, memory
+        self.awaited = False
+        """It is the result of a collective that is still under way, or a view of that."""
+        self._make, self._constant = make, constant
+
+    @cached_property
+    def proxy(self) -> Operand:
+        made = self._make()
+        proxy: Operand = fx.Proxy(made.node, made.tracer)
+        proxy.shape, proxy.dtype, proxy.constant = self.shape, self.dtype, self._constant
+        self.awaited = False
+        return proxy
+
+
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    """Records calls on proxies. Real tensors among their arguments become buffers of `root`."""
+
+    def __init__(self) -> None:
+        super().__init__(fx.Graph())
+        self.root = torch.nn.Module()
+        self.current = ""
+        self._buffers = 0
+
+    def create_node(self, *arguments: Any, **keywords: Any) -> fx.Node:
+        node = super().create_node(*arguments, **keywords)
+        node.meta["node"] = self.current
+        return node
+
+    def create_arg(self, a: Any) -> Any:
+        return self.constant(a).node if isinstance(a, torch.Tensor) else super().create_arg(a)
+
+    def constant(self, tensor: torch.Tensor) -> fx.Proxy:
+        self._buffers += 1
+        self.root.register_buffer(f"constant{self._buffers}", tensor)
+        return self.create_proxy("get_attr", f"constant{self._buffers}", (), {})
+
+
+def _numpy_call(node: Node, target: Target) -> Callable[..., list[torch.Tensor]]:
+    @torch.compiler.disable
+    def numpy_kernel(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        with np.errstate(all="ignore"):
+            arrays = run_node(node, list(map(to_numpy, tensors)), target.sizes)
+        return [from_numpy(array).to(target.device) for array in arrays]
+
+    return numpy_kernel
+
+
+def _value_range(values: torch.Tensor) -> torch.Tensor:
+    """The least and the greatest of some integers and 0, which every check allows."""
+    return torch.stack(torch.cat([values.reshape(-1).long(), values.new_zeros(1)]).aminmax())
+
+
+class _Emitter:
+    def __init__(self, target: Target) -> None:
+        self._target, self._tracer = target, _Tracer()
+        self._held = self._tracer.create_proxy("placeholder", "held", (), {})
+        self._checks: list[IndexCheck] = []
+        self._under_way: deque[_Local] = deque()
+
+    def emit(
+        self,
+        nodes: Sequence[Node],
+        constants: Mapping[str, torch.Tensor],
+        wanted: Sequence[str],
+        owned: Collection[str],
+    ) -> Emitted:
+        known = {
+            value.name: self._constant(constants[value.name])
+            if value.name in constants
+            else self._argument(value, value.name in owned)
+            for value in operands_of(nodes)
+        }
+        results = self._trimmed(self._run(nodes, known, wanted))
+        for local in list(self._under_way):  # even if nothing has read it
+            _ = local.proxy
+        tracer = self._tracer
+        tracer.graph.output(tracer.create_arg((results, [each.values for each in self._checks])))
+        checks = [check._replace(values=None) for check in self._checks]
+        return Emitted(fx.GraphModule(tracer.root, tracer.graph), checks)
+
+    def _constant(self, tensor: torch.Tensor) -> _Local:
+        memory, make = _Memory(tensor.numel(), False), partial(self._tracer.constant, tensor)
+        return _Local(tensor.shape, tensor.dtype, memory, make, tensor)
+
+    def _argument(self, value: Value, owned: bool) -> _Local:
+        shape, make = self._target.shape(value), partial(self._held.pop, value.name)
+        return _Local(shape, torch_dtype(value.dtype), _Memory(prod(shape), owned), make)
+
+    @staticmethod
+    def _trimmed(results: Sequence[_Local]) -> list[Operand]:
+        """Copy views that would keep much more memory alive than they use."""
+        used: Counter[int] = Counter()
+        for result in results:
+            used[id(result.memory)] += result.shape.numel()
+        return [
+            each.proxy.clone()
+            if each.memory.writable and 2 * used[id(each.memory)] <= each.memory.size
+            else each.proxy
+            for each in results
+        ]
+
+    def _run(
+        self, nodes: Sequence[Node], known: dict[str, _Local], wanted: Sequence[str]
+    ) -> list[_Local]:
+        reads = Counter([*wanted, *(value.name for node in nodes for value in node.inputs)])
+        for name, local in known.items():
+            local.memory.reads += reads[name]
+        for node in nodes:
+            operands = [known[value.name] for value in node.inputs]
+            for operand in operands:
+                operand.memory.reads -= 1
+            for value, result in zip(node.outputs, self._node(node, operands), strict=True):
+                known[value.name] = result
+                result.memory.reads += reads[value.name]
+        for name in wanted:
+            known[name].memory.reads -= 1
+        return [known[name] for name in wanted]
+
+    def _node(self, node: Node, operands: Sequence[_Local]) -> Sequence[_Local]:
+        site = self._target.site(node)
+        if node.op in (SEND, JOIN_MICRO_BATCHES):  # done by the Receive, and by the runner
+            return operands
+        if node.op is ACCUMULATE:
+            return [self._accumulate(node, operands[0])]
+        if node.op in COLLECTIVES:
+            return [self._collective(node, site, operands[0])]
+        if not any(map(prod, site.shapes)):
+            pairs = zip(site.shapes, site.dtypes, strict=True)
+            return [self._constant(torch.empty(s, dtype=d, device=site.device)) for s, d in pairs]
+        if not operands and node.op.name in FORMS:
+            return [self._constant(each) for each in self._call(node, site, ())]
+        if (node.op.view and node.op.name in FORMS) or node.op.name in BROADCASTING:
+            return self._views(node, site, operands[0])
+        site.spare = self._spare(site, operands)
+        results = self._call(node, site, operands)
+        if results is not NotImplemented:
+            same = {id(operand.proxy): operand for operand in operands}
+            pairs = zip(results, self._new(site, results), strict=True)
+            return [same.get(id(result), new) for result, new in pairs]
+        if node.op.expansion or has_body(node):
+            body = body_of(node)
+            known = {value.name: local for value, local in zip(body.inputs, operands, strict=True)}
+            parts = [replace(part, name=node.name) for part in body.nodes]
+            return self._run(parts, known, [value.name for value in body.outputs.values()])
+        proxies = tuple(operand.proxy for operand in operands)
+        call = _numpy_call(node, self._target)
+        outputs = self._tracer.create_proxy("call_function", call, proxies, {})
+        return self._new(site, [outputs[index] for index in range(len(node.outputs))])
+
+    def _call(self, node: Node, site: Site, operands: Sequence[_Local]) -> Any:
+        if node.op.name not in FORMS:
+            return NotImplemented
+        proxies = [operand.proxy for operand in operands]
+        self._tracer.current = node.name
+        attrs = bind_attrs(node.attrs, self._target.sizes)
+        results = FORMS[node.op.name](site, *proxies, **attrs)
+        for check in site.checks:
+            found = self._tracer.create_proxy("call_function", _value_range, (check.values,), {})
+            self._checks.append(check._replace(values=found, message=_describe(node, check)))
+        return results if results is NotImplemented else as_tuple(results)
+
+    def _accumulate(self, node: Node, term: _Local) -> _Local:
+        """The sum so far is in the dict, under the name of the node's output."""
+        total = self._argument(node.outputs[0], owned=False)
+        self._tracer.current = node.name
+        total.proxy.add_(term.proxy)
+        return total
+
+    def _new(self, site: Site, results: Sequence[Operand]) -> list[_Local]:
+        return [
+            _Local(shape, dtype, _Memory(prod(shape)), partial(results.__getitem__, index))
+            for index, (shape, dtype) in enumerate(zip(site.shapes, site.dtypes, strict=True))
+        ]
+
+    def _views(self, node: Node, site: Site, x: _Local) -> list[_Local]:
+        """A view of what is still under way does not wait for it."""
+        if node.op.name in BROADCASTING:
+            x.memory.writable = False
+        results = cache(partial(self._call, node, site, [x]))
+        views = [
+            _Local(shape, dtype, x.memory, partial(lambda index: results()[index], index))
+            for index, (shape, dtype) in enumerate(zip(site.shapes, site.dtypes, strict=True))
+        ]
+        for view in views:
+            view.awaited = x.awaited
+            if not x.awaited:
+                _ = view.proxy
+        return views
+
+    def _spare(self, site: Site, operands: Sequence[_Local]) -> Operand | None:
+        for local in operands if self._target.in_place else ():
+            memory = local.memory
+            fits = (local.shape, local.dtype) == (site.shape, site.dtype)
+            alone = all(other is local or other.memory is not memory for other in operands)
+            dead = memory.writable and not memory.reads
+            if fits and alone and dead and memory.size == prod(site.shape):
+                return local.proxy
+        return None
+
+    def _collective(self, node: Node, site: Site, x: _Local) -> _Local:
+        while len(self._under_way) >= _IN_FLIGHT:
+            _ = self._under_way.popleft().proxy
+        site.spare, operand = self._spare(site, [x]), x.proxy
+        self._tracer.current = node.name
+        finish = start_collective(node, site, operand, self._target.place, self._target.sizes)
+        x.memory.writable = False  # the collective may still be reading it
+
+        def wait() -> Operand:
+            self._under_way = deque(each for each in self._under_way if each is not result)
+            outer, self._tracer.current = self._tracer.current, node.name
+            finished = finish()
+            self._tracer.current = outer
+            return finished
+
+        result = _Local(site.shape, site.dtype, _Memory(prod(site.shape)), wait)
+        result.awaited = True
+        self._under_way.append(result)
+        return result
+
+
+def _describe(node: Node, check: IndexCheck) -> str:
+    name = node.name.replace("{", "{{").replace("}", "}}")
+    return f"{node.op.name} '{name}': {check.message}"
+
+
+def operands_of(nodes: Sequence[Node]) -> list[Value]:
+    """The values that these nodes read but do not make."""
+    made = {value.name for node in nodes for value in node.outputs}
+    return list({v.name: v for node in nodes for v in node.inputs if v.name not in made}.values())
+
+
+def emit(
+    nodes: Sequence[Node],
+    target: Target,
+    constants: Mapping[str, torch.Tensor],
+    wanted: Sequence[str],
+    owned: Collection[str] = (),
+) -> Emitted:
+    """A graph that runs `nodes` and gives the values `wanted`. It may overwrite those `owned`."""
+    return _Emitter(target).emit(nodes, constants, wanted, owned)

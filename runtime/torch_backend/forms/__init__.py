@@ -1,0 +1,33 @@
+"""The ATen form of each operator: a function that computes it with PyTorch calls.
+
+A form runs on fx proxies when a graph is emitted, and on tensors when its operands are constants.
+A composite without a form runs as its expansion, and a plugin's operator as its numpy kernel.
+`site.py` has the contract, and `elementwise.py` the simplest examples.
+"""
+
+from runtime.torch_backend.forms import (
+    attention,
+    elementwise,
+    indexing,
+    losses,
+    normalization,
+    products,
+    reductions,
+    views,
+)
+from runtime.torch_backend.forms.site import Form
+
+FORMS: dict[str, Form] = {
+    name: form
+    for family in (
+        attention,
+        elementwise,
+        indexing,
+        losses,
+        normalization,
+        products,
+        reductions,
+        views,
+    )
+    for name, form in family.FORMS.items()
+}

@@ -1,0 +1,132 @@
+"""Forms of the operators that work element by element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from opgraph.ir.dtypes import LARGEST_BFLOAT16
+from opgraph.ops.dropout import MULTIPLIERS, keep_scale, threshold
+from runtime.torch_backend.forms.site import Form, Operand, Site, known
+
+_SIGN_BIT = -(2**31)
+
+_FUNCTIONS: dict[str, Callable[..., Operand]] = {
+    "Abs": torch.abs,
+    "Add": torch.add,
+    "And": torch.logical_and,
+    "Ceil": torch.ceil,
+    "Cos": torch.cos,
+    "Equal": torch.eq,
+    "Erf": torch.erf,
+    "Exp": torch.exp,
+    "Floor": torch.floor,
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+    "Log": torch.log,
+    "Log1p": torch.log1p,
+    "Max": torch.maximum,
+    "Min": torch.minimum,
+    "Mul": torch.mul,
+    "Neg": torch.neg,
+    "Not": torch.logical_not,
+    "Or": torch.logical_or,
+    "Reciprocal": torch.reciprocal,
+    "Round": torch.round,
+    "Sigmoid": torch.sigmoid,
+    "Sign": torch.sign,
+    "Sin": torch.sin,
+    "Sqrt": torch.sqrt,
+    "Sub": torch.sub,
+    "Tanh": torch.tanh,
+    "Where": torch.where,
+    "Xor": torch.logical_xor,
+}
+
+
+def _form_of(function: Callable[..., Operand]) -> Form:
+    return lambda site, *operands: function(*operands, **site.out)
+
+
+def _divisor(site: Site, b: Operand) -> Operand:
+    """numpy's integer division by zero gives a number, where PyTorch's would raise on one rank."""
+    return b if site.dtype.is_floating_point else torch.where(b == 0, 1, b)
+
+
+def _divide(site: Site, a: Operand, b: Operand) -> Operand:
+    rounding = None if site.dtype.is_floating_point else "trunc"
+    return torch.div(a, _divisor(site, b), rounding_mode=rounding, **site.out)
+
+
+def _modulo(site: Site, a: Operand, b: Operand, fmod: bool) -> Operand:
+    return (torch.fmod if fmod else torch.remainder)(a, _divisor(site, b), **site.out)
+
+
+def _power(site: Site, base: Operand, exponent: Operand) -> Operand:
+    number = known(exponent)
+    if number is not None and not number.ndim and site.dtype.is_floating_point:
+        return torch.pow(base, number.item(), **site.out)  # squares and roots have own kernels
+    return torch.pow(base, exponent).to(site.dtype)
+
+
+def _shifted(words: Operand, bits: int) -> Operand:
+    """A logical shift to the right, of unsigned words that are stored as int32."""
+    return (words >> bits).bitwise_and_(2 ** (32 - bits) - 1)
+
+
+def _scrambled(words: Operand) -> Operand:
+    words = words.mul_(MULTIPLIERS[0])
+    return words.bitwise_xor_(_shifted(words, 15)).mul_(MULTIPLIERS[1])
+
+
+def _hash(site: Site, seed: Operand, counter: Operand) -> Operand:
+    words = seed ^ counter
+    words = _scrambled(words.bitwise_xor_(_shifted(words, 16)))
+    return words.bitwise_xor_(_shifted(words, 15))
+
+
+def kept(rows: Operand, columns: Operand, ratio: float) -> Operand:
+    """Dropout's mask. With their sign bits flipped, the words compare as if unsigned."""
+    words = _scrambled(rows ^ columns).bitwise_xor_(_SIGN_BIT)
+    return words >= min(threshold(ratio), 2**32 - 1) + _SIGN_BIT
+
+
+def _dropout(site: Site, x: Operand, rows: Operand, columns: Operand, ratio: float) -> Operand:
+    return torch.mul(x, kept(rows, columns, ratio), **site.out).mul_(keep_scale(ratio))
+
+
+def _cast(site: Site, x: Operand, dtype: str, saturate: bool = False) -> Operand:
+    if x.dtype == site.dtype:
+        return x
+    if saturate:
+        return torch.where(x.isinf(), x, x.clamp(-LARGEST_BFLOAT16, LARGEST_BFLOAT16)).to(
+            site.dtype
+        )
+    return x.to(site.dtype)
+
+
+def _keep_first(site: Site, x: Operand, position: int) -> Operand:
+    return x.new_zeros(site.shape) if position else x
+
+
+FORMS: dict[str, Form] = {
+    **{name: _form_of(function) for name, function in _FUNCTIONS.items()},
+    "Cast": _cast,
+    "Detach": lambda site, x: x,
+    "Div": _divide,
+    "Dropout": _dropout,
+    "Gelu": lambda site, x, approximate: torch.ops.aten.gelu.default(x, approximate=approximate),
+    "GeluGrad": lambda site, g, x, approximate: torch.ops.aten.gelu_backward.default(
+        g, x, approximate=approximate
+    ),
+    "Hash": _hash,
+    "IsNaN": lambda site, x: torch.isnan(x),
+    "KeepFirst": _keep_first,
+    "Mod": _modulo,
+    "PositivePart": lambda site, x: torch.nan_to_num(x, 0.0, torch.inf, **site.out).relu_(),
+    "Pow": _power,
+    "Relu": lambda site, x: torch.clamp_min(x, 0, **site.out),
+}

@@ -1,0 +1,137 @@
+"""Forms of matrix products, convolution and pooling.
+
+PyTorch has kernels for up to three spatial axes, with equal padding at both ends of each. Other
+padding is applied beforehand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import wraps
+from math import prod
+from typing import Any
+
+import torch
+
+from runtime.torch_backend.forms.reductions import extremes
+from runtime.torch_backend.forms.site import Form, Operand, Site
+
+aten = torch.ops.aten
+Ints = tuple[int, ...]
+
+_MAX_POOLS = {
+    1: aten.max_pool1d_with_indices.default,
+    2: aten.max_pool2d_with_indices.default,
+    3: aten.max_pool3d_with_indices.default,
+}
+
+
+def _matmul(site: Site, a: Operand, b: Operand, transpose_a: bool, transpose_b: bool) -> Operand:
+    right = b.transpose(-1, -2) if transpose_b else b
+    if len(b.shape) == 2 and len(a.shape) > 2 and not transpose_a:  # one product, not a batch
+        return torch.mm(a.reshape(prod(a.shape[:-1]), a.shape[-1]), right).view(site.shape)
+    return torch.matmul(a.transpose(-1, -2) if transpose_a else a, right)
+
+
+def _windowed(form: Form) -> Form:
+    """Handle the cases that PyTorch's kernels refuse: a fourth spatial axis, and empty shards."""
+
+    @wraps(form)
+    def guarded(site: Site, *operands: Operand, **attrs: Any) -> Operand:
+        if len(site.shape) > 5:
+            return NotImplemented
+        if not all(operand.shape.numel() for operand in operands):
+            return operands[0].new_zeros(site.shape)
+        return form(site, *operands, **attrs)
+
+    return guarded
+
+
+class _Padding:
+    """`pads` as the part that a kernel applies itself, and the rest that is applied before it."""
+
+    def __init__(self, pads: Ints, most: Sequence[int] | None = None) -> None:
+        """The kernel pads each axis by at most `most`."""
+        rank = len(pads) // 2
+        ends = list(zip(pads[:rank], pads[rank:], strict=True))
+        limits = most or [max(pads)] * rank
+        self.native = [max(0, min(*pair, limit)) for pair, limit in zip(ends, limits, strict=True)]
+        self._rest = [(a - n, b - n) for (a, b), n in zip(ends, self.native, strict=True)]
+
+    def shape(self, shape: Sequence[int]) -> list[int]:
+        spatial = zip(shape[2:], self._rest, strict=True)
+        return [*shape[:2], *(size + sum(pair) for size, pair in spatial)]
+
+    def apply(self, x: Operand, value: float = 0, sign: int = 1) -> Operand:
+        amounts = [sign * amount for pair in reversed(self._rest) for amount in pair]
+        return aten.constant_pad_nd.default(x, amounts, value) if any(amounts) else x
+
+    def crop(self, x: Operand) -> Operand:
+        return self.apply(x, sign=-1)
+
+
+def _settings(padding: _Padding, strides: Ints, dilations: Ints, group: int) -> tuple[Any, ...]:
+    return list(strides), padding.native, list(dilations), False, [0] * len(strides), group
+
+
+def _conv(site: Site, x: Operand, w: Operand, pads: Ints, **attrs: Any) -> Operand:
+    padding = _Padding(pads)
+    return aten.convolution.default(padding.apply(x), w, None, *_settings(padding, **attrs))
+
+
+def _conv_input_grad(
+    site: Site, g: Operand, w: Operand, shape: Ints, pads: Ints, **attrs: Any
+) -> Operand:
+    padding = _Padding(pads)
+    unread = g.new_empty(1).expand(padding.shape(shape))
+    arguments = g, unread, w, None, *_settings(padding, **attrs), [True, False, False]
+    return padding.crop(aten.convolution_backward.default(*arguments)[0])
+
+
+def _conv_weight_grad(
+    site: Site, g: Operand, x: Operand, shape: Ints, pads: Ints, **attrs: Any
+) -> Operand:
+    padding = _Padding(pads)
+    unread = g.new_empty(1).expand(shape)
+    arguments = g, padding.apply(x), unread, None, *_settings(padding, **attrs)
+    return aten.convolution_backward.default(*arguments, [False, True, False])[1]
+
+
+def _sum_pool(site: Site, x: Operand, kernel: Ints, **window: Any) -> Operand:
+    channels = x.shape[1]
+    return _conv(site, x, x.new_ones((channels, 1, *kernel)), group=channels, **window)
+
+
+def _sum_pool_grad(site: Site, g: Operand, spatial: Ints, kernel: Ints, **window: Any) -> Operand:
+    channels = g.shape[1]
+    ones = g.new_ones((channels, 1, *kernel))
+    return _conv_input_grad(site, g, ones, site.shape, group=channels, **window)
+
+
+def _maxima(
+    x: Operand, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints
+) -> tuple[Operand, _Padding]:
+    """Each window's maximum and its flat position in the padded image, and that padding."""
+    padding = _Padding(pads, [size // 2 for size in kernel])
+    padded = padding.apply(x, extremes(x.dtype)[0])
+    settings = list(kernel), list(strides), padding.native, list(dilations)
+    return _MAX_POOLS[len(kernel)](padded, *settings), padding
+
+
+def _max_pool_grad(site: Site, x: Operand, y: Operand, g: Operand, **window: Any) -> Operand:
+    found, padding = _maxima(x, **window)
+    shape = padding.shape(x.shape)
+    total = g.new_zeros((*shape[:2], prod(shape[2:])))
+    return padding.crop(total.scatter_add_(2, found[1].flatten(2), g.flatten(2)).view(shape))
+
+
+FORMS: dict[str, Form] = {
+    "Conv": _windowed(_conv),
+    "ConvInputGrad": _windowed(_conv_input_grad),
+    "ConvWeightGrad": _windowed(_conv_weight_grad),
+    "MatMul": _matmul,
+    "MaxPool": _windowed(lambda site, x, **window: _maxima(x, **window)[0][0]),
+    "MaxPoolGrad": _windowed(_max_pool_grad),
+    "SumPool": _windowed(_sum_pool),
+    "SumPoolGrad": _windowed(_sum_pool_grad),
+}

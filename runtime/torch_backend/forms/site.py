@@ -1,0 +1,63 @@
+"""What the form of an operator is given besides its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+Operand: TypeAlias = Any
+"""A tensor, or an fx proxy that stands for one. A form's own operands have a `shape` of plain
+integers, and a `dtype`. What the form computes from them has neither."""
+
+Form: TypeAlias = Callable[..., Any]
+"""`form(site, *operands, **attrs)` gives the node's outputs, or NotImplemented for a case that it
+leaves to the operator's expansion or numpy kernel."""
+
+
+class IndexCheck(NamedTuple):
+    """Integers that must lie in `range(low, high)`."""
+
+    values: Operand
+    low: int
+    high: int
+    message: str
+    """With `{}` for the value that is out of range."""
+
+
+@dataclass
+class Site:
+    """One node on one rank, with every size known."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[torch.dtype, ...]
+    """Of the outputs."""
+    device: torch.device
+    spare: Operand | None = None
+    """An operand of the first output's type that nothing reads later. It may be overwritten."""
+    checks: list[IndexCheck] = field(default_factory=list)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shapes[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.dtypes[0]
+
+    @property
+    def out(self) -> dict[str, Operand]:
+        """The keyword with which an elementwise function writes over the spare operand."""
+        return {} if self.spare is None else {"out": self.spare}
+
+    def check(self, values: Operand, low: int, high: int, message: str) -> None:
+        """Report bad indices after the step. The form must survive them meanwhile, because a rank
+        that stopped in the middle of a step would leave the others waiting in a collective."""
+        self.checks.append(IndexCheck(values, low, high, message))
+
+
+def known(operand: Operand) -> torch.Tensor | None:
+    """The operand's values, if they are known before the step."""
+    return operand if isinstance(operand, torch.Tensor) else operand.constant

@@ -1,0 +1,40 @@
+"""The process groups that a job's collectives use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from opgraph.ir.box import group_of
+from opgraph.ir.job import Job
+from opgraph.ops.collectives import COLLECTIVES
+
+_MADE: WeakKeyDictionary[Any, dict[tuple[tuple[int, ...], str | None], Any]] = WeakKeyDictionary()
+"""For each default process group, its subgroups by their ranks and backend."""
+
+
+def process_group(ranks: Sequence[int], backend: str | None = None) -> Any:
+    """The group of these ranks. The first time, every rank of the world must ask for it."""
+    if len(ranks) == dist.get_world_size() and backend in (None, dist.get_backend()):
+        return dist.group.WORLD
+    made, key = _MADE.setdefault(dist.group.WORLD, {}), (tuple(ranks), backend)
+    if key not in made:
+        made[key] = dist.new_group(list(ranks), backend=backend)
+    return made[key]
+
+
+def create_groups(job: Job, first: int = 0) -> None:
+    """Every rank of the world calls this before the job runs, also one that the job leaves idle.
+
+    The job's ranks are those from `first` on.
+    """
+    for number, stage in enumerate(job.stages):
+        mesh, size = stage.program.mesh, stage.program.devices
+        nodes = stage.program.graph.nodes
+        for axes in sorted({node.attrs["axes"] for node in nodes if node.op in COLLECTIVES}):
+            for members in sorted({tuple(group_of(mesh, axes, rank)) for rank in range(size)}):
+                if len(members) > 1:
+                    process_group([first + number * size + member for member in members])

@@ -1,0 +1,56 @@
+"""Dtypes, arrays and boxes, as PyTorch sees them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+from opgraph.ir.box import Box
+from opgraph.ir.dims import concrete
+
+
+def torch_dtype(dtype: DTypeLike) -> torch.dtype:
+    return getattr(torch, np.dtype(dtype).name)
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    """A copy. It goes by way of bytes, since PyTorch does not know numpy's bfloat16."""
+    tensor = torch.empty(array.shape, dtype=torch_dtype(array.dtype))
+    to_numpy(tensor)[...] = array
+    return tensor
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """The tensor's own memory if it is contiguous and on the CPU, and otherwise a copy."""
+    if not tensor.numel():
+        return np.empty(tensor.shape, numpy_dtype(tensor.dtype))
+    flat = tensor.detach().cpu().contiguous()
+    flat = flat.as_strided((flat.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+
+
+def select(tensor: Any, box: Box, held: Box | None = None) -> Any:
+    """The bound `box`, in factored shape, of the whole tensor or of the part `held`.
+
+    It is a view if the tensor is contiguous.
+    """
+    shape = concrete(held.extents if held else box.factored_shape, {})
+    origin = concrete(held.starts, {}) if held else (0,) * len(shape)
+    ranges = zip(concrete(box.starts, {}), concrete(box.extents, {}), origin, strict=True)
+    part = tensor.reshape(shape)
+    for axis, (start, extent, first) in enumerate(ranges):
+        if extent != shape[axis]:
+            part = part.narrow(axis, start - first if extent else 0, extent)
+    return part
+
+
+def take(tensor: Any, box: Box, held: Box | None = None) -> Any:
+    """The same elements in the shape in which a rank stores them."""
+    return select(tensor, box, held).reshape(concrete(box.shape, {}))

@@ -1,0 +1,86 @@
+"""Gloo ranks on this machine, started once and then given one function after another."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from opgraph.errors import Error
+
+_PATIENCE = 240
+"""Seconds."""
+
+
+def _serve(rank, connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    joined = None
+    while message := connection.recv_bytes():
+        store, size, function, arguments = pickle.loads(message)
+        try:
+            if store != joined:
+                if dist.is_initialized():
+                    dist.destroy_process_group()
+                timeout = timedelta(seconds=_PATIENCE)
+                dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+                joined = store
+            answer = "returned", function(*arguments)
+        except Error as error:
+            answer = "refused", error
+        except BaseException:
+            answer = "crashed", f"rank {rank}: {traceback.format_exc()}"
+        connection.send_bytes(pickle.dumps(answer))
+
+
+class Ranks:
+    """Processes that are forked from one that has imported torch, which saves each the time."""
+
+    def __init__(self, preload=("torch", "torch.distributed._functional_collectives")):
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(list(preload))
+        self._folder = tempfile.TemporaryDirectory(prefix="shardtune-ranks-")
+        self._workers, self._size, self._worlds = [], 0, 0
+
+    def run(self, size, function, *arguments):
+        """What `function` returns on each rank of a world of `size`, or the Error it raises."""
+        while len(self._workers) < size:
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(len(self._workers), theirs))
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        self._worlds += size != self._size
+        self._size = size
+        store = Path(self._folder.name) / f"store{self._worlds}"
+        connections = [connection for _, connection in self._workers[:size]]
+        for connection in connections:
+            connection.send_bytes(pickle.dumps((store, size, function, arguments)))
+        answers = {}
+        try:
+            while waiting := [each for each in connections if each not in answers]:
+                ready = wait(waiting, _PATIENCE)
+                assert ready, f"ranks {[connections.index(each) for each in waiting]} hang"
+                for connection in ready:
+                    kind, answers[connection] = pickle.loads(connection.recv_bytes())
+                    assert kind != "crashed", answers[connection]
+        except BaseException:
+            self._stop()  # the other ranks may be waiting for the one that failed
+            raise
+        return [answers[connection] for connection in connections]
+
+    def _stop(self):
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        self._workers, self._size = [], 0
+
+    def close(self):
+        self._stop()
+        self._folder.cleanup()
