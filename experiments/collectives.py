@@ -18,6 +18,7 @@ from harness import OUT, PEERS, Peer, benchmarking, in_turns
 
 from opgraph.build.builder import Builder
 from opgraph.ir.program import Program
+from runtime.execution.protocol import DeviceProtocol
 from runtime.group import DeviceGroup, summarize
 from runtime.system.host import usable_cores
 from shardtune.executing.devices import start_group
@@ -40,7 +41,7 @@ def load(group: DeviceGroup, op: str, elements: int) -> float:
     y = b.input("x", have.shape).apply(op, axes=(0,), have=have, want=want, **reduction)
     group.load(Program(mesh, b.finish({"y": y}), {"x": have}, {"y": want}, {}), {})
     data = [{"x": np.full(have.shape, rank + 1, np.float32)} for rank in range(mesh[0])]
-    results = group.pool.call("run", [(each, {}, 1, False) for each in data])
+    results = group.pool.call(DeviceProtocol.run, [(each, {}, 1, False) for each in data])
     return float(results[0][0].outputs["y"].mean())
 
 

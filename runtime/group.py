@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, Protocol, Self
+from typing import Protocol, Self, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from opgraph.evaluate import Arrays, Results
+from opgraph.evaluate import Arrays
 from opgraph.ir.box import Box, coordinates
 from opgraph.ir.dims import concrete
 from opgraph.ir.dtypes import stored_as
 from opgraph.ir.graph import Weight
 from opgraph.ir.job import Job
 from opgraph.ir.program import Program
-from runtime.execution.device import StepProfile
+from runtime.execution.protocol import DeviceProtocol, StepProfile
+
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
 
 _BATCH_BYTES = 64 << 20
 """Weights travel in batches of about this size, so that the object store can be small."""
@@ -45,8 +48,14 @@ class Pool(Protocol):
     link_bytes: int
     """The shared memory that a device maps for each peer on its host."""
 
-    def call(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
-        """Call a method of `Device` on the first `len(arguments)` ranks at once."""
+    def call(
+        self, method: Callable[[DeviceProtocol, *Args], Result], arguments: Sequence[tuple[*Args]]
+    ) -> list[Result]:
+        """Call a method on the first `len(arguments)` ranks at once, each with its own arguments.
+
+        `method` is one of the protocol's, such as `DeviceProtocol.run`. Each device runs its own
+        method of that name.
+        """
 
     def restart(self) -> None: ...
 
@@ -93,6 +102,8 @@ def assemble(shards: Shards) -> np.ndarray:
 
 
 class DeviceGroup:
+    """Runs jobs on a pool. It cuts whole tensors into shards, and labels results with boxes."""
+
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.closed = self._broken = False
@@ -141,10 +152,11 @@ class DeviceGroup:
         ]
         jobs = [job if rank < job.devices else None for rank in range(self.pool.size)]
         self.pool.call(
-            "load", [(p, list(kept)) for p, kept in zip(jobs, self._loaded, strict=True)]
+            DeviceProtocol.load,
+            [(p, list(kept)) for p, kept in zip(jobs, self._loaded, strict=True)],
         )
         for batch in self._missing_shards(program, weights):
-            self.pool.call("store", [(shards,) for shards in batch])
+            self.pool.call(DeviceProtocol.store, [(shards,) for shards in batch])
         trained = program.graph.updates
         self._loaded = [{n: x for n, x in each.items() if n not in trained} for each in wanted]
 
@@ -153,8 +165,9 @@ class DeviceGroup:
     ) -> list[tuple[dict[str, Shards], dict[str, Shards]]]:
         """Take steps on one batch. Gives the outputs and the probes of each."""
         program = self.program
-        ranks: list[list[Results]] = self.pool.call(
-            "run", [(shards, sizes, steps, probe) for shards in self._place(inputs, sizes)]
+        ranks = self.pool.call(
+            DeviceProtocol.run,
+            [(shards, sizes, steps, probe) for shards in self._place(inputs, sizes)],
         )
         return [
             (
@@ -165,25 +178,31 @@ class DeviceGroup:
         ]
 
     def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
-        self.pool.call("feed", [(shards, sizes) for shards in self._place(inputs, sizes)])
+        self.pool.call(
+            DeviceProtocol.feed, [(shards, sizes) for shards in self._place(inputs, sizes)]
+        )
 
     def state(self, names: Sequence[str]) -> dict[str, Shards]:
         """These weights, as the steps so far have left them."""
-        return self._collect(self.program.arguments, self._everywhere("state", list(names)))
+        return self._collect(
+            self.program.arguments, self._everywhere(DeviceProtocol.state, list(names))
+        )
 
     def time(self, steps: int) -> np.ndarray:
         """Timings of steps on the last batch, for `summarize`."""
-        return np.array(self._everywhere("time", steps))
+        return np.array(self._everywhere(DeviceProtocol.time, steps))
 
     def profile(self) -> list[StepProfile]:
-        return self._everywhere("profile")
+        return self._everywhere(DeviceProtocol.profile)
 
     @property
     def program(self) -> Program:
         assert self.job, "load a job first"
         return self.job.program
 
-    def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
+    def _everywhere(
+        self, method: Callable[[DeviceProtocol, *Args], Result], *arguments: *Args
+    ) -> list[Result]:
         return self.pool.call(method, [arguments] * self.program.devices)
 
     def _boxes(self, box: Box) -> list[Box]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 import tracemalloc
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,18 +12,13 @@ from opgraph.evaluate import Arrays, Results
 from opgraph.ir.job import Job
 from runtime.collectives.flat import Endpoint, barrier
 from runtime.execution.executor import Executable, Timing
+from runtime.execution.protocol import DeviceProtocol, StepProfile
 from runtime.transport.link import Call
 
 
-class StepProfile(NamedTuple):
-    node_seconds: list[float]
-    received_bytes: int
-    peak_bytes: int
-    """Weights, state, shared buffers, and all that was allocated to bind and to take a step."""
-    weight_bytes: dict[str, int]
+class Device(DeviceProtocol):
+    """The device that computes with numpy kernels."""
 
-
-class Device:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._weights: dict[str, np.ndarray] = {}
@@ -33,7 +27,6 @@ class Device:
         self._barrier: list[Call] = []
 
     def load(self, job: Job | None, keep: Collection[str]) -> None:
-        """Switch jobs. Of the weights, only those in `keep` stay."""
         self._executable = None
         self._weights = {name: self._weights[name] for name in keep}
         self._job = job
@@ -61,7 +54,6 @@ class Device:
         return {name: self._weights[name] for name in names}
 
     def time(self, steps: int) -> list[Timing]:
-        """Steps that all devices begin together."""
         timings = []
         with np.errstate(all="ignore"):
             for _ in range(steps):

@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from runtime.collectives.flat import Endpoint
 from runtime.execution.device import Device
+from runtime.execution.protocol import DeviceProtocol
 from runtime.system.allocator import keep_freed_memory, release_idle_memory
 from runtime.system.host import pin_to, processor, total_memory, usable_cores
 from runtime.system.janitor import removing
@@ -89,7 +90,7 @@ class DeviceActor:
         threads: int,
     ) -> None:
         threadpool_limits(threads)
-        self._device = Device(Endpoint(self._rank, self._links, hosts))
+        self._device: DeviceProtocol = Device(Endpoint(self._rank, self._links, hosts))
         for peer, actor in enumerate(actors):
             if peer in rings:
                 outgoing = Ring(rings[peer], create=False)
@@ -116,6 +117,7 @@ class DeviceActor:
 
     @ray.method(concurrency_group="steps")
     def call(self, method: str, *arguments: Any) -> Any:
+        """Run the device's method of this name, which is one of `DeviceProtocol`'s."""
         result = getattr(self._device, method)(*arguments)
         if method in ("store", "feed", "profile"):
             release_idle_memory()

@@ -12,7 +12,8 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from opgraph.errors import ClusterError, ClusterFault, Error
-from runtime.group import DeviceFault, DeviceLost
+from runtime.execution.protocol import DeviceProtocol
+from runtime.group import Args, DeviceFault, DeviceLost, Result
 from runtime.ray_backend.actor import DeviceActor, Whereabouts
 from runtime.ray_backend.connection import CONNECTION
 from runtime.system.host import share_of_cores, usable_cores
@@ -70,9 +71,11 @@ class RayPool:
             self.close()
             raise
 
-    def call(self, method: str, arguments: Sequence[tuple]) -> list[Any]:
+    def call(
+        self, method: Callable[[DeviceProtocol, *Args], Result], arguments: Sequence[tuple[*Args]]
+    ) -> list[Result]:
         pairs = zip(self._actors, arguments, strict=False)
-        return self._gather([actor.call.remote(method, *each) for actor, each in pairs])
+        return self._gather([actor.call.remote(method.__name__, *each) for actor, each in pairs])
 
     def restart(self) -> None:
         self._stop()

@@ -54,7 +54,7 @@ class ThreadPool:
 
     def call(self, method, arguments):
         futures = [
-            self._workers.submit(getattr(device, method), *each)
+            self._workers.submit(getattr(device, method.__name__), *each)
             for device, each in zip(self._devices, arguments, strict=False)
         ]
         if wait(futures, timeout=60, return_when=FIRST_EXCEPTION).not_done:

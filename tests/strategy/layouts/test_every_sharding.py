@@ -11,6 +11,7 @@ from opgraph.evaluate import evaluate
 from opgraph.ir.box import coordinates, group_of
 from opgraph.ops import OPERATORS
 from passes.compile import compile_plan, expanded
+from runtime.execution.protocol import DeviceProtocol
 from runtime.group import DeviceGroup
 from strategy.layouts.factoring import factor_graph, factor_node
 from strategy.layouts.layout import Layout
@@ -57,7 +58,7 @@ def check(group, plan, inputs, want):
     try:
         group.ensure_started()
         group.load(program, {})
-        for rank, (results,) in enumerate(group.pool.call("run", calls)):
+        for rank, (results,) in enumerate(group.pool.call(DeviceProtocol.run, calls)):
             at = coordinates(plan.mesh, rank)
             mine = {name: box.at(at).take(want[name]) for name, box in program.outputs.items()}
             assert_close(results.outputs, mine, floor=1)

@@ -1,0 +1,50 @@
+"""What the driver may ask of a device, whatever library the device computes with."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, Protocol
+
+from opgraph.evaluate import Arrays, Results
+from opgraph.ir.job import Job
+from runtime.execution.executor import Timing
+
+
+class StepProfile(NamedTuple):
+    """One device's account of one step."""
+
+    node_seconds: list[float]
+    received_bytes: int
+    peak_bytes: int
+    """Weights, state, shared buffers, and all that was allocated to bind and to take a step."""
+    weight_bytes: dict[str, int]
+
+
+class DeviceProtocol(Protocol):
+    """All arrays are numpy arrays, and are this rank's shards.
+
+    `run`, `time` and `profile` communicate, so they must be called on all of a job's ranks at once.
+    """
+
+    def load(self, job: Job | None, keep: Collection[str]) -> None:
+        """Switch to `job`, or to being idle. Of the weights, only those in `keep` stay."""
+
+    def store(self, weights: Arrays) -> None:
+        """Keep copies of these weights."""
+
+    def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
+        """Set the batch of the following steps, and the dynamic sizes that it has."""
+
+    def run(
+        self, inputs: Arrays, sizes: Mapping[str, int], steps: int, probe: bool
+    ) -> list[Results]:
+        """Feed a batch and take `steps` steps. Gives the outputs of each, and probes if asked."""
+
+    def state(self, names: Collection[str]) -> Arrays:
+        """These weights, as the steps so far have left them."""
+
+    def time(self, steps: int) -> list[Timing]:
+        """Time steps on the last batch. All ranks begin each step together."""
+
+    def profile(self) -> StepProfile:
+        """Take steps on the last batch to measure each node's time, and the peak of memory."""
