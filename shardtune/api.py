@@ -92,7 +92,7 @@ def search(
         device_groups.check_device_count(settings.devices * parallel, address)
     with ExitStack() as stack:
         with _reading_until(deadline + _READING_SECONDS):
-            source = open_model(model, settings.dims)
+            source = open_model(model, settings.dims, settings.predict_only)
             settings = settings.with_default_loss(source.loss)
             if inputs is not None and not isinstance(inputs, Mapping):
                 inputs = read_arrays(user_path(inputs))

@@ -123,8 +123,9 @@ class Run:
     ) -> np.ndarray:
         """Take a step on each batch, from the model's own weights. Gives the loss before each.
 
-        The trained weights are kept only in the ONNX file `save_model`. A generator of batches
-        may use this run too: its calls get a second group of devices, and training is unaffected.
+        The trained weights are kept only in `save_model`: an ONNX file or, for a PyTorch model, its
+        state dict as safetensors. A generator of batches may use this run too: its calls get a
+        second group of devices, and training is unaffected.
         """
         if not self._folder.training:
             raise OptionError(
@@ -159,9 +160,11 @@ def _model_of(folder: RunFolder, given: ModelSpec | None) -> Model:
     stored = folder.description["model"]
     spec = given or stored["path"]
     if spec is None:
-        raise RunError("this run was made from a graph. Pass it again: load(path, model=graph).")
+        kind = "module" if "arguments" in stored else "graph"
+        raise RunError(f"this run was made from a {kind}. Pass it again: load(path, model={kind}).")
     try:
-        model = open_model(spec, stored.get("sizes", folder.identity["dims"]))
+        sizes = stored.get("sizes", folder.identity["dims"])
+        model = open_model(spec, sizes, folder.identity["predict_only"])
     except ModelError as error:
         if given:
             raise

@@ -21,7 +21,12 @@ _FILE = click.Path(path_type=Path)
 @click.option(
     "--steps", type=click.IntRange(min=1), help="Training steps on the batch.  [default: 1]"
 )
-@click.option("--save-model", type=_FILE, metavar="FILE.onnx", help="Keep the trained weights.")
+@click.option(
+    "--save-model",
+    type=_FILE,
+    metavar="FILE",
+    help="Keep the trained weights, as .onnx or, for PyTorch, .safetensors.",
+)
 @click.option("--address", help="Join this Ray cluster instead of starting a private one.")
 @plugin_option
 def run(

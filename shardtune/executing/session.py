@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from opgraph.errors import DivergedError, Error, InputError, ShapeError
 from opgraph.evaluate import Arrays
+from opgraph.frontends.torch.arguments import Arguments
 from opgraph.inputs import bind_sizes
 from opgraph.ir.graph import Graph
 from opgraph.ir.sources import Detached
@@ -79,6 +80,8 @@ class Session:
     def _accept(self, graph: Graph, inputs: Batch) -> Arrays:
         if not isinstance(inputs, Mapping):
             raise InputError("inputs are a dict of arrays, by name.")
+        if arguments := self._folder.description["model"].get("arguments"):
+            inputs = Arguments.from_json(arguments).arrays_of(inputs)
         try:
             return accept(graph, inputs, self._folder.training)
         except ShapeError as error:

@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
-from opgraph.serialize import Json
+from opgraph.serialize import Json, graph_to_json
 from opgraph.training.step import Training
 from passes.program.user_pass import ADDED_PASSES
 from shardtune.options.settings import Settings
@@ -34,7 +34,11 @@ _ALWAYS_WRITTEN: dict[type, str] = {
 """Format 1 wrote these even at their defaults, and the names of its default folders are hashes of
 what it wrote. Never add to these lists or take from them."""
 
-_HASHES = {"model": "the model or its weights", "inputs": "the inputs"}
+_HASHES = {
+    "model": "the model or its weights",
+    "graph": "the model's graph",
+    "inputs": "the inputs",
+}
 
 
 def _default(field: Field[Any]) -> Any:
@@ -74,6 +78,9 @@ def with_defaults(stored: Json, kind: Any = Settings) -> Json:
 def describe(model: Model, settings: Settings, workload: Workload) -> Json:
     """What `run.json` says about a new run."""
     identity = {"model": model.digest(), "inputs": workload.inputs_digest}
+    if model.state_dict is not None:  # its code, its mode and what is frozen show only in the graph
+        text = json.dumps(graph_to_json(workload.imported))
+        identity["graph"] = hashlib.sha256(text.encode()).hexdigest()
     identity |= _without_defaults(settings) | {"dims": dict(workload.sizes)}
     extras = {"pin_order": contested(workload.step, settings.pins), "added_passes": ADDED_PASSES}
     return {

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.sources import Source
 from opgraph.serialize import Json
 from opgraph.training.step import Training
+
+if TYPE_CHECKING:
+    from opgraph.frontends.torch.tensors import Held
 
 Sizes = Mapping[str, int]
 Given = Mapping[str, Any] | None
@@ -40,10 +43,15 @@ class Model(Protocol):
         """What else `run.json` stores about it."""
         return {}
 
+    @property
+    def state_dict(self) -> Mapping[str, Held] | None:
+        """What a checkpoint of a PyTorch model holds; None for a model of another kind."""
+        return None
+
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph: ...
 
     def digest(self) -> str:
-        """A hash of its content, weights included."""
+        """A hash of its content, weights included. Of a PyTorch model, only the state dict."""
 
     def sources(self) -> Mapping[str, Source]:
         """The weights that a stored graph leaves to the model."""

@@ -8,9 +8,10 @@ import json
 import os
 import runpy
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
@@ -21,6 +22,7 @@ from opgraph.ir.graph import Graph, Value
 from opgraph.ir.guards import guarded
 from opgraph.ir.sources import Seeded, Source
 from opgraph.serialize import graph_to_json
+from shardtune.common.extras import needing_torch
 from shardtune.common.files import PathLike, user_path
 from shardtune.workload.model import Model, Sizes
 
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from opgraph.frontends.onnx.file import OnnxFile
 
 ModelSpec: TypeAlias = "PathLike | Graph | nn.Module"
+
+_HUB = "hf:"
 
 
 def _sized(graph: Graph, static: Sizes, dynamic: Sizes) -> Graph:
@@ -126,18 +130,28 @@ def _importing_from(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
+def _called(function: Callable[[], object]) -> object:
+    """A module's random weights must be the same each time that a run opens its model."""
+    if torch := sys.modules.get("torch"):
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return function()
+    built = function()
+    return _called(function) if _is_module(built) else built  # it imported torch itself
+
+
 def _from_function(path: Path, name: str, dims: Sizes) -> Model:
     """The function is given those of `dims` for which it has a parameter."""
     if not path.is_file():
         raise ModelError(f"cannot read '{path}': no such file.")
     try:
-        with _importing_from(path.resolve().parent):
+        with _importing_from(path.resolve().parent), needing_torch(f"'{path}'"):
             function = runpy.run_path(str(path)).get(name)
             if not callable(function):
                 raise ModelError(f"'{path}' has no function '{name}'.")
             parameters = inspect.signature(function).parameters
             taken = {key: size for key, size in dims.items() if key in parameters}
-            built = function(**taken)
+            built = _called(partial(function, **taken))
     except Error:
         raise
     except Exception as error:
@@ -156,7 +170,8 @@ def _from_function(path: Path, name: str, dims: Sizes) -> Model:
 
 def _is_module(spec: object) -> TypeGuard[nn.Module]:
     """Whoever has a module has imported torch already."""
-    return "torch" in sys.modules and isinstance(spec, sys.modules["torch"].nn.Module)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(spec, torch.nn.Module)
 
 
 def _file_and_function(spec: PathLike) -> tuple[Path, str | None]:
@@ -171,14 +186,17 @@ def model_files(spec: ModelSpec | None) -> list[Path]:
 
     if not isinstance(spec, str | os.PathLike) or spec in BUILT_IN:
         return []
+    if str(spec).startswith(_HUB):
+        return list(user_path(str(spec).removeprefix(_HUB)).glob("*"))
     path, function = _file_and_function(spec)
     try:
-        return [path] if function else OnnxFile(path).files
+        return [path] if function or path.suffix == ".pt2" else OnnxFile(path).files
     except ModelError:
         return [path]
 
 
-def open_model(spec: ModelSpec, dims: Sizes) -> Model:
+def open_model(spec: ModelSpec, dims: Sizes, predict_only: bool = False) -> Model:
+    """With `predict_only`, a Hugging Face model needs no weights."""
     if isinstance(spec, Graph):
         return GraphModel(spec, "graph", None, {})
     if _is_module(spec):
@@ -191,6 +209,11 @@ def open_model(spec: ModelSpec, dims: Sizes) -> Model:
         )
     if spec in BUILT_IN:
         return BuiltInModel(str(spec), dims)
+    if str(spec).startswith(_HUB):
+        with needing_torch(f"'{spec}'"):
+            from shardtune.workload.hugging_face import hub_model
+
+        return hub_model(str(spec).removeprefix(_HUB), predict_only)
     path, function = _file_and_function(spec)
     if function is not None:
         return _from_function(path, function, dims)
@@ -199,4 +222,11 @@ def open_model(spec: ModelSpec, dims: Sizes) -> Model:
     if not path.exists():
         built_in = ", ".join(BUILT_IN)
         raise ModelError(f"'{spec}' is neither a file nor a built-in model ({built_in}).")
+    if path.suffix == ".pt2":
+        with needing_torch(f"'{spec}'"):
+            from shardtune.workload.torch_model import archive_model
+
+        return archive_model(path)
+    if (path / "config.json").is_file() and not any(path.glob("*.onnx")):
+        raise ModelError(f"'{spec}' is a folder. For a Hugging Face model, write '{_HUB}{spec}'.")
     return OnnxModel(path)

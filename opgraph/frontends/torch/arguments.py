@@ -26,6 +26,19 @@ class Arguments:
     constants: Mapping[str, Any] = field(default_factory=dict)
     """The other arguments, such as `use_cache=False`."""
 
+    def arrays_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """A batch as arrays. It may repeat the other arguments, but a graph has them built in."""
+        arrays, others = split_arguments(batch)
+        for name in others.keys() & self.constants.keys():
+            if json.dumps(value := others.pop(name), default=repr) != json.dumps(
+                self.constants[name]
+            ):
+                raise InputError(
+                    f"the argument '{name}' is {value!r}, but the plan was made for "
+                    f"{self.constants[name]!r}. Search again to change it."
+                )
+        return arrays | others
+
     def to_json(self) -> Json:
         inputs = [[value.name, value.dtype.name, encode(value.shape)] for value in self.inputs]
         return {"inputs": inputs, "constants": dict(self.constants)}

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from opgraph.errors import ModelError
+from opgraph.frontends.torch.skeleton import recomputed_buffers
 from opgraph.ir.sources import InMemory, Seeded, Source
 
 _NUMPY_DTYPES = {
@@ -52,6 +54,9 @@ class Held:
     def has_values(self) -> bool:
         return not isinstance(self.source, Seeded)
 
+    def load(self) -> np.ndarray:
+        return np.asarray(self.source.load(self.shape), compute_dtype(self.dtype))
+
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Parameters, buffers and tensors that are plain attributes, under each of their names."""
@@ -64,22 +69,25 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def held_tensors(module: nn.Module) -> dict[str, Held]:
-    """What the module holds, under each name. Tensors on the meta device get made-up values."""
-    saved = {id(tensor) for tensor in module.state_dict(keep_vars=True).values()}
+    """What the module holds, under each name."""
+    real = recomputed_buffers(module)
+    named = ((name, real.get(id(tensor), tensor)) for name, tensor in named_tensors(module))
+    return held_from(named, module.state_dict(keep_vars=True).values())
+
+
+def held_from(named: Iterable[tuple[str, torch.Tensor]], saved: Iterable[Any]) -> dict[str, Held]:
+    """`saved` are those in the state dict. Tensors on the meta device get made-up values."""
+    in_state = set(map(id, saved))
     first: dict[int, Held] = {}
     held = {}
-    for name, tensor in named_tensors(module):
-        if nn.parameter.is_lazy(tensor):
+    for name, x in named:
+        if nn.parameter.is_lazy(x):
             raise ModelError(f"'{name}' has no shape yet. Call the model once before the search.")
-        if id(tensor) not in first:
-            trainable = isinstance(tensor, nn.Parameter) and tensor.requires_grad
-            source = (
-                _made_up(name, tensor) if tensor.is_meta else InMemory(partial(to_numpy, tensor))
-            )
-            first[id(tensor)] = Held(
-                name, tuple(tensor.shape), tensor.dtype, trainable, id(tensor) in saved, source
-            )
-        held[name] = first[id(tensor)]
+        if id(x) not in first:
+            trainable = isinstance(x, nn.Parameter) and x.requires_grad
+            source = _made_up(name, x) if x.is_meta else InMemory(partial(to_numpy, x))
+            first[id(x)] = Held(name, tuple(x.shape), x.dtype, trainable, id(x) in in_state, source)
+        held[name] = first[id(x)]
     return held
 
 

@@ -1,0 +1,43 @@
+"""Hugging Face models without their parameters' values, but with those of their buffers."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+
+def is_hugging_face(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def skeleton(kind: Any, config: Any) -> nn.Module:
+    """A model of this class whose parameters are on the meta device. Its buffers are computed as
+    usual, since no checkpoint holds those such as rotary frequencies."""
+
+    def to_meta(owner: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:  # a weight that is being tied
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    hook = register_module_parameter_registration_hook(to_meta)
+    with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        return kind(copy.deepcopy(config))
+
+
+def recomputed_buffers(module: nn.Module) -> dict[int, torch.Tensor]:
+    """Values for the meta buffers of the Hugging Face models in `module` that no checkpoint
+    holds, by the `id` of each buffer."""
+    if not is_hugging_face(module):
+        return {k: v for child in module.children() for k, v in recomputed_buffers(child).items()}
+    saved = module.state_dict(keep_vars=True)
+    lacking = {n: x for n, x in module.named_buffers() if x.is_meta and n not in saved}
+    if not lacking:
+        return {}
+    real = dict(skeleton(type(module), module.config).named_buffers())
+    return {id(x): real[name] for name, x in lacking.items() if name in real}
