@@ -10,7 +10,7 @@ from opgraph.ir.program import Program
 from opgraph.ops.collectives import COLLECTIVES
 from opgraph.ops.fused import FUSED
 from opgraph.serialize import Json
-from runtime.execution.device import StepProfile
+from runtime.execution.protocol import StepProfile
 
 
 def node_seconds(program: Program, profiles: Sequence[StepProfile]) -> list[float]:

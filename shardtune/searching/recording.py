@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import inf
 
 from opgraph.ir.program import Program
-from runtime.execution.device import StepProfile
+from runtime.execution.protocol import StepProfile
 from shardtune.common.quantities import format_bytes
 from shardtune.planning.planner import Planner
 from shardtune.planning.predict import by_operator

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from runtime.execution.device import StepProfile
+from runtime.execution.protocol import StepProfile
 from runtime.group import Measurement
 from shardtune.planning.predict import Prediction
 from shardtune.planning.study import Proposal
