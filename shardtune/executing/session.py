@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opgraph.errors import DivergedError, Error, InputError, ShapeError
+from opgraph.errors import InputError, ShapeError
 from opgraph.evaluate import Arrays
 from opgraph.frontends.torch.arguments import Arguments
 from opgraph.inputs import bind_sizes
@@ -19,6 +19,7 @@ from opgraph.training.step import LOSS
 from passes.compile import compile_plan
 from runtime.group import DeviceGroup, assemble
 from shardtune.executing import devices
+from shardtune.executing.divergence import RecentSteps
 from shardtune.store.reader import RunFolder
 from shardtune.workload.model_kinds import Model
 from shardtune.workload.workload import accept
@@ -60,10 +61,14 @@ class Session:
         """Take a step on each batch, from the model's own weights. Gives the loss before each."""
         self.trial = None  # loading the plan again resets the weights
         losses: list[np.ndarray] = []
+        graph = self._folder.plan(trial).graph
+        recent = RecentSteps(graph, lambda: self._read(graph.updates))
         for batch in batches:
-            losses.append(self.step(trial, batch)[LOSS])
+            arrays = self._accept(graph, batch)
+            recent.add(arrays)
+            losses.append(self.step(trial, arrays)[LOSS])
             if not np.isfinite(losses[-1]):
-                raise _not_finite(losses, self._accept(self._folder.plan(trial).graph, batch))
+                raise recent.error(self._attached(graph), losses)
         if not losses:
             raise InputError("there are no batches to train on.")
         return np.array(losses)
@@ -74,7 +79,10 @@ class Session:
         assert self.group and self.trial is not None, "take a step first"
         graph = self._folder.plan(self.trial).graph
         stored = (n for n in graph.updates if isinstance(graph.weights[n].source, Detached))
-        names = dict.fromkeys([*graph.probes, *stored])
+        return self._read(dict.fromkeys([*graph.probes, *stored]))
+
+    def _read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        assert self.group
         return {name: assemble(self.group.state([name])[name]) for name in names}
 
     def _accept(self, graph: Graph, inputs: Batch) -> Arrays:
@@ -88,14 +96,17 @@ class Session:
             advice = "A plan runs at other sizes only if it was searched with --dynamic."
             raise ShapeError(f"{error} {advice}") from error
 
+    def _attached(self, graph: Graph) -> Graph:
+        """The graph with the weights that the run folder leaves to the model."""
+        detached = [n for n, w in graph.weights.items() if isinstance(w.source, Detached)]
+        stored = self._model().sources() if detached else {}
+        return graph.with_sources({name: stored[name] for name in detached})
+
     def _load(self, trial: int) -> DeviceGroup:
         if self.group and self.trial == trial:
             return self.group
         plan = self._folder.plan(trial)
-        graph = plan.graph
-        if detached := [n for n, w in graph.weights.items() if isinstance(w.source, Detached)]:
-            stored = self._model().sources()
-            graph = graph.with_sources({name: stored[name] for name in detached})
+        graph = self._attached(plan.graph)
         if not self.group:
             identity = self._folder.identity
             devices.check_device_count(identity["devices"], self._address)
@@ -142,16 +153,3 @@ class Sessions:
         replaced, self.idle = self.idle, session
         if replaced:
             replaced.close()
-
-
-def _not_finite(losses: list[np.ndarray], batch: Arrays) -> Error:
-    """Why the last loss is not finite. The rate is to blame only if it has had an effect."""
-    what = f"the loss is not finite: it is {losses[-1]} at step {len(losses)}"
-    for name, array in batch.items():
-        if np.isnan(array).any():
-            return InputError(f"{what}, where input '{name}' holds NaN. Nothing was saved.")
-    if len(losses) == 1:
-        return InputError(f"{what}, before any training. Look for huge values in the inputs.")
-    return DivergedError(
-        f"{what} after {losses[-2]:.6g}. Nothing was saved. Search again with a lower --lr."
-    )
