@@ -16,6 +16,7 @@ from opgraph.compare import error_scale, is_exact, ordinary_magnitude, relative_
 from opgraph.errors import InputError
 from opgraph.evaluate import Arrays, evaluate
 from opgraph.ir.graph import Graph, Phase
+from opgraph.training.divergence import first_not_finite
 from opgraph.training.step import LOSS, training_step
 from runtime.group import DeviceGroup, Shards, assemble
 from shardtune.workload.workload import Workload
@@ -155,7 +156,11 @@ class Checker:
         self.plain = Reference(self._graph, self._inputs, "float32")
         for name, array in self.plain.outputs.items():
             if workload.training and not np.isfinite(self.plain.outputs[LOSS]):
-                raise InputError(f"the loss is {array} before any training, so it is not finite.")
+                found = first_not_finite(self._graph, {}, [self._inputs])
+                raise InputError(
+                    f"the loss is {array} before any training, so it is not finite."
+                    + (f" The first value that was not finite is {found[1]}." if found else "")
+                )
             if array.dtype.kind == "f" and np.isnan(array).any():
                 logger.warning(
                     "output '%s' has NaNs even unsharded; only their places are checked.", name
