@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.ir.dims import Expr, Opaque, polynomial
-from opgraph.ir.graph import Graph, Guard, Node, Origin, Phase, Value, Weight
+from opgraph.ir.graph import Graph, Guard, Node, Origin, Phase, Section, Value, Weight
 from opgraph.ir.sources import Detached, Seeded
 from opgraph.ops import ADDED_OPERATORS, lookup
 from opgraph.ops.record import Operator
@@ -80,6 +80,10 @@ def _operator(name: str) -> Operator:
     return stand_in(name) if "." in name and name not in ADDED_OPERATORS else lookup(name)
 
 
+def _origin(phase: str, section: str = "", **fields: Any) -> Origin:
+    return Origin(phase=Phase(phase), section=Section(section), **fields)
+
+
 def graph_from_json(data: Json) -> Graph:
     values: dict[str, Value] = {}
 
@@ -99,7 +103,7 @@ def graph_from_json(data: Json) -> Graph:
             tuple(values[name] for name in entry["inputs"]),
             tuple(map(define, entry["outputs"])),
             {name: decode(value) for name, value in entry["attrs"].items()},
-            Origin(**entry["origin"] | {"phase": Phase(entry["origin"]["phase"])}),
+            _origin(**entry["origin"]),
         )
 
     def named(kind: str) -> dict[str, Value]:

@@ -7,8 +7,9 @@ from functools import partial
 
 from opgraph.ir.job import Job
 from opgraph.ir.program import Program
+from opgraph.ops.attention import ATTENTION
 from opgraph.ops.user import missing_plugin
-from passes.lower import lower
+from passes.lower import in_sections, lower
 from passes.manager import Pass, PassResult, When, checked, run_passes
 from passes.program.concat_matmul import concat_matmul
 from passes.program.fuse_collectives import fuse_collectives
@@ -16,6 +17,7 @@ from passes.program.fuse_kernels import fuse_kernels
 from passes.program.select_formats import select_formats
 from passes.program.split_scatter_inputs import split_scatter_inputs
 from passes.program.user_pass import ADDED_PASSES, user_pass
+from passes.schedules import schedule
 from passes.variants import GRAPH_PASSES, expanded, prepare  # noqa: F401
 from strategy.plan import Plan
 
@@ -72,7 +74,12 @@ def compile_plan(plan: Plan) -> Compiled:
     changed = {result.name for result in history if result.changed}
     if any(node.origin.composite for node in plan.graph.nodes):
         changed.add("expand")
+    if "fuse-attention" in plan.rewrites.passes and any(
+        n.op is ATTENTION for n in plan.graph.nodes
+    ):
+        changed.add("fuse-attention")
     if plan.shards_optimizer():
         changed.add("shard-optimizer")
     passes = tuple(name for name in optional_passes() if name in changed)
-    return Compiled(Job(replace(program, graph=history[-1].graph)), history, passes)
+    program = replace(program, graph=in_sections(history[-1].graph))
+    return Compiled(Job(program, schedule(plan.rewrites)), history, passes)

@@ -4,20 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
+from math import prod
 
 from opgraph.build.rewrite import Rewriter
 from opgraph.ir.box import coordinate
-from opgraph.ir.graph import Node, Origin, Value
+from opgraph.ir.graph import Graph, Node, Origin, Phase, Section, Value
 from opgraph.ir.program import Program
 from opgraph.ir.tensor import Tensor
+from opgraph.ops.micro_batches import is_repeated
 from strategy.layouts.layout import Layout
-from strategy.layouts.redistribution import Step, redistribute
+from strategy.layouts.redistribution import LOCAL, Step, redistribute
 from strategy.layouts.sharding import Sharding
 from strategy.plan import Plan
+
+_LARGEST_KEPT_COPY = 32 << 10
+"""Bytes. A larger gathered copy is made again for the backward pass, instead of being kept."""
+_SHARING_PHASE = {Phase.RECOMPUTE: Phase.BACKWARD}
+"""Recomputation runs within the backward pass, so the two share their copies."""
 
 
 def _local(value: Value, layout: Layout) -> Value:
     return replace(value, shape=layout.box.shape)
+
+
+def _once(origin: Origin) -> Origin:
+    """Where to use a value that is not new in each micro-batch, such as an accumulator's sum."""
+    return replace(origin, section=Section.FINISH) if origin.section.is_repeated else origin
+
+
+def in_sections(graph: Graph) -> Graph:
+    """The graph with the nodes of each section side by side, and otherwise in their order."""
+    nodes = tuple(sorted(graph.nodes, key=lambda node: node.origin.when))
+    return graph if nodes == graph.nodes else replace(graph, nodes=nodes)
 
 
 class _Lowering:
@@ -39,19 +57,27 @@ class _Lowering:
         for node, sharding in zip(graph.nodes, self.plan.shardings, strict=True):
             origin = replace(node.origin, planned=node.name)
             self._lower_node(node, sharding, origin)
+            after = origin if is_repeated(node) else _once(origin)
             for value in node.outputs:  # at once, so that the local result can be freed
                 if value.name in updated:
-                    self._fetch(value, held[updated[value.name]], origin)
-                if value.name in collected:
-                    self._fetch(value, held[value.name], origin)
+                    self._fetch(value, held[updated[value.name]], after)
+                if value.name in collected or (
+                    origin.section == Section.SETUP and value.name in held
+                ):
+                    self._fetch(value, held[value.name], after)
+        last = (
+            Origin(section=Section.FINISH)
+            if any(n.origin.section for n in graph.nodes)
+            else Origin()
+        )
         outputs, probes = (
-            {name: self._fetch(v, held[v.name], Origin()) for name, v in group.items()}
+            {name: self._fetch(v, held[v.name], last) for name, v in group.items()}
             for group in (graph.outputs, graph.probes)
         )
-        updates = {name: self._fetch(v, held[name], Origin()) for name, v in graph.updates.items()}
+        updates = {name: self._fetch(v, held[name], last) for name, v in graph.updates.items()}
         return Program(
             self.plan.mesh,
-            self._b.result(outputs=outputs, updates=updates, probes=probes),
+            in_sections(self._b.result(outputs=outputs, updates=updates, probes=probes)),
             {value.name: held[value.name].box for value in graph.arguments},
             {name: held[value.name].box for name, value in graph.outputs.items()},
             {name: held[value.name].box for name, value in graph.probes.items()},
@@ -73,25 +99,40 @@ class _Lowering:
         }
 
     def _fetch(self, value: Value, layout: Layout, origin: Origin) -> Value:
-        """`value` in `layout`, by way of its held layout. No copy is made twice."""
-        made = self._made[value.name]
+        """`value` in `layout`, by way of its held layout, which is reached only once.
+
+        Copies beyond that serve one phase if they are large, or if they are of a trained weight.
+        """
+        made, graph = self._made[value.name], self.plan.graph
         local = _local(value, made)
         if layout == made:
             return local
-        # A weight that is gathered for use is not kept from the forward pass for the backward one.
-        phase = origin.phase if value.name in self.plan.graph.updates else None
         via = self.plan.held.get(value.name, made)
-        for step in redistribute(made, via) + redistribute(via, layout):
-            if (key := (value.name, step.target, phase)) not in self._copies:
+        to_held = redistribute(made, via)
+        lifetime: Hashable = None
+        for number, step in enumerate(to_held + redistribute(via, layout)):
+            if number >= len(to_held) and (
+                value.name in graph.updates or self._is_large(value, step)
+            ):
+                lifetime = _SHARING_PHASE.get(origin.phase, origin.phase), origin.section
+            if (key := (value.name, step.target, lifetime)) not in self._copies:
                 with self._b.naming(f"{value.name}/{step.op}", replace(origin, composite="")):
                     self._copies[key] = self._move(Tensor(self._b, local), step).value
             local = self._copies[key]
         return local
 
+    def _is_large(self, value: Value, step: Step) -> bool:
+        """Whether a step makes a copy that is not small. A pending sum is reduced only once."""
+        if step.op in LOCAL or step.source.pending:
+            return False
+        elements = prod(step.target.largest_shape(self.plan.graph.sizes))
+        return elements * value.dtype.itemsize > _LARGEST_KEPT_COPY
+
     @staticmethod
     def _move(x: Tensor, step: Step) -> Tensor:
         if step.op == "KeepFirst":
-            # Every copy is a term of a maximum or minimum, and a zero would not be.
+            # To make a replicated value a pending sum, zero all copies but one. For a maximum or
+            # minimum keep them all, since a zero could change the result.
             axes = step.axes if step.target.reduction == "sum" else ()
             return x.apply(step.op, position=sum(map(coordinate, axes)))
         boxes = {"have": step.source.box, "want": step.target.box}

@@ -9,6 +9,8 @@ from opgraph.ir.graph import Graph
 from opgraph.training.step import Training, training_step
 from passes.graph.clean_up import clean_up
 from passes.graph.expand import expand_for_sharding
+from passes.graph.fuse_attention import fuse_attention
+from passes.graph.micro_batch import micro_batched
 from passes.manager import Pass, PassResult, When, checked, run_passes
 from strategy.plan import Variant
 
@@ -25,11 +27,16 @@ def expanded(step: Graph, keep: Collection[str] = ()) -> Graph:
 
 GRAPH_PASSES = (
     Pass("clean-up", When.BEFORE_SOLVER, clean_up),
+    Pass(
+        "fuse-attention", When.BEFORE_SOLVER, fuse_attention, ("training", "pinned"), optional=True
+    ),
     Pass("autodiff", When.BEFORE_SOLVER, _differentiated, ("training",)),
     Pass("expand", When.BEFORE_SOLVER, expanded, ("pinned",), optional=True),
+    Pass("micro-batch", When.BEFORE_SOLVER, micro_batched, ("micro_batches",)),
 )
 """In order. A parameter is a field of `Variant`, `training`, or `pinned`: the names of the nodes
 that the user has pinned."""
+OPTIONAL_BEFORE_SOLVER = tuple(each.name for each in GRAPH_PASSES if each.optional)
 
 
 class StepVariants:
@@ -42,13 +49,13 @@ class StepVariants:
 
     def history(self, variant: Variant, pinned: Collection[str] = ()) -> list[PassResult]:
         """The graph after each pass. The last is the variant itself."""
-        context: dict[str, Any] = {"training": self._training, "pinned": frozenset(pinned)}
+        context: dict[str, Any] = {"training": self._training, "pinned": sorted(pinned)}
         context |= variant._asdict()
         results = [self._imported]
         for each in GRAPH_PASSES:
             if not each.optional or each.name in variant.passes:
                 graph = results[-1].graph
-                if (key := (graph, each.name, each.arguments(context))) not in self._results:
+                if (key := (graph, each.name, repr(each.arguments(context)))) not in self._results:
                     (self._results[key],) = run_passes(graph, [each], context)
                 results.append(self._results[key])
         return results

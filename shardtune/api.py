@@ -66,6 +66,8 @@ def search(
     lr: float | None = None,
     freeze: Collection[str] = (),
     memory_limit: str | int | None = None,
+    micro_batches: int | None = None,
+    recompute: str | None = None,
     pins: Mapping[str, str | Sequence[Sequence[int]]] | None = None,
     for_: str | None = None,
     with_passes: Collection[str] = (),

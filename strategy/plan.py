@@ -19,6 +19,7 @@ class Variant(NamedTuple):
 
     passes: tuple[str, ...] = ()
     """Optional passes. Those that run after the solver make no difference here."""
+    micro_batches: int = 1
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Rewrites:
     bucket_bytes: int = 4 << 20
     """The most that a fused collective may carry."""
     device_profile: str = "cpu"
+    micro_batches: int = 1
+    recompute: str = "none"
+    """The policy for recomputation."""
+    recomputed_layers: int = 0
+    """To how many layers it applies, from the first on."""
 
     @property
     def variant(self) -> Variant:

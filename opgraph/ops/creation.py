@@ -25,7 +25,7 @@ def _range(*, out: np.ndarray, start: Any, step: Any, first: int, **attrs: Any) 
 
 
 def _local_range(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
-    return {"shape": outputs[0].shape, "first": outputs[0].offset(0)}
+    return {"shape": outputs[0].shape, "first": attrs["first"] + outputs[0].offset(0)}
 
 
 def _range_form(

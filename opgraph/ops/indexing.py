@@ -50,11 +50,11 @@ def _scatter_form(
 
 
 def _local_gather(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
-    return {"offset": inputs[0].offset(attrs["axis"])}
+    return {"offset": attrs["offset"] + inputs[0].offset(attrs["axis"])}
 
 
 def _local_scatter(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
-    return {"shape": outputs[0].shape, "offset": outputs[0].offset(attrs["axis"])}
+    return {"shape": outputs[0].shape, "offset": attrs["offset"] + outputs[0].offset(attrs["axis"])}
 
 
 def _scatter_type(x: Value, index: Value, shape: Shape, **attrs: Any) -> Type:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from opgraph.ir.dims import Dim
-from opgraph.ir.graph import Type, Value
+from opgraph.ir.graph import Node, Type, Value
 from opgraph.ops.record import Operator, Sample, no_work, streaming
 from opgraph.ops.rule import Rule, all_but
 from opgraph.ops.shapes import with_dim
@@ -39,3 +39,8 @@ JOIN_MICRO_BATCHES = Operator(
     lambda x, axis, size: Type(x.dtype, with_dim(x.shape, axis, size)),
     _along,
 )
+
+
+def is_repeated(node: Node) -> bool:
+    """Whether the node's results are new in each micro-batch."""
+    return node.origin.section.is_repeated and node.op not in (ACCUMULATE, JOIN_MICRO_BATCHES)

@@ -102,7 +102,8 @@ class _Joiner:
                 # Constant weights are joined only with each other, which is then done once.
                 constant = node.inputs[1 - self._shared].name in self._constants
                 transposes = node.attrs["transpose_a"], node.attrs["transpose_b"]
-                family = node.inputs[self._shared].name, transposes, node.origin.phase, constant
+                when = node.origin.phase, node.origin.when
+                family = node.inputs[self._shared].name, transposes, when, constant
                 families[family].append(node)
         keys: dict[Node, Hashable] = {}
         for number, siblings in enumerate(families.values()):
@@ -144,6 +145,7 @@ class _Joiner:
             _is_elementwise(node)
             and not node.origin.basic
             and node.origin.phase == previous.origin.phase
+            and node.origin.when == previous.origin.when
             and node.outputs[0].shape == end.shape
             and end.name not in self._results
             and self._after_product.intersection(self._needs[node]) == {previous}

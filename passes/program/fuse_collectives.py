@@ -68,7 +68,15 @@ def _key(node: Node) -> Hashable:
     # What the backward pass gathers again must not be kept from the forward pass on.
     forward = node.origin.phase == Phase.FORWARD
     group, reduction = node.attrs["axes"], node.attrs.get("reduction")
-    return node.op, group, reduction, node.inputs[0].dtype, _fusion_id(node), forward
+    return (
+        node.op,
+        group,
+        reduction,
+        node.inputs[0].dtype,
+        _fusion_id(node),
+        forward,
+        node.origin.when,
+    )
 
 
 def _fuse(b: Rewriter, bucket: Group, mesh: Mesh) -> None:

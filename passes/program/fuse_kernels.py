@@ -63,6 +63,8 @@ def _rows(node: Node) -> Hashable:
 
 def _belongs(node: Node, run: list[Node]) -> bool:
     last = run[-1]
+    if node.origin.when != last.origin.when:
+        return False
     if node.outputs[0].rank != last.outputs[0].rank or node.origin.phase != last.origin.phase:
         return False
     if node.origin.composite and node.origin.instance == last.origin.instance:

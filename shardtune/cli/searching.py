@@ -55,6 +55,12 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
 @click.option("--lr", type=float, help="The learning rate.  [default: 0.01]")
 @click.option("--freeze", metavar="GLOB", multiple=True, help="Do not train these weights.")
 @click.option("--memory-limit", metavar="SIZE", help="Per device, such as 2GiB.")
+@click.option("--micro-batches", type=int, help="Cut the batch.  [default: as memory needs]")
+@click.option(
+    "--recompute",
+    type=click.Choice(choices.RECOMPUTE),
+    help="What the backward pass makes again.  [default: as memory needs]",
+)
 @click.option(
     "--pin",
     "pins",

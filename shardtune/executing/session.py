@@ -114,7 +114,7 @@ class Session:
                 identity["devices"], self._address, identity["transport"]
             )
             weakref.finalize(self, self.group.close)
-        self.group.load(compile_plan(plan).program, graph.weights)
+        self.group.load(compile_plan(plan).job, graph.weights)
         self.trial = trial
         return self.group
 

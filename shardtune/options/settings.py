@@ -66,6 +66,8 @@ class Settings:
     cluster: Hardware | None = None
     predict_only: bool = option(False, switch)
     dtype: str = option("float32", choice(choices.DTYPES))
+    micro_batches: int | None = option(None, whole)
+    recompute: str | None = option(None, choice(choices.RECOMPUTE))
 
     def __post_init__(self) -> None:
         """Refuse options that are valid alone but not together."""
@@ -76,6 +78,8 @@ class Settings:
             raise OptionError(f"--devices is {self.devices}, but the cluster file has {has}.")
         if self.dtype != "float32" and not self.predict_only:
             raise OptionError("--dtype only prices plans, so it needs --predict-only.")
+        if self.recompute not in (None, "none") and not self.training:
+            raise OptionError("--recompute is for training, so it needs --train.")
         for name in set(self.with_passes) & set(self.without_passes):
             raise OptionError(f"'{name}' is given to both --with-pass and --without-pass.")
 

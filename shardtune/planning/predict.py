@@ -7,6 +7,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
 from opgraph.errors import Error
@@ -70,23 +71,40 @@ class Candidate:
         return self._predictions[version]
 
 
-def assess(plan: Plan, cost: CostModel, link_bytes: int) -> Candidate:
-    """`link_bytes` is what a device sets aside for talking to one peer."""
-    try:
-        compiled = compile_plan(plan)
-    except Error:
-        raise
-    except Exception as error:
-        logger.debug("a plan could not be compiled", exc_info=True)
-        nothing = Job(Program(plan.mesh, Graph((), {}, (), {}), {}, {}, {}))
-        key = _key(f"{plan.digest()} {plan.rewrites}")
-        return Candidate(plan, nothing, (), key, error=f"{type(error).__name__}: {error}")
-    job = compiled.job
-    counts = sorted(collective_counts(job).items())
-    key = _key(f"{plan.digest()} {compiled.passes} {counts}")
-    return Candidate(
-        plan, job, compiled.passes, key, cost.node_costs(job), footprints(job, link_bytes)
-    )
+@dataclass(frozen=True)
+class Predictor:
+    """Compiles plans, and rates them for one search."""
+
+    cost: CostModel
+    link_bytes: int = 0
+    """What a device sets aside for talking to one peer."""
+    memory_limit: int | None = None
+
+    def assess(self, plan: Plan) -> Candidate:
+        try:
+            compiled = compile_plan(plan)
+        except Error:
+            raise
+        except Exception as error:
+            logger.debug("a plan could not be compiled", exc_info=True)
+            nothing = Job(Program(plan.mesh, Graph((), {}, (), {}), {}, {}, {}))
+            key = _key(f"{plan.digest()} {plan.rewrites}")
+            return Candidate(plan, nothing, (), key, error=f"{type(error).__name__}: {error}")
+        job = compiled.job
+        counts = sorted(collective_counts(job).items())
+        key = _key(f"{plan.digest()} {compiled.passes} {counts}")
+        costs = self.cost.node_costs(job)
+        return Candidate(plan, job, compiled.passes, key, costs, footprints(job, self.link_bytes))
+
+    def rating(self, candidate: Candidate) -> tuple[float, float]:
+        """By how many bytes it is predicted to exceed the limit, and its predicted seconds.
+
+        A plan that could not be compiled is worse than any other on both counts.
+        """
+        if candidate.error:
+            return inf, inf
+        excess = candidate.peak_bytes - (self.memory_limit or candidate.peak_bytes)
+        return max(excess, 0), candidate.predict(self.cost).seconds
 
 
 def _key(identity: str) -> str:

@@ -4,12 +4,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from optuna.trial import Trial
 
 from opgraph.ir.graph import Phase
+from opgraph.training.recompute import POLICIES
+from passes.variants import OPTIONAL_BEFORE_SOLVER
 from shardtune.planning.planner import Planner
 from shardtune.planning.predict import Candidate
 from strategy.cost.hardware import Hardware
@@ -24,6 +27,10 @@ Params = dict[str, Any]
 
 BUCKETS_KIB = (4096, 64, 512, 32768)
 """The first is the default."""
+_SHIFTS = {"best": 0, "fewer": -1, "more": 1}
+"""Steps from the planner's count of micro-batches."""
+_PLANNERS_OWN = {"micro_batches": "best", "recompute": "best"}
+_ON_AT_FIRST = ("shard-optimizer", "fuse-attention")
 _HEAVY_CLASSES = 6
 _YARDSTICK = CostModel(Hardware())
 
@@ -42,12 +49,27 @@ def _frame(trial: Trial, planner: Planner) -> tuple[Space, Rewrites]:
     # A run may continue on other hosts, where the axes' order matters: the choices stay the same.
     meshes = {mesh_name(mesh[::step]): mesh for step in (-1, 1) for mesh in planner.meshes}
     mesh = meshes[trial.suggest_categorical("mesh", sorted(meshes))]
+    if planner.bounds.memory_limit:
+        rewrites = _memory_choices(trial, planner, rewrites, mesh)
     return planner.space_for(rewrites, mesh), rewrites
+
+
+def _memory_choices(trial: Trial, planner: Planner, rewrites: Rewrites, mesh: Mesh) -> Rewrites:
+    """The planner finds the micro-batches and the recomputation that fit. A trial may vary them."""
+    count = planner.micro_batches(rewrites, mesh)
+    if len(counts := planner.micro_batch_counts) > 1:
+        shift = _SHIFTS[trial.suggest_categorical("micro_batches", tuple(_SHIFTS))]
+        count = counts[max(0, min(counts.index(count) + shift, len(counts) - 1))]
+    if planner.bounds.recompute is None and planner.is_training:
+        policy = trial.suggest_categorical("recompute", ("best", *POLICIES))
+        rewrites = replace(rewrites, recompute="none" if policy == "best" else policy)
+    return replace(rewrites, micro_batches=count)
 
 
 def _param(space: Space, rewrites: Rewrites, variable: int) -> str:
     """A parameter's choices may never change, so its name says of which space it is."""
-    variant = "+expand" if "expand" in rewrites.passes else ""
+    variant = "".join(f"+{name}" for name in rewrites.passes if name in OPTIONAL_BEFORE_SOLVER)
+    variant += f"/{rewrites.micro_batches}" * (rewrites.micro_batches > 1)
     return f"{mesh_name(space.mesh)}{variant}:{space.graph.nodes[variable].name}"
 
 
@@ -76,8 +98,9 @@ def _label(sharding: Sharding) -> str:
 
 def solver_defaults(planner: Planner, mesh: Mesh) -> Params:
     """The parameters with which `guided` gives the solver's own optimum."""
-    passes = {name: name == "shard-optimizer" for name in planner.free_passes}
+    passes = {name: name in _ON_AT_FIRST for name in planner.free_passes}
     others = {"bucket_kib": BUCKETS_KIB[0], "shard_weights": False, "comm_weight": 1.0}
+    others |= _PLANNERS_OWN | {"shard_gradients": False}
     return {**passes, **others, "mesh": mesh_name(mesh), "first": 0, "second": 0}
 
 
@@ -85,9 +108,11 @@ def guided(trial: Trial, planner: Planner) -> Candidate:
     """Up to two heavy classes get a strategy; the solver builds the best plan around them."""
     space, rewrites = _frame(trial, planner)
     allowed: dict[int, Sequence[int]] = {}
-    sharding = "shard-optimizer" in rewrites.passes
+    sharding, accumulates = "shard-optimizer" in rewrites.passes, rewrites.micro_batches > 1
     if sharding and trial.suggest_categorical("shard_weights", (False, True)):
         allowed |= sharded_state(space, weights=True)
+    elif sharding and accumulates and trial.suggest_categorical("shard_gradients", (False, True)):
+        allowed |= sharded_state(space, weights=False, gradients=True)
     classes = _heavy_classes(space)
     for slot in ("first", "second"):  # the rank of a class by its work, or 0 for none
         rank = trial.suggest_categorical(slot, range(_HEAVY_CLASSES + 1))
@@ -142,9 +167,10 @@ def grid(planner: Planner) -> Iterator[Params]:
     for states, mesh in product(switches, planner.meshes):
         frame: Params = dict(zip(planner.free_passes, states, strict=True))
         rewrites = planner.rewrites(*(name for name in frame if frame[name]))
+        rewrites = replace(rewrites, micro_batches=planner.micro_batches(rewrites, mesh))
         space = planner.space_for(rewrites, mesh)
         choices = _open_choices(planner, space, rewrites)
         names = [f"#{_param(space, rewrites, variable)}" for variable in choices]
-        frame |= {"mesh": mesh_name(mesh), "bucket_kib": BUCKETS_KIB[0]}
+        frame |= {"mesh": mesh_name(mesh), "bucket_kib": BUCKETS_KIB[0], **_PLANNERS_OWN}
         for picks in product(*(range(len(each)) for each in choices.values())):
             yield {**frame, **dict(zip(names, picks, strict=True))}

@@ -33,10 +33,20 @@ def make_planner(
         passes["shard-optimizer"] = False
     if not any(node.op.expansion for node in workload.step.nodes):
         passes["expand"] = False
+    if not any(node.op.name == "Softmax" for node in workload.step.nodes):
+        passes["fuse-attention"] = False
     limit = settings.memory_limit or (hardware.memory if settings.predict_only else None)
     bounds = Bounds(
-        settings.devices, passes, settings.pins, limit, settings.device_profile, accepts
+        settings.devices,
+        passes,
+        settings.pins,
+        limit,
+        settings.device_profile,
+        accepts,
+        # A framework's placements cannot express these two, so they are not searched for one.
+        settings.micro_batches or (1 if settings.target else None),
+        settings.recompute or ("none" if settings.target else None),
     )
     width = 0.5 if settings.dtype == "bfloat16" else 1.0
-    cost = CostModel(hardware, width, settings.device_profile)
+    cost = CostModel(hardware, width, settings.device_profile, settings.devices)
     return Planner(workload.variants, bounds, cost, link_bytes)

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from scipy.cluster.hierarchy import DisjointSet
 
 from opgraph.ir.graph import Node, Value
+from strategy.layouts.batch import Place, factor_places
 from strategy.layouts.layout import Layout
 from strategy.layouts.sharding import Sharding
 from strategy.plan import Plan
-from strategy.space.baselines import Place, factor_places
 from strategy.space.space import FactoredGraph
 
 

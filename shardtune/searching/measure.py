@@ -51,8 +51,8 @@ def measure(
 def _measure(
     group: DeviceGroup, candidate: Candidate, checker: Checker, best_seconds: float
 ) -> TrialResult:
-    program, weights = candidate.program, candidate.plan.graph.weights
-    group.load(program, weights)
+    job, weights = candidate.job, candidate.plan.graph.weights
+    group.load(job, weights)
     difference = checker.plain.compare(group)  # this step also warms up
     timings = group.time(_FEWEST)
     first = timings[..., 0].max(axis=0).min()
@@ -64,7 +64,7 @@ def _measure(
     if difference.may_be_rounding:
         # Another order of summation can flip a ReLU or a TopK. In float64 it does not.
         # The final program is widened: compiled anew, it might get other collectives.
-        group.load(replace(program, graph=in_float64(program.graph)), weights)
+        group.load(job.with_graph(in_float64(job.program.graph)), weights)
         difference = checker.wide.compare(group)
         measured = replace(measured, float64_error=difference.error)
     if difference.error > TOLERANCE:

@@ -10,7 +10,10 @@ from shardtune.planning.predict import Candidate, collective_counts
 from shardtune.planning.samplers import mesh_name
 from shardtune.searching.profiles import stored_bytes
 from shardtune.searching.result import Measured, StartedTrial, TrialResult
-from shardtune.store.results import COLLECTIVE_COLUMNS
+from shardtune.store.results import COLLECTIVE_COLUMNS, MEMORY_COLUMNS
+
+_CHOICES = ("micro_batches", "recompute", "recomputed_layers")
+"""The fields of a plan's `Rewrites` that are columns."""
 
 
 def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int) -> Json:
@@ -26,6 +29,7 @@ def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int
         "retimed": False,
         "mesh": mesh_name(candidate.plan.mesh),
         "passes": ",".join(candidate.passes),
+        **{name: getattr(candidate.plan.rewrites, name) for name in _CHOICES},
         "oversubscribed": started.devices_per_core * candidate.job.devices > devices,
         **{column: counts[op] for op, column in COLLECTIVE_COLUMNS.items()},
         **({} if candidate.error else _predicted_columns(started)),
@@ -44,9 +48,11 @@ def timing_columns(timing: Measurement) -> Json:
 
 
 def _predicted_columns(started: StartedTrial) -> Json:
+    fullest = max(started.proposal.candidate.footprints, key=lambda footprint: footprint.peak)
     return {
         "predicted_ms": started.predicted.seconds * 1e3,
-        "predicted_peak_bytes": started.proposal.candidate.peak_bytes,
+        "predicted_peak_bytes": fullest.peak,
+        **{MEMORY_COLUMNS[use]: size for use, size in fullest.at_peak.items()},
     }
 
 

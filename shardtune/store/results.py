@@ -10,6 +10,7 @@ import pandas as pd
 
 from opgraph.serialize import Json
 from shardtune.common.terminal import printable
+from strategy.cost.memory import Use
 from strategy.layouts.layout import Layout
 from strategy.layouts.sharding import format_strategy
 from strategy.plan import Plan
@@ -23,6 +24,15 @@ COLLECTIVE_COLUMNS = {
     "Send": "send",
     "Receive": "receive",
 }
+MEMORY_COLUMNS = {
+    Use.WEIGHTS: "predicted_weight_bytes",
+    Use.GRADIENTS: "predicted_gradient_bytes",
+    Use.OPTIMIZER: "predicted_optimizer_bytes",
+    Use.ACTIVATIONS: "predicted_activation_bytes",
+    Use.TEMPORARIES: "predicted_temporary_bytes",
+    Use.BUFFERS: "predicted_buffer_bytes",
+}
+"""The parts of the predicted peak."""
 
 
 class Column(NamedTuple):
@@ -42,12 +52,16 @@ COLUMNS = {
     **dict.fromkeys(("comm_bytes", "peak_bytes", "weight_bytes", "optimizer_bytes"), _COUNT),
     "predicted_ms": _FLOAT,
     "predicted_peak_bytes": _COUNT,
+    **dict.fromkeys(MEMORY_COLUMNS.values(), _COUNT),
     "max_error": _FLOAT,
     "float64_error": _FLOAT,
     "steps": _COUNT,
     "retimed": Column("bool", False),
     "mesh": _TEXT,
     "passes": Column("string", ""),
+    "micro_batches": Column("int64", 1),
+    "recompute": Column("string", "none"),
+    "recomputed_layers": Column("int64", 0),
     "oversubscribed": Column("bool", False),
     "error": _TEXT,
     **dict.fromkeys(COLLECTIVE_COLUMNS.values(), Column("int64", 0)),

@@ -146,6 +146,7 @@ def make_workload(
         imported = _for_inference(imported)
     variants = StepVariants(imported, settings.training)
     step = variants.graph(Variant())
+    variants.graph(Variant(micro_batches=settings.micro_batches or 1))  # refuses a bad count
     inputs = None if given is None else accept(step, given, settings.training)
     digest = None if inputs is None else _digest(inputs)
     for name, array in (inputs or {}).items():

@@ -14,7 +14,7 @@ from opgraph.ir.job import Job, Stage
 from opgraph.memory_plan import BLOCK_BYTES, Block, MemoryPlan
 from opgraph.ops.collectives import ALL_REDUCE, COLLECTIVES
 from opgraph.ops.fused import FUSED
-from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
+from opgraph.ops.micro_batches import ACCUMULATE, is_repeated
 from opgraph.ops.packing import PACK
 
 _SCRATCH_BLOCKS = 4
@@ -128,9 +128,7 @@ def _footprint(stage: Stage, link_bytes: int) -> Footprint:
         if block.argument or block.first < 0:
             level[_COLUMN[use]] += block.nbytes
             continue
-        maker = graph.nodes[block.first]
-        collects = maker.op in (ACCUMULATE, JOIN_MICRO_BATCHES)
-        each = int(maker.origin.section.is_repeated and not collects)
+        each = int(is_repeated(graph.nodes[block.first]))
         allocated[each, block.first, _COLUMN[use]] += block.nbytes
         freed[each, block.last, _COLUMN[use]] += block.nbytes
     position = {node: index for index, node in enumerate(graph.nodes)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from math import prod
 
 import numpy as np
@@ -13,8 +14,10 @@ from opgraph.ir.box import coordinates
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import Job
-from opgraph.ops.collectives import COLLECTIVES, SEND
+from opgraph.ops.collectives import ALL_TO_ALL_V, COLLECTIVES, SEND
+from opgraph.ops.fused import FUSED
 from opgraph.ops.record import nbytes
+from strategy.cost.collectives import Group, Traffic, collective_seconds, traffic, widest_group
 from strategy.cost.corrections import Corrections, NodeCost
 from strategy.cost.hardware import Hardware
 from strategy.layouts.device_profiles import conversion_bytes
@@ -26,6 +29,8 @@ _VIEW_SHARE = 0.05
 """Views are free unless they force a copy. A small price makes the solver keep them small."""
 _UNFUSED_SHARE = 0.5
 """The solver prices nodes before fusion, which spares most blockwise ones part of their traffic."""
+_PLACING = {"first", "have", "offset", "position", "shape", "sizes", "start", "values", "want"}
+"""Attributes that only say where a shard lies. They differ between a plan and its program."""
 _FAR = " between hosts"
 """Such collectives are corrected apart from those within a host."""
 
@@ -39,18 +44,43 @@ def _kind(node: Node) -> str:
     return node.attrs.get("kernel", node.op.name) if "body" in node.attrs else node.op.name
 
 
-def _call(node: Node) -> int:
+def _settings(node: Node) -> Hashable:
+    """The attributes that bear on a kernel's time. For a fused kernel, those of its nodes."""
+    if node.op is FUSED:
+        body = node.attrs["body"].nodes
+        return tuple((each.op.name, each.outputs[0].type, _settings(each)) for each in body)
+    return tuple(item for item in node.attrs.items() if item[0] not in _PLACING)
+
+
+def _key(node: Node) -> int:
     """Equal for bound nodes that should take equally long."""
-    switches = tuple(value for value in node.attrs.values() if isinstance(value, bool | str))
     types = tuple(value.type for value in node.inputs + node.outputs)
-    return hash((_kind(node), types, switches, node.attrs.get("axis"), node.attrs.get("axes")))
+    return hash((node.op.name, types, _settings(node)))
+
+
+def _kept_share(node: Node, mesh: Mesh, sizes: Mapping[str, int]) -> float:
+    """The share of its result that a member of an AllToAllv has already, at the least."""
+    shares = [1.0]
+    for corner in product(*({0, size - 1} for size in mesh)):
+        at = {**sizes, **coordinates(mesh, int(np.ravel_multi_index(corner, mesh)))}
+        have, want = node.attrs["have"].at(at), node.attrs["want"].at(at)
+        if wanted := prod(want.extents):
+            shares.append(prod(have.overlap(want).extents) / wanted)
+    return min(shares)
 
 
 class CostModel:
-    def __init__(self, hardware: Hardware, float_width: float = 1.0, profile: str = "cpu") -> None:
+    """The seconds that one kernel or collective takes on some hardware.
+
+    The solver asks it about every choice of a node, and the simulator about each node of a job.
+    """
+
+    def __init__(
+        self, hardware: Hardware, float_width: float = 1.0, profile: str = "cpu", devices: int = 1
+    ) -> None:
         """`float_width` scales the bytes of floats: 0.5 prices float32 values as bfloat16."""
         self.hardware, self.float_width = hardware, float_width
-        self._profile = profile
+        self._profile, self._devices = profile, devices
         self.corrections = Corrections()
         self._modelled: dict[Hashable, float] = {}
 
@@ -71,7 +101,7 @@ class CostModel:
             return seconds
         if node.op.blockwise:
             return seconds * _UNFUSED_SHARE
-        return self.corrections.corrected(_kind(node), _call(node), seconds)
+        return self.corrections.corrected(_kind(node), _key(node), seconds)
 
     def redistribution(
         self, source: Layout, target: Layout, dtype: np.dtype, sizes: Mapping[str, int]
@@ -83,10 +113,11 @@ class CostModel:
         split = [shape[factor] for factor in involved]
         unit = prod(shape) / prod(split) * self.itemsize(dtype)
         seconds = 0.0
-        for op, axes, before, after in steps:
+        for op, axes, before, after, keeps_share in steps:
             have = unit * prod(-(-size // n) for size, n in zip(split, before, strict=True))
             want = unit * prod(-(-size // n) for size, n in zip(split, after, strict=True))
-            seconds += self._step(op, source.mesh, axes, have, want)
+            kept = keeps_share * want / prod(source.mesh[axis] for axis in axes)
+            seconds += self._step(op, source.mesh, axes, have, want, kept)
         if self._profile != "cpu":
             moves = redistribute(source, target)
             extra = sum(conversion_bytes(step, dtype, self._profile, sizes) for step in moves)
@@ -120,17 +151,30 @@ class CostModel:
             if node.op is SEND or node.origin.once:
                 costs.append(NodeCost("", 0, 0.0))
                 continue
-            kind, call = _kind(node), _call(node)
+            kind, call = _kind(node), _key(node)
             if node.op in COLLECTIVES:
-                have, want = (self._bytes(side) for side in (node.inputs, node.outputs))
-                seconds = self._step(node.op.name, program.mesh, node.attrs["axes"], have, want)
-                members, near = self._group(program.mesh, node.attrs["axes"])
-                kind, call = kind + _FAR * (near < members), hash((call, program.mesh))
+                group = self._group(program.mesh, node.attrs["axes"])
+                amounts = self._amounts(node, program.mesh, sizes)
+                seconds = collective_seconds(self.hardware, node.op.name, group, *amounts)
+                kind, call = kind + _FAR * (group.hosts > 1), hash((call, program.mesh))
             else:
                 seconds = self._kernel(node, sizes)
             seconds *= self._crowding(program.mesh)
             costs.append(NodeCost(kind, call, seconds, job.repeats(node)))
         return costs
+
+    def traffic(self, node: Node, mesh: Mesh, sizes: Mapping[str, int]) -> Traffic:
+        """The bytes for which a collective of a lowered program is charged."""
+        sizes = {**sizes, **coordinates(mesh, 0)}
+        amounts = self._amounts(_bound(node, sizes), mesh, sizes)
+        return traffic(node.op.name, self._group(mesh, node.attrs["axes"]), *amounts)
+
+    def _amounts(
+        self, node: Node, mesh: Mesh, sizes: Mapping[str, int]
+    ) -> tuple[float, float, float]:
+        """The bytes that a rank has, that it wants, and of those, that it has already."""
+        have, want = (self._bytes(side) for side in (node.inputs, node.outputs))
+        return have, want, want * _kept_share(node, mesh, sizes) if node.op is ALL_TO_ALL_V else 0
 
     def _crowding(self, mesh: Mesh) -> float:
         return max(1.0, self.hardware.devices_per_core * prod(mesh) / self.hardware.devices)
@@ -139,7 +183,7 @@ class CostModel:
         return sum(nbytes(v) * self.itemsize(v.dtype) / v.dtype.itemsize for v in values)
 
     def _kernel(self, node: Node, sizes: Mapping[str, int]) -> float:
-        if (key := _call(node)) not in self._modelled:
+        if (key := _key(node)) not in self._modelled:
             self._modelled[key] = self._model_kernel(node, sizes)
         return self._modelled[key]
 
@@ -169,31 +213,16 @@ class CostModel:
         cached = max(streamed - self._bytes(node.inputs + node.outputs), 0)
         return seconds + len(inner) * hardware.kernel_overhead + cached / hardware.cache_bandwidth
 
-    def _group(self, mesh: Mesh, axes: Axes) -> tuple[int, int]:
-        """A collective's members, and how many of them share a host. Ranks go host by host."""
-        per_host = self.hardware.devices_per_host
-        near = prod(min(mesh[a], max(1, per_host // prod(mesh[a + 1 :]))) for a in axes)
-        return prod(mesh[axis] for axis in axes), near
+    def _group(self, mesh: Mesh, axes: Axes) -> Group:
+        return widest_group(mesh, axes, self._devices, self.hardware.devices_per_host)
 
-    def _step(self, op: str, mesh: Mesh, axes: Axes, have: float, want: float) -> float:
-        """It grows with the size of the message, whatever the figures."""
+    def _step(
+        self, op: str, mesh: Mesh, axes: Axes, have: float, want: float, kept: float
+    ) -> float:
+        """Seconds for one step of a redistribution, which may need no other rank."""
         hardware = self.hardware
         if op == "LocalSlice":
             return _VIEW_SHARE * want / hardware.memory_bandwidth
         if op == "KeepFirst":
             return hardware.kernel_overhead + (have + want) / hardware.memory_bandwidth
-        members, near = self._group(mesh, axes)
-        whole = {"ReduceScatter": have, "AllReduce": 2 * have}.get(op, want)
-        if op in ("Broadcast", "Receive"):
-            link = hardware.within_host if near == members else hardware.between_hosts
-            return link.latency + want / link.bandwidth
-        hosts = members / near
-        # Reductions and gathers cross hosts once for each host, and its devices share that work.
-        crossing = whole * (1 - 1 / hosts) / (1 if op == "AllToAllv" else near)
-        seconds = want / hardware.memory_bandwidth
-        for link, peers, size in (
-            (hardware.within_host, near - 1, whole * (1 - 1 / near)),
-            (hardware.between_hosts, hosts - 1, crossing),
-        ):
-            seconds += link.latency * peers + size / link.bandwidth
-        return seconds
+        return collective_seconds(hardware, op, self._group(mesh, axes), have, want, kept)

@@ -7,7 +7,7 @@ producer and all its consumers agree.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -150,6 +150,19 @@ def factor_graph(graph: Graph) -> tuple[list[Factoring], dict[str, tuple[Shape, 
             finer[key] = _refine(replace(each, linear=linear), node_places, node, cuts)
         refined.append(finer[key])
     return refined, shapes
+
+
+@dataclass(frozen=True, eq=False)
+class FactoredGraph:
+    """A graph with the results of `factor_graph`."""
+
+    graph: Graph
+    factorings: Sequence[Factoring]
+    shapes: Mapping[str, tuple[Shape, ...]]
+
+    @classmethod
+    def of(cls, graph: Graph) -> FactoredGraph:
+        return cls(graph, *factor_graph(graph))
 
 
 def _operands(factoring: Factoring, node: Node) -> Iterator[tuple[Operand, Value]]:

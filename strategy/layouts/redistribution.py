@@ -105,6 +105,9 @@ class Outline(NamedTuple):
     axes: Axes
     before: tuple[int, ...]
     after: tuple[int, ...]
+    keeps_share: bool
+    """Whether each member has a part of its target already. That may fail where one factor goes
+    from some mesh axes to others."""
 
 
 def outline(source: Layout, target: Layout) -> tuple[list[int], tuple[Outline, ...]]:
@@ -126,8 +129,14 @@ def _outline(mesh: Mesh, source: tuple, target: tuple) -> tuple[Outline, ...]:
     def counts(layout: Layout) -> tuple[int, ...]:
         return tuple(map(layout.count, layout.axes))
 
+    def keeps_share(step: Step) -> bool:
+        pairs = zip(step.source.axes, step.target.axes, strict=True)
+        return all(have[: len(want)] == want[: len(have)] for have, want in pairs)
+
     steps = redistribute(*(Layout(mesh, ((1,),) * len(end[0]), *end) for end in (source, target)))
-    return tuple(Outline(s.op, s.axes, counts(s.source), counts(s.target)) for s in steps)
+    return tuple(
+        Outline(s.op, s.axes, counts(s.source), counts(s.target), keeps_share(s)) for s in steps
+    )
 
 
 def is_local(source: Layout, target: Layout) -> bool:

@@ -5,52 +5,26 @@ from __future__ import annotations
 from math import prod
 
 from opgraph.ir.graph import Phase
+from opgraph.ops.micro_batches import ACCUMULATE, MICRO_BATCH
+from strategy.layouts.batch import linked_places
 from strategy.layouts.layout import Layout
-from strategy.space.space import FactoredGraph, Space
-
-Place = tuple[str, int]
-"""A value, and the number of one of its factors."""
-
-
-def factor_places(factored: FactoredGraph, index: int) -> list[list[Place]]:
-    """For each factor of a node, the factors of values that it splits."""
-    node, factoring = factored.graph.nodes[index], factored.factorings[index]
-    places: list[list[Place]] = [[] for _ in factoring.factors]
-    operands = zip(factoring.inputs + factoring.outputs, node.inputs + node.outputs, strict=True)
-    for operand, value in operands:
-        for number, part in enumerate(part for parts in operand for part in parts):
-            if part.factor is not None:
-                places[part.factor].append((value.name, number))
-    return places
-
-
-def _batch_places(factored: FactoredGraph) -> set[Place]:
-    """Everywhere that the first dimension of an input reappears."""
-    links: dict[Place, list[list[Place]]] = {}
-    for index in range(len(factored.graph.nodes)):
-        for places in factor_places(factored, index):
-            for place in places:
-                links.setdefault(place, []).append(places)
-    batch = {(value.name, 0) for value in factored.graph.inputs if value.rank}
-    waiting = list(batch)
-    while waiting:
-        found = {place for places in links.get(waiting.pop(), ()) for place in places} - batch
-        batch |= found
-        waiting += found
-    return batch
+from strategy.space.space import Space
 
 
 def data_parallel(space: Space) -> dict[int, list[int]]:
     """Split the batch wherever it appears, and nothing else. Update nodes and the state that only
-    they read are left free: whether they may be split is for `shard-optimizer` to say."""
-    batch = _batch_places(space.factored)
+    they read are left free: whether they may be split is for `shard-optimizer` to say. So are the
+    accumulators of micro-batches."""
+    graph = space.graph
+    rows = [*graph.inputs, *(node.outputs[0] for node in graph.nodes if node.op is MICRO_BATCH)]
+    batch = linked_places(space.factored, ((value.name, 0) for value in rows if value.rank))
 
     def splits(name: str, layout: Layout) -> set[bool]:
         return {(name, number) in batch for number, axes in enumerate(layout.axes) if axes}
 
     allowed = {}
     for variable, node in enumerate(space.graph.nodes):
-        if node.origin.phase == Phase.UPDATE:
+        if node.origin.phase == Phase.UPDATE or node.op is ACCUMULATE:
             continue
         kinds: dict[frozenset[bool], list[int]] = {}
         for number, choice in enumerate(space.choices[variable]):
@@ -66,19 +40,25 @@ def data_parallel(space: Space) -> dict[int, list[int]]:
     return allowed
 
 
-def sharded_state(space: Space, weights: bool) -> dict[int, list[int]]:
-    """Hold the optimizer's state, and with `weights` the weights too, in the smallest shards.
+def sharded_state(space: Space, weights: bool, gradients: bool = False) -> dict[int, list[int]]:
+    """Hold the optimizer's state in the smallest shards (ZeRO 1), and if asked the accumulated
+    `gradients` (ZeRO 2) and the `weights` (ZeRO 3) too.
 
     An optimizer without state splits its update instead.
     """
     graph, allowed = space.graph, {}
-    for name in graph.updates:
-        if weights or graph.is_optimizer_state(name):
-            end = space.held[name]
-            parts = [prod(layout.splits) for layout in end.port.layouts]
-            allowed[end.variable] = [n for n, count in enumerate(parts) if count == max(parts)]
-    for value in graph.updates.values():
-        variable = space.made[value.name].variable
-        parts = [choice.parts for choice in space.choices[variable]]
-        allowed[variable] = [n for n, count in enumerate(parts) if count == max(parts)]
+    updated = {name for name, value in graph.updates.items() if graph.is_state(value.name)}
+    for name, end in space.held.items():
+        if graph.is_optimizer_state(name) or (weights and name in updated):
+            allowed[end.variable] = _largest([prod(layout.splits) for layout in end.port.layouts])
+    sharded = [space.made[graph.updates[name].name].variable for name in updated]
+    if weights or gradients:
+        sharded += [number for number, node in enumerate(graph.nodes) if node.op is ACCUMULATE]
+    for variable in sharded:
+        allowed[variable] = _largest([choice.parts for choice in space.choices[variable]])
     return allowed
+
+
+def _largest(parts: list[int]) -> list[int]:
+    most = max(parts)
+    return [number for number, count in enumerate(parts) if count == most]

@@ -1,7 +1,8 @@
 """The plans of one graph on one mesh, as a problem for the solver.
 
-There is a variable for each node, whose choices are its shardings, and one for the held layout of
-each input, weight, result and value with several consumers.
+There is a variable for each node, whose choices are its shardings. A *hub* is one more variable,
+whose choices are layouts that a value passes through on the way to several consumers. Each input,
+weight, result and value with several consumers has a hub for the layout in which it is held.
 """
 
 from __future__ import annotations
@@ -13,33 +14,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.ir.dims import Shape
-from opgraph.ir.graph import Graph, Value
+from opgraph.ir.graph import Node, Phase, Value
+from opgraph.ops.matmul import MATMUL
+from opgraph.ops.micro_batches import is_repeated
+from opgraph.training.recompute import (
+    Recomputation,
+    recomputable_layers,
+    recomputed_name,
+    with_recomputation,
+)
 from strategy.cost.model import CostModel
-from strategy.layouts.factoring import Factoring, factor_graph
+from strategy.layouts.factoring import FactoredGraph
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.redistribution import is_local
 from strategy.layouts.sharding import Sharding, candidates
 from strategy.plan import Plan, Rewrites
 from strategy.solver import Memory, Problem, solve
 from strategy.space.tying import roles, tie
-from strategy.space.usage import in_use, usage
+from strategy.space.usage import Usage, usage
 
 _TIED_ABOVE = 2000
 """Variables. In a larger problem, repeated layers get the same strategies."""
 _DISCOURAGED = 1e3
 """Seconds. Not infinite, so that a plan still exists when pins leave no other way."""
-
-
-@dataclass(frozen=True, eq=False)
-class FactoredGraph:
-    graph: Graph
-    factorings: Sequence[Factoring]
-    shapes: Mapping[str, tuple[Shape, ...]]
-
-    @classmethod
-    def of(cls, graph: Graph) -> FactoredGraph:
-        return cls(graph, *factor_graph(graph))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,16 +54,24 @@ class Port:
 
 
 class End(NamedTuple):
+    """One end of a route: a variable, and the value's layout under each of its choices."""
+
     variable: int
     port: Port
 
 
 class Route(NamedTuple):
+    """The way of a value from one variable to another, which costs a redistribution."""
+
     source: End
     target: End
     dtype: np.dtype
     is_state: bool
     """It carries a trained weight, optimizer state, or a step of their update."""
+    repeats: int
+    """How often it is taken in a step."""
+    nodes: frozenset[str]
+    """The nodes at its ends. If all of them are recomputed, it is taken twice as often."""
 
 
 @dataclass(frozen=True)
@@ -80,20 +85,37 @@ class Request:
     memory_limit: int | None = None
 
 
+class Solved(NamedTuple):
+    """The solver's answer, with the figures of its own coarse model."""
+
+    picks: Sequence[int]
+    seconds: float
+    peak_bytes: int
+    """0 unless memory was tracked."""
+
+
 class Space:
+    """Every way to shard one graph on one mesh, with the modelled cost of each choice."""
+
     def __init__(
         self,
         factored: FactoredGraph,
         mesh: Mesh,
         cost: CostModel,
         expressible: Callable[[Layout], bool] | None = None,
+        micro_batches: int = 1,
     ) -> None:
         self.factored, self.graph, self.mesh, self.cost = factored, factored.graph, mesh, cost
         self.choices: list[Sequence[Sharding]] = []
         """Per node. Variable i is node i."""
         self.made: dict[str, End] = {}
         self.held: dict[str, End] = {}
+        self.hubs: list[tuple[str, End]] = []
+        """Each hub's value and variable, in the order of the variables."""
         self.routes: list[Route] = []
+        self._micro_batches = micro_batches
+        self._recomputable: dict[str, list[Recomputation]] = {}
+        self._usages: dict[Recomputation, Usage] = {}
         self._layouts: dict[Layout, Layout] = {}
         self._ports: dict[tuple[Layout, ...], Port] = {}
         self._tables: dict[Hashable, np.ndarray] = {}
@@ -102,36 +124,81 @@ class Space:
         self._node_costs: tuple[int, list[np.ndarray]] = -1, []
         self._connect(self._add_nodes())
 
+    @property
+    def choice_counts(self) -> list[int]:
+        return [*map(len, self.choices), *(len(end.port.layouts) for _, end in self.hubs)]
+
+    def recomputable(self, policy: str) -> list[Recomputation]:
+        """The layers in which a policy saves memory."""
+        if policy not in self._recomputable:
+            layers = [] if policy == "none" else recomputable_layers(self.graph, policy)
+            self._recomputable[policy] = layers
+        return self._recomputable[policy]
+
     def complete(self, request: Request) -> Plan:
         """The plan of least modelled cost among those that the request allows."""
-        return self.solve(request, track_memory=False)[0]
+        return self.plan(self.solve(request, track_memory=False).picks, request.rewrites)
 
-    def solve(self, request: Request, track_memory: bool) -> tuple[Plan, int]:
-        """That plan and, if memory is tracked, its peak in the solver's model."""
-        costs = [*self.node_costs, *(np.zeros(len(end.port.layouts)) for end in self.held.values())]
+    def solve(self, request: Request, track_memory: bool) -> Solved:
+        recomputed = self._recomputed(request.rewrites)
+        costs = self._variable_costs(recomputed)
         for variable, allowed in request.allowed.items():
             restricted = np.full(len(costs[variable]), np.inf)
             restricted[list(allowed)] = costs[variable][list(allowed)]
             costs[variable] = restricted
-        widened = "shard-optimizer" in request.rewrites.passes
-        scaled: dict[int, np.ndarray] = {}
-        edges = []
-        for route in self.routes:
-            table = self._table(route, local_only=route.is_state and not widened)
-            if id(table) not in scaled:
-                scaled[id(table)] = table * (request.comm_weight * self.cost.comm_correction)
-            edges.append((route.source.variable, route.target.variable, scaled[id(table)]))
+        if (track_memory or request.memory_limit is not None) and recomputed not in self._usages:
+            self._usages[recomputed] = usage(self, recomputed)
         limit = request.memory_limit
-        problem = Problem(costs, edges, None if limit is None else Memory(*self._usage, limit))
+        memory = None if limit is None else Memory(*self._usages[recomputed], limit)
+        problem = Problem(costs, self._edges(request, recomputed), memory)
+        shared: Sequence[int] = range(len(costs))
         if len(costs) > _TIED_ABOVE:
             problem, shared = tie(problem, self._roles)
-            picks = np.array(solve(problem).choices)[shared].tolist()
-        else:
-            picks = solve(problem).choices
-        shardings = tuple(choices[pick] for choices, pick in zip(self.choices, picks, strict=False))
+        solution = solve(problem)
+        picks = [solution.choices[variable] for variable in shared]
+        peak = int(self._usages[recomputed].over_time(picks).max()) if track_memory else 0
+        return Solved(picks, solution.cost, peak)
+
+    def plan(self, picks: Sequence[int], rewrites: Rewrites) -> Plan:
+        """A recomputed node is split as its original is, and its results are held alike."""
+        recomputed = self._recomputed(rewrites)
+        chosen = zip(self.graph.nodes, self.choices, picks, strict=False)
+        shardings = {node.name: choices[pick] for node, choices, pick in chosen}
+        shardings |= {recomputed_name(name): shardings[name] for name in recomputed.nodes}
         held = {name: end.port.layouts[picks[end.variable]] for name, end in self.held.items()}
-        plan = Plan(self.graph, self.mesh, shardings, held, request.rewrites)
-        return plan, int(in_use(*self._usage, picks).max()) if track_memory else 0
+        held |= {recomputed_name(name): held[name] for name in held if name in recomputed.values}
+        graph = with_recomputation(self.graph, recomputed)
+        return Plan(graph, self.mesh, tuple(shardings[n.name] for n in graph.nodes), held, rewrites)
+
+    def _recomputed(self, rewrites: Rewrites) -> Recomputation:
+        layers = self.recomputable(rewrites.recompute)
+        return Recomputation.of_all(layers[: rewrites.recomputed_layers])
+
+    def _repeats(self, repeated: bool) -> int:
+        return self._micro_batches if repeated else 1
+
+    def _variable_costs(self, recomputed: Recomputation) -> list[np.ndarray]:
+        costs = [np.zeros(count) for count in self.choice_counts[len(self.choices) :]]
+        runs = (
+            self._repeats(node.origin.section.is_repeated) * (1 + (node.name in recomputed.nodes))
+            for node in self.graph.nodes
+        )
+        return [each * count for each, count in zip(self.node_costs, runs, strict=True)] + costs
+
+    def _edges(
+        self, request: Request, recomputed: Recomputation
+    ) -> list[tuple[int, int, np.ndarray]]:
+        state_may_move = "shard-optimizer" in request.rewrites.passes
+        weight = request.comm_weight * self.cost.comm_correction
+        scaled: dict[tuple[int, int], np.ndarray] = {}
+        edges = []
+        for route in self.routes:
+            table = self._table(route, local_only=route.is_state and not state_may_move)
+            count = route.repeats * (1 + (route.nodes <= recomputed.nodes))
+            if (key := (id(table), count)) not in scaled:
+                scaled[key] = table * (weight * count)
+            edges.append((route.source.variable, route.target.variable, scaled[key]))
+        return edges
 
     @property
     def node_costs(self) -> list[np.ndarray]:
@@ -153,10 +220,6 @@ class Space:
         first: dict[Hashable, int] = {}
         pairs = enumerate(zip(self.graph.nodes, self.choices, strict=True))
         return [first.setdefault((node.signature, id(choices)), i) for i, (node, choices) in pairs]
-
-    @cached_property
-    def _usage(self) -> tuple[list[np.ndarray], list[tuple[int, int]]]:
-        return usage(self)
 
     @cached_property
     def _roles(self) -> list[Hashable]:
@@ -198,30 +261,71 @@ class Space:
         collected = {value.name for value in (*graph.outputs.values(), *graph.probes.values())}
         updated = {value.name: name for name, value in graph.updates.items()}
         for name, value in graph.values.items():  # weights come before their updates
-            source, users = self.made.get(name), read[name]
+            source, users, maker = self.made.get(name), read[name], graph.producers.get(name)
+            is_made_once = not (maker and is_repeated(maker))
+            rereads = is_made_once and any(self._is_repeated(user) for user in users)
             if name in updated:
                 users = [*users, self.held[updated[name]]]
             settled = source is None or name in collected
-            shared = source is not None and len(users) > 1 and len(source.port.distinct[0]) > 1
-            if settled or shared:
-                hub = self._hold(value, [*filter(None, [source]), *users], settled)
+            varies = source is not None and len(source.port.distinct[0]) > 1
+            if settled or (varies and (len(users) > 1 or rereads)):
+                hub = self.held[name] = self._hub(value, [*filter(None, [source]), *users], settled)
                 if source:
-                    self.routes.append(Route(source, hub, value.dtype, graph.is_state(name)))
+                    self._route(value, source, hub, [], not is_made_once)
                 source = hub
             assert source
-            is_state = graph.is_state(name)
-            self.routes += [Route(source, user, value.dtype, is_state) for user in users]
+            self._fan_out(value, source, users)
 
-    def _hold(self, value: Value, ends: Sequence[End], settled: bool) -> End:
-        """Add a variable for a held layout: any that a neighbour can have, or replicated."""
+    def _fan_out(self, value: Value, source: End, users: Sequence[End]) -> None:
+        """Lowering shares a gathered copy among the readers of one phase, but does not keep it for
+        the backward pass. So forward products that read one saved value get a hub of their own.
+        That prices sequence parallelism: the value is held split, and gathered once for them."""
+        nodes = {user: self._node_of(user) for user in users}
+        products = [
+            user
+            for user, node in nodes.items()
+            if node and node.op is MATMUL and node.origin.phase == Phase.FORWARD
+        ]
+        is_saved = any(node and node.origin.phase == Phase.BACKWARD for node in nodes.values())
+        shared = products if len(products) > 1 and is_saved and value.name in self.held else []
+        if shared:
+            gathered = self._hub(value, shared, settled=True)
+            self._route(value, source, gathered, shared, self._is_repeated(shared[0]))
+        for user in users:
+            start = gathered if user in shared else source
+            self._route(value, start, user, [user], self._is_repeated(user))
+
+    def _node_of(self, end: End) -> Node | None:
+        return self.graph.nodes[end.variable] if end.variable < len(self.choices) else None
+
+    def _is_repeated(self, end: End) -> bool:
+        node = self._node_of(end)
+        return node is not None and node.origin.section.is_repeated
+
+    def _route(
+        self, value: Value, source: End, target: End, readers: Sequence[End], repeated: bool
+    ) -> None:
+        ends = [self.graph.producers.get(value.name), *map(self._node_of, readers)]
+        names = frozenset(node.name if node else "" for node in ends)
+        is_state = self.graph.is_state(value.name)
+        self.routes.append(
+            Route(source, target, value.dtype, is_state, self._repeats(repeated), names)
+        )
+
+    def _hub(self, value: Value, ends: Sequence[End], settled: bool) -> End:
+        """Add a variable for a layout: any that a neighbour can have, or replicated.
+
+        A `settled` layout has no pending reduction.
+        """
         layouts = {Layout.replicated(self.mesh, self.factored.shapes[value.name]): None}
         for port in dict.fromkeys(end.port for end in ends):
             layouts |= dict.fromkeys(port.distinct[0])
         # Users that summed two axes in different orders would not see the same value.
         most = 0 if settled else 1
         layouts = dict.fromkeys(x.with_pending(()) if len(x.pending) > most else x for x in layouts)
-        self.held[value.name] = End(len(self.choices) + len(self.held), self._port(list(layouts)))
-        return self.held[value.name]
+        end = End(len(self.choices) + len(self.hubs), self._port(list(layouts)))
+        self.hubs.append((value.name, end))
+        return end
 
     def _table(self, route: Route, local_only: bool) -> np.ndarray:
         key = route.source.port, route.target.port, route.dtype, local_only

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from opgraph.layers import layer_paths
 from strategy.solver import Memory, Problem
-from strategy.space.usage import in_use
+from strategy.space.usage import Usage
 
 if TYPE_CHECKING:
     from strategy.space.space import Space
-
-_LAYER_NUMBER = re.compile(r"\d+")
 
 
 def roles(space: Space) -> list[Hashable]:
     """Equal for the variables that play the same part in modules that differ only by a number."""
     graph, found = space.graph, list[Hashable]()
+    paths = layer_paths({node.origin.scope for node in graph.nodes})
     seen: Counter[Hashable] = Counter()
     for node, kind in zip(graph.nodes, space.classes, strict=True):
-        scope, place = node.origin.scope, (node.origin.phase, kind)
+        scope, place = node.origin.scope, (node.origin.phase, node.origin.chunk, kind)
         seen[scope, place] += 1
-        found.append((_LAYER_NUMBER.sub("#", scope, count=1), place, seen[scope, place]))
+        found.append((paths[scope].role, place, seen[scope, place]))
     numbers = {node.name: number for number, node in enumerate(graph.nodes)}
-    for name, end in space.held.items():
+    for name, end in space.hubs:
         producer, value = graph.producers.get(name), graph.values[name]
         if neighbour := producer or next(iter(graph.consumers[name]), None):
             operand = (neighbour.inputs + neighbour.outputs).index(value)
-            found.append((found[numbers[neighbour.name]], operand, end.port))
+            role = found[numbers[neighbour.name]], operand, end.port
+            found.append((*role, end is space.held.get(name)))
         else:
             found.append(name)
     return found
@@ -62,7 +62,7 @@ def tie(problem: Problem, roles: Sequence[Hashable]) -> tuple[Problem, list[int]
 
 
 def _tie_memory(memory: Memory, shared: Sequence[int]) -> Memory:
-    moment = in_use(memory.usages, memory.intervals, [0] * len(shared)).argmax()
+    moment = Usage(memory.usages, memory.intervals).over_time([0] * len(shared)).argmax()
     usages: dict[int, np.ndarray] = {}
     for new, usage, (start, end) in zip(shared, memory.usages, memory.intervals, strict=True):
         usages[new] = usages.get(new, 0) + usage * (start <= moment < end)

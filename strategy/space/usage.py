@@ -1,70 +1,94 @@
 """The memory that each choice of a space holds, and when, for the solver to keep within a limit.
 
-It leaves out short-lived copies and what fusion saves. A plan's own prediction is made on its
-final program instead.
+The solver needs a sum over its variables, so this leaves out short-lived copies and what fusion
+saves. A plan's own prediction comes from its job instead: see `strategy/cost/memory.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from opgraph.ir.graph import Graph
+from opgraph.ir.graph import Graph, Node
+from opgraph.ops.micro_batches import is_repeated
+from opgraph.training.recompute import Recomputation, recomputed_name, with_recomputation
 
 if TYPE_CHECKING:
     from strategy.space.space import Port, Space
 
+Span = tuple[int, int]
+"""A half-open range of positions in the order of the nodes."""
 
-def _last_uses(graph: Graph) -> dict[str, int]:
-    """When each value is last read, itself or through a view."""
+
+class Usage(NamedTuple):
+    """For each variable, its bytes under each choice, and when it holds them."""
+
+    sizes: Sequence[np.ndarray]
+    spans: Sequence[Span]
+
+    def over_time(self, picks: Sequence[int]) -> np.ndarray:
+        changes = np.zeros(max(end for _, end in self.spans) + 1, np.int64)
+        for sizes, (start, end), pick in zip(self.sizes, self.spans, picks, strict=True):
+            changes[start] += sizes[pick]
+            changes[end] -= sizes[pick]
+        return changes.cumsum()
+
+
+def _takes_over(graph: Graph, node: Node) -> bool:
+    """Whether a view's result counts in place of its operand. The operand may be gathered on the
+    way, so it is the view's layout that says how much stays in memory."""
+    if not node.op.view or len(node.inputs) != 1 or len(node.outputs) != 1:
+        return False
+    (operand,), (result,) = node.inputs, node.outputs
+    is_alone = operand.name in graph.producers and len(graph.consumers[operand.name]) == 1
+    return is_alone and operand.size == result.size
+
+
+def lifetimes(graph: Graph) -> dict[str, Span]:
+    """The span of each value that takes memory of its own. Views keep their operands alive."""
     last = dict.fromkeys((value.name for value in graph.outputs.values()), len(graph.nodes))
+    in_place = {value.name for value in graph.updates.values()}
+    loop = [time for time, node in enumerate(graph.nodes) if node.origin.section.is_repeated]
+    spans = dict.fromkeys((value.name for value in graph.arguments), (0, len(graph.nodes) + 1))
     for time, node in reversed(list(enumerate(graph.nodes))):
         ends = [last.setdefault(value.name, time) for value in node.outputs]
+        shows_operand = node.op.view and not _takes_over(graph, node)
         for value in node.inputs:
-            last[value.name] = max(last.get(value.name, 0), *(ends if node.op.view else [time]))
-    return last
+            last[value.name] = max(last.get(value.name, 0), *(ends if shows_operand else [time]))
+        for value, end in zip(node.outputs, ends, strict=True):
+            if not shows_operand and value.name not in in_place:
+                spans[value.name] = time, end + 1
+                if loop and not is_repeated(node) and time <= loop[-1] and end >= loop[0]:
+                    spans[value.name] = min(time, loop[0]), max(end, loop[-1]) + 1
+    return spans
 
 
-def usage(space: Space) -> tuple[list[np.ndarray], list[tuple[int, int]]]:
-    """Each variable's bytes per choice, and the half-open span of nodes in which it holds them."""
-    graph, last = space.graph, _last_uses(space.graph)
+def usage(space: Space, recomputed: Recomputation) -> Usage:
+    """A value that is recomputed counts while its copy lives, since the peak comes then."""
+    graph = space.graph
+    lives = lifetimes(with_recomputation(graph, recomputed))
     elements: dict[Port, np.ndarray] = {}
+
+    def span(name: str) -> Span | None:
+        return lives.get(recomputed_name(name) if name in recomputed.values else name)
 
     def size(name: str, port: Port) -> np.ndarray:
         if port not in elements:
             elements[port] = np.array([prod(x.largest_shape(graph.sizes)) for x in port.layouts])
-        dtype = graph.values[name].dtype
-        width = dtype.itemsize if graph.is_optimizer_state(name) else space.cost.itemsize(dtype)
-        return np.ceil(elements[port] * width).astype(np.int64)
+        return elements[port] * graph.values[name].dtype.itemsize
 
-    usages = [np.zeros(len(choices), np.int64) for choices in space.choices]
-    spans = [(time, time + 1) for time in range(len(graph.nodes))]
-    in_place = {value.name for value in graph.updates.values()}
-    born = {}
-    for time, node in enumerate(graph.nodes):
-        for value in node.outputs:
-            if node.op.view or value.name in in_place:
-                continue
-            born[value.name] = time
-            if value.name not in space.held:
-                usages[time] = usages[time] + size(value.name, space.made[value.name].port)
-                spans[time] = time, max(spans[time][1], last[value.name] + 1)
-    for name, end in space.held.items():
-        is_argument = name not in graph.producers
-        usages.append(size(name, end.port) * (is_argument or name in born))
-        spans.append((born[name], last[name] + 1) if name in born else (0, len(graph.nodes) + 1))
-    return usages, spans
-
-
-def in_use(
-    usages: Sequence[np.ndarray], spans: Sequence[tuple[int, int]], picks: Sequence[int]
-) -> np.ndarray:
-    """The bytes held at each node, under these choices."""
-    changes = np.zeros(max(end for _, end in spans) + 1, np.int64)
-    for sizes, (start, end), pick in zip(usages, spans, picks, strict=True):
-        changes[start] += sizes[pick]
-        changes[end] -= sizes[pick]
-    return changes.cumsum()
+    sizes = [np.zeros(count, np.int64) for count in space.choice_counts]
+    spans: list[Span] = [(0, 1)] * len(sizes)
+    counted: set[int] = set()
+    for name in graph.values:
+        if life := span(name):
+            variable, port = space.held.get(name) or space.made[name]
+            sizes[variable] = sizes[variable] + size(name, port)
+            if variable in counted:  # another result of the same node
+                life = min(life[0], spans[variable][0]), max(life[1], spans[variable][1])
+            spans[variable] = life
+            counted.add(variable)
+    return Usage(sizes, spans)

@@ -11,6 +11,7 @@ from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.importer import import_onnx
 from opgraph.inputs import bind_sizes
 from passes.compile import compile_plan
+from passes.variants import StepVariants
 from runtime.group import DeviceGroup, assemble
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
@@ -54,14 +55,25 @@ def random_plan(space, seed, **rewrites):
     return space.complete(Request(allowed, Rewrites(**rewrites)))
 
 
-def run_program(program, weights, inputs, sizes, steps=1):
+def variant_plan(model, training, mesh, seed=None, **choices):
+    """A plan with these fields of `Rewrites`: a random one or, without a seed, the solver's."""
+    rewrites = Rewrites(**{"recomputed_layers": 99, **choices})
+    graph = StepVariants(model, training).graph(rewrites.variant)
+    cost = CostModel(Hardware(devices_per_host=int(np.prod(mesh))))
+    space = Space(FactoredGraph.of(graph), mesh, cost, micro_batches=rewrites.micro_batches)
+    if seed is None:
+        return space.complete(Request(rewrites=rewrites))
+    return space.plan(list(map(random.Random(seed).randrange, space.choice_counts)), rewrites)
+
+
+def run_program(job, weights, inputs, sizes, steps=1):
     """Every output, probe and updated weight after the last step, whole. Replicas must agree."""
-    pool = ThreadPool(program.devices)
+    pool = ThreadPool(job.devices)
     try:
         group = DeviceGroup(pool)
-        group.load(program, weights)
+        group.load(job, weights)
         outputs, probes = group.run(inputs, sizes, steps, probe=True)[-1]
-        groups = outputs, group.state(list(program.graph.updates)), probes
+        groups = outputs, group.state(list(group.program.graph.updates)), probes
     finally:
         pool.close()
     results = [{name: assemble(shards) for name, shards in each.items()} for each in groups]
@@ -74,7 +86,16 @@ def run_program(program, weights, inputs, sizes, steps=1):
 
 def run_plan(plan, inputs, steps=1):
     sizes = bind_sizes(plan.graph.inputs, inputs)
-    return run_program(compile_plan(plan).program, plan.graph.weights, inputs, sizes, steps)
+    return run_program(compile_plan(plan).job, plan.graph.weights, inputs, sizes, steps)
+
+
+def plan_losses(plan, batch, steps):
+    """The loss before each of some steps on one batch."""
+    job = compile_plan(plan).job
+    with DeviceGroup(ThreadPool(job.devices)) as group:
+        group.load(job, plan.graph.weights)
+        results = group.run(batch, bind_sizes(plan.graph.inputs, batch), steps)
+    return [float(assemble(outputs["loss"])) for outputs, _ in results]
 
 
 def assert_close(got, want, floor=0.0, tolerance=1e-4):

@@ -3,16 +3,18 @@
 from dataclasses import replace
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 
 from opgraph.build.builder import Builder
 from opgraph.evaluate import evaluate
 from opgraph.ir.dims import concrete
+from opgraph.training.recompute import POLICIES
 from opgraph.training.step import Training
-from passes.compile import expanded, prepare
+from passes.compile import OPTIONAL, expanded, prepare
+from passes.graph.micro_batch import MixesRows
 from tests.support.layouts import picked_plan
-from tests.support.plans import assert_close, make_space, run_plan
+from tests.support.plans import assert_close, make_space, run_plan, variant_plan
 
 MESHES = [(1,), (2,), (3,), (4,), (2, 2), (6,), (2, 3), (3, 2)]
 
@@ -139,4 +141,37 @@ def test_any_plan_of_any_graph_equals_whole(rng, length, mesh, sizes, optimizer,
     results = run_plan(plan, inputs)
 
     for got, want in zip(results, evaluate(step if optimizer else model, inputs), strict=True):
+        assert_close(got, want, floor=1, tolerance=1e-9)
+
+
+@settings(
+    max_examples=60,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    rng=st.randoms(use_true_random=True),
+    length=st.integers(2, 9),
+    mesh=st.sampled_from(MESHES[:5]),
+    sizes=st.fixed_dictionaries({"batch": st.integers(1, 7), "length": st.integers(1, 5)}),
+    optimizer=st.sampled_from([None, "sgd", "nesterov"]),
+    passes=st.lists(st.sampled_from(OPTIONAL), unique=True),
+    micro_batches=st.integers(1, 3),
+    recompute=st.sampled_from(["none", *POLICIES]),
+)
+def test_micro_batches_and_recomputation_change_no_result(
+    rng, length, mesh, sizes, optimizer, passes, micro_batches, recompute
+):
+    model, training = Grower(rng).graph(length), optimizer and Training("mse", optimizer=optimizer)
+    choices = {"passes": tuple(passes), "micro_batches": micro_batches, "recompute": recompute}
+    try:
+        plan = variant_plan(model, training, mesh, rng.random(), **choices)
+    except MixesRows:
+        reject()
+    step, data = prepare(model, training)[-1].graph, np.random.default_rng(0)
+    inputs = {v.name: data.uniform(-1, 1, concrete(v.shape, sizes)) for v in step.inputs}
+
+    for got, want in zip(run_plan(plan, inputs), evaluate(step, inputs), strict=True):
         assert_close(got, want, floor=1, tolerance=1e-9)

@@ -1,0 +1,109 @@
+"""Gets the plans of one space under a memory limit, by sharding more and by recomputing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import NamedTuple
+
+from shardtune.planning.predict import Candidate, Predictor
+from strategy.space.space import Request, Solved, Space
+
+_ROUNDS = 4
+"""How often the solver's limit is adjusted by the true peak of the plan that it gave."""
+_HOPELESS = 1.5
+"""A plan this far over the limit in the solver's own model is not worth compiling."""
+_ROOMY = 0.9
+"""A plan under this share of the limit may have given up more time than it had to."""
+_FREE = 1.03
+"""Up to this factor in time, keeping the limit counts as costing nothing."""
+
+
+class Fitted(NamedTuple):
+    candidate: Candidate
+    is_free: bool
+    """Whether it fits, and is about as fast as the best plan without a limit."""
+
+
+@dataclass(frozen=True)
+class Fitter:
+    space: Space
+    predictor: Predictor
+    limit: int
+
+    def fit(self, request: Request, policies: Sequence[str], fewest_layers: int = 0) -> Fitted:
+        """The fastest plan that fits under any of these policies for recomputation or, if none
+        does, the smallest. The policies come in order of what they save."""
+        found: list[Fitted] = []
+        for policy in policies:
+            layers = len(self.space.recomputable(policy))
+            rewrites = replace(request.rewrites, recompute=policy, recomputed_layers=layers)
+            asked = replace(request, rewrites=rewrites)
+            unlimited = solved = self.space.solve(asked, track_memory=True)
+            if solved.peak_bytes > _HOPELESS * self.limit:
+                solved = self._solve(asked, self.limit)
+            if solved.peak_bytes > _HOPELESS * self.limit and policy != policies[-1]:
+                continue
+            solved, candidate = self._shard_to_fit(asked, solved, unlimited)
+            is_unbound = self._fits(candidate) and solved.seconds <= _FREE * unlimited.seconds
+            if self._fits(candidate) and layers > fewest_layers:
+                candidate = self._recompute_least(asked, solved, candidate, fewest_layers)
+            found.append(
+                Fitted(candidate, is_unbound and not candidate.plan.rewrites.recomputed_layers)
+            )
+            if is_unbound:  # Recomputing more could only take longer.
+                break
+        return min(found, key=lambda each: self.predictor.rating(each.candidate))
+
+    def _fits(self, candidate: Candidate) -> bool:
+        return not self.predictor.rating(candidate)[0]
+
+    def _solve(self, request: Request, budget: int) -> Solved:
+        return self.space.solve(replace(request, memory_limit=budget), track_memory=True)
+
+    def _shard_to_fit(
+        self, request: Request, solved: Solved, unlimited: Solved
+    ) -> tuple[Solved, Candidate]:
+        """The solver's model of memory is coarse, so its limit is scaled by how far off it was."""
+        tried: list[tuple[Solved, Candidate]] = []
+        while len(tried) <= _ROUNDS and all(solved.picks != each.picks for each, _ in tried):
+            candidate = self.predictor.assess(self.space.plan(solved.picks, request.rewrites))
+            tried.append((solved, candidate))
+            is_best = solved.seconds <= _FREE * unlimited.seconds
+            is_full = candidate.peak_bytes > _ROOMY * self.limit
+            if candidate.error or (self._fits(candidate) and (is_best or is_full)):
+                break
+            budget = int(solved.peak_bytes * self.limit / candidate.peak_bytes * 0.99)
+            solved = self._solve(request, budget)
+        return min(tried, key=lambda pair: self.predictor.rating(pair[1]))
+
+    def _recompute_least(
+        self, request: Request, solved: Solved, fitting: Candidate, fewest: int
+    ) -> Candidate:
+        """With the same shardings, the fewest recomputed layers that still fit."""
+
+        def with_layers(count: int) -> Candidate:
+            policy = request.rewrites.recompute if count or fewest else "none"
+            rewrites = replace(request.rewrites, recompute=policy, recomputed_layers=count)
+            return self.predictor.assess(self.space.plan(solved.picks, rewrites))
+
+        least = with_layers(fewest)
+        return least if self._fits(least) else self._between(least, fitting, with_layers)
+
+    def _between(
+        self, over: Candidate, under: Candidate, with_layers: Callable[[int], Candidate]
+    ) -> Candidate:
+        """The peak falls about evenly with each layer, so interpolation needs few tries. It may
+        level off, and so every third try halves the range instead."""
+        tries = 0
+        while True:
+            low, high = (each.plan.rewrites.recomputed_layers for each in (over, under))
+            if high - low <= 1 or over.error:
+                return under
+            tries += 1
+            share = (over.peak_bytes - self.limit) / (over.peak_bytes - under.peak_bytes)
+            middle = with_layers(
+                min(low + ceil((high - low) * (share if tries % 3 else 0.5)), high - 1)
+            )
+            over, under = (over, middle) if self._fits(middle) else (middle, under)

@@ -1,0 +1,74 @@
+"""The bytes and the time of one collective, on the group of ranks where it takes longest."""
+
+from __future__ import annotations
+
+from functools import cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from strategy.cost.hardware import Hardware
+from strategy.layouts.layout import Axes, Mesh
+
+
+class Group(NamedTuple):
+    """The ranks that take part in one collective."""
+
+    members: int
+    hosts: int
+
+    @property
+    def per_host(self) -> float:
+        return self.members / self.hosts
+
+
+@cache
+def widest_group(mesh: Mesh, axes: Axes, devices: int, devices_per_host: int) -> Group:
+    """Of the groups along these axes, the one that spans the most hosts.
+
+    Ranks go host by host. If there are more `devices` than the mesh has, it repeats for each stage.
+    """
+    members, stages = prod(mesh[axis] for axis in axes), max(1, devices // prod(mesh))
+    hosts = (np.arange(stages * prod(mesh)) // devices_per_host).reshape(stages, *mesh)
+    groups = np.moveaxis(hosts, [axis + 1 for axis in axes], range(-len(axes), 0))
+    changes = np.diff(np.sort(groups.reshape(-1, members)), axis=1) != 0
+    return Group(members, 1 + int(changes.sum(axis=1).max()))
+
+
+class Traffic(NamedTuple):
+    """The bytes that pass over the busiest rank's links, in one direction."""
+
+    within_host: float
+    between_hosts: float
+
+
+def traffic(op: str, group: Group, have: float, want: float, kept: float) -> Traffic:
+    """`have` and `want` are the bytes of a rank's operand and result.
+
+    `kept` is the part of its result that a rank of an AllToAllv has already.
+    """
+    near, hosts = group.per_host, group.hosts
+    if op == "Receive":
+        return Traffic(want, 0) if hosts == 1 else Traffic(0, want)
+    if op == "Broadcast":  # The root sends a copy to each neighbour, and one to each other host.
+        return Traffic(want * (near - 1), want * (hosts - 1))
+    if op == "AllToAllv":  # Nothing is shared, so each piece crosses its own link once.
+        from_neighbours = (near - 1) / (group.members - 1)
+        return Traffic((want - kept) * from_neighbours, (want - kept) * (1 - from_neighbours))
+    # Reductions and gathers cross hosts once for each host, and its devices share that work.
+    whole = {"AllGather": want, "ReduceScatter": have, "AllReduce": 2 * have}[op]
+    return Traffic(whole * (1 - 1 / near), whole * (1 - 1 / hosts) / near)
+
+
+def collective_seconds(
+    hardware: Hardware, op: str, group: Group, have: float, want: float, kept: float
+) -> float:
+    """Latency per peer plus bytes over bandwidth, within and between hosts, and the final copy."""
+    peers = group.per_host - 1, group.hosts - 1
+    if op == "Receive":
+        peers = (1, 0) if group.hosts == 1 else (0, 1)
+    links = hardware.within_host, hardware.between_hosts
+    legs = zip(links, peers, traffic(op, group, have, want, kept), strict=True)
+    copying = want / hardware.memory_bandwidth
+    return copying + sum(link.latency * count + size / link.bandwidth for link, count, size in legs)
