@@ -10,6 +10,7 @@ import numpy as np
 
 from opgraph.ir.dims import Expr, Opaque, polynomial
 from opgraph.ir.graph import Graph, Guard, Node, Origin, Phase, Section, Value, Weight
+from opgraph.ir.roles import Role
 from opgraph.ir.sources import Detached, Seeded
 from opgraph.ops import ADDED_OPERATORS, lookup
 from opgraph.ops.record import Operator
@@ -66,6 +67,7 @@ def _node(node: Node) -> Json:
 
 def graph_to_json(graph: Graph) -> Json:
     groups = {"outputs": graph.outputs, "updates": graph.updates, "probes": graph.probes}
+    roles = {name: asdict(role) for name, role in graph.roles.items()}
     return {
         "inputs": [_value(value) for value in graph.inputs],
         "weights": [_weight(weight) for weight in graph.weights.values()],
@@ -73,6 +75,8 @@ def graph_to_json(graph: Graph) -> Json:
         **{kind: {key: v.name for key, v in group.items()} for kind, group in groups.items()},
         "sizes": dict(graph.sizes),
         "guards": [[encode(g.size), g.relation, g.node, g.reason] for g in graph.guards],
+        # Left out if empty, since a run knows a graph from the builder by a hash of this data.
+        **({"roles": roles} if roles else {}),
     }
 
 
@@ -82,6 +86,10 @@ def _operator(name: str) -> Operator:
 
 def _origin(phase: str, section: str = "", **fields: Any) -> Origin:
     return Origin(phase=Phase(phase), section=Section(section), **fields)
+
+
+def _role(entry: Json) -> Role:
+    return Role(**{key: decode(value) for key, value in entry.items()})
 
 
 def graph_from_json(data: Json) -> Graph:
@@ -118,4 +126,5 @@ def graph_from_json(data: Json) -> Graph:
         named("probes"),
         data["sizes"],
         tuple(Guard(*decode(guard)) for guard in data["guards"]),
+        roles={name: _role(role) for name, role in data.get("roles", {}).items()},
     )

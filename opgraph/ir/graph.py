@@ -12,6 +12,7 @@ import numpy as np
 
 from opgraph.ir.dims import Dim, Shape, concrete, format_shape, product
 from opgraph.ir.dtypes import is_float
+from opgraph.ir.roles import Roles
 from opgraph.ir.sources import Detached, Source
 
 if TYPE_CHECKING:
@@ -186,6 +187,8 @@ class Graph:
     sizes: Mapping[str, int] = field(default_factory=dict)
     """A sample value of every dynamic size, at which plans are priced and timed."""
     guards: tuple[Guard, ...] = ()
+    roles: Roles = field(default_factory=dict)
+    """For an imported file: which of its float tensors are parameters, and how that is known."""
 
     @property
     def arguments(self) -> tuple[Value, ...]:
