@@ -16,18 +16,18 @@ def gradients(
 ) -> Iterator[tuple[str, Tensor]]:
     """Add the backward pass of `nodes` to `b`, and yield the gradient of each value in `wrt`.
 
-    A gradient is yielded as soon as it is complete and its value will not be read again, so that
-    an update added then can free the one and overwrite the other. Values on which the loss does
-    not depend are left out.
+    A gradient is yielded as soon as it is complete. The backward pass does not read that value
+    again, so the caller can add its update at once, which frees the gradient's memory early. Values
+    on which the loss does not depend are left out.
     """
     active = set(wrt)
-    completes: dict[str, str] = {}
+    first_reader: dict[str, str] = {}
     for node in nodes:
         if any(value.name in active for value in node.inputs):
             active.update(value.name for value in node.outputs if value.is_float)
         for value in node.inputs:
             if value.name in wrt:
-                completes.setdefault(value.name, node.name)
+                first_reader.setdefault(value.name, node.name)
     found = {loss.value.name: b.constant(1, loss.dtype)} if loss.value.name in active else {}
     for node in reversed(nodes):
         of_outputs = [found.pop(value.name, None) for value in node.outputs]
@@ -41,7 +41,7 @@ def gradients(
                             found[value.name] + part if value.name in found else part
                         )
         for value in node.inputs:
-            if completes.get(value.name) == node.name and value.name in found:
+            if first_reader.get(value.name) == node.name and value.name in found:
                 yield value.name, found.pop(value.name)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,9 +11,10 @@ from opgraph.errors import OptionError
 from opgraph.ir.dims import Shape
 from opgraph.ir.graph import Graph, Origin, Phase, Value
 from opgraph.ir.tensor import Tensor
-from opgraph.names import matching, some_of
+from opgraph.names import some_of
 from opgraph.ops.losses import IGNORED
 from opgraph.training.autodiff import gradients
+from opgraph.training.selection import trained_weights
 
 LABELS = "labels"
 LOSS = "loss"
@@ -27,23 +28,28 @@ _WEIGHT_DECAY = 0.01
 
 @dataclass(frozen=True)
 class Training:
+    """How a model is trained: its loss, its optimizer, and which of its weights."""
+
     loss: str | None = None
     """None if the chosen output is the loss itself."""
     loss_output: str | None = None
     optimizer: str = "sgd"
     lr: float = 0.01
     freeze: tuple[str, ...] = ()
+    unfreeze: tuple[str, ...] = ()
+    class_axis: int = -1
+    """The output's axis of classes, for cross-entropy. It follows from the labels' shape."""
 
 
 def training_step(model: Graph, training: Training) -> Graph:
     """The step's output is the loss, its updates are the model's own, the trained weights and the
     optimizer's state, and its probes are the gradients, under the names of their weights."""
-    trained = _trained(model, training.freeze)
+    trained = trained_weights(model, training.freeze, training.unfreeze)
     b = Rewriter(model)
     for node in model.nodes:
         b.keep(node)
     with b.naming(LOSS, Origin(LOSS)):
-        loss = _loss(b, Tensor(b, _predictions(model, training)), training.loss)
+        loss = _loss(b, Tensor(b, predictions(model, training)), training)
     optimizer = _Optimizer(b, training)
     probes = {}
     for name, gradient in gradients(b, b.result().nodes, loss, trained):
@@ -59,21 +65,8 @@ def training_step(model: Graph, training: Training) -> Graph:
     return without_dead_code(replace(step, weights=weights))
 
 
-def _trained(model: Graph, freeze: Sequence[str]) -> set[str]:
-    names = [name for name, weight in model.weights.items() if weight.trainable]
-    if not names:
-        raise OptionError("there is nothing to train: the model has no float weights.")
-    trained = set(names)
-    for pattern in freeze:
-        if not (frozen := matching(names, pattern)):
-            raise OptionError(f"--freeze '{pattern}' matches no weight. They are {some_of(names)}.")
-        trained -= set(frozen)
-    if not trained:
-        raise OptionError("there is nothing to train: --freeze matches every weight.")
-    return trained
-
-
-def _predictions(model: Graph, training: Training) -> Value:
+def predictions(model: Graph, training: Training) -> Value:
+    """The output from which the loss is computed."""
     names = list(model.outputs)
     name = training.loss_output or names[0]
     if name not in names or (len(names) > 1 and not training.loss_output):
@@ -83,7 +76,8 @@ def _predictions(model: Graph, training: Training) -> Value:
     return model.outputs[name]
 
 
-def _loss(b: Rewriter, y: Tensor, kind: str | None) -> Tensor:
+def _loss(b: Rewriter, y: Tensor, training: Training) -> Tensor:
+    kind = training.loss
     if kind is None:
         if y.value.size != 1:
             raise OptionError(
@@ -100,6 +94,8 @@ def _loss(b: Rewriter, y: Tensor, kind: str | None) -> Tensor:
         return y.apply("SquaredError", b.input(LABELS, y.shape, y.dtype)).mean().reshape(())
     if y.rank < (least := 2 if kind == "causal-lm" else 1):
         raise OptionError(f"--loss {kind} needs an output of rank {least} or more.")
+    if (axis := training.class_axis) != -1:
+        y = y.transpose([*range(axis), *range(axis + 1, y.rank), axis])
     labels = b.input(LABELS, y.shape[:-1], "int64")
     if kind == "causal-lm":  # shifting the labels spares a copy of the logits
         following = labels.apply("Slice", axis=-1, start=1, count=labels.shape[-1] - 1)
@@ -111,6 +107,8 @@ def _loss(b: Rewriter, y: Tensor, kind: str | None) -> Tensor:
 
 
 class _Optimizer:
+    """Adds the nodes that update a weight, and the weights that hold the optimizer's state."""
+
     def __init__(self, b: Rewriter, training: Training) -> None:
         self._b, self._training = b, training
         self.updates: dict[str, Value] = {}
@@ -153,7 +151,8 @@ class _Optimizer:
 
     @cached_property
     def _corrected(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The rate, epsilon and decay with which MindSpore's formulas are PyTorch's."""
+        """The rate, epsilon and decay to give the Adam operators. Those follow MindSpore, which
+        corrects the moments' bias differently; with these values the result is PyTorch's."""
         first, second = self._powers
         with self._b.naming("optimizer", Origin("optimizer", phase=Phase.UPDATE)):
             root = (1 - second).apply("Sqrt")

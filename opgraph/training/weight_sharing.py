@@ -1,4 +1,4 @@
-"""Finds weights that an exporter seems to have merged or duplicated, which changes training."""
+"""Finds weights that an exporter merged, duplicated or computed, which changes training."""
 
 from __future__ import annotations
 
@@ -9,11 +9,14 @@ import numpy as np
 
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph
+from opgraph.ir.roles import Roles
 from opgraph.ir.sources import Seeded
 from opgraph.names import some_of
 
 
 def sharing_warnings(model: Graph, trained: Collection[str]) -> Iterator[str]:
+    """Each way in which training these weights may differ from training the source model."""
+    yield from _recorded(model.roles, trained)
     stored = [name for name in trained if not isinstance(model.weights[name].source, Seeded)]
     merged = [name for name in stored if _seems_merged(model, name)]
     if merged:
@@ -26,6 +29,20 @@ def sharing_warnings(model: Graph, trained: Collection[str]) -> Iterator[str]:
         yield (
             f"'{first}' and '{second}' hold the same values. If they were one tied weight, the "
             "exporter has duplicated it, and the copies now train apart."
+        )
+
+
+def _recorded(roles: Roles, trained: Collection[str]) -> Iterator[str]:
+    computed = [roles[n].parameter for n in trained if n in roles and roles[n].form == "computed"]
+    if computed:
+        yield (
+            f"the file holds values computed from {some_of(sorted(set(computed)))}, which are "
+            "trained in place of those parameters. Export with optimize=False to keep them."
+        )
+    if absent := [name for name, role in roles.items() if role.form == "absent"]:
+        yield (
+            f"the file has no tensor for {some_of(absent)}. That is right for a tied or unused "
+            "parameter. Otherwise the exporter merged or removed it: export with optimize=False."
         )
 
 

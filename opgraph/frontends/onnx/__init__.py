@@ -1,4 +1,5 @@
 """Reads and writes ONNX files.
 
 Start with `importer.py`. Each `*_ops.py` holds the converters of one family of ONNX operators.
+`support.py` refuses what they cannot read, and `roles.py` decides which tensors are parameters.
 """

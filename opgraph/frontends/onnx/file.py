@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -22,6 +22,7 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 
 # numpy has no fast half-precision arithmetic, so those types are computed in float32.
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
+FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, *_HALVES)
 _NATIVE = {
     getattr(TensorProto, name)
     for name in ("FLOAT", "DOUBLE", "BOOL", "INT8", "INT16", "INT32", "INT64")
@@ -64,7 +65,7 @@ class OnnxFile:
         stored = {tensor.name for tensor in self.graph.initializer}
         return [_input(info) for info in self.graph.input if info.name not in stored]
 
-    @property
+    @cached_property
     def tensors(self) -> dict[str, TensorProto]:
         """The initializers, and the tensors of Constant nodes, by the name of their value."""
         tensors = {tensor.name: tensor for tensor in self.graph.initializer}
@@ -79,6 +80,11 @@ class OnnxFile:
         """The model file and its external data files."""
         sources = (self.source(tensor) for tensor in self.tensors.values())
         return [self.path, *sorted({s.path for s in sources if isinstance(s, FileRange)})]
+
+    def values(self, name: str) -> np.ndarray:
+        """The values of one of `tensors`. External data is mapped, not read."""
+        tensor = self.tensors[name]
+        return self.source(tensor).load(tuple(tensor.dims))
 
     def source(self, tensor: TensorProto) -> Source:
         if tensor.data_location != TensorProto.EXTERNAL:

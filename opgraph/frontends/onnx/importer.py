@@ -29,10 +29,12 @@ from opgraph.frontends.onnx import (
 )
 from opgraph.frontends.onnx.file import OnnxFile, compute_dtype
 from opgraph.frontends.onnx.node import OnnxNode, metadata, node_name, operator_name
+from opgraph.frontends.onnx.roles import find_roles
 from opgraph.frontends.onnx.support import check_file
 from opgraph.ir.dims import Dim, substitute
 from opgraph.ir.graph import Graph, Origin
 from opgraph.ir.guards import guarded
+from opgraph.ir.roles import Role, Roles, is_transposed_copy
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.user import blaming
 
@@ -80,11 +82,13 @@ def _scope(node: onnx.NodeProto) -> str:
 
 
 class _Importer(FoldingBuilder):
+    """Converts a file's nodes in order. `bound` replaces sizes of its inputs."""
+
     def __init__(
-        self, file: OnnxFile, bound: Mapping[str, Dim], dynamic: Mapping[str, int]
+        self, file: OnnxFile, roles: Roles, bound: Mapping[str, Dim], dynamic: Mapping[str, int]
     ) -> None:
         super().__init__(dynamic)
-        self._file = file
+        self._file, self._roles = file, roles
         self._stored = file.tensors
         self._initializers = {tensor.name for tensor in file.graph.initializer}
         self._statistics = norm_ops.running_statistics(file.graph)
@@ -100,6 +104,13 @@ class _Importer(FoldingBuilder):
                 self._convert_node(node, position)
         graph = self.finish({info.name: self._read(info.name) for info in self._file.graph.output})
         graph = replace(graph, sizes=dict(self.sizes), guards=tuple(self.guards.values()))
+        # A converter may know better than the role: it freezes running statistics, for example.
+        frozen = {
+            name: Role(trained=False)
+            for name, role in self._roles.items()
+            if role.trained and name in self._weights and not self._weights[name].trainable
+        }
+        graph = replace(graph, roles={**self._roles, **frozen})
         names = {
             tensor.value.name: name
             for name, tensor in reversed(self._tensors.items())
@@ -117,12 +128,12 @@ class _Importer(FoldingBuilder):
         except (Error, ValueError, TypeError, IndexError) as error:  # the last three: malformed
             cause = str(error).removeprefix(f"{node.op_type} '{name}' ")
             message = f"cannot import {node.op_type} '{name}': {cause}"
-            raise UnfitNode(message, position, list(self._dims_met(node))) from error
+            raise UnfitNode(message, position, list(self._dims_of(node))) from error
         self._tensors.update(zip(node.output, as_tuple(results), strict=False))
         for each in filter(self._statistics.__contains__, node.input):
             self.update(self._tensors[each], results[self._statistics[each]])
 
-    def _dims_met(self, node: onnx.NodeProto) -> Iterator[Dim]:
+    def _dims_of(self, node: onnx.NodeProto) -> Iterator[Dim]:
         """The shapes of a node's operands, and the sizes that they hold."""
         for tensor in filter(None, map(self._tensors.get, node.input)):
             yield from tensor.shape
@@ -139,15 +150,35 @@ class _Importer(FoldingBuilder):
     def _read_stored(self, name: str, tensor: onnx.TensorProto) -> Tensor:
         dtype, shape = compute_dtype(tensor.data_type, f"'{name}'"), tuple(tensor.dims)
         source, size = self._file.source(tensor), math.prod(shape)
-        # Nothing in the file marks a parameter, so every float initializer might be one.
-        trainable = name in self._initializers and dtype.kind == "f" and size > 1
-        if trainable or size > _LARGEST_CONSTANT or name in self._statistics:
-            return self._weight(name, shape, source, dtype, trainable)
+        role = self._roles.get(name, Role(trained=False))
+        if role.copy_of:
+            original = self._read(role.copy_of)
+            with self._naming(f"{name}.copy", self._origin):
+                flipped = is_transposed_copy(self._roles, name)
+                return (original.apply("Transpose") if flipped else original).reshape(shape)
+        is_table = name in self._initializers and dtype.kind == "f" and size > 1
+        if role.trained or is_table or size > _LARGEST_CONSTANT or name in self._statistics:
+            first = self._weight(name, shape, source, dtype, role.trained)
+            with self._naming(f"{name}.first", self._origin):
+                for axis in role.repeated:
+                    first = first.apply("Slice", axis=axis, start=0, count=1)
+                return first.expand(shape)
         with self._naming(name, Origin()):
             return self.constant(source.load(shape), dtype)
 
 
-def import_onnx(file: OnnxFile, static: Mapping[str, int], dynamic: Mapping[str, int]) -> Graph:
-    """`static` sizes become integers. `dynamic` ones stay symbolic, with these sample values."""
+def import_onnx(
+    file: OnnxFile,
+    static: Mapping[str, int],
+    dynamic: Mapping[str, int],
+    roles: Roles | None = None,
+) -> Graph:
+    """`static` sizes become integers. `dynamic` ones stay symbolic, with these sample values.
+
+    `roles` say which tensors become trainable weights; by default, those that `find_roles` finds.
+    """
     check_supported(file)
-    return import_dynamic(lambda bound: _Importer(file, bound, dynamic).convert(), static, dynamic)
+    known = find_roles(file) if roles is None else roles
+    return import_dynamic(
+        lambda bound: _Importer(file, known, bound, dynamic).convert(), static, dynamic
+    )
