@@ -64,17 +64,18 @@ class _Exporter:
     def _weight(self, name: str, states: dict[str, Value]) -> Json:
         held, parameter = self.plan.held, parameter_of(self.graph, name)
 
+        orientation = parameter.orientation if parameter else "unknown"
+
         def of_parameter(name: str) -> list[Any] | None:
-            if parameter is None:
+            if orientation == "unknown":
                 return None
-            flips = parameter.transposed and len(held[name].factors) == 2
+            flips = orientation == "transposed" and len(held[name].factors) == 2
             return self.placements(name, _transposed(held[name]) if flips else held[name])
 
-        orientation = "transposed" if parameter and parameter.transposed else "same"
         return self.tensor(self.graph.weights[name].value, held[name]) | {
             "parameter": parameter and parameter.name,
             "parameter_evidence": parameter and parameter.evidence,
-            "orientation": orientation if parameter else "unknown",
+            "orientation": orientation,
             "parameter_placements": of_parameter(name),
             "optimizer": {
                 slot: {

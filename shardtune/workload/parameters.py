@@ -13,10 +13,10 @@ _MADE_UP = re.compile(r"(val_|onnx::\w+_|_v_)?\d+|.*\.weight_bias")
 
 class Parameter(NamedTuple):
     name: str
-    transposed: bool
-    """The graph's weight is the transpose of the framework's matrix."""
+    orientation: str
+    """`same`, `transposed` (the graph's weight is the parameter's transpose) or `unknown`."""
     evidence: str
-    """`name`, `bias` or `module`."""
+    """`exporter`, `name`, `bias` or `module`."""
 
 
 def _readers(graph: Graph, name: str) -> list[Node]:
@@ -37,8 +37,14 @@ def _module_of_bias(graph: Graph, node: Node) -> str | None:
 
 def parameter_of(graph: Graph, weight: str) -> Parameter | None:
     """An exporter folds a Linear's transpose into its weight, which thereby loses its name."""
+    role = graph.roles.get(weight)
+    if role and role.parameter:
+        orientation = "unknown" if role.form == "rearranged" else role.form
+        return (
+            None if role.form == "computed" else Parameter(role.parameter, orientation, "exporter")
+        )
     if not _MADE_UP.fullmatch(weight):
-        return Parameter(weight, False, "name")
+        return Parameter(weight, "same", "name")
     value, readers = graph.weights[weight].value, _readers(graph, weight)
     if value.rank != 2 or len({node.origin.scope for node in readers}) != 1:
         return None
@@ -46,11 +52,11 @@ def parameter_of(graph: Graph, weight: str) -> Parameter | None:
     if node.op.name != "MatMul" or node.inputs[1] != value or node.attrs["transpose_b"]:
         return None
     if module := _module_of_bias(graph, node):
-        found = Parameter(f"{module}.weight", True, "bias")
+        found = Parameter(f"{module}.weight", "transposed", "bias")
     elif node.origin.scope:
         # In node names a Sequential is repeated in its children: /net/net.0/MatMul.
         module = re.sub(r"(?<![^.])([^.]+)\.\1(?=\.\d)", r"\1", node.origin.scope)
-        found = Parameter(f"{module}.weight", True, "module")
+        found = Parameter(f"{module}.weight", "transposed", "module")
     else:
         return None
     return found
