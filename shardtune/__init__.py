@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from opgraph.build.builder import Builder
     from shardtune.api import search
     from shardtune.extending import add_converter, add_operator, add_pass
+    from shardtune.parallel.parallelize import parallelize
     from shardtune.run import Run, load, load_results
 
 # Imported on first use, so that `--help` does not wait for numpy, pandas, Optuna or Ray.
@@ -33,6 +34,7 @@ _LAZY = {
     "add_pass": "shardtune.extending",
     "load": "shardtune.run",
     "load_results": "shardtune.run",
+    "parallelize": "shardtune.parallel.parallelize",
     "search": "shardtune.api",
 }
 
@@ -52,6 +54,7 @@ __all__ = [
     "add_pass",
     "load",
     "load_results",
+    "parallelize",
     "search",
 ]
 

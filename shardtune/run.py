@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -21,8 +20,6 @@ from shardtune.executing.session import Batch, Session, Sessions
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import operators_frame
 from shardtune.workload.model_kinds import Model, ModelSpec, open_model
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -145,14 +142,8 @@ class Run:
         return losses
 
     def _runnable(self, trial: int | None) -> int:
-        number = self._folder.trial(trial)
-        status, cause = self._folder.results.loc[number, ["status", "error"]]
-        if status == "mismatch":
-            raise RunError(f"the plan of trial {number} gives wrong results: {cause}.")
-        idle = self._sessions.idle
-        if status in ("failed", "over_memory") and not (idle and idle.trial == number):
-            logger.warning("trial %d has the status %s: %s", number, status, cause)
-        return number
+        number, idle = self._folder.trial(trial), self._sessions.idle
+        return number if idle and idle.trial == number else self._folder.runnable(number)
 
 
 def _model_of(folder: RunFolder, given: ModelSpec | None) -> Model:

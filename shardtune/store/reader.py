@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import shutil
 import tempfile
 import weakref
@@ -25,6 +26,8 @@ from shardtune.store.results import ranked, results_frame
 from shardtune.store.trials import RETIMED, History, Record
 from strategy.plan import Plan
 from strategy.repair import reduce_unsafe_sums
+
+logger = logging.getLogger(__name__)
 
 DESCRIPTION, STUDY = "run.json", "study.db"
 RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
@@ -109,6 +112,16 @@ class RunFolder:
                 f"({least} bytes) per device, as {how}. Raise --memory-limit, or use more devices."
             )
         raise RunError(f"'{self.location}' has no best plan: no trial has run and matched.")
+
+    def runnable(self, trial: int | None) -> int:
+        """The same, but it refuses a plan that gave wrong results, and warns of one that failed."""
+        number = self.trial(trial)
+        status, cause = self.results.loc[number, ["status", "error"]]
+        if status == "mismatch":
+            raise RunError(f"the plan of trial {number} gives wrong results: {cause}.")
+        if status in ("failed", "over_memory"):
+            logger.warning("trial %d has the status %s: %s", number, status, cause)
+        return number
 
     def plan(self, trial: int) -> Plan:
         if trial not in self._plans:

@@ -19,6 +19,7 @@ from opgraph.frontends.torch.arguments import (
     named_inputs,
     split_arguments,
 )
+from opgraph.frontends.torch.fingerprint import fingerprint
 from opgraph.frontends.torch.importer import import_program
 from opgraph.frontends.torch.skeleton import is_hugging_face
 from opgraph.frontends.torch.tensors import Held, compute_dtype, held_tensors
@@ -95,6 +96,10 @@ class ModuleModel(_TorchModel):
         taken = {name: array for name, array in arrays.items() if name != for_the_loss}
         inputs = named_inputs(taken, compute_dtype(float_dtype(self.module)))
         return replace(self, arguments=Arguments(inputs, constants), training=training), arrays
+
+    @property
+    def details(self) -> Json:
+        return super().details | {"module": fingerprint(self.module, self.held)}
 
     def _with_usual_inputs(self, training: Training | None) -> Model:
         if not (usual := is_hugging_face(self.module) and usual_inputs(self.module, training)):

@@ -13,6 +13,13 @@ from opgraph.errors import Error
 
 _PATIENCE = 240
 """Seconds."""
+_PRELOADED = [
+    "torch._dynamo",
+    "shardtune.parallel.build",
+    "tests.support.torch_training",
+    "transformers.modeling_utils",
+    "transformers.models.llama.modeling_llama",
+]
 
 
 def _serve(rank, connection):
@@ -40,11 +47,11 @@ def _serve(rank, connection):
 
 
 class Ranks:
-    """Processes that are forked from one that has imported torch, which saves each the time."""
+    """Processes that are forked from one that has done the slow imports for all of them."""
 
-    def __init__(self, preload=("torch", "torch.distributed._functional_collectives")):
+    def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(list(preload))
+        self._context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory(prefix="shardtune-ranks-")
         self._workers, self._size, self._worlds = [], 0, 0
 
