@@ -15,7 +15,6 @@ from passes.program.concat_matmul import concat_matmul
 from passes.program.fuse_collectives import fuse_collectives
 from passes.program.fuse_kernels import fuse_kernels
 from passes.program.select_formats import select_formats
-from passes.program.split_scatter_inputs import split_scatter_inputs
 from passes.program.user_pass import ADDED_PASSES, user_pass
 from passes.schedules import schedule
 from passes.variants import GRAPH_PASSES, expanded, prepare  # noqa: F401
@@ -26,7 +25,6 @@ PROGRAM_PASSES = (
     Pass("concat-matmul", _LOWERED, concat_matmul, optional=True),
     Pass("select-formats", _LOWERED, select_formats, ("mesh", "device_profile")),
     Pass("fuse-collectives", _LOWERED, fuse_collectives, ("mesh", "bucket_bytes"), optional=True),
-    Pass("split-scatter-inputs", _LOWERED, split_scatter_inputs, ("mesh",)),
     Pass("fuse-kernels", _LOWERED, fuse_kernels),
 )
 """In order, after users' passes. A parameter is `mesh` or a field of `Rewrites`."""
