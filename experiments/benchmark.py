@@ -26,6 +26,7 @@ from peers.protocol import time_steps
 
 import shardtune
 from opgraph.build.builder import Builder
+from opgraph.compare import error_scale, relative_error
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.inputs import make_up, size_names
 from runtime.group import DeviceGroup, assemble
@@ -121,7 +122,7 @@ def inference_peers(group: DeviceGroup, plan: Plan, path: Path) -> dict[tuple[st
     for name, array in batch.items():
         binding.bind_cpu_input(name, array)
     for name, theirs in zip(outputs, session.run(list(outputs), batch), strict=True):
-        assert np.abs(assemble(outputs[name]) - theirs).max() <= 1e-4 * np.abs(theirs).max()
+        assert relative_error(assemble(outputs[name]), theirs, error_scale(theirs)) <= 1e-4
         binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(theirs))
     step = partial(session.run_with_iobinding, binding)
     return {("onnxruntime", "2 threads"): partial(time_steps, step)}

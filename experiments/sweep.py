@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import shardtune
+from opgraph.compare import error_scale, relative_error
 from runtime.ray_backend.connection import CONNECTION
 
 CASES = Path(__file__).parent.parent / "tests" / "cases"
@@ -25,7 +26,7 @@ def worst_error(run: shardtune.Run, model: Path) -> float:
     errors = []
     for trial in run.results["trial"]:
         outputs = run.execute(inputs, trial)
-        errors += [np.abs(outputs[k] - v).max() / np.abs(v).max() for k, v in expected.items()]
+        errors += [relative_error(outputs[k], v, error_scale(v)) for k, v in expected.items()]
     return float(np.max(errors))
 
 

@@ -2,9 +2,9 @@
 
 import copy
 
-import numpy as np
 import torch
 
+from opgraph.compare import error_scale, is_exact, relative_error
 from opgraph.evaluate import evaluate
 from opgraph.frontends.torch.arguments import split_arguments
 from opgraph.frontends.torch.outputs import take_apart
@@ -30,11 +30,11 @@ def run_graph(graph, batch):
 
 
 def assert_close(got, want, name="", floor=1e-7):
-    """To float32's rounding, relative to the tensor's largest element."""
+    """To float32's rounding, relative to the largest element that is no outlier, or exactly."""
     want = want.detach().numpy()
     assert (got.shape, got.dtype) == (want.shape, want.dtype), name
-    largest = np.abs(want[np.isfinite(want)].astype(float)).max(initial=0)
-    np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * largest + floor, err_msg=name)
+    error = relative_error(got, want, 2e-5 * error_scale(want) + floor)
+    assert error == 0 if is_exact(want.dtype) else error <= 1, f"'{name}':\n{got}\nis not\n{want}"
 
 
 def assert_same_outputs(graph, module, batch):
