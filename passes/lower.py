@@ -54,13 +54,15 @@ class _Lowering:
         graph, held = self.plan.graph, self.plan.held
         updated = {value.name: name for name, value in graph.updates.items()}
         collected = {value.name for value in (*graph.outputs.values(), *graph.probes.values())}
+        new_weights: dict[str, Value] = {}
         for node, sharding in zip(graph.nodes, self.plan.shardings, strict=True):
             origin = replace(node.origin, planned=node.name)
             self._lower_node(node, sharding, origin)
             after = origin if is_repeated(node) else _once(origin)
             for value in node.outputs:  # at once, so that the local result can be freed
                 if value.name in updated:
-                    self._fetch(value, held[updated[value.name]], after)
+                    weight = updated[value.name]
+                    new_weights[weight] = self._fetch(value, held[weight], after)
                 if value.name in collected or (
                     origin.section == Section.SETUP and value.name in held
                 ):
@@ -74,7 +76,10 @@ class _Lowering:
             {name: self._fetch(v, held[v.name], last) for name, v in group.items()}
             for group in (graph.outputs, graph.probes)
         )
-        updates = {name: self._fetch(v, held[name], last) for name, v in graph.updates.items()}
+        updates = {
+            name: new_weights.get(name) or self._fetch(v, held[name], last)
+            for name, v in graph.updates.items()
+        }
         return Program(
             self.plan.mesh,
             in_sections(self._b.result(outputs=outputs, updates=updates, probes=probes)),
