@@ -8,9 +8,10 @@ from typing import Any
 from opgraph.ir.graph import Graph
 from opgraph.training.step import Training, training_step
 from passes.graph.clean_up import clean_up
-from passes.graph.expand import expand_for_sharding
+from passes.graph.expand import expand_for_sharding, split_cross_entropy
 from passes.graph.fuse_attention import fuse_attention
 from passes.graph.micro_batch import micro_batched
+from passes.graph.mixed_precision import mixed_precision
 from passes.manager import Pass, PassResult, When, checked, run_passes
 from strategy.plan import Variant
 
@@ -31,25 +32,27 @@ GRAPH_PASSES = (
         "fuse-attention", When.BEFORE_SOLVER, fuse_attention, ("training", "pinned"), optional=True
     ),
     Pass("autodiff", When.BEFORE_SOLVER, _differentiated, ("training",)),
+    Pass("split-cross-entropy", When.BEFORE_SOLVER, split_cross_entropy),
+    Pass("mixed-precision", When.BEFORE_SOLVER, mixed_precision, ("dtype",)),
     Pass("expand", When.BEFORE_SOLVER, expanded, ("pinned",), optional=True),
     Pass("micro-batch", When.BEFORE_SOLVER, micro_batched, ("micro_batches",)),
 )
-"""In order. A parameter is a field of `Variant`, `training`, or `pinned`: the names of the nodes
-that the user has pinned."""
+"""In order. A parameter is a field of `Variant`, `training`, `dtype`, or `pinned`: the names of the
+nodes that the user has pinned."""
 OPTIONAL_BEFORE_SOLVER = tuple(each.name for each in GRAPH_PASSES if each.optional)
 
 
 class StepVariants:
     """The graphs of one model's step. Variants that begin with the same passes share that work."""
 
-    def __init__(self, model: Graph, training: Training | None) -> None:
-        self._training = training
+    def __init__(self, model: Graph, training: Training | None, dtype: str = "float32") -> None:
+        self._given = {"training": training, "dtype": dtype}
         self._imported = PassResult("import", checked("import", model), True)
         self._results: dict[Hashable, PassResult] = {}
 
     def history(self, variant: Variant, pinned: Collection[str] = ()) -> list[PassResult]:
         """The graph after each pass. The last is the variant itself."""
-        context: dict[str, Any] = {"training": self._training, "pinned": sorted(pinned)}
+        context: dict[str, Any] = {**self._given, "pinned": sorted(pinned)}
         context |= variant._asdict()
         results = [self._imported]
         for each in GRAPH_PASSES:

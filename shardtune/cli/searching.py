@@ -106,7 +106,7 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
     "--dtype",
     type=click.Choice(choices.DTYPES),
     default="float32",
-    help="With --predict-only, the width at which floats are priced.",
+    help="bfloat16 is mixed precision, with float32 master weights.",
 )
 @plugin_option
 def search(model: str, timeout: float | None, **options: Any) -> None:

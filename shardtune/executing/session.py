@@ -27,6 +27,15 @@ from shardtune.workload.workload import accept
 Batch = Mapping[str, ArrayLike]
 
 
+def _left_to_model(graph: Graph) -> list[str]:
+    """The model's weights whose values a run folder does not store."""
+    return [
+        name
+        for name, weight in graph.weights.items()
+        if isinstance(weight.source, Detached) and not graph.is_optimizer_state(name)
+    ]
+
+
 class Session:
     """A group of devices and the plan that is loaded on them. It serves one caller at a time.
 
@@ -78,8 +87,9 @@ class Session:
         statistics included, as the steps so far have left it."""
         assert self.group and self.trial is not None, "take a step first"
         graph = self._folder.plan(self.trial).graph
-        stored = (n for n in graph.updates if isinstance(graph.weights[n].source, Detached))
-        return self._read(dict.fromkeys([*graph.probes, *stored]))
+        changed = (name for name in _left_to_model(graph) if name in graph.updates)
+        holders = {name: graph.masters.get(name, name) for name in (*graph.probes, *changed)}
+        return dict(zip(holders, self._read(holders.values()).values(), strict=True))
 
     def _read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
         assert self.group
@@ -98,7 +108,7 @@ class Session:
 
     def _attached(self, graph: Graph) -> Graph:
         """The graph with the weights that the run folder leaves to the model."""
-        detached = [n for n, w in graph.weights.items() if isinstance(w.source, Detached)]
+        detached = _left_to_model(graph)
         stored = self._model().sources() if detached else {}
         return graph.with_sources({name: stored[name] for name in detached})
 

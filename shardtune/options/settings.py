@@ -76,8 +76,6 @@ class Settings:
         if self.cluster and self.devices > self.cluster.devices:
             has = self.cluster.devices
             raise OptionError(f"--devices is {self.devices}, but the cluster file has {has}.")
-        if self.dtype != "float32" and not self.predict_only:
-            raise OptionError("--dtype only prices plans, so it needs --predict-only.")
         if self.recompute not in (None, "none") and not self.training:
             raise OptionError("--recompute is for training, so it needs --train.")
         for name in set(self.with_passes) & set(self.without_passes):

@@ -47,6 +47,5 @@ def make_planner(
         settings.micro_batches or (1 if settings.target else None),
         settings.recompute or ("none" if settings.target else None),
     )
-    width = 0.5 if settings.dtype == "bfloat16" else 1.0
-    cost = CostModel(hardware, width, settings.device_profile, settings.devices)
+    cost = CostModel(hardware, settings.device_profile, settings.devices)
     return Planner(workload.variants, bounds, cost, link_bytes)

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from opgraph.ir.dims import evaluate
+from opgraph.ir.dtypes import BFLOAT16
 from opgraph.ir.text import format_graph
 from opgraph.names import some_of
 from passes.compile import compile_plan
@@ -157,6 +158,7 @@ def print_stages(run: RunFolder, trial: int | None) -> None:
     plan = run.plan(run.trial(trial))
     stages = compile_plan(plan).history
     steps = ["import", "clean-up", *["autodiff"] * bool(plan.graph.probes)]
+    steps += ["mixed-precision"] * any(v.dtype == BFLOAT16 for v in plan.graph.values.values())
     steps += ["expand"] * ("expand" in plan.rewrites.passes)
     print_text(
         f"== after {', '.join(steps)}: the graph that was planned ==\n{format_graph(plan.graph)}"

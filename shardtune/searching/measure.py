@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from opgraph.build.rewrite import in_float64
+from opgraph.build.rewrite import in_float32, in_float64
 from opgraph.errors import ClusterError
+from opgraph.ir.dtypes import BFLOAT16
 from runtime.group import DeviceGroup, DeviceLost, summarize
 from shardtune.planning.planner import Candidate
 from shardtune.searching.check import TOLERANCE, Checker
@@ -52,8 +53,15 @@ def _measure(
     group: DeviceGroup, candidate: Candidate, checker: Checker, best_seconds: float
 ) -> TrialResult:
     job, weights = candidate.job, candidate.plan.graph.weights
-    group.load(job, weights)
-    difference = checker.plain.compare(group)  # this step also warms up
+    graph = job.program.graph
+    mixed = any(value.dtype == BFLOAT16 for value in graph.values.values())
+    # Rounding to bfloat16 would hide a fault, so this very program is checked widened.
+    group.load(job.with_graph(in_float32(graph)) if mixed else job, weights)
+    difference = checker.plain.compare(group)  # the step of a check also warms up
+    rounding = None
+    if mixed:
+        group.load(job, weights)
+        rounding = checker.plain.precision_error(group)
     timings = group.time(_FEWEST)
     first = timings[..., 0].max(axis=0).min()
     slow = first > _CLEARLY_SLOW * best_seconds
@@ -61,12 +69,16 @@ def _measure(
     if steps > _FEWEST:
         timings = np.concatenate([timings, group.time(steps - _FEWEST)], axis=1)
     measured = Measured(summarize(timings), group.profile(), difference.error)
+    if rounding:
+        measured = replace(measured, precision_error=rounding.error)
     if difference.may_be_rounding:
         # Another order of summation can flip a ReLU or a TopK. In float64 it does not.
         # The final program is widened: compiled anew, it might get other collectives.
-        group.load(job.with_graph(in_float64(job.program.graph)), weights)
+        group.load(job.with_graph(in_float64(graph)), weights)
         difference = checker.wide.compare(group)
         measured = replace(measured, float64_error=difference.error)
     if difference.error > TOLERANCE:
         return TrialResult(Status.MISMATCH, str(difference), measured)
+    if rounding and rounding.error == np.inf:
+        return TrialResult(Status.MISMATCH, f"in bfloat16, {rounding}", measured)
     return TrialResult(Status.OK, measured=measured)

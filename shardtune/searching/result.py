@@ -33,6 +33,8 @@ class Measured:
     """The largest difference from the reference."""
     float64_error: float | None = None
     """The same in float64, which is checked only if `max_error` is above the tolerance."""
+    precision_error: float | None = None
+    """Under mixed precision, how far rounding takes the results from the reference."""
 
     @property
     def peak_bytes(self) -> int:

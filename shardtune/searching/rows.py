@@ -63,6 +63,7 @@ def _measured_columns(candidate: Candidate, measured: Measured) -> Json:
         **timing_columns(measured.timing),
         "max_error": measured.max_error,
         "float64_error": measured.float64_error,
+        "precision_error": measured.precision_error,
         "comm_bytes": max(profile.received_bytes for profile in profiles),
         "peak_bytes": measured.peak_bytes,
         "weight_bytes": stored_bytes(candidate.program.graph.weights.keys() - state, profiles),

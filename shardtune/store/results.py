@@ -55,6 +55,7 @@ COLUMNS = {
     **dict.fromkeys(MEMORY_COLUMNS.values(), _COUNT),
     "max_error": _FLOAT,
     "float64_error": _FLOAT,
+    "precision_error": _FLOAT,
     "steps": _COUNT,
     "retimed": Column("bool", False),
     "mesh": _TEXT,

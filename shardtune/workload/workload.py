@@ -144,7 +144,7 @@ def make_workload(
         )
     if not settings.training:
         imported = _for_inference(imported)
-    variants = StepVariants(imported, settings.training)
+    variants = StepVariants(imported, settings.training, settings.dtype)
     step = variants.graph(Variant())
     variants.graph(Variant(micro_batches=settings.micro_batches or 1))  # refuses a bad count
     inputs = None if given is None else accept(step, given, settings.training)

@@ -75,17 +75,11 @@ class CostModel:
     The solver asks it about every choice of a node, and the simulator about each node of a job.
     """
 
-    def __init__(
-        self, hardware: Hardware, float_width: float = 1.0, profile: str = "cpu", devices: int = 1
-    ) -> None:
-        """`float_width` scales the bytes of floats: 0.5 prices float32 values as bfloat16."""
-        self.hardware, self.float_width = hardware, float_width
+    def __init__(self, hardware: Hardware, profile: str = "cpu", devices: int = 1) -> None:
+        self.hardware = hardware
         self._profile, self._devices = profile, devices
         self.corrections = Corrections()
         self._modelled: dict[Hashable, float] = {}
-
-    def itemsize(self, dtype: np.dtype) -> float:
-        return dtype.itemsize * (self.float_width if dtype.kind == "f" else 1)
 
     def sharded(self, node: Node, sharding: Sharding, sizes: Mapping[str, int]) -> float:
         """The time of a node of a plan."""
@@ -111,7 +105,7 @@ class CostModel:
             return 0.0
         shape = concrete(source.factored_shape, sizes)
         split = [shape[factor] for factor in involved]
-        unit = prod(shape) / prod(split) * self.itemsize(dtype)
+        unit = prod(shape) / prod(split) * dtype.itemsize
         seconds = 0.0
         for op, axes, before, after, keeps_share in steps:
             have = unit * prod(-(-size // n) for size, n in zip(split, before, strict=True))
@@ -180,7 +174,7 @@ class CostModel:
         return max(1.0, self.hardware.devices_per_core * prod(mesh) / self.hardware.devices)
 
     def _bytes(self, values: Sequence[Value]) -> float:
-        return sum(nbytes(v) * self.itemsize(v.dtype) / v.dtype.itemsize for v in values)
+        return sum(map(nbytes, values))
 
     def _kernel(self, node: Node, sizes: Mapping[str, int]) -> float:
         if (key := _key(node)) not in self._modelled:
@@ -194,7 +188,6 @@ class CostModel:
         if has_body(node):
             return self._model_fused(node, sizes)
         flops, streamed = node.op.work(node)
-        streamed *= self.float_width
         if not flops:
             return hardware.kernel_overhead + streamed / hardware.memory_bandwidth
         if hardware.packing_bandwidth:
@@ -209,7 +202,7 @@ class CostModel:
         if not hardware.cache_bandwidth:
             return seconds + hardware.kernel_overhead
         inner = [_bound(each, sizes) for each in body_of(node).nodes if each.op.kernel]
-        streamed = sum(each.op.work(each).streamed for each in inner) * self.float_width
+        streamed = sum(each.op.work(each).streamed for each in inner)
         cached = max(streamed - self._bytes(node.inputs + node.outputs), 0)
         return seconds + len(inner) * hardware.kernel_overhead + cached / hardware.cache_bandwidth
 

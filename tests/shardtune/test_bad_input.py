@@ -59,7 +59,7 @@ def leaves_nothing(tmp_path, monkeypatch):
         (["mlp", "--timeout", "nan"], "--timeout"),
         (["mlp", "--memory-limit", "2 lots"], "2GiB"),
         (["mlp", "--with-pass", "expand", "--without-pass", "expand"], "both"),
-        (["mlp", "--dtype", "bfloat16"], "--predict-only"),
+        (["mlp", "--dtype", "float16"], "bfloat16"),
         (["mlp", "--pin", "nothing*=((1,1),(1,1))"], "layers.0.up.MatMul"),
         (["mlp", "--pin", "*MatMul=((3,1),(1,1))"], "((1,2),(2,1))"),
         (["mlp", "--pin", "*MatMul=rows"], "not a strategy"),

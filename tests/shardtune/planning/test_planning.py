@@ -75,7 +75,7 @@ def test_a_seed_reproduces_a_predicted_search(tmp_path, cluster):
     assert not first.equals(other)
 
 
-def test_bfloat16_halves_all_but_the_optimizers_state(tmp_path, cluster):
+def test_bfloat16_is_priced_with_its_master_weights(tmp_path, cluster):
     dims, weights = {"batch": 4, "width": 4096, "hidden": 4096, "layers": 4}, 8 * 4096**2
     peaks = [
         predict(
@@ -85,7 +85,7 @@ def test_bfloat16_halves_all_but_the_optimizers_state(tmp_path, cluster):
     ]
     gradient = 2 * 4096**2  # and one more buffer of that size
     assert peaks[0] == pytest.approx(weights * 12 + gradient * 4, rel=0.01)
-    assert peaks[1] == pytest.approx(weights * 10 + gradient * 2, rel=0.01)
+    assert peaks[1] == pytest.approx(weights * 14 + gradient * 4, rel=0.01)
 
 
 def test_the_known_best_plans_are_found(tmp_path, cluster):
