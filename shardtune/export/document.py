@@ -15,6 +15,8 @@ from shardtune.workload.parameters import parameter_of
 from strategy.layouts.layout import Layout
 from strategy.plan import Plan
 
+_ORIENTATIONS = {False: "same", True: "transposed", None: "unknown"}
+
 
 def _transposed(layout: Layout) -> Layout:
     rows = len(layout.factors[0])
@@ -64,7 +66,7 @@ class _Exporter:
     def _weight(self, name: str, states: dict[str, Value]) -> Json:
         held, parameter = self.plan.held, parameter_of(self.graph, name)
 
-        orientation = parameter.orientation if parameter else "unknown"
+        orientation = _ORIENTATIONS[parameter.transposed if parameter else None]
 
         def of_parameter(name: str) -> list[Any] | None:
             if orientation == "unknown":

@@ -13,8 +13,9 @@ _MADE_UP = re.compile(r"(val_|onnx::\w+_|_v_)?\d+|.*\.weight_bias")
 
 class Parameter(NamedTuple):
     name: str
-    orientation: str
-    """`same`, `transposed` (the graph's weight is the parameter's transpose) or `unknown`."""
+    transposed: bool | None
+    """The graph's weight is the transpose of the framework's matrix. None if the exporter reshaped
+    or sliced the parameter, so that their axes cannot be matched."""
     evidence: str
     """`exporter`, `name`, `bias` or `module`."""
 
@@ -39,12 +40,12 @@ def parameter_of(graph: Graph, weight: str) -> Parameter | None:
     """An exporter folds a Linear's transpose into its weight, which thereby loses its name."""
     role = graph.roles.get(weight)
     if role and role.parameter:
-        orientation = "unknown" if role.form == "rearranged" else role.form
-        return (
-            None if role.form == "computed" else Parameter(role.parameter, orientation, "exporter")
-        )
+        if role.form == "computed":
+            return None
+        transposed = None if role.form == "rearranged" else role.form == "transposed"
+        return Parameter(role.parameter, transposed, "exporter")
     if not _MADE_UP.fullmatch(weight):
-        return Parameter(weight, "same", "name")
+        return Parameter(weight, False, "name")
     value, readers = graph.weights[weight].value, _readers(graph, weight)
     if value.rank != 2 or len({node.origin.scope for node in readers}) != 1:
         return None
@@ -52,11 +53,11 @@ def parameter_of(graph: Graph, weight: str) -> Parameter | None:
     if node.op.name != "MatMul" or node.inputs[1] != value or node.attrs["transpose_b"]:
         return None
     if module := _module_of_bias(graph, node):
-        found = Parameter(f"{module}.weight", "transposed", "bias")
+        found = Parameter(f"{module}.weight", True, "bias")
     elif node.origin.scope:
         # In node names a Sequential is repeated in its children: /net/net.0/MatMul.
         module = re.sub(r"(?<![^.])([^.]+)\.\1(?=\.\d)", r"\1", node.origin.scope)
-        found = Parameter(f"{module}.weight", "transposed", "module")
+        found = Parameter(f"{module}.weight", True, "module")
     else:
         return None
     return found
