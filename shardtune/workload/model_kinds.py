@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import inspect
 import json
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
@@ -20,6 +21,7 @@ from opgraph.errors import Error, ModelError, OptionError
 from opgraph.frontends.builtin import BUILT_IN
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.guards import guarded
+from opgraph.ir.roles import Roles
 from opgraph.ir.sources import Seeded, Source
 from opgraph.serialize import graph_to_json
 from shardtune.common.extras import needing_torch
@@ -61,7 +63,19 @@ class OnnxModel(Model):
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
         from opgraph.frontends.onnx.importer import import_onnx
 
-        return import_onnx(self.file, static, dynamic)
+        return import_onnx(self.file, static, dynamic, self.roles)
+
+    @cached_property
+    def roles(self) -> Roles:
+        from opgraph.frontends.onnx.roles import find_roles
+
+        return find_roles(self.file)
+
+    def with_roles(self, roles: Roles) -> OnnxModel:
+        """The same file, read with other tensors as its parameters."""
+        other = copy.copy(self)
+        other.roles = roles
+        return other
 
     def digest(self) -> str:
         hashes = hashlib.sha256()
