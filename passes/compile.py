@@ -12,6 +12,7 @@ from opgraph.ops.user import missing_plugin
 from passes.lower import in_sections, lower
 from passes.manager import Pass, PassResult, When, checked, run_passes
 from passes.program.concat_matmul import concat_matmul
+from passes.program.drop_update import drop_update
 from passes.program.fuse_collectives import fuse_collectives
 from passes.program.fuse_kernels import fuse_kernels
 from passes.program.select_formats import select_formats
@@ -23,9 +24,9 @@ from strategy.plan import Plan
 _LOWERED = When.AFTER_LOWERING
 PROGRAM_PASSES = (
     Pass("concat-matmul", _LOWERED, concat_matmul, optional=True),
-    Pass("select-formats", _LOWERED, select_formats, ("mesh", "device_profile")),
+    Pass("select-formats", _LOWERED, select_formats, ("mesh", "device_profile"), numpy_only=True),
     Pass("fuse-collectives", _LOWERED, fuse_collectives, ("mesh", "bucket_bytes"), optional=True),
-    Pass("fuse-kernels", _LOWERED, fuse_kernels),
+    Pass("fuse-kernels", _LOWERED, fuse_kernels, numpy_only=True),
 )
 """In order, after users' passes. A parameter is `mesh` or a field of `Rewrites`."""
 
@@ -64,11 +65,13 @@ def _passes_of(plan: Plan) -> list[Pass]:
     ]
 
 
-def compile_plan(plan: Plan) -> Compiled:
-    program = lower(plan)
+def compile_plan(plan: Plan, backend: str = "numpy", *, update: bool = True) -> Compiled:
+    """`backend` is `numpy` or `torch`. Without `update`, a training job ends at the gradients."""
+    program = lower(plan) if update else drop_update(lower(plan), plan.graph)
     history = [PassResult("lower", checked("lower", program.graph), True)]
     context = {"mesh": plan.mesh, **vars(plan.rewrites)}
-    history += run_passes(program.graph, _passes_of(plan), context)
+    wanted = [each for each in _passes_of(plan) if backend == "numpy" or not each.numpy_only]
+    history += run_passes(program.graph, wanted, context)
     changed = {result.name for result in history if result.changed}
     if any(node.origin.composite for node in plan.graph.nodes):
         changed.add("expand")

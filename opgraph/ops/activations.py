@@ -15,6 +15,10 @@ _SLOPE = math.sqrt(2 / math.pi)
 _CUBIC = 0.044715
 
 
+def _sigmoid(x: Tensor) -> Tensor:
+    return 1 / ((-x).apply("Exp") + 1)
+
+
 def _gelu_form(*inputs: Value, approximate: str = "none") -> dict:
     require(approximate in ("none", "tanh"), "`approximate` must be 'none' or 'tanh'.")
     return {"approximate": approximate}
@@ -34,6 +38,11 @@ def _gelu_grad(g: Tensor, x: Tensor, approximate: str) -> Tensor:
     else:
         density = (x * x * -0.5).apply("Exp") * _SLOPE
     return (density * x + odd + 1) * 0.5 * g
+
+
+def _silu_grad(g: Tensor, x: Tensor) -> Tensor:
+    sigmoid = _sigmoid(x)
+    return ((1 - sigmoid) * x + 1) * sigmoid * g
 
 
 def _clamp_form(x: Value, bound: Value, upper: bool = False, slope_at_bound: bool = True) -> dict:
@@ -56,9 +65,16 @@ def _bias_add_type(x: Value, bias: Value, axis: int) -> Type:
 SIGMOID = elementwise(
     "Sigmoid",
     dtype=floating,
-    expansion=lambda x: 1 / ((-x).apply("Exp") + 1),
+    expansion=_sigmoid,
     gradient=lambda g, y, x: g * y * (1 - y),
 )
+SILU = elementwise(
+    "Silu",  # x * Sigmoid(x), whose gradient needs only x to be kept
+    dtype=floating,
+    expansion=lambda x: x * _sigmoid(x),
+    gradient=lambda g, y, x: g.apply("SiluGrad", x),
+)
+SILU_GRAD = elementwise("SiluGrad", samples=[Sample((5, 7), (5, 7))], expansion=_silu_grad)
 GELU = elementwise(
     "Gelu",
     samples=[Sample((5, 7)), Sample((5, 7), approximate="tanh")],

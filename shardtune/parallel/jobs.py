@@ -13,10 +13,7 @@ from dataclasses import dataclass, replace
 
 from opgraph.build.builder import Builder
 from opgraph.ir.job import Job, Stage
-from passes.compile import _passes_of
-from passes.lower import lower
-from passes.manager import run_passes
-from passes.program.drop_update import drop_update
+from passes.compile import compile_plan
 from strategy.layouts.layout import Layout
 from strategy.layouts.sharding import Sharding
 from strategy.plan import Plan, Rewrites
@@ -31,20 +28,13 @@ class Jobs:
     Its inputs and outputs both have the weights' names."""
 
 
-def _job(plan: Plan, update: bool) -> Job:
-    program = lower(plan) if update else drop_update(lower(plan), plan.graph)
-    passes = [x for x in _passes_of(plan) if x.name not in ("select-formats", "fuse-kernels")]
-    results = run_passes(program.graph, passes, {"mesh": plan.mesh, **vars(plan.rewrites)})
-    return Job(replace(program, graph=results[-1].graph))
-
-
 def jobs_of(plan: Plan) -> Jobs:
     graph, updated = plan.graph, _update_layouts(plan)
     # Two weights may have the very same gradient, which then has one layout.
     gradients = {value.name: updated[name] for name, value in graph.probes.items()}
     parameters = {name: gradients[value.name] for name, value in graph.probes.items()}
     plan = replace(plan, held={**plan.held, **gradients})
-    step = _job(plan, update=False)
+    step = compile_plan(plan, "torch", update=False).job
     return Jobs(step, tuple(_refresh(plan, stage, parameters) for stage in step.stages))
 
 
@@ -81,4 +71,4 @@ def _refresh(plan: Plan, stage: Stage, parameters: Mapping[str, Layout]) -> Job 
     buckets = tuple(name for name in plan.rewrites.passes if name == "fuse-collectives")
     rewrites = Rewrites(buckets, plan.rewrites.bucket_bytes)
     moves = Plan(b.finish(outputs), plan.mesh, shardings, held, rewrites)
-    return _job(moves, update=True)
+    return compile_plan(moves, "torch").job

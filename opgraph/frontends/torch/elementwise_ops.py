@@ -173,7 +173,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "prelu": lambda x, slope: _leaky_relu(x, along(slope, min(1, x.rank - 1), x.rank)),
     "relu6": lambda x: _hardtanh(x, 0, 6),
     "rsqrt": lambda x: x.apply("Sqrt").apply("Reciprocal"),
-    "silu": lambda x: x * x.apply("Sigmoid"),
+    "silu": lambda x: x.apply("Silu"),
     "sinh": lambda x: (_expm1(x) - _expm1(-x)) * 0.5,
     "softplus": lambda x, beta, threshold: (
         (x * beta).apply("Greater", threshold).apply("Where", x, softplus(x * beta) / beta)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -98,6 +99,12 @@ def _dropout(site: Site, x: Operand, rows: Operand, columns: Operand, ratio: flo
     return torch.mul(x, kept(rows, columns, ratio), **site.out).mul_(keep_scale(ratio))
 
 
+def _backward(site: Site, kernel: Any, g: Operand, x: Operand, **attrs: Any) -> Operand:
+    if site.spare is None:
+        return kernel.default(g, x, **attrs)
+    return kernel.grad_input(g, x, **attrs, grad_input=site.spare)
+
+
 def _cast(site: Site, x: Operand, dtype: str, saturate: bool = False) -> Operand:
     if x.dtype == site.dtype:
         return x
@@ -119,8 +126,8 @@ FORMS: dict[str, Form] = {
     "Div": _divide,
     "Dropout": _dropout,
     "Gelu": lambda site, x, approximate: torch.ops.aten.gelu.default(x, approximate=approximate),
-    "GeluGrad": lambda site, g, x, approximate: torch.ops.aten.gelu_backward.default(
-        g, x, approximate=approximate
+    "GeluGrad": lambda site, g, x, approximate: _backward(
+        site, torch.ops.aten.gelu_backward, g, x, approximate=approximate
     ),
     "Hash": _hash,
     "IsNaN": lambda site, x: torch.isnan(x),
@@ -129,4 +136,6 @@ FORMS: dict[str, Form] = {
     "PositivePart": lambda site, x: torch.nan_to_num(x, 0.0, torch.inf, **site.out).relu_(),
     "Pow": _power,
     "Relu": lambda site, x: torch.clamp_min(x, 0, **site.out),
+    "Silu": lambda site, x: torch.nn.functional.silu(x, inplace=site.spare is not None),
+    "SiluGrad": lambda site, g, x: _backward(site, torch.ops.aten.silu_backward, g, x),
 }

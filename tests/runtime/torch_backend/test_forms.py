@@ -34,7 +34,8 @@ def run(graph, tensors, owned=()):
 
 def test_every_operator_has_a_form_or_an_expansion():
     lacking = {op for op in OPERATORS.values() if op.name not in FORMS and not op.expansion}
-    assert lacking - NUMPY_ONLY - set(COLLECTIVES) <= {ACCUMULATE, JOIN_MICRO_BATCHES}
+    assert lacking - NUMPY_ONLY - set(COLLECTIVES) == {ACCUMULATE, JOIN_MICRO_BATCHES}
+    assert FORMS.keys() <= OPERATORS.keys()
 
 
 @pytest.mark.parametrize(("op", "sample"), samples(lambda op: op not in NUMPY_ONLY))

@@ -43,7 +43,7 @@ def step_on_rank(job, arrays, sizes, native=False):
 
 
 def run_on(ranks, plan, inputs, native=False):
-    job, graph = compile_plan(plan).job, plan.graph
+    job, graph = compile_plan(plan, "torch").job, plan.graph
     weights = {n: np.asarray(w.load(), w.value.dtype) for n, w in graph.weights.items()}
     sizes = bind_sizes(graph.inputs, inputs)
     return ranks.run(job.devices, step_on_rank, job, weights | inputs, sizes, native)
