@@ -24,7 +24,7 @@ from strategy.plan import Variant
 logger = logging.getLogger(__name__)
 
 
-def continuing(stored: Graph, model: Model, workload: Workload) -> Workload:
+def continuing(stored: Graph, model: Model, workload: Workload, dtype: str) -> Workload:
     """The workload with which to add trials to a run whose step is `stored`."""
     if not (workload.training and isinstance(model, OnnxModel)):
         return workload
@@ -36,7 +36,7 @@ def continuing(stored: Graph, model: Model, workload: Workload) -> Workload:
     # Like the stored step, this one keeps no roles, by which `warn_if_outdated` knows it.
     imported = replace(model.with_roles(roles).graph(static, dynamic), roles={})
     training = replace(workload.training, freeze=(), unfreeze=())
-    variants = StepVariants(imported, training)
+    variants = StepVariants(imported, training, dtype)
     step = variants.graph(Variant())
     return replace(workload, imported=imported, variants=variants, step=step, training=training)
 

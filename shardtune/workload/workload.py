@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -18,15 +19,18 @@ from opgraph.ir.graph import Graph
 from opgraph.ir.sources import Seeded
 from opgraph.names import some_of
 from opgraph.ops.losses import IGNORED
-from opgraph.training.step import LABELS, Training
+from opgraph.training.selection import with_unfrozen
+from opgraph.training.step import LABELS, Training, predictions
 from passes.variants import StepVariants
 from shardtune.common.quantities import format_bytes
 from shardtune.options.settings import Settings
 from shardtune.options.values import whole
 from shardtune.workload.fitting import bytes_of, check_fits
-from shardtune.workload.model_kinds import Model
+from shardtune.workload.model_kinds import Model, OnnxModel
 from strategy.cost.hardware import MAX_NODES
 from strategy.plan import Variant
+
+logger = logging.getLogger(__name__)
 
 _MOST_BYTES = 1 << 58
 """Of all a step's tensors. Sums of sizes then fit 64 bits, with room for copies."""
@@ -66,6 +70,26 @@ def _check_labels(labels: np.ndarray, classes: int, loss: str) -> None:
         )
     if np.all((labels[..., 1:] if loss == "causal-lm" else labels) == IGNORED):
         raise InputError(f"'{LABELS}' leaves no row to predict, so there is no loss.")
+
+
+def _with_class_axis(training: Training, model: Graph, labels: ArrayLike) -> Training:
+    """Classes are on the output's last axis, unless the labels fit only PyTorch's convention of
+    [batch, classes, ...]."""
+    shape = concrete(predictions(model, training).shape, model.sizes)
+    if (
+        training.loss != "cross-entropy"
+        or len(shape) < 3
+        or np.shape(labels) != (shape[0], *shape[2:])
+    ):
+        return training
+    if np.shape(labels) != shape[:-1]:
+        return replace(training, class_axis=1)
+    logger.warning(
+        "the labels fit classes on axis 1 and on the last axis of the output, %s. They are taken "
+        "to be on the last; if they are not, transpose the output in the model.",
+        list(shape),
+    )
+    return training
 
 
 def _sizes(
@@ -137,17 +161,22 @@ def make_workload(
     dynamic = {name: sizes[name] for name in settings.dynamic}
     if sizes.get("layers", 0) > MAX_NODES // 200 and model.loss:
         raise OptionError(f"--dim layers: the limit is {MAX_NODES // 200}.")
+    training = settings.training
+    if training and training.unfreeze and isinstance(model, OnnxModel):
+        model = model.with_roles(with_unfrozen(model.roles, training.unfreeze))
     imported = model.graph({k: v for k, v in sizes.items() if k not in dynamic}, dynamic)
     if len(imported.nodes) > MAX_NODES:
         raise ModelError(
             f"the model has {len(imported.nodes)} operators; the limit is {MAX_NODES}."
         )
-    if not settings.training:
+    if not training:
         imported = _for_inference(imported)
-    variants = StepVariants(imported, settings.training, settings.dtype)
+    elif given is not None and LABELS in given:
+        training = _with_class_axis(training, imported, given[LABELS])
+    variants = StepVariants(imported, training, settings.dtype)
     step = variants.graph(Variant())
     variants.graph(Variant(micro_batches=settings.micro_batches or 1))  # refuses a bad count
-    inputs = None if given is None else accept(step, given, settings.training)
+    inputs = None if given is None else accept(step, given, training)
     digest = None if inputs is None else _digest(inputs)
     for name, array in (inputs or {}).items():
         if array.dtype.kind == "f" and np.isnan(array).any():
@@ -160,4 +189,4 @@ def make_workload(
             f"the model's tensors take {format_bytes(total)}; the limit is "
             f"{format_bytes(_MOST_BYTES)}. Use smaller sizes."
         )
-    return Workload(imported, variants, step, settings.training, sizes, inputs, digest)
+    return Workload(imported, variants, step, training, sizes, inputs, digest)
