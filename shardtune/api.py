@@ -35,6 +35,7 @@ from shardtune.searching.loop import Loop
 from shardtune.store.identity import default_folder, describe
 from shardtune.store.reader import RunFolder
 from shardtune.store.writer import RunWriter, check_outlives_job, writing
+from shardtune.workload.earlier_runs import continuing
 from shardtune.workload.model_kinds import ModelSpec, open_model
 from shardtune.workload.workload import Workload, make_workload
 from strategy.cost.hardware import Hardware
@@ -65,6 +66,7 @@ def search(
     optimizer: str | None = None,
     lr: float | None = None,
     freeze: Collection[str] = (),
+    unfreeze: Collection[str] = (),
     memory_limit: str | int | None = None,
     micro_batches: int | None = None,
     recompute: str | None = None,
@@ -107,6 +109,12 @@ def search(
             checker = _prepare(workload, settings)
         with _reading_until(deadline + _REPORT_SECONDS):
             writer = stack.enter_context(writing(out, description))
+        if train and writer.history and writer.records:
+            with _reading_until(deadline + _REPORT_SECONDS):
+                stored = writer.history.plan(0).graph
+                continued = continuing(stored, source, workload, settings.dtype)
+                if continued is not workload:
+                    workload, checker = continued, checker and Checker(continued)
         if time.monotonic() >= deadline or (len(writer.records) >= trials and writer.is_settled):
             writer.begin()
         else:

@@ -54,6 +54,7 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
 @click.option("--optimizer", type=click.Choice(choices.OPTIMIZERS), help="[default: sgd]")
 @click.option("--lr", type=float, help="The learning rate.  [default: 0.01]")
 @click.option("--freeze", metavar="GLOB", multiple=True, help="Do not train these weights.")
+@click.option("--unfreeze", metavar="GLOB", multiple=True, help="Train these tensors too.")
 @click.option("--memory-limit", metavar="SIZE", help="Per device, such as 2GiB.")
 @click.option("--micro-batches", type=int, help="Cut the batch.  [default: as memory needs]")
 @click.option(

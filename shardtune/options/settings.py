@@ -94,6 +94,7 @@ _TRAINING_CHECKS: dict[str, Check] = {
     "optimizer": choice(choices.OPTIMIZERS),
     "lr": positive,
     "freeze": names,
+    "unfreeze": names,
 }
 """The keywords of `search` that become the fields of `Training`."""
 
