@@ -17,6 +17,7 @@ from optuna.trial import Trial, TrialState
 from opgraph.errors import StrategyError
 from shardtune.planning.planner import Planner
 from shardtune.planning.predict import Candidate
+from shardtune.planning.resuming import ResumingTPESampler
 from shardtune.planning.samplers import Params, direct, grid, guided, nudged, solver_defaults
 from shardtune.store.trials import Record
 from strategy.layouts.layout import Mesh
@@ -55,7 +56,7 @@ class Study:
         # The sampler's state is not stored. A new seed keeps it from repeating itself on resuming.
         seed = (seed + 7919 * len(history)) % 2**32
         self._random = optuna.samplers.RandomSampler(seed)
-        tpe = optuna.samplers.TPESampler(seed=seed, n_startup_trials=8, multivariate=False)
+        tpe = ResumingTPESampler(history, seed, n_startup_trials=8)
         self._study = optuna.create_study(sampler=tpe if sampler == "tpe" else self._random)
         self._study.add_trials(record.as_trial() for record in history if record.params)
         self._seen = {record.key for record in history}

@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import optuna
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
+import shardtune
 from shardtune.planning.resuming import ResumingTPESampler
 from shardtune.store.trials import Record
+from shardtune.store.writer import RunWriter
 
 
 def resumed(history, seed=0):
@@ -32,3 +36,18 @@ def test_earlier_values_that_are_still_valid_steer_the_search():
     history = [Record("", abs(p - 5.0), {}, 0, {"p": p}, stored) for p in range(8)] * 5
     today = {"p": CategoricalDistribution(range(7, -1, -1))}
     assert [resumed(history, seed).ask(today).params["p"] for seed in range(4)] == [5] * 4
+
+
+def test_a_search_continues_after_its_meshes_have_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
+    dims = {"batch": 8, "width": 16, "hidden": 32, "layers": 1}
+    options = {"dims": dims, "out": tmp_path, "predict_only": True, "train": True}
+    add, gone = RunWriter.add, {"mesh": CategoricalDistribution(["gone"])}
+
+    def add_changed(writer, record, *rest):
+        add(writer, replace(record, params={"mesh": "gone"}, distributions=gone), *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunWriter, "add", add_changed)
+        shardtune.search("mlp", 4, trials=9, **options)
+    assert len(shardtune.search("mlp", 4, trials=13, **options).results) == 13
