@@ -15,10 +15,11 @@ from opgraph.errors import InputError, ModelError, OptionError, RunError
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.memory import explaining_memory_errors
 from shardtune.executing.outputs import check_output
-from shardtune.executing.saving import model_saver
+from shardtune.executing.saving import model_saver, with_copies
 from shardtune.executing.session import Batch, Session, Sessions
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import operators_frame
+from shardtune.workload.earlier_runs import warn_if_outdated
 from shardtune.workload.model_kinds import Model, ModelSpec, open_model
 
 
@@ -135,10 +136,12 @@ class Run:
         if save_model is not None:
             check_output("--save-model", user_path(save_model), self._folder, self._model_spec)
             save = model_saver(self._model(), self._folder.identity, user_path(save_model))
+        step = self._folder.plan(number).graph
+        warn_if_outdated(step, self._model, self._folder.training, self._folder.identity["dims"])
         with self._sessions.borrow() as session:
             losses = session.train(number, batches)
             if save:
-                save(session.trained_weights())
+                save(with_copies(session.trained_weights(), step.roles))
         return losses
 
     def _runnable(self, trial: int | None) -> int:

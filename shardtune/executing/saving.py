@@ -11,6 +11,7 @@ import numpy as np
 
 from opgraph.errors import DivergedError, OptionError
 from opgraph.evaluate import Arrays
+from opgraph.ir.roles import Roles, is_transposed_copy
 from opgraph.serialize import Json
 from shardtune.common.extras import needing_torch
 from shardtune.common.files import write_atomically
@@ -21,6 +22,18 @@ if TYPE_CHECKING:
 
 _LARGEST_EMBEDDED = 1800 << 20
 """A protobuf cannot reach 2 GiB."""
+
+
+def with_copies(trained: Arrays, roles: Roles) -> Arrays:
+    """Bring up to date every copy that the model's file holds of these weights."""
+    arrays = dict(trained)
+    for name, role in roles.items():
+        for axis in role.repeated if name in trained else ():
+            arrays[name] = np.broadcast_to(arrays[name].take([0], axis), trained[name].shape)
+    for name, role in roles.items():
+        if (original := arrays.get(role.copy_of)) is not None:
+            arrays[name] = original.T if is_transposed_copy(roles, name) else original
+    return arrays
 
 
 def model_saver(model: Model, identity: Json, path: Path) -> Callable[[Arrays], None]:
