@@ -7,13 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from opgraph.ir.dims import evaluate
 from opgraph.ir.dtypes import BFLOAT16
 from opgraph.ir.text import format_graph
-from opgraph.names import some_of
 from passes.compile import compile_plan
 from shardtune.common.quantities import format_bytes
 from shardtune.common.terminal import print_table, print_text
+from shardtune.present.trained import describe_trained
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import COLLECTIVE_COLUMNS, ranked
 from shardtune.store.trials import RETIMING
@@ -146,12 +145,8 @@ def _speed_up(base: float, time: float) -> str:
 def _print_trained(run: RunFolder, trial: int) -> None:
     graph, training = run.plan(trial).graph, run.training
     if training:
-        size = sum(evaluate(graph.weights[name].value.size, {}) for name in graph.probes)
-        fixed = [n for n, w in graph.weights.items() if n not in graph.updates and w.value.is_float]
-        print_text(
-            f"Trained with {training.optimizer}: {len(graph.probes)} weights, {size:,} parameters "
-            f"({some_of(sorted(graph.probes), 3)}). Not trained: {some_of(fixed) or 'none'}."
-        )
+        for line in describe_trained(graph, training.optimizer):
+            print_text(line)
 
 
 def print_stages(run: RunFolder, trial: int | None) -> None:
