@@ -57,8 +57,10 @@ class Session:
 
     def step(self, trial: int, inputs: Batch) -> dict[str, np.ndarray]:
         """Take one step with the plan of `trial`, which is loaded unless the devices hold it."""
+        return self._run(trial, self._accept(self._folder.plan(trial).graph, inputs))
+
+    def _run(self, trial: int, arrays: Arrays) -> dict[str, np.ndarray]:
         graph = self._folder.plan(trial).graph
-        arrays = self._accept(graph, inputs)
         try:
             [(outputs, _)] = self._load(trial).run(arrays, bind_sizes(graph.inputs, arrays))
         except BaseException:
@@ -75,7 +77,7 @@ class Session:
         for batch in batches:
             arrays = self._accept(graph, batch)
             recent.add(arrays)
-            losses.append(self.step(trial, arrays)[LOSS])
+            losses.append(self._run(trial, arrays)[LOSS])
             if not np.isfinite(losses[-1]):
                 raise recent.error(self._attached(graph), losses)
         if not losses:
