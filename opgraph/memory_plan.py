@@ -15,7 +15,7 @@ from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph, Node, Value
 from opgraph.ops.buffers import ALIGNMENT
-from opgraph.ops.collectives import SEND
+from opgraph.ops.collectives import ALL_REDUCE, SEND
 from opgraph.ops.fused import FUSED
 
 BLOCK_BYTES = 128 << 10
@@ -61,6 +61,14 @@ def _without_data(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return as_strided(np.empty(1, dtype), shape, strides, writeable=False)
 
 
+def _reshaped(view: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """None if that shape needs a copy."""
+    try:
+        return view.reshape(shape, copy=False)
+    except ValueError:
+        return None
+
+
 class MemoryPlan:
     """`own` has the block of every value that some node writes. The others are views."""
 
@@ -78,9 +86,6 @@ class MemoryPlan:
         """Give the blocks their offsets. Returns the arena's size."""
         return _place(self._arena)
 
-    def is_contiguous(self, value: Value) -> bool:
-        return value.name in self._contiguous
-
     def _nbytes(self, value: Value) -> int:
         return prod(self.shapes[value.name]) * value.dtype.itemsize
 
@@ -88,6 +93,8 @@ class MemoryPlan:
         """Whether a view needs a copy depends on strides, so it is tried on arrays without data."""
         graph = self._graph
         arrays: dict[str, np.ndarray] = {}
+        # AllReduce cuts its operand into ranges, so a strided view is copied for it.
+        reduced = {node.inputs[0].name for node in graph.nodes if node.op is ALL_REDUCE}
 
         def allocate(value: Value, index: int, argument: str = "") -> None:
             self._base[value.name] = self.own[value.name] = Block(
@@ -106,11 +113,11 @@ class MemoryPlan:
                 continue
             views = views_of(node, [arrays[value.name] for value in node.inputs], self._sizes)
             for value, view in zip(node.outputs, views, strict=True):
-                try:
-                    arrays[value.name] = view.reshape(self.shapes[value.name], copy=False)
-                except ValueError:
+                shown = _reshaped(view, self.shapes[value.name])
+                if shown is None or (value.name in reduced and not shown.flags.c_contiguous):
                     allocate(value, index)
                 else:
+                    arrays[value.name] = shown
                     constant = Block(0, index, index, value.name)
                     self._base[value.name] = (
                         self._base[node.inputs[0].name] if node.inputs else constant
@@ -132,7 +139,9 @@ class MemoryPlan:
                     block.last = max(block.last, repeated[-1] + 1)
 
     def _fills_block(self, value: Value) -> bool:
-        return self.is_contiguous(value) and self._nbytes(value) == self._base[value.name].nbytes
+        return (
+            value.name in self._contiguous and self._nbytes(value) == self._base[value.name].nbytes
+        )
 
     def _write_in_place(self) -> None:
         """An update goes straight into its weight, and other results over an input that dies."""

@@ -43,6 +43,8 @@ class CollectiveCalls:
     """Bytes that the calls take from other ranks."""
     opening: int = 0
     """How many of the first calls are sends that wait for nothing in this collective."""
+    allocated: int = 0
+    """Bytes of the buffers that the calls keep for partial sums."""
 
 
 def _take(link: Link, out: np.ndarray) -> None:
@@ -128,10 +130,7 @@ class _Group:
 
 
 def _all_reduce(group: _Group, ufunc: np.ufunc, x: np.ndarray, out: np.ndarray) -> None:
-    flat = np.empty(x.shape, x.dtype) if not x.flags.c_contiguous else x
-    if flat is not x:
-        group.schedule.calls.append(partial(np.copyto, flat, x))
-    flat, out = flat.reshape(-1), out.reshape(-1, copy=False)
+    flat, out = x.reshape(-1, copy=False), out.reshape(-1, copy=False)
     if group.size == 2 or x.nbytes <= _SMALL_BYTES:
         group.interleave(*group.sends([flat] * group.size), *group.reductions(ufunc, flat, out))
         return
@@ -173,7 +172,7 @@ def schedule(
     mesh: Sequence[int],
     sizes: Mapping[str, int],
 ) -> CollectiveCalls:
-    """The calls that fill `out` from every member's `x`."""
+    """The calls that fill `out` from every member's `x`, which for AllReduce is contiguous."""
     members = group_of(mesh, node.attrs["axes"], endpoint.rank)
     group = _Group(endpoint, members)
     ufunc = UFUNCS.get(node.attrs.get("reduction", ""))
@@ -194,7 +193,9 @@ def schedule(
             levels.exchange(x, out, have, want)
         else:
             _exchange(group, ufunc, x, out, have, want)
-    return CollectiveCalls(levels.calls, levels.received) if levels else group.schedule
+    if levels:
+        return CollectiveCalls(levels.calls, levels.received, allocated=levels.allocated)
+    return group.schedule
 
 
 def barrier(endpoint: Endpoint, devices: int) -> list[Call]:

@@ -64,7 +64,7 @@ class Hierarchical:
         ufunc: np.ufunc | None,
     ) -> None:
         self.calls: list[Call] = []
-        self.received = 0
+        self.received = self.allocated = 0
         self._rank, self._links, self._host_groups, self._ufunc = rank, links, host_groups, ufunc
         self._host_group = {member: group for group in host_groups for member in group}
         self._local_rank = {
@@ -72,10 +72,7 @@ class Hierarchical:
         }
 
     def all_reduce(self, x: np.ndarray, out: np.ndarray) -> None:
-        flat = x if x.flags.c_contiguous else np.empty(x.shape, x.dtype)
-        if flat is not x:
-            self.calls.append(partial(np.copyto, flat, x))
-        flat, out = flat.reshape(-1), out.reshape(-1, copy=False)
+        flat, out = x.reshape(-1, copy=False), out.reshape(-1, copy=False)
         once = len(self._host_groups) == 2 or x.nbytes <= _SMALL_BYTES
         if once:  # every host finishes every share itself
             count = min(map(len, self._host_groups))
@@ -128,6 +125,7 @@ class Hierarchical:
         partials = {
             s: np.empty_like(terms[s], order="C") for s in local_ranks if relay(home, s) == me
         }
+        self.allocated += sum(array.nbytes for array in partials.values())
         self._phase(
             [(relay(home, share), terms[share]) for share in local_ranks if share not in partials],
             [(p, [terms[s] if m == me else m for m in home]) for s, p in partials.items()],

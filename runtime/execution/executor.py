@@ -50,7 +50,7 @@ class Executable:
         self._numbers = [numbers[node] for node in originals]
         self.job, self.sizes = job, dict(sizes)
         self.program = program = replace(stage.program, graph=graph)
-        self.received_bytes = 0
+        self.received_bytes = self._collective_bytes = 0
         self._endpoint = endpoint
         self._bound = {**sizes, **coordinates(program.mesh, endpoint.rank)}
         self._storage = MemoryPlan(program.graph, self._bound)
@@ -73,9 +73,9 @@ class Executable:
 
     @property
     def allocated_bytes(self) -> int:
-        """What binding allocated for inputs and intermediate values."""
+        """What binding allocated for inputs, intermediate values and collectives."""
         inputs = sum(self._arrays[value.name].nbytes for value in self.program.graph.inputs)
-        return inputs + self._arena.nbytes + self._scratch.nbytes
+        return inputs + self._arena.nbytes + self._scratch.nbytes + self._collective_bytes
 
     def feed(self, inputs: Mapping[str, np.ndarray]) -> None:
         for name, array in inputs.items():
@@ -169,6 +169,7 @@ class Executable:
         whole = self.program.graph.consumers[node.outputs[0].name][0] if node.op is SEND else node
         out = self._own_array(whole.outputs[0])
         planned = schedule(whole, x, out, self._endpoint, self.program.mesh, self._bound)
+        self._collective_bytes += planned.allocated
         if node.op is SEND:
             return planned.calls[: planned.opening]
         self.received_bytes += planned.received

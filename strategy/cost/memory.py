@@ -12,7 +12,7 @@ from opgraph.ir.box import coordinates
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ir.job import Job, Stage
 from opgraph.memory_plan import BLOCK_BYTES, Block, MemoryPlan
-from opgraph.ops.collectives import ALL_REDUCE, COLLECTIVES
+from opgraph.ops.collectives import COLLECTIVES
 from opgraph.ops.fused import FUSED
 from opgraph.ops.micro_batches import ACCUMULATE, is_repeated
 from opgraph.ops.packing import PACK
@@ -105,14 +105,10 @@ def _is_saved(maker: Node, last_reader: Node) -> bool:
 
 
 def _scratch_bytes(graph: Graph, plan: MemoryPlan) -> int:
-    """For the blocks of fused kernels, and for a dense copy of a strided operand of AllReduce."""
-
-    def size(node: Node) -> int:
-        return prod(plan.shapes[node.outputs[0].name]) * node.outputs[0].dtype.itemsize
-
-    fused = max((size(node) for node in graph.nodes if node.op is FUSED), default=0)
-    staged = (n for n in graph.nodes if n.op is ALL_REDUCE and not plan.is_contiguous(n.inputs[0]))
-    return _SCRATCH_BLOCKS * min(fused, BLOCK_BYTES) + max(map(size, staged), default=0)
+    """For the blocks of fused kernels."""
+    results = (node.outputs[0] for node in graph.nodes if node.op is FUSED)
+    largest = max((prod(plan.shapes[v.name]) * v.dtype.itemsize for v in results), default=0)
+    return _SCRATCH_BLOCKS * min(largest, BLOCK_BYTES)
 
 
 def _footprint(stage: Stage, link_bytes: int) -> Footprint:

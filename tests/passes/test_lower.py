@@ -1,0 +1,41 @@
+import numpy as np
+
+from opgraph.build.rewrite import with_sizes
+from opgraph.frontends.builtin import mlp
+from opgraph.ir.graph import Phase
+from opgraph.training.step import Training
+from passes.compile import compile_plan
+from passes.variants import prepare
+from strategy.cost.memory import footprints
+from strategy.space.baselines import data_parallel
+from strategy.space.space import Request
+from tests.support.layouts import collectives
+from tests.support.plans import make_space
+
+
+def gathering_plan(width):
+    """Data parallel, with the frozen weights of the last seven layers held in shards."""
+    model = with_sizes(mlp(4, width, width, 8), {"batch": 4})
+    step = prepare(model, Training("mse", freeze=("layers.[1-7].*",)))[-1].graph
+    space = make_space(step, (4,))
+    allowed = data_parallel(space)
+    for name in step.weights.keys() - step.updates.keys():
+        end = space.held[name]
+        allowed[end.variable] = [int(np.argmax([x.splits[0] for x in end.port.layouts]))]
+    return space.complete(Request(allowed))
+
+
+def backward_gathers(job):
+    gathers = (node for node in collectives(job.program) if node.op.name == "AllGather")
+    return sum(node.origin.phase == Phase.BACKWARD for node in gathers)
+
+
+def test_a_gathered_frozen_weight_is_not_kept_for_the_backward_pass():
+    job, weight = compile_plan(gathering_plan(256)).job, 256 * 256 * 4
+    assert backward_gathers(job) == 14
+    held = 2 + 14 / 4
+    assert footprints(job)[0].peak < (held + 5) * weight
+
+
+def test_a_small_gathered_copy_is_kept():
+    assert backward_gathers(compile_plan(gathering_plan(16)).job) == 0
