@@ -155,7 +155,20 @@ def _bias_after_reshape(b: Rewriter, node: Node, x: Tensor) -> Tensor | None:
         return rows + bias
 
 
+def _drop_bias_gradient(b: Rewriter, node: Node) -> Replacement:
+    """Attention's gradient need not be summed for a bias that is not trained, such as a mask."""
+    if node.op.name != "AttentionGrad" or not node.attrs["bias_gradient"]:
+        return None
+    unused = node.outputs[-1]
+    if b.graph.consumers[unused.name] or unused in b.graph.results:
+        return None
+    kept = b.apply(node.op, *b.tensors(node.inputs), **{**node.attrs, "bias_gradient": False})
+    return [*kept, b.constant(0, unused.dtype).expand(unused.shape)]
+
+
 def _simplify(b: Rewriter, node: Node) -> Replacement:
     rule = _RULES.get(node.op.name)
     simpler = rule and rule(b, node, *b.tensors(node.inputs))
-    return simpler or _skip_broadcast(b, node) or _before_view(b, node)
+    return (
+        simpler or _skip_broadcast(b, node) or _before_view(b, node) or _drop_bias_gradient(b, node)
+    )

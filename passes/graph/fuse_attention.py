@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from opgraph.build.rewrite import Replacement, Rewriter, rewrite
-from opgraph.ir.dims import Shape
+from opgraph.ir.dims import Dim, Shape
 from opgraph.ir.graph import Graph, Node
 from opgraph.ir.tensor import Tensor
 from opgraph.names import matching
@@ -20,6 +20,13 @@ from passes.graph.attention.pattern import WrittenOut, find_attention
 from passes.graph.attention.scores import NotFusable, ScoreChanges
 from passes.graph.attention.views import distinct_heads, reshaped, unscaled
 from passes.graph.clean_up import clean_up
+
+_STRIPES = 16
+"""A causal attention's queries are split within each of this many runs. The busiest device then has
+at most a sixteenth more than the average work, instead of nearly twice as much."""
+_STRIPED_FROM = 32768
+"""Queries. The runs are one more factor of every activation, which slows the solver down, and
+shorter sequences are rarely split inside attention."""
 
 
 def fuse_attention(
@@ -69,6 +76,10 @@ def _in_heads(x: Tensor, transposed: bool, node: Node, scores: Shape) -> Tensor:
     return x.expand((*node.outputs[0].shape[:-2], *matrix)).reshape((*scores[:2], *matrix))
 
 
+def _is_long(queries: Dim) -> bool:
+    return isinstance(queries, int) and queries >= _STRIPED_FROM and queries % _STRIPES == 0
+
+
 def _attention(masks: Masks, found: WrittenOut) -> Tensor:
     b, product, mixing = masks.b, found.product, found.mixing
     shape = found.scores_shape(b)
@@ -88,6 +99,8 @@ def _attention(masks: Masks, found: WrittenOut) -> Tensor:
         rows = reshaped(rows, found.dropout.outputs[0].shape, shape).expand((*shape[:3], 1))
         extras |= {"row_seeds": rows, "column_seeds": columns}
         attrs["dropout"] = found.dropout.attrs["ratio"]
+    if attrs.get("causal") and not attrs["window"] and _is_long(shape[2]):
+        attrs["stripes"] = _STRIPES
     scale = changes.scale * q_scale * k_scale
     y, _ = q.apply("Attention", k, v, *extras.values(), operands=extras, scale=scale, **attrs)
     return y.reshape(mixing.outputs[0].shape)

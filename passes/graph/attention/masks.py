@@ -152,8 +152,14 @@ class Masks:
         return found if found and found.condition.has_band else None
 
     def _of_node(self, node: Node) -> TwoValued | None:
+        if len(node.outputs) > 1:
+            return None
         if condition := self._positions.compared(node):
             return TwoValued(condition, np.True_, np.bool_(condition == ALWAYS))
+        if (number := self._positions.constant(node.outputs[0])) is not None:
+            return _uniform(node.outputs[0].dtype.type(number))
+        if node.op.name == "CumSum" and self.number(node.inputs[0]) == 0:
+            return self.understand(node.inputs[0])
         if node.op.name not in VIEWS and not node.is_elementwise:
             return None
         inputs = [found for value in node.inputs if (found := self.understand(value))]

@@ -16,10 +16,9 @@ _SCORE_OPERANDS = {
     "Mul": (0, 1),
     "Div": (0,),
     "Where": (1, 2),
-    "Reshape": (0,),
 }
-"""The operators that may stand between the product and the softmax, and which of their operands
-may be the scores."""
+"""The operators that may change the scores before the softmax, and which of their operands may be
+the scores."""
 
 
 class Step(NamedTuple):
@@ -42,13 +41,16 @@ class WrittenOut:
     def scores_shape(self, b: Rewriter) -> Shape:
         """[batch, heads, queries, keys]. A model may fold its heads into the batch for some of the
         nodes, so the shape with the most dimensions tells the two apart."""
-        nodes = (self.product, *(step.node for step in self.steps), self.mixing)
+        nodes = (self.product, *(step.node for step in self.steps), self.softmax, self.mixing)
         leading = [node.outputs[0].shape[:-2] for node in nodes]
         if folding := b.producer(self.product.inputs[0], "Reshape"):
             unfolded = folding.inputs[0].shape
             if unfolded[-2:] == folding.outputs[0].shape[-2:] and len(unfolded) > 2:
                 leading.append(unfolded[:-2])
-        batch, *heads = max((x for x in leading if product(x) == product(leading[0])), key=len)
+        batch, *heads = max(
+            (each for each in leading if product(each) == product(leading[0])),
+            key=lambda each: (len(each) - each.count(1), len(each) == 2),
+        )
         return (batch, product(heads), *self.softmax.outputs[0].shape[-2:])
 
 
@@ -59,33 +61,40 @@ def find_attention(b: Rewriter, mixing: Node) -> WrittenOut | None:
     weights = value = mixing.inputs[0]
     if weights.size == 0 or mixing.outputs[0].shape[:-2] != weights.shape[:-2]:
         return None
-    inner, dropout, biases = [mixing], None, set()
+    inner, dropout = [mixing], None
     while (node := b.producer(value)) and node.op.name != "Softmax":
-        if node.op.name == "Dropout" and not dropout and _has_plain_seeds(node):
-            dropout, value = node, node.inputs[0]
-        elif node.op.name in ("Reshape", "PositivePart"):
+        inner.append(node)
+        if _keeps_order(node):
             value = node.inputs[0]
+        elif not _alike(value, weights):
+            return None
         elif test := _nan_test(b, node):
             inner.append(test)
             value = node.inputs[2]
-        elif bias := _tested_bias(b, node):
-            biases.add(bias)
-            value = node.inputs[2]
+        elif node.op.name == "PositivePart":
+            value = node.inputs[0]
+        elif node.op.name == "Dropout" and not dropout and _has_plain_seeds(node):
+            dropout, value = node, node.inputs[0]
         else:
             return None
-        inner.append(node)
-        if not _alike(value, weights):
-            return None
-    if not node or node.attrs["axis"] != value.rank - 1:
+    if not node or not _alike(value, weights) or node.attrs["axis"] != value.rank - 1:
         return None
     path = _path_from_product(b, node.inputs[0], weights)
-    added = (step.node.inputs for step in path or () if step.node.op.name == "Add")
-    if not path or not biases <= {value for operands in added for value in operands}:
+    if not path:
         return None
     inner += [node, *(step.node for step in path)]
     if any(each.origin.basic for each in inner) or not _is_private(b, inner):
         return None
-    return WrittenOut(path[0].node, tuple(path[1:]), node, dropout, mixing)
+    steps = tuple(step for step in path[1:] if not _keeps_order(step.node))
+    return WrittenOut(path[0].node, steps, node, dropout, mixing)
+
+
+def _keeps_order(node: Node) -> bool:
+    """Whether the node is a Reshape, or a Transpose that moves only axes of size 1."""
+    if node.op.name != "Transpose":
+        return node.op.name == "Reshape"
+    moved = [axis for axis in node.attrs["perm"] if node.inputs[0].shape[axis] != 1]
+    return moved == sorted(moved)
 
 
 def _alike(value: Value, scores: Value) -> bool:
@@ -119,11 +128,13 @@ def _tested_bias(b: Rewriter, node: Node) -> Value | None:
 
 def _path_from_product(b: Rewriter, value: Value, scores: Value) -> list[Step] | None:
     node = b.producer(value)
-    if not node or not _alike(value, scores) or len(b.graph.consumers.get(value.name, ())) != 1:
+    if not node or len(b.graph.consumers.get(value.name, ())) != 1:
+        return None
+    if not _keeps_order(node) and not _alike(value, scores):
         return None
     if node.op.name == "MatMul":
         return [Step(node, 0)] if node.inputs[1].rank > 2 else None
-    for side in _SCORE_OPERANDS.get(node.op.name, ()):
+    for side in (0,) if _keeps_order(node) else _SCORE_OPERANDS.get(node.op.name, ()):
         if path := _path_from_product(b, node.inputs[side], scores):
             return [*path, Step(node, side)]
     return None

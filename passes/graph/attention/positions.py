@@ -11,9 +11,12 @@ from opgraph.build.rewrite import Rewriter
 from opgraph.ir.dims import Dim, Expr, Shape, never_negative
 from opgraph.ir.graph import Node, Value
 from passes.graph.attention.conditions import ALWAYS, Condition
+from passes.graph.attention.views import VIEWS
 
 _COMPARISONS = {"Less": (0, 1), "LessOrEqual": (0, 0), "Greater": (1, 1), "GreaterOrEqual": (1, 0)}
 """Which operand is the smaller, and by how much at least."""
+_EXACT = 1 << 24
+"""Whole numbers below this are exact in every type that is followed."""
 
 
 class Linear(NamedTuple):
@@ -42,9 +45,9 @@ _ZERO = Linear(0, {})
 
 
 def _whole(number: object) -> Dim | None:
-    if isinstance(number, Expr | int):
-        return number
-    return int(number) if isinstance(number, float) and number.is_integer() else None
+    if not isinstance(number, int | float):
+        return number if isinstance(number, Expr) else None
+    return int(number) if abs(number) < _EXACT and number == int(number) else None
 
 
 def _varying_axes(shape: Shape) -> list[int]:
@@ -56,6 +59,11 @@ class Positions:
         """`known` gives the elements of a value that is the same at every step."""
         self._b, self._known = b, known
         self._found: dict[Value, Linear | None] = {}
+
+    def constant(self, value: Value) -> int | None:
+        """What every element is, as the difference of neighbouring positions is 1."""
+        found = self._linear(value)
+        return found.start if found and not found.slopes and isinstance(found.start, int) else None
 
     def compared(self, node: Node) -> Condition | None:
         """Where a comparison is true, if that is a band or everywhere."""
@@ -107,7 +115,9 @@ class Positions:
         if name == "Constant" and node.outputs[0].size == 1:
             start = _whole(attrs["values"][0])
             return None if start is None else Linear(start, {})
-        if not (node.is_elementwise or node.op.view or name == "FillV2") or not node.inputs:
+        if name == "Concat":
+            return self._joined(node)
+        if name not in ("Add", "Cast", "Neg", "Sub", *VIEWS):
             return None
         source, target = node.inputs[0].shape, node.outputs[0].shape
         match name, *map(self._linear, node.inputs):
@@ -132,3 +142,20 @@ class Positions:
                     moved = dict(zip(before, after, strict=True))
                     return Linear(x.start, {moved[a]: s for a, s in x.slopes.items()})
         return None
+
+    def _joined(self, node: Node) -> Linear | None:
+        """Parts that continue one another, as when a position is put in front of a range."""
+        axis = node.attrs["axis"] - node.outputs[0].rank
+        parts = [part for value in node.inputs if (part := self._linear(value))]
+        if len(parts) < len(node.inputs):
+            return None
+        slope = next((part.slopes[axis] for part in parts if axis in part.slopes), 0)
+        whole = Linear(parts[0].start, parts[0].slopes | {axis: slope})
+        before: Dim = 0
+        for part, value in zip(parts, node.inputs, strict=True):
+            gap = whole.plus(part, -1)
+            ignored = {axis} if value.shape[axis] == 1 else set()
+            if gap.start + slope * before != 0 or gap.slopes.keys() - ignored:
+                return None
+            before += value.shape[axis]
+        return whole.plus(_ZERO)
