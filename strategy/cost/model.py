@@ -41,7 +41,7 @@ def _bound(node: Node, sizes: Mapping[str, int]) -> Node:
 
 
 def _kind(node: Node) -> str:
-    return node.attrs.get("kernel", node.op.name) if "body" in node.attrs else node.op.name
+    return node.attrs.get("kernel", node.op.name) if node.op is FUSED else node.op.name
 
 
 def _settings(node: Node) -> Hashable:
