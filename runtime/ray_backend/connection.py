@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
@@ -16,14 +17,13 @@ from runtime.ray_backend.joining import join
 
 
 class _Stdout:
-    """Stands in for `sys.stdout`, and sends what Ray's own code prints there to stderr."""
+    """Stands in for `sys.stdout`, and sends what Ray's own threads print there to stderr."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
 
     def write(self, text: str) -> int:
-        caller = sys._getframe().f_back
-        from_ray = caller and caller.f_globals.get("__name__", "").startswith("ray.")
+        from_ray = threading.current_thread().name.startswith("ray_")
         return (sys.stderr if from_ray else self.stream).write(text)
 
     def __getattr__(self, name: str) -> Any:

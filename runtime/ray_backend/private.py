@@ -17,7 +17,7 @@ from pathlib import Path
 
 import ray
 from ray._private import ray_constants, utils, worker
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from opgraph.errors import ClusterFault
 from runtime.ray_backend.processes import RayProcesses
@@ -39,6 +39,12 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+def _reread_authentication() -> None:
+    """Ray keeps the mode and the token that it first saw in the environment."""
+    AuthenticationTokenLoader.instance().reset_cache()
+    Config.initialize("")
 
 
 @contextmanager
@@ -64,10 +70,9 @@ def loopback_settings() -> Iterator[Mapping[str, str]]:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
         }
-        tokens = AuthenticationTokenLoader.instance()
-        stack.callback(tokens.reset_cache)
+        stack.callback(_reread_authentication)
         stack.enter_context(environment(settings))
-        tokens.reset_cache()
+        _reread_authentication()
         # Ray reads two of the settings when it is imported, which may have happened long ago.
         for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
             stack.enter_context(_replaced(ray_constants, name, False))
@@ -81,7 +86,7 @@ def start_private_ray(devices: int) -> ExitStack:
             return _start(devices)
         except Exception as error:  # Ray raises a bare Exception when its start times out
             logger.debug("Ray did not start", exc_info=True)
-            reason = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+            reason = str(error).split(". ")[0].strip(". \n") or type(error).__name__
             if attempt < _ATTEMPTS:
                 logger.warning("Ray did not start, and is tried again: %s.", reason)
     raise ClusterFault(

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
-from ray._private import ray_constants, services, worker
+from ray._private import ray_constants, services, utils, worker
 
 import shardtune
 from runtime.ray_backend.connection import CONNECTION
@@ -46,11 +46,11 @@ def test_the_settings_come_before_any_ray_process_and_are_undone(monkeypatch, tm
     try:
         assert Path.home() == tmp_path
         assert is_gone(started[0]) and not all(map(is_gone, started))
-        message = {"lines": ["a worker died"], "pid": "raylet", "is_err": False}
-        worker.print_to_stdstream(message, ignore_prefix=True)  # as for a warning from the head
+        utils.push_error_to_driver(worker.global_worker, "test", "a worker died")
+        printed = []
+        wait_until(lambda: printed.append(capsys.readouterr()) or "a worker died" in printed[-1].err)
         print("a result")
-        printed = capsys.readouterr()
-        assert printed.out == "a result\n" and "a worker died" in printed.err
+        assert "".join(each.out for each in (*printed, capsys.readouterr())) == "a result\n"
         with pytest.raises(shardtune.ClusterError, match="while this process uses a private Ray"):
             CONNECTION.acquire(1, f"127.0.0.1:{free_port()}")
     finally:
@@ -116,14 +116,15 @@ def test_it_listens_on_loopback_and_nothing_outlives_it(tmp_path, ending):
     command = [*SEARCH, "--devices=2", f"--trials={trials}", "--sampler=random", f"--out={out}"]
     with subprocess.Popen(
         command,
-        env=os.environ | {"HOME": str(home)},
+        env=os.environ | {"HOME": str(home), "RAY_AUTH_MODE": "disabled"},  # it has its own token
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's & ignores it
     ) as search:
         try:
-            assert search.stderr.readline().startswith("trial 0")
+            lines = (line for line in search.stderr if "Ray did not start, and" not in line)
+            assert next(lines).startswith("trial 0")
             search.send_signal(signal.SIGSTOP)
             family = psutil.Process(search.pid).children(recursive=True)
             [raylet] = [p for p in family if p.name() == "raylet"]
