@@ -15,6 +15,18 @@ import ray
 from opgraph.errors import ClusterError
 from runtime.ray_backend.joining import join
 
+PRIVATE_RAY_VERSIONS = ("2.52", "2.57", "2.61")
+"""Those that were seen to stay on loopback, with experiments/ray_versions.py."""
+
+
+def _check_version() -> None:
+    if ".".join(ray.__version__.split(".")[:2]) not in PRIVATE_RAY_VERSIONS:
+        raise ClusterError(
+            f"Ray {ray.__version__} is not known to stay on this machine, so shardtune does not "
+            f"start it. Install one of Ray {', '.join(PRIVATE_RAY_VERSIONS)}, or start a cluster "
+            "yourself and give --address."
+        )
+
 
 class _Stdout:
     """Stands in for `sys.stdout`, and sends what Ray's own threads print there to stderr."""
@@ -76,6 +88,7 @@ class _Connection:
         if address and address != "local":
             self._undo.enter_context(join(address, "--address" if given else "RAY_ADDRESS"))
         else:
+            _check_version()
             # Imported here, so that joining a cluster depends on none of Ray's private APIs.
             from runtime.ray_backend.private import start_private_ray
 

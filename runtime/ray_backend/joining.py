@@ -122,4 +122,6 @@ def _explain(address: str, error: Exception, answer: grpc.StatusCode | None) -> 
             f"{cluster} needs a token, and it is missing or wrong. Set RAY_AUTH_MODE=token, and "
             "RAY_AUTH_TOKEN to the token that the cluster started with."
         ) + " If its authentication is off, set RAY_AUTH_MODE=disabled instead." * unsure
+    if answer is grpc.StatusCode.UNAUTHENTICATED:  # older versions of Ray do not name this cause
+        return f"cannot join {cluster}: {text}. It needs a token, so check RAY_AUTH_TOKEN."
     return f"cannot join {cluster}: {text}. {_ADVICE}"

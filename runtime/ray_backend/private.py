@@ -43,8 +43,8 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
 
 def _reread_authentication() -> None:
     """Ray keeps the mode and the token that it first saw in the environment."""
-    AuthenticationTokenLoader.instance().reset_cache()
     Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager

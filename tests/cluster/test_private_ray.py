@@ -48,7 +48,9 @@ def test_the_settings_come_before_any_ray_process_and_are_undone(monkeypatch, tm
         assert is_gone(started[0]) and not all(map(is_gone, started))
         utils.push_error_to_driver(worker.global_worker, "test", "a worker died")
         printed = []
-        wait_until(lambda: printed.append(capsys.readouterr()) or "a worker died" in printed[-1].err)
+        wait_until(
+            lambda: printed.append(capsys.readouterr()) or "a worker died" in printed[-1].err
+        )
         print("a result")
         assert "".join(each.out for each in (*printed, capsys.readouterr())) == "a result\n"
         with pytest.raises(shardtune.ClusterError, match="while this process uses a private Ray"):
@@ -58,6 +60,13 @@ def test_the_settings_come_before_any_ray_process_and_are_undone(monkeypatch, tm
     assert len(homes) >= 2 and not any(home.exists() for home in homes)
     assert state() == before and not ray.is_initialized()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_version_that_may_listen_anywhere_is_not_started(monkeypatch):
+    monkeypatch.setattr(ray, "__version__", "2.99.0")
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    with pytest.raises(shardtune.ClusterError, match=r"Ray 2\.99\.0 is not known to stay"):
+        CONNECTION.acquire(1, None)
 
 
 def test_a_ray_that_never_starts_gets_a_message(monkeypatch):
