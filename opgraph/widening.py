@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.ir.dtypes import BFLOAT16, FLOAT32, widened
-from opgraph.ir.graph import Node, Value
+from opgraph.ir.graph import Graph, Node, Value
 from opgraph.ops.rule import UFUNCS, Rule
 
 TILE_BYTES = 1 << 20
@@ -31,6 +31,16 @@ Ranges = dict[Hashable, tuple[int, int]]
 def needs_widening(node: Node) -> bool:
     """Whether the node does arithmetic on bfloat16 values."""
     return not node.op.copies and any(v.dtype == BFLOAT16 for v in node.inputs + node.outputs)
+
+
+def widening_bytes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """About how much a device needs for float32 copies: one tile, and as much again for the blocks
+    that fused kernels widen."""
+    elements = (
+        sum(prod(shapes[value.name]) for value in node.inputs + node.outputs)
+        for node in filter(needs_widening, graph.nodes)
+    )
+    return 2 * min(max(elements, default=0) * FLOAT32.itemsize, TILE_BYTES)
 
 
 class WidenedKernel:
@@ -59,13 +69,18 @@ class WidenedKernel:
         outer = [label for label in self._steps if label in kept]
         reduced = [label for label in self._steps if label not in kept]
         for ranges in self._tiles(outer):
-            terms = (self._run(ranges | inner) for inner in self._tiles(reduced))
-            totals = next(terms)
-            for term in terms:
-                for total, part in zip(totals, term, strict=True):
-                    self._combine(total, part, out=total)
-            for out, total in zip(self._parts(ranges)[len(self._inputs) :], totals, strict=True):
-                out[...] = total
+            self._fill(ranges, reduced)
+
+    def _fill(self, ranges: Ranges, reduced: Sequence[Hashable]) -> None:
+        """Compute one tile of the results, from a term for each part of the `reduced` factors."""
+        terms = self._tiles(reduced)
+        totals = self._run(ranges | next(terms))
+        for term in terms:
+            for total, part in zip(totals, self._run(ranges | term), strict=True):
+                self._combine(total, part, out=total)
+            del part  # before the next term is allocated
+        for out, total in zip(self._parts(ranges)[len(self._inputs) :], totals, strict=True):
+            out[...] = total
 
     def _run(self, ranges: Ranges) -> list[np.ndarray]:
         parts, count = self._parts(ranges), len(self._inputs)
