@@ -226,6 +226,10 @@ SCATTER_ELEMENTS_ADD = Operator(
     _scatter_elements,
     normalize=_scatter_form,
     localize=_local_scatter,
+    gradient=lambda g, y, x, index, shape, **attrs: (
+        g.apply("GatherElements", index, **attrs),
+        None,
+    ),
     work=_scatter_work,
     samples=[Sample((5, 3), indices(5, 3, below=7), shape=(5, 7), axis=1)],
 )
@@ -298,6 +302,7 @@ SCATTER_ND_ADD = Operator(
     _scatter_nd_rule,
     _scatter_nd,
     localize=local_shape,
+    gradient=lambda g, y, x, index, shape, **attrs: (g.apply("GatherND", index, **attrs), None),
     work=_scatter_work,
     samples=[Sample((7, 5), indices(7, 2, below=4), shape=(4, 4, 5), batch_dims=0)],
 )

@@ -31,7 +31,7 @@ def run_graph(graph, batch):
 
 def assert_close(got, want, name="", floor=1e-7):
     """To float32's rounding, relative to the largest element that is no outlier, or exactly."""
-    want = want.detach().numpy()
+    want = want.numpy(force=True)
     assert (got.shape, got.dtype) == (want.shape, want.dtype), name
     error = relative_error(got, want, 2e-5 * error_scale(want) + floor)
     assert error == 0 if is_exact(want.dtype) else error <= 1, f"'{name}':\n{got}\nis not\n{want}"

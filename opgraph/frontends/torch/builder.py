@@ -35,16 +35,16 @@ class TorchBuilder(FoldingBuilder):
         """The same values, through which no gradient flows."""
         return x.apply("Detach") if x.value.name in self._differentiable else x
 
-    def counts_from_zero(self, index: Tensor) -> bool:
-        """Whether its elements are known to be 0, 1, 2 and so on."""
+    def stride_from_zero(self, index: Tensor) -> Dim | None:
+        """The step between its elements, if they are known to be 0, step, 2 step and so on."""
         if (values := self.known(index)) is not None:
-            return values.ravel().tolist() == list(range(values.size))
+            return 1 if values.ravel().tolist() == list(range(values.size)) else None
         node = self._producers.get(index.value.name)
         while node and node.op.name == "Reshape":
             node = self._producers.get(node.inputs[0].name)
-        if node is None or node.op.name != "Range":
-            return False
-        return (node.attrs["start"], node.attrs["step"]) == (0, 1)
+        if node and node.op.name == "Range" and node.attrs["start"] == 0:
+            return node.attrs["step"]
+        return None
 
     def _append(self, node: Node) -> tuple[Tensor, ...]:
         if node.op.name != "Detach" and any(v.name in self._differentiable for v in node.inputs):

@@ -50,10 +50,10 @@ def added_converter(target: Any) -> Callable[..., Any] | None:
 
 def converter(target: Any) -> Callable[..., Any] | None:
     """An operator that writes to an operand has none: export rewrites it to one that does not."""
-    if not isinstance(target, OpOverload) or target.namespace != "aten" or writes(target):
+    if not isinstance(target, OpOverload) or writes(target):
         return None
     name = str(target).removeprefix("aten.")
-    return CONVERTERS.get(name) or CONVERTERS.get(name.partition(".")[0])
+    return CONVERTERS.get(name) or CONVERTERS.get(name.rpartition(".")[0])
 
 
 def writes(target: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from opgraph.frontends.torch.call import Call, Converters, axis_of
+from opgraph.frontends.torch.call import Call, Converters, along, axis_of, without_axes
 from opgraph.frontends.torch.shape_ops import cut
 from opgraph.ir.dims import Shape
 from opgraph.ir.tensor import Operand, Tensor
@@ -24,10 +24,43 @@ def _embedding(call: Call, table: Tensor, ids: Tensor, padding: int, *flags: boo
     return ids.apply("Equal", padding).reshape((*ids.shape, 1)).apply("Where", fixed, rows)
 
 
+def _embedding_bag(
+    call: Call,
+    table: Tensor,
+    ids: Tensor,
+    starts: Tensor,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: Tensor | None,
+    has_end: bool,
+    padding: int | None = None,
+) -> list[Tensor]:
+    """The sum (mode 0) or the mean (mode 1) of the rows in each bag, without the padding."""
+    require(mode != 2 and not by_frequency, "only plain sums and means are supported.")
+    bags = starts.shape[0] - has_end
+    length = call.builder.stride_from_zero(starts)
+
+    def pooled(x: Tensor) -> Tensor:
+        if length and bags * length == ids.shape[0]:
+            return without_axes(x.reshape((bags, length, x.shape[1])).sum([1]), (1,))
+        begun = along(call.positions(ids.shape[0]), 0, 2).apply(
+            "GreaterOrEqual", cut(starts, 0, 0, bags).cast("int64")
+        )
+        bag = begun.cast("int64").sum([1]) - 1
+        return x.apply("ScatterNDAdd", bag, shape=(bags, x.shape[1]), batch_dims=0)
+
+    counted = along(ids.apply("Equal", -1 if padding is None else padding).apply("Not"), 0, 2)
+    rows, share = table.apply("Gather", ids, axis=0), call.tensor(counted)
+    rows = rows if padding is None else rows * share
+    total = pooled(rows * along(weights, 0, 2) if weights else rows)
+    return [total / pooled(share).apply("Max", 1) if mode else total]
+
+
 def _take(call: Call, x: Tensor, axis: int, index: Tensor) -> Tensor:
     """Reading every position in order needs no node, and so leaves the axis free to split."""
     size = x.shape[axis]
-    if index.value.size == size and call.builder.counts_from_zero(index):
+    if index.value.size == size and call.builder.stride_from_zero(index) == 1:
         return x.reshape((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
     return x.apply("Gather", index, axis=axis)
 
@@ -137,6 +170,7 @@ CONVERTERS: Converters = {
     **dict.fromkeys(("_unsafe_index.Tensor", "index.Tensor"), _index),
     **dict.fromkeys(("scatter.src", "scatter.value"), _scatter),
     "embedding": _embedding,
+    "embedding_bag": _embedding_bag,
     "gather": lambda call, x, dim, index, **_: x.apply("GatherElements", index, axis=dim),
     "index_put": _index_put,
     "index_select": lambda call, x, dim, index: _take(

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from opgraph.frontends.torch.call import Call, Converters, along, with_axis, without_axes
 from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
-from opgraph.ops.shapes import wrap_axes
+from opgraph.ops.shapes import require, wrap_axes
 
 
 def _matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
@@ -29,6 +30,24 @@ def _add_product(call: Call, x: Tensor, a: Tensor, b: Tensor, beta: float, alpha
     y = _matmul(call, a, b)
     y = y if alpha == 1 else y * alpha
     return y if beta == 0 else y + (x if beta == 1 else x * beta)
+
+
+def _bilinear(call: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    pairs = with_axis(a, a.rank) * with_axis(b, b.rank - 1)
+    flat = weight.reshape((weight.shape[0], -1))
+    return _linear(call, pairs.reshape((*a.shape[:-1], flat.shape[1])), flat, bias)
+
+
+def _grouped_product(
+    call: Call, x: Tensor, weights: Tensor, ends: Tensor, bias: None = None, *ignored: Any
+) -> Tensor:
+    """Rows that are sorted by expert, each times its expert's matrix. A graph's sizes cannot depend
+    on the data, so every expert multiplies every row, and one product per row is kept."""
+    require((x.rank, weights.rank, bias) == (2, 3, None), "it needs rows and a stack of matrices.")
+    rows, ends = call.positions(x.shape[0]), along(ends.cast("int64"), 0, 2)
+    expert_of_row = ends.apply("LessOrEqual", rows).cast("int64").sum([0])
+    chosen = expert_of_row.apply("Equal", along(call.positions(weights.shape[0]), 0, 2))
+    return without_axes(with_axis(chosen, 2).apply("Where", x @ weights, 0).sum([0]), (0,))
 
 
 def _for_each_query_head(x: Tensor, heads: Dim) -> Tensor:
@@ -71,6 +90,8 @@ def _attention(
 CONVERTERS: Converters = {
     **dict.fromkeys(("bmm.default", "dot", "matmul", "mm.default", "mv"), _matmul),
     **dict.fromkeys(("addmm.default", "addmv", "baddbmm.default"), _add_product),
+    **dict.fromkeys(("_grouped_mm", "transformers.grouped_mm_fallback"), _grouped_product),
+    "bilinear": _bilinear,
     "linear": _linear,
     "scaled_dot_product_attention": _attention,
 }

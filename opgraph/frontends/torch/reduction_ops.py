@@ -10,6 +10,7 @@ from opgraph.frontends.torch.call import Call, Converters, axis_of, without_axes
 from opgraph.ir.dims import product
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.reductions import Axes
+from opgraph.ops.shapes import require
 
 Dims = int | Sequence[int] | None
 
@@ -48,10 +49,10 @@ def _product(x: Tensor, axes: Axes) -> Tensor:
     """Multiplies the two halves of an axis until one element is left."""
     for axis in axes:
         while (size := x.shape[axis]) != 1:
-            if not isinstance(size, int) or size == 0:
-                raise ValueError("it needs axes of a fixed, positive size.")
-            left, right, odd = x.apply("Split", axis=axis, sizes=(size // 2, size // 2, size % 2))
-            x = (left * right).apply("Concat", odd, axis=axis) if size % 2 else left * right
+            require(isinstance(size, int) and size, "it needs axes of a fixed, positive size.")
+            half = size // 2
+            left, right, odd = x.apply("Split", axis=axis, sizes=(half, half, size - 2 * half))
+            x = (left * right).apply("Concat", odd, axis=axis) if odd.shape[axis] else left * right
     return x
 
 
@@ -105,6 +106,15 @@ def _vector_norm(call: Call, x: Tensor, order: float, dims: Dims, keep: bool) ->
     return _reduced(call.tensor(x), dims, keep, norm)
 
 
+def _histogram(call: Call, x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    require(low < high, "it needs the limits of its bins.")
+    values = x.reshape((x.value.size, 1)).cast(x.dtype if x.value.is_float else "float32")
+    place = ((values - low) * bins / (high - low)).apply("Floor")
+    place = values.apply("Equal", high).apply("Where", bins - 1, place)
+    hits = place.apply("Equal", call.positions(bins).cast(place.dtype))
+    return call.tensor(_count(hits, (0,)).reshape((bins,)))
+
+
 CONVERTERS: Converters = {
     **dict.fromkeys(("amax", "max.default"), _reduction(Tensor.max)),
     **dict.fromkeys(("amin", "min.default"), _reduction(_min)),
@@ -113,6 +123,7 @@ CONVERTERS: Converters = {
     "argmax": _position("ArgMax"),
     "argmin": _position("ArgMin"),
     "cumsum": lambda call, x, dim: call.tensor(x).apply("CumSum", axis=dim),
+    "histc": _histogram,
     "linalg_vector_norm": _vector_norm,
     "logsumexp": _reduction(_log_sum_exp),
     "max.dim": _extremum("ArgMax"),

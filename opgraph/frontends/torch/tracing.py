@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import io
+import os
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
@@ -17,10 +18,10 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim as ExportDim
 from torch.export import ExportedProgram
-from torch.overrides import TorchFunctionMode
 
 from opgraph.errors import Error, InputError, ModelError
 from opgraph.frontends.torch.arguments import Arguments
+from opgraph.frontends.torch.idioms import TraceableIdioms, check_backward
 from opgraph.frontends.torch.importer import Sizes, import_program
 from opgraph.frontends.torch.outputs import Rebuild, take_apart, wanted
 from opgraph.frontends.torch.program import Exported
@@ -66,6 +67,8 @@ def import_module(
     )
     with _ready_for_export(module, training is not None):
         program = _export(caller, examples, free)
+    for call in caller.seen.idioms.functions.items() if training else ():
+        check_backward(*call)
     assumed = guards(program, _symbols(program, inputs))
     exported = Exported(program, inputs, tuple(caller.seen.names), held, assumed, "module.")
     return Imported(import_program(exported, static, dynamic), caller.seen.rebuild)
@@ -83,10 +86,13 @@ def _example(value: Value, sizes: Sizes, floats: torch.dtype) -> torch.Tensor:
 
 
 class _Seen:
-    """What the traced call returned. Export undoes changes to a module's own attributes."""
+    """What the traced call did. Export undoes changes to a module's own attributes."""
 
     names: list[str]
     rebuild: Rebuild
+
+    def __init__(self) -> None:
+        self.idioms = TraceableIdioms()
 
 
 class _Caller(nn.Module):
@@ -110,34 +116,11 @@ class _Caller(nn.Module):
             ) from error
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with _TraceableIdioms():
+        with self.seen.idioms:
             result = self.module(**dict(zip(self._names, tensors, strict=True)), **self._constants)
         outputs, self.seen.rebuild = take_apart(result)
         self.seen.names = wanted(outputs, self._training)
         return tuple(outputs[name] for name in self.seen.names)
-
-
-class _TraceableIdioms(TorchFunctionMode):
-    """Rewrites two common idioms that export refuses.
-
-    `x.data` becomes `x.detach()`. LayerDrop skips a layer `if torch.rand([]) < rate`, which would
-    branch on data, but at the usual rate of 0 the answer is known.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._drawn: torch.Tensor | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
-            return args[0].detach()
-        compares = func in (torch.Tensor.lt, torch.Tensor.__lt__) and args[0] is self._drawn
-        if compares and isinstance(args[1], int | float) and args[1] <= 0:
-            return False
-        result = func(*args, **(kwargs or {}))
-        if func is torch.rand and result.ndim == 0:
-            self._drawn = result
-        return result
 
 
 @contextmanager
@@ -184,7 +167,7 @@ def _export(caller: _Caller, examples: tuple[torch.Tensor, ...], free: Any) -> E
 
 
 def _why_not_exported(module: nn.Module, error: Exception) -> str:
-    internal = (str(Path(torch.__file__).parent), __file__, "<")
+    internal = (*(str(Path(file).parent) + os.sep for file in (torch.__file__, __file__)), "<")
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
