@@ -13,7 +13,7 @@ import click
 from shardtune.common.time_limit import GRACE_SECONDS
 
 _STARTED = "shardtune.started"
-_EXIT_SECONDS = 1.0
+_EXIT_SECONDS = 2.0
 """The part of the grace that is left for Python's own start and end."""
 
 

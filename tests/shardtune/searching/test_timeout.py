@@ -89,7 +89,7 @@ def test_a_report_that_takes_too_long_is_left_out(stall, tmp_path, monkeypatch, 
 
 def test_the_command_ends_even_in_a_step_that_cannot_be_interrupted(tmp_path):
     (tmp_path / "plugin.py").write_text("import time\ntime.sleep(600)\n")
-    script = "from shardtune.cli import main, timeout; timeout.GRACE_SECONDS = 1; main()"
+    script = "from shardtune.cli import main, timeout; timeout.GRACE_SECONDS = 2; main()"
     command = [sys.executable, "-c", script, "search", "mlp", "--plugin", tmp_path / "plugin.py"]
     done = subprocess.run([*command, "--timeout=0.2"], capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and "--timeout ran out" in done.stderr
