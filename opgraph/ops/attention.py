@@ -159,7 +159,8 @@ def _localize(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence
     """Both operators' first operand has the shape of the queries, in its first three sizes."""
     if not attrs["causal"] and not attrs["window"]:
         return {}
-    box, start = inputs[0], 0
+    box = inputs[0]
+    start: Dim = 0
     first = sum(map(len, box.factors[:2]))
     for size, at in zip(box.factors[2], box.starts[first:], strict=False):
         start = start * size + at

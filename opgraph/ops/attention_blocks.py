@@ -158,7 +158,7 @@ class Scores:
         if not everything:
             keys = self._band.reach(tile.position, tile.rows.stop - tile.rows.start, len(keys))
             if self._padding is not None and keys:
-                real = self._padding[tile.batch, keys.start : keys.stop].any(0).nonzero()[0]
+                real = np.flatnonzero(self._padding[tile.batch, keys.start : keys.stop].any(0))
                 keys = keys[real[0] : real[-1] + 1] if real.size else range(0)
         return _cut(keys, self._block_keys)
 

@@ -207,4 +207,4 @@ class Masks:
             part = condition if holds_there else condition.negated()
             found = found and part and found.both(part)
         (other,) = set(values) - {results[odd]}
-        return found and TwoValued(found, results[odd], other)
+        return TwoValued(found, results[odd], other) if found else None

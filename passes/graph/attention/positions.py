@@ -121,7 +121,7 @@ class Positions:
             return None
         source, target = node.inputs[0].shape, node.outputs[0].shape
         match name, *map(self._linear, node.inputs):
-            case "Cast" | "Expand" | "FillV2", x:
+            case "Cast" | "Expand" | "FillV2", Linear() as x:
                 return x
             case "Neg", Linear() as x:
                 return _ZERO.plus(x, -1)
