@@ -76,11 +76,11 @@ def stored_plan(run: Path, trial: int | None = None) -> Plan:
 
 
 def plan_timer(group: DeviceGroup, plan: Plan, inputs: Arrays | None = None) -> Timer:
-    program, batch = compile_plan(plan).program, inputs or make_up(plan.graph)
+    job, batch = compile_plan(plan).job, inputs or make_up(plan.graph)
 
     def timer(steps: int) -> Sequence[float]:
-        if group.program is not program:
-            group.load(program, plan.graph.weights)
+        if group.job is not job:
+            group.load(job, plan.graph.weights)
             group.feed(batch, plan.graph.sizes)
         return summarize(group.time(steps)).steps
 
