@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
-from opgraph.ir.job import Job
+from opgraph.ir.graph import Graph
+from opgraph.ir.job import Job, Stage
 from opgraph.ir.program import Program
 from opgraph.ops.attention import ATTENTION
+from opgraph.ops.collectives import STAGE_SEND
 from opgraph.ops.user import missing_plugin
-from passes.lower import in_sections, lower
+from passes.lower import lower
 from passes.manager import Pass, PassResult, When, checked, run_passes
 from passes.program.concat_matmul import concat_matmul
 from passes.program.drop_update import drop_update
@@ -17,7 +19,7 @@ from passes.program.fuse_collectives import fuse_collectives
 from passes.program.fuse_kernels import fuse_kernels
 from passes.program.select_formats import select_formats
 from passes.program.user_pass import ADDED_PASSES, user_pass
-from passes.schedules import schedule
+from passes.split_stages import split_stages
 from passes.variants import GRAPH_PASSES, expanded, prepare  # noqa: F401
 from strategy.plan import Plan
 
@@ -44,7 +46,7 @@ def optional_passes() -> tuple[str, ...]:
 class Compiled:
     job: Job
     history: list[PassResult]
-    """The program's graph after lowering, and after each pass."""
+    """Each stage's graph after lowering, and after each pass."""
     passes: tuple[str, ...]
     """The optional passes that changed the graph."""
 
@@ -68,19 +70,38 @@ def _passes_of(plan: Plan) -> list[Pass]:
 def compile_plan(plan: Plan, backend: str = "numpy", *, update: bool = True) -> Compiled:
     """`backend` is `numpy` or `torch`. Without `update`, a training job ends at the gradients."""
     program = lower(plan) if update else drop_update(lower(plan), plan.graph)
-    history = [PassResult("lower", checked("lower", program.graph), True)]
     context = {"mesh": plan.mesh, **vars(plan.rewrites)}
     wanted = [each for each in _passes_of(plan) if backend == "numpy" or not each.numpy_only]
-    history += run_passes(program.graph, wanted, context)
-    changed = {result.name for result in history if result.changed}
-    if any(node.origin.composite for node in plan.graph.nodes):
-        changed.add("expand")
-    if "fuse-attention" in plan.rewrites.passes and any(
-        n.op is ATTENTION for n in plan.graph.nodes
-    ):
-        changed.add("fuse-attention")
-    if plan.shards_optimizer():
-        changed.add("shard-optimizer")
+    stages, history = [], []
+    parts = split_stages(program, plan.rewrites.stages)
+    for part, actions in zip(parts, plan.rewrites.actions, strict=True):
+        graph = checked("lower", _keeping_sends(part.graph))
+        results = [PassResult("lower", graph, True), *run_passes(graph, wanted, context)]
+        last = results[-1].graph
+        nodes = tuple(sorted(last.nodes, key=lambda node: node.origin.when))
+        graph = replace(
+            last, nodes=nodes, outputs={name: last.outputs[name] for name in part.outputs}
+        )
+        stages.append(Stage(replace(part, graph=graph), actions))
+        history += results
+    changed = {result.name for result in history if result.changed} | _changed_before(plan)
     passes = tuple(name for name in optional_passes() if name in changed)
-    program = replace(program, graph=in_sections(history[-1].graph))
-    return Compiled(Job(program, schedule(plan.rewrites)), history, passes)
+    return Compiled(Job(tuple(stages)), history, passes)
+
+
+def _keeping_sends(graph: Graph) -> Graph:
+    """While passes run, sends to other stages count as outputs, so that none is dead code."""
+    sent = {node.name: node.outputs[0] for node in graph.nodes if node.op is STAGE_SEND}
+    return replace(graph, outputs={**graph.outputs, **sent}) if sent else graph
+
+
+def _changed_before(plan: Plan) -> set[str]:
+    """The optional passes whose work is part of the plan itself."""
+    nodes = plan.graph.nodes
+    is_fused = "fuse-attention" in plan.rewrites.passes and any(n.op is ATTENTION for n in nodes)
+    found = {
+        "expand": any(node.origin.composite for node in nodes),
+        "fuse-attention": is_fused,
+        "shard-optimizer": plan.shards_optimizer(),
+    }
+    return {name for name, changed in found.items() if changed}

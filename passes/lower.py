@@ -7,8 +7,9 @@ from dataclasses import replace
 from math import prod
 
 from opgraph.build.rewrite import Rewriter
+from opgraph.chunks import by_section
 from opgraph.ir.box import coordinate
-from opgraph.ir.graph import Graph, Node, Origin, Phase, Section, Value
+from opgraph.ir.graph import Node, Origin, Phase, Section, Value
 from opgraph.ir.program import Program
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.micro_batches import is_repeated
@@ -30,12 +31,6 @@ def _local(value: Value, layout: Layout) -> Value:
 def _once(origin: Origin) -> Origin:
     """Where to use a value that is not new in each micro-batch, such as an accumulator's sum."""
     return replace(origin, section=Section.FINISH) if origin.section.is_repeated else origin
-
-
-def in_sections(graph: Graph) -> Graph:
-    """The graph with the nodes of each section side by side, and otherwise in their order."""
-    nodes = tuple(sorted(graph.nodes, key=lambda node: node.origin.when))
-    return graph if nodes == graph.nodes else replace(graph, nodes=nodes)
 
 
 class _Lowering:
@@ -82,7 +77,7 @@ class _Lowering:
         }
         return Program(
             self.plan.mesh,
-            in_sections(self._b.result(outputs=outputs, updates=updates, probes=probes)),
+            by_section(self._b.result(outputs=outputs, updates=updates, probes=probes)),
             {value.name: held[value.name].box for value in graph.arguments},
             {name: held[value.name].box for name, value in graph.outputs.items()},
             {name: held[value.name].box for name, value in graph.probes.items()},
@@ -114,13 +109,18 @@ class _Lowering:
             return local
         via = self.plan.held.get(value.name, made)
         to_held = redistribute(made, via)
+        maker = graph.producers.get(value.name)
+        # In a pipeline each chunk makes its own copies of what is new in each micro-batch.
+        is_own, is_new = origin.section.is_repeated, maker is not None and is_repeated(maker)
+        makers_chunk = maker.origin.chunk if maker else 0
         lifetime: Hashable = None
         for number, step in enumerate(to_held + redistribute(via, layout)):
             if number >= len(to_held) and (
                 value.name in graph.updates or self._is_large(value, step)
             ):
                 lifetime = _SHARING_PHASE.get(origin.phase, origin.phase), origin.section
-            if (key := (value.name, step.target, lifetime)) not in self._copies:
+            chunk = origin.chunk if is_own and (is_new or number >= len(to_held)) else makers_chunk
+            if (key := (value.name, step.target, lifetime, chunk)) not in self._copies:
                 with self._b.naming(f"{value.name}/{step.op}", replace(origin, composite="")):
                     self._copies[key] = self._move(Tensor(self._b, local), step).value
             local = self._copies[key]

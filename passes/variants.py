@@ -35,7 +35,7 @@ GRAPH_PASSES = (
     Pass("split-cross-entropy", When.BEFORE_SOLVER, split_cross_entropy),
     Pass("mixed-precision", When.BEFORE_SOLVER, mixed_precision, ("dtype",)),
     Pass("expand", When.BEFORE_SOLVER, expanded, ("pinned",), optional=True),
-    Pass("micro-batch", When.BEFORE_SOLVER, micro_batched, ("micro_batches",)),
+    Pass("micro-batch", When.BEFORE_SOLVER, micro_batched, ("micro_batches", "is_pipelined")),
 )
 """In order. A parameter is a field of `Variant`, `training`, `dtype`, or `pinned`: the names of the
 nodes that the user has pinned."""

@@ -76,6 +76,8 @@ class Measurement:
     compute: float
     comm: float
     """Median seconds per step, on the device where they are largest."""
+    idle: float = 0.0
+    """The median seconds in which a device waits for other stages, on average over the devices."""
 
     @property
     def median(self) -> float:
@@ -87,10 +89,15 @@ class Measurement:
 
 
 def summarize(timings: np.ndarray) -> Measurement:
-    """`timings` is indexed by rank, step, and (seconds, of which communication)."""
-    total, comm = timings[..., 0], timings[..., 1]
-    parts = (float(np.median(part, axis=1).max()) for part in (total - comm, comm))
-    return Measurement(tuple(total.max(axis=0).tolist()), *parts)
+    """`timings` is indexed by rank, by step, and by the fields of a `Timing`."""
+    total, comm, waiting = np.moveaxis(timings, -1, 0)
+    parts = (float(np.median(part, axis=1).max()) for part in (total - comm - waiting, comm))
+    # A stage that has finished is idle until the last one has.
+    idle = (waiting + total.max(axis=0) - total).mean(axis=0) * waiting.any()
+    compute, comm_seconds = parts
+    return Measurement(
+        tuple(total.max(axis=0).tolist()), compute, comm_seconds, float(np.median(idle))
+    )
 
 
 def assemble(shards: Shards) -> np.ndarray:
@@ -141,11 +148,11 @@ class DeviceGroup:
         A bare program is a job that runs it once. Training writes over the weights that it trains,
         so those are sent anew each time.
         """
-        self.job = job = job if isinstance(job, Job) else Job(job)
+        self.job = job = job if isinstance(job, Job) else Job.of(job)
         program, self._sizes = job.program, {}
         wanted: list[dict[str, tuple]] = [{} for _ in self._loaded]
         for name, weight in program.graph.weights.items():
-            for rank, box in enumerate(self._boxes(program.arguments[name])):
+            for rank, box in self._holders(name).items():
                 wanted[rank][name] = weights[name].source, weight.value.dtype, box
         self._loaded = [
             dict(old.items() & new.items()) for old, new in zip(self._loaded, wanted, strict=True)
@@ -183,10 +190,10 @@ class DeviceGroup:
         )
 
     def state(self, names: Sequence[str]) -> dict[str, Shards]:
-        """These weights, as the steps so far have left them."""
-        return self._collect(
-            self.program.arguments, self._everywhere(DeviceProtocol.state, list(names))
-        )
+        """These weights, as the steps so far have left them, on every stage that holds them."""
+        held = [[n for n in names if n in program.arguments] for program in self._programs]
+        ranks = self.pool.call(DeviceProtocol.state, [(each,) for each in held])
+        return self._collect(self.program.arguments, ranks)
 
     def time(self, steps: int) -> np.ndarray:
         """Timings of steps on the last batch, for `summarize`."""
@@ -203,35 +210,51 @@ class DeviceGroup:
     def _everywhere(
         self, method: Callable[[DeviceProtocol, *Args], Result], *arguments: *Args
     ) -> list[Result]:
-        return self.pool.call(method, [arguments] * self.program.devices)
+        return self.pool.call(method, [arguments] * len(self._programs))
 
-    def _boxes(self, box: Box) -> list[Box]:
+    @property
+    def _programs(self) -> list[Program]:
+        """The program of each rank."""
+        assert self.job, "load a job first"
+        return [each.program for each in self.job.stages for _ in range(each.program.devices)]
+
+    def _box(self, box: Box, rank: int) -> Box:
         mesh = self.program.mesh
-        return [box.at({**self._sizes, **coordinates(mesh, rank)}) for rank in range(prod(mesh))]
+        return box.at({**self._sizes, **coordinates(mesh, rank % prod(mesh))})
+
+    def _holders(self, name: str) -> dict[int, Box]:
+        """The ranks that hold a part of an input or a weight, and their parts."""
+        return {
+            rank: self._box(program.arguments[name], rank)
+            for rank, program in enumerate(self._programs)
+            if name in program.arguments
+        }
 
     def _place(self, inputs: Arrays, sizes: Mapping[str, int]) -> list[dict[str, np.ndarray]]:
-        self._sizes, program = sizes, self.program
-        placed: list[dict[str, np.ndarray]] = [{} for _ in range(program.devices)]
-        for value in program.graph.inputs:
-            for shards, box in zip(placed, self._boxes(program.arguments[value.name]), strict=True):
-                shards[value.name] = box.take(inputs[value.name])
+        self._sizes = sizes
+        placed: list[dict[str, np.ndarray]] = [{} for _ in self._programs]
+        for value in self.program.graph.inputs:
+            for rank, box in self._holders(value.name).items():
+                placed[rank][value.name] = box.take(inputs[value.name])
         return placed
 
     def _collect(self, boxes: Mapping[str, Box], ranks: Sequence[Arrays]) -> dict[str, Shards]:
-        return {
-            name: list(zip(self._boxes(boxes[name]), (rank[name] for rank in ranks), strict=True))
-            for name in ranks[0]
-        }
+        found: dict[str, Shards] = {}
+        for rank, arrays in enumerate(ranks):
+            for name, array in arrays.items():
+                found.setdefault(name, []).append((self._box(boxes[name], rank), array))
+        return found
 
     def _missing_shards(
         self, program: Program, weights: Mapping[str, Weight]
     ) -> Iterator[list[dict[str, np.ndarray]]]:
-        batch: list[dict[str, np.ndarray]] = [{} for _ in range(program.devices)]
+        batch: list[dict[str, np.ndarray]] = [{} for _ in self._programs]
         for name, weight in program.graph.weights.items():
-            lacking = [rank for rank in range(program.devices) if name not in self._loaded[rank]]
+            boxes = self._holders(name)
+            lacking = [rank for rank in boxes if name not in self._loaded[rank]]
             if not lacking:
                 continue
-            whole, boxes = weights[name].load(), self._boxes(program.arguments[name])
+            whole = weights[name].load()
             for rank in lacking:
                 batch[rank][name] = stored_as(boxes[rank].take(whole), weight.value.dtype, "C")
             if sum(array.nbytes for shards in batch for array in shards.values()) > _BATCH_BYTES:

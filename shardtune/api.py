@@ -70,6 +70,8 @@ def search(
     memory_limit: str | int | None = None,
     micro_batches: int | None = None,
     recompute: str | None = None,
+    stages: int | None = None,
+    schedule: str | None = None,
     pins: Mapping[str, str | Sequence[Sequence[int]]] | None = None,
     for_: str | None = None,
     with_passes: Collection[str] = (),
@@ -147,7 +149,7 @@ def _reading_until(deadline: float) -> Iterator[None]:
 
 def _prepare(workload: Workload, settings: Settings) -> Checker | None:
     """Compute the reference, and report what is wrong with the input before Ray starts."""
-    if settings.pins:
+    if settings.pins or settings.stages:
         hardware = settings.cluster or Hardware(devices_per_host=settings.devices)
         _planner(workload, settings, hardware, 0)
     if "shard-optimizer" in settings.with_passes and not settings.training:

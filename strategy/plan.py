@@ -5,9 +5,12 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 from opgraph.ir.graph import Graph
+from opgraph.ir.job import Action
+from opgraph.ir.schedules import in_flight, schedule
 from opgraph.serialize import Json, decode, encode
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.redistribution import is_local
@@ -20,6 +23,7 @@ class Variant(NamedTuple):
     passes: tuple[str, ...] = ()
     """Optional passes. Those that run after the solver make no difference here."""
     micro_batches: int = 1
+    is_pipelined: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,32 @@ class Rewrites:
     micro_batches: int = 1
     recompute: str = "none"
     """The policy for recomputation."""
-    recomputed_layers: int = 0
-    """To how many layers it applies, from the first on."""
+    recomputed_layers: tuple[int, ...] = ()
+    """For each stage, to how many of its layers the policy applies, from the first on."""
+    stages: int = 1
+    schedule: str = "1f1b"
+    cuts: tuple[str, ...] = ()
+    """The forward nodes at which the chunks of a pipeline begin, but for the first."""
+
+    @property
+    def is_pipelined(self) -> bool:
+        return self.stages > 1
+
+    @property
+    def chunks(self) -> int:
+        """Interleaving gives each stage two."""
+        return self.stages * (2 if self.is_pipelined and self.schedule == "interleaved" else 1)
+
+    @property
+    def actions(self) -> tuple[tuple[Action, ...], ...]:
+        """What each stage does in a step."""
+        name = self.schedule if self.is_pipelined else "1f1b"
+        return schedule(name, self.stages, self.chunks, self.micro_batches)
+
+    @property
+    def in_flight(self) -> list[float]:
+        """For each stage, of how many micro-batches it keeps the activations at the most."""
+        return [in_flight(actions) * self.stages / self.chunks for actions in self.actions]
 
     @property
     def variant(self) -> Variant:
@@ -51,12 +79,17 @@ class Plan:
 
     graph: Graph
     mesh: Mesh
+    """That of one stage. Each node's origin names its chunk."""
     shardings: tuple[Sharding, ...]
     """One per node."""
     held: Mapping[str, Layout]
     """Where inputs and weights are placed and results are collected, and the layout through
     which a value with several consumers reaches them all."""
     rewrites: Rewrites = Rewrites()
+
+    @property
+    def devices(self) -> int:
+        return prod(self.mesh) * self.rewrites.stages
 
     @property
     def layouts(self) -> list[Layout]:

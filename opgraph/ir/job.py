@@ -11,9 +11,10 @@ one chunk.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opgraph.ir.graph import Graph, Node, Section
 from opgraph.ir.program import Program
@@ -45,29 +46,75 @@ class Stage:
         return dict(sections)
 
 
+class Message(NamedTuple):
+    """One tensor that goes from a stage to another."""
+
+    channel: int
+    micro_batch: int
+
+
 @dataclass(frozen=True, eq=False)
 class Job:
-    program: Program
-    """The nodes of all stages. Its mesh is that of one stage."""
-    actions: tuple[tuple[Action, ...], ...] = ((Action(),),)
-    """For each stage, what it does in one step. By default the whole graph runs once."""
+    stages: tuple[Stage, ...]
+    """All have the same mesh. Stage s has the ranks from s times the mesh's size on."""
+
+    @classmethod
+    def of(cls, program: Program) -> Job:
+        """The job that runs a whole program once."""
+        return cls((Stage(program, (Action(),)),))
 
     @property
     def devices(self) -> int:
-        """Stage s has the ranks from `s * program.devices` on."""
-        return self.program.devices * len(self.actions)
+        return self.stages[0].program.devices * len(self.stages)
 
     @cached_property
     def micro_batches(self) -> int:
-        return 1 + max(action.micro_batch for action in self.actions[0])
+        return 1 + max(action.micro_batch for action in self.stages[0].actions)
 
     @cached_property
-    def stages(self) -> tuple[Stage, ...]:
-        return (Stage(self.program, self.actions[0]),)
+    def program(self) -> Program:
+        """The programs of all stages end to end, for listing the job's nodes, weights and results.
+
+        Only with one stage can it run, since several stages may define the same value.
+        """
+        first, *others = programs = [stage.program for stage in self.stages]
+        if not others:
+            return first
+        graphs = [program.graph for program in programs]
+        graph = replace(
+            first.graph,
+            inputs=tuple(dict.fromkeys(value for graph in graphs for value in graph.inputs)),
+            nodes=tuple(node for graph in graphs for node in graph.nodes),
+            **_merged(graphs, "weights", "outputs", "updates", "probes"),
+        )
+        return replace(first, graph=graph, **_merged(programs, "arguments", "outputs", "probes"))
 
     def repeats(self, node: Node) -> int:
         """How often a node runs in one step."""
         return self.micro_batches if node.origin.section.is_repeated else 1
 
-    def with_graph(self, graph: Graph) -> Job:
-        return replace(self, program=replace(self.program, graph=graph))
+    def messages(self, source: int, target: int) -> list[Message]:
+        """What one stage sends to another in a step, in order. A link delivers in that order."""
+        stage = self.stages[source]
+        return [
+            Message(node.attrs["channel"], action.micro_batch)
+            for action in stage.actions
+            for node in stage.nodes(action)
+            if node.op.name == "StageSend" and node.attrs["peer"] == target
+        ]
+
+    def map_graphs(self, function: Callable[[Graph], Graph]) -> Job:
+        """The job with each stage's graph replaced."""
+        return Job(
+            tuple(
+                replace(stage, program=replace(stage.program, graph=function(stage.program.graph)))
+                for stage in self.stages
+            )
+        )
+
+
+def _merged(items: Sequence[Any], *fields: str) -> dict[str, Any]:
+    return {
+        name: {key: value for item in items for key, value in getattr(item, name).items()}
+        for name in fields
+    }

@@ -48,3 +48,14 @@ under way until the Receive that takes that result has returned."""
 RECEIVE = Operator("Receive", _moved)
 
 COLLECTIVES = (ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, ALL_TO_ALL_V, SEND, RECEIVE)
+
+STAGE_SEND = Operator("StageSend", lambda x, channel, peer: Type(np.dtype("int8"), (0,)))
+"""Sends a shard to the rank with the same coordinates in stage `peer`, without waiting for it. Its
+result is empty."""
+STAGE_RECEIVE = Operator(
+    "StageReceive", lambda channel, peer, shape, dtype: Type(np.dtype(dtype), shape)
+)
+"""Gives what the StageSend with the same `channel` sent for this micro-batch."""
+
+STAGE_TRANSFERS = (STAGE_SEND, STAGE_RECEIVE)
+COMMUNICATION = (*COLLECTIVES, *STAGE_TRANSFERS)

@@ -32,6 +32,7 @@ class Recomputation:
     """The forward nodes that run again."""
     values: frozenset[str] = frozenset()
     """Their results that the backward pass takes from the second run, so that they are not kept."""
+    chunk: int = 0
 
     @classmethod
     def of_all(cls, layers: Sequence[Recomputation]) -> Recomputation:
@@ -114,13 +115,17 @@ def _equal_segments(forward: Sequence[Node]) -> list[list[Node]]:
 def _cut(graph: Graph, layer: Sequence[Node], allowed: set[Node]) -> Recomputation:
     """The cheapest values to save. If that saves nothing, nothing is recomputed."""
     values = {value.name: value for node in layer for value in node.inputs + node.outputs}
-    inside = set(layer)
+    inside, chunk = set(layer), next((node.origin.chunk for node in layer), 0)
+
+    def is_own_backward(node: Node) -> bool:
+        return _is_backward(node) and node.origin.chunk == chunk
+
     # What the next layer reads is kept. Otherwise recomputing that layer would recompute this one.
     makers = {
         value.name: node
         for node in allowed
         for value in node.outputs
-        if all(each in inside or _is_backward(each) for each in graph.consumers[value.name])
+        if all(each in inside or is_own_backward(each) for each in graph.consumers[value.name])
     }
     wanted = [name for name in values if any(map(_is_backward, graph.consumers[name]))]
     sizes = {
@@ -139,7 +144,7 @@ def _cut(graph: Graph, layer: Sequence[Node], allowed: set[Node]) -> Recomputati
     gain = sum(sizes[name] for name in wanted) - sum(sizes[name] for name in saved)
     if gain <= 0 or all(node.op.view for node in nodes):
         return Recomputation()
-    return Recomputation(frozenset(node.name for node in nodes), frozenset(remade))
+    return Recomputation(frozenset(node.name for node in nodes), frozenset(remade), chunk)
 
 
 def _is_backward(node: Node) -> bool:

@@ -38,18 +38,19 @@ class MixesRows(OptionError):
         )
 
 
-def micro_batched(step: Graph, count: int) -> Graph:
+def micro_batched(step: Graph, count: int, is_pipelined: bool = False) -> Graph:
     if count == 1:
         return step
     if count > (rows := evaluate(batch_size(step), step.sizes)):
         raise OptionError(f"--micro-batches is {count}, but the batch has only {rows} rows.")
-    return _Cutter(step, count).result()
+    return _Cutter(step, count, is_pipelined).result()
 
 
 class _Cutter:
     """A value of the step may exist in three forms, each of which is made when it is asked for."""
 
-    def __init__(self, step: Graph, count: int) -> None:
+    def __init__(self, step: Graph, count: int, is_pipelined: bool) -> None:
+        self._is_pipelined = is_pipelined
         self._step, self._count, self._b = step, count, Rewriter(step)
         self._factored = FactoredGraph.of(step)
         starts = [(value.name, 0) for value in batched_inputs(step)]
@@ -115,11 +116,15 @@ class _Cutter:
         return adds_up and len(found) == 1 and found[0] == with_rows
 
     def _passes_sum(self, index: int, sums: Sequence[int]) -> bool:
-        """Views and additions take terms, so that a tied weight needs only one accumulator."""
+        """Views and additions take terms, so that a tied weight needs only one accumulator.
+
+        In a pipeline its terms may be on different stages, so they are added only at the end.
+        """
         node = self._step.nodes[index]
         return (
             tuple(sums) in self._factored.factorings[index].linear
             and len(sums) == len(node.inputs)
+            and not (self._is_pipelined and len(sums) > 1)
             and all(v.name in self._each and v.size == node.outputs[0].size for v in node.inputs)
         )
 

@@ -11,7 +11,7 @@ from opgraph.build.rewrite import Rewriter
 from opgraph.ir.graph import Graph, Node, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.activations import BIAS_ADD, GELU, SIGMOID
-from opgraph.ops.collectives import COLLECTIVES
+from opgraph.ops.collectives import COMMUNICATION
 from opgraph.ops.joining import CONCAT, SPLIT
 from opgraph.ops.matmul import MATMUL
 from opgraph.ops.shapes import with_dim
@@ -34,7 +34,7 @@ def _constants(graph: Graph) -> set[str]:
     """The values that a device can compute before the first step, without communication."""
     names = graph.weights.keys() - graph.updates.keys()
     for node in graph.nodes:
-        if node.op not in COLLECTIVES and all(value.name in names for value in node.inputs):
+        if node.op not in COMMUNICATION and all(value.name in names for value in node.inputs):
             names.update(value.name for value in node.outputs)
     return names
 

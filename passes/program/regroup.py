@@ -10,7 +10,7 @@ from graphlib import TopologicalSorter
 from math import inf
 
 from opgraph.ir.graph import Graph, Node, Phase
-from opgraph.ops.collectives import COLLECTIVES, SEND
+from opgraph.ops.collectives import COLLECTIVES, SEND, STAGE_RECEIVE, STAGE_SEND
 
 Group = tuple[Node, ...]
 Needs = Mapping[Node, Sequence[Node]]
@@ -24,8 +24,13 @@ def dependencies(graph: Graph) -> Needs:
     shows = {name: name for name in graph.updates}
     readers: defaultdict[str, list[Node]] = defaultdict(list)
     needs = {}
+    sends: list[Node] = []
     for node in graph.nodes:
         needs[node] = [graph.producers[v.name] for v in node.inputs if v.name in graph.producers]
+        if node.op is STAGE_SEND:
+            sends.append(node)
+        elif node.op is STAGE_RECEIVE:  # The other stage may be waiting for those sends.
+            needs[node] += sends
         for value in node.outputs:
             if value.name in updated:
                 needs[node] += readers[updated[value.name]]

@@ -8,7 +8,7 @@ from opgraph.build.rewrite import Replacement, Rewriter, as_tuple, rewrite, with
 from opgraph.errors import ModelError
 from opgraph.ir.graph import Graph, Node
 from opgraph.ir.tensor import Tensor
-from opgraph.ops.collectives import COLLECTIVES
+from opgraph.ops.collectives import COMMUNICATION
 from opgraph.ops.user import blaming
 
 
@@ -33,7 +33,7 @@ ADDED_PASSES: dict[str, UserRule] = {}
 
 def user_pass(name: str, graph: Graph) -> Graph:
     def offer(builder: Rewriter, node: Node) -> Replacement:
-        if node.op in COLLECTIVES:
+        if node.op in COMMUNICATION:
             return None
         with blaming(f"at node '{node.name}', the pass {name}"):
             result = ADDED_PASSES[name](NodeView(builder, node))

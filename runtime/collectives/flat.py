@@ -35,6 +35,12 @@ class Endpoint(NamedTuple):
     hosts: Sequence[str] = ()
     """The host of each rank; empty if there is only one."""
 
+    def within(self, ranks: range) -> Endpoint:
+        """This endpoint in a group of only these ranks, which are numbered from 0 there."""
+        links = {ranks.index(rank): link for rank, link in self.links.items() if rank in ranks}
+        hosts = [self.hosts[rank] for rank in ranks] if self.hosts else ()
+        return Endpoint(ranks.index(self.rank), links, hosts)
+
 
 @dataclass
 class CollectiveCalls:

@@ -20,17 +20,24 @@ from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import Job
 from opgraph.memory_plan import MemoryPlan, is_view, views_of
 from opgraph.ops.buffers import aligned_bytes
-from opgraph.ops.collectives import COLLECTIVES, RECEIVE, SEND
+from opgraph.ops.collectives import COLLECTIVES, RECEIVE, SEND, STAGE_RECEIVE, STAGE_SEND
 from runtime.collectives.flat import Endpoint, schedule
 from runtime.execution.kernels import Scratch, kernel_calls
+from runtime.execution.stage_links import StageLinks
 from runtime.execution.unroll import unroll
 from runtime.transport.link import Call
+
+_COMPUTE, _COMM, _IDLE = range(3)
+_KINDS = {**dict.fromkeys((*COLLECTIVES, STAGE_SEND), _COMM), STAGE_RECEIVE: _IDLE}
+"""Under which heading of a `Timing` an operator's time counts."""
 
 
 class Timing(NamedTuple):
     seconds: float
     comm_seconds: float
-    """In collectives, which includes waiting for slower peers."""
+    """In collectives, which includes waiting for slower peers, and in sending to other stages."""
+    idle_seconds: float = 0.0
+    """Waiting for what other stages send."""
 
 
 class Executable:
@@ -44,8 +51,11 @@ class Executable:
         weights: Mapping[str, np.ndarray],
     ) -> None:
         """Each step writes the new state into those `weights` that the program updates."""
-        (stage,) = job.stages
-        graph, originals = unroll(stage, job.micro_batches)
+        size = job.stages[0].program.devices
+        number, local = divmod(endpoint.rank, size)
+        self._stage_links = StageLinks(endpoint.within(range(local, job.devices, size)).links)
+        endpoint = endpoint.within(range(number * size, (number + 1) * size))
+        stage, (graph, originals) = job.stages[number], unroll(job, number)
         numbers = {node: number for number, node in enumerate(job.program.graph.nodes)}
         self._numbers = [numbers[node] for node in originals]
         self.job, self.sizes = job, dict(sizes)
@@ -61,15 +71,15 @@ class Executable:
         self._arena = aligned_bytes(self._storage.place())
         self._calls = [self._bind(node) for node in program.graph.nodes]
         self._run_once()
-        self._write_back: list[Call] = [
+        self._write_back: list[Call] = [self._stage_links.flush] + [
             partial(np.copyto, weights[name], self._arrays[value.name])
             for name, value in program.graph.updates.items()
             if self._storage.own.get(value.name) is not self._storage.own[name]
         ]
-        kinds = [node.op in COLLECTIVES for node in program.graph.nodes]
+        kinds = [_KINDS.get(node.op, _COMPUTE) for node in program.graph.nodes]
         runs = groupby(zip(kinds, self._calls, strict=True), key=lambda pair: pair[0])
         self._segments = [(kind, [c for _, calls in run for c in calls]) for kind, run in runs]
-        self._segments.append((False, self._write_back))
+        self._segments.append((_COMPUTE, self._write_back))
 
     @property
     def allocated_bytes(self) -> int:
@@ -82,15 +92,14 @@ class Executable:
             self._arrays[name][...] = array
 
     def step(self) -> Timing:
-        comm = 0.0
+        spent = [0.0] * 3
         start = perf_counter()
-        for communicates, calls in self._segments:
+        for kind, calls in self._segments:
             before = perf_counter()
             for call in calls:
                 call()
-            if communicates:
-                comm += perf_counter() - before
-        return Timing(perf_counter() - start, comm)
+            spent[kind] += perf_counter() - before
+        return Timing(perf_counter() - start, spent[_COMM], spent[_IDLE])
 
     def step_for_results(self, probe: bool) -> Results:
         """A step that gives copies of the outputs, and of the probes if asked."""
@@ -151,6 +160,11 @@ class Executable:
         if node.op in COLLECTIVES:
             return self._bind_collective(node, inputs[0])
         outputs = [self._arrays[value.name] for value in node.outputs]
+        if node.op is STAGE_SEND:
+            return [partial(self._stage_links.send, node.attrs["peer"], *inputs)]
+        if node.op is STAGE_RECEIVE:
+            self.received_bytes += outputs[0].nbytes
+            return [partial(self._stage_links.receive, node.attrs["peer"], *outputs)]
         return kernel_calls(node, inputs, outputs, self._bound, self._scratch)
 
     def _bind_view(self, node: Node, inputs: list[np.ndarray]) -> list[Call]:

@@ -6,7 +6,7 @@ micro-batch's values at the earliest moment under any schedule.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,8 @@ from opgraph.build.rewrite import map_values
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import substitute
 from opgraph.ir.graph import Graph, Node, Section, Value
-from opgraph.ir.job import MICRO, Stage
+from opgraph.ir.job import MICRO, Job, Message
+from opgraph.ops.collectives import STAGE_RECEIVE
 from opgraph.ops.elementwise import CAST
 from opgraph.ops.joining import CONCAT
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
@@ -82,15 +83,35 @@ class _Unroller:
         return {name: self._copies[-1].get(value.name, value) for name, value in values.items()}
 
 
-def unroll(stage: Stage, micro_batches: int) -> tuple[Graph, list[Node]]:
-    """The graph of a whole step, and for each of its nodes the stage's node that it stands for."""
+def _in_order(job: Job, number: int) -> Iterator[tuple[Node, int]]:
+    """A stage's nodes as they run, with their micro-batches.
+
+    A link delivers in order, so a receive first takes whatever was sent ahead of its message.
+    """
+    stage = job.stages[number]
+    receives = {n.attrs["channel"]: n for n in stage.program.graph.nodes if n.op is STAGE_RECEIVE}
+    peers = {node.attrs["peer"] for node in receives.values()}
+    arriving = {peer: iter(job.messages(peer, number)) for peer in peers}
+    received: set[Message] = set()
+    for action in stage.actions:
+        for node in stage.nodes(action):
+            if node.op is not STAGE_RECEIVE:
+                yield node, action.micro_batch
+                continue
+            while Message(node.attrs["channel"], action.micro_batch) not in received:
+                received.add(message := next(arriving[node.attrs["peer"]]))
+                yield receives[message.channel], message.micro_batch
+
+
+def unroll(job: Job, number: int) -> tuple[Graph, list[Node]]:
+    """One stage's whole step, and for each of its nodes the node of the job that it copies."""
+    stage = job.stages[number]
     graph = stage.program.graph
     if stage.actions[0].section == Section.WHOLE:
         return graph, list(graph.nodes)
-    unroller = _Unroller(micro_batches)
-    for action in stage.actions:
-        for node in stage.nodes(action):
-            unroller.add(node, action.micro_batch)
+    unroller = _Unroller(job.micro_batches)
+    for node, micro_batch in _in_order(job, number):
+        unroller.add(node, micro_batch)
     plain = (replace(n, origin=replace(n.origin, section=Section.WHOLE)) for n in unroller.nodes)
     groups = {
         kind: unroller.final(getattr(graph, kind)) for kind in ("outputs", "updates", "probes")

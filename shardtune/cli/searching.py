@@ -62,6 +62,10 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
     type=click.Choice(choices.RECOMPUTE),
     help="What the backward pass makes again.  [default: as memory needs]",
 )
+@click.option("--stages", type=int, help="Of a pipeline.  [default: searched]")
+@click.option(
+    "--schedule", type=click.Choice(choices.SCHEDULES), help="Of a pipeline.  [default: searched]"
+)
 @click.option(
     "--pin",
     "pins",

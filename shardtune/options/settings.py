@@ -68,6 +68,8 @@ class Settings:
     dtype: str = option("float32", choice(choices.DTYPES))
     micro_batches: int | None = option(None, whole)
     recompute: str | None = option(None, choice(choices.RECOMPUTE))
+    stages: int | None = option(None, whole)
+    schedule: str | None = option(None, choice(choices.SCHEDULES))
 
     def __post_init__(self) -> None:
         """Refuse options that are valid alone but not together."""
@@ -78,6 +80,13 @@ class Settings:
             raise OptionError(f"--devices is {self.devices}, but the cluster file has {has}.")
         if self.recompute not in (None, "none") and not self.training:
             raise OptionError("--recompute is for training, so it needs --train.")
+        if self.stages and self.devices % self.stages:
+            raise OptionError(
+                f"--stages is {self.stages}, which does not divide {self.devices} devices. "
+                "Every stage needs as many devices as the others."
+            )
+        if self.target and (self.stages or 1) > 1:
+            raise OptionError(f"--for {self.target} cannot express stages. Leave --stages out.")
         for name in set(self.with_passes) & set(self.without_passes):
             raise OptionError(f"'{name}' is given to both --with-pass and --without-pass.")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import NamedTuple
@@ -37,8 +37,7 @@ class Fitter:
         does, the smallest. The policies come in order of what they save."""
         found: list[Fitted] = []
         for policy in policies:
-            layers = len(self.space.recomputable(policy))
-            rewrites = replace(request.rewrites, recompute=policy, recomputed_layers=layers)
+            rewrites = self.space.recomputing_all(replace(request.rewrites, recompute=policy))
             asked = replace(request, rewrites=rewrites)
             unlimited = solved = self.space.solve(asked, track_memory=True)
             if solved.peak_bytes > _HOPELESS * self.limit:
@@ -47,10 +46,10 @@ class Fitter:
                 continue
             solved, candidate = self._shard_to_fit(asked, solved, unlimited)
             is_unbound = self._fits(candidate) and solved.seconds <= _FREE * unlimited.seconds
-            if self._fits(candidate) and layers > fewest_layers:
+            if self._fits(candidate) and max(rewrites.recomputed_layers) > fewest_layers:
                 candidate = self._recompute_least(asked, solved, candidate, fewest_layers)
             found.append(
-                Fitted(candidate, is_unbound and not candidate.plan.rewrites.recomputed_layers)
+                Fitted(candidate, is_unbound and not any(candidate.plan.rewrites.recomputed_layers))
             )
             if is_unbound:  # Recomputing more could only take longer.
                 break
@@ -81,29 +80,61 @@ class Fitter:
     def _recompute_least(
         self, request: Request, solved: Solved, fitting: Candidate, fewest: int
     ) -> Candidate:
-        """With the same shardings, the fewest recomputed layers that still fit."""
+        """With the same shardings, the fewest recomputed layers that still fit, in each stage."""
 
-        def with_layers(count: int) -> Candidate:
-            policy = request.rewrites.recompute if count or fewest else "none"
-            rewrites = replace(request.rewrites, recompute=policy, recomputed_layers=count)
+        def with_layers(counts: Sequence[int]) -> Candidate:
+            policy = request.rewrites.recompute if any(counts) or fewest else "none"
+            rewrites = replace(request.rewrites, recompute=policy, recomputed_layers=tuple(counts))
             return self.predictor.assess(self.space.plan(solved.picks, rewrites))
 
-        least = with_layers(fewest)
-        return least if self._fits(least) else self._between(least, fitting, with_layers)
+        most = request.rewrites.recomputed_layers
+        brackets = [
+            _Bracket(self.limit, min(fewest, n), n, f.peak)
+            for n, f in zip(most, fitting.footprints, strict=True)
+        ]
+        while not all(bracket.is_closed for bracket in brackets):
+            counts = [bracket.guess() for bracket in brackets]
+            if (candidate := with_layers(counts)).error:
+                break
+            for bracket, count, footprint in zip(
+                brackets, counts, candidate.footprints, strict=True
+            ):
+                bracket.note(count, footprint.peak)
+            fitting = candidate if self._fits(candidate) else fitting
+        counts = [bracket.enough for bracket in brackets]
+        if tuple(counts) != fitting.plan.rewrites.recomputed_layers:
+            return min(fitting, with_layers(counts), key=self.predictor.rating)
+        return fitting
 
-    def _between(
-        self, over: Candidate, under: Candidate, with_layers: Callable[[int], Candidate]
-    ) -> Candidate:
+
+@dataclass
+class _Bracket:
+    """Closes in on the fewest recomputed layers with which one stage fits."""
+
+    limit: int
+    least: int
+    """No smaller count can fit."""
+    enough: int
+    peak_with_enough: int
+    peak_below_least: int | None = None
+    tries: int = 0
+
+    @property
+    def is_closed(self) -> bool:
+        return self.least >= self.enough
+
+    def guess(self) -> int:
         """The peak falls about evenly with each layer, so interpolation needs few tries. It may
         level off, and so every third try halves the range instead."""
-        tries = 0
-        while True:
-            low, high = (each.plan.rewrites.recomputed_layers for each in (over, under))
-            if high - low <= 1 or over.error:
-                return under
-            tries += 1
-            share = (over.peak_bytes - self.limit) / (over.peak_bytes - under.peak_bytes)
-            middle = with_layers(
-                min(low + ceil((high - low) * (share if tries % 3 else 0.5)), high - 1)
-            )
-            over, under = (over, middle) if self._fits(middle) else (middle, under)
+        if self.is_closed or self.peak_below_least is None:
+            return min(self.least, self.enough)
+        over, under = self.peak_below_least, self.peak_with_enough
+        share = (over - self.limit) / (over - under) if self.tries % 3 else 0.5
+        return min(self.least - 1 + ceil((self.enough - self.least + 1) * share), self.enough - 1)
+
+    def note(self, count: int, peak: int) -> None:
+        self.tries += 1
+        if peak <= self.limit:
+            self.enough, self.peak_with_enough = count, peak
+        else:
+            self.least, self.peak_below_least = count + 1, peak

@@ -1,4 +1,4 @@
-"""Chooses how many micro-batches a step needs to fit the memory limit."""
+"""Chooses how many micro-batches a step needs to fit the memory limit, or to fill a pipeline."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from strategy.layouts.batch import batch_size
 from strategy.space.usage import Usage, lifetimes
 
 _MOST = 1024
+_PER_STAGE = 4
 
 
 def rows_of(step: Graph) -> int:
@@ -62,3 +63,23 @@ def best_count(
         if fitted.is_free or (is_worse and not ratings[count][0]):
             break
     return min(ratings, key=ratings.__getitem__)
+
+
+def best_pipeline_count(
+    counts: Sequence[int],
+    stages: int,
+    rows_per_device: float,
+    rate: Callable[[int], tuple[float, float]],
+) -> int:
+    """More micro-batches shrink a pipeline's bubble but make its kernels less efficient.
+
+    This starts from a few for each stage, and moves up or down for as long as that gains.
+    """
+    wanted = min(_PER_STAGE * stages, max(rows_per_device, stages))
+    best = max(index for index, count in enumerate(counts) if count <= wanted)
+    ratings = {best: rate(counts[best])}
+    for direction in (1, -1):
+        while (index := best + direction) not in ratings and 0 <= index < len(counts):
+            ratings[index] = rate(counts[index])
+            best = min(best, index, key=ratings.__getitem__)
+    return counts[best]

@@ -15,11 +15,13 @@ from passes.variants import StepVariants
 from shardtune.planning.fitting import Fitted, Fitter
 from shardtune.planning.micro_batches import (
     best_count,
+    best_pipeline_count,
     least_without_recomputing,
     rows_of,
     usual_counts,
 )
 from shardtune.planning.predict import Candidate, Predictor
+from shardtune.planning.stages import check_stages, could_win, stage_counts, with_cuts
 from strategy.cost.model import CostModel
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.splits import Strategy
@@ -31,6 +33,7 @@ from strategy.space.space import FactoredGraph, Request, Space
 _THREE_AXES_UP_TO = 100
 """Nodes. A third axis multiplies every node's choices, so only small graphs on 8 devices get it."""
 _FITS_KEPT = 3
+_MAY_BE_GIVEN = ("micro_batches", "recompute", "stages", "schedule")
 
 Allowed = Mapping[int, Sequence[int]]
 
@@ -49,7 +52,9 @@ class Bounds:
     """If given, only layouts that it accepts are used."""
     micro_batches: int | None = None
     recompute: str | None = None
-    """For these two, None leaves the choice to the search."""
+    stages: int | None = None
+    schedule: str | None = None
+    """For these four, None leaves the choice to the search."""
 
 
 def meshes(devices: int, devices_per_host: int, nodes: int) -> list[Mesh]:
@@ -84,14 +89,47 @@ class Planner:
         self._pinned = resolve_pins(step, bounds.pins)
         self._factored: dict[Graph, FactoredGraph] = {}
         self._spaces: dict[tuple[Graph, Mesh], Space] = {}
-        self._counts: dict[tuple[Graph, Mesh, bool], int] = {}
+        self._counts: dict[Hashable, int] = {}
         self._last_fits: dict[Hashable, Fitted] = {}
-        self.meshes = meshes(bounds.devices, cost.hardware.devices_per_host, len(step.nodes))
-        if self._pinned:
-            spaces = [self.space_for(Rewrites(), mesh) for mesh in self.meshes]
-            self.meshes = [s.mesh for s in spaces if all(pinned_choices(s, self._pinned).values())]
-            if not self.meshes:
-                raise impossible_pins(spaces, self._pinned)
+        self._meshes: dict[int, list[Mesh]] = {}
+        self._rows, self._mixes_rows = rows_of(step), False
+        check_stages(step, self.rewrites())
+        self.stage_counts = [bounds.stages] if bounds.stages else stage_counts(step, bounds.devices)
+        self.promising_stages: list[int] = []
+        """The counts of stages, beside the first, that `screen_stages` found worth trying."""
+        self.meshes = self.meshes_for(self.stage_counts[0])
+        if not self.meshes:
+            spaces = [self.space_for(Rewrites(), m) for m in self._all_meshes(self.stage_counts[0])]
+            raise impossible_pins(spaces, self._pinned)
+
+    def meshes_for(self, stages: int) -> list[Mesh]:
+        """The meshes of one stage on which the pins can hold, the most promising first."""
+
+        def holds_pins(mesh: Mesh) -> bool:
+            return all(pinned_choices(self.space_for(Rewrites(), mesh), self._pinned).values())
+
+        if stages not in self._meshes:
+            found = self._all_meshes(stages)
+            self._meshes[stages] = list(filter(holds_pins, found)) if self._pinned else found
+        return self._meshes[stages]
+
+    def _all_meshes(self, stages: int) -> list[Mesh]:
+        nodes = len(self._variants.graph(Variant()).nodes)
+        return meshes(self.bounds.devices // stages, self.cost.hardware.devices_per_host, nodes)
+
+    def screen_stages(self, best: Candidate) -> None:
+        """Note which pipelines could beat the best plan that has none."""
+        excess, seconds = self.rating(best)
+        space = self.space_for(best.plan.rewrites, best.plan.mesh)
+        unsplit = sum(costs[0] for costs in space.node_costs) * best.job.micro_batches
+        exposed = 0 if best.error else best.predict(self.cost).simulation.exposed_comm
+        ideal = min(unsplit, (seconds - exposed) * best.job.devices) / self.bounds.devices
+        rows = self.bounds.micro_batches or self._rows
+        self.promising_stages = [
+            count
+            for count in self.stage_counts[1:]
+            if (excess or could_win(count, rows, ideal, seconds)) and self.meshes_for(count)
+        ]
 
     @cached_property
     def free_passes(self) -> list[str]:
@@ -101,7 +139,7 @@ class Planner:
         """The passes that are forced on, and those of `chosen` that are free."""
         states = self.bounds.passes.items()
         passes = tuple(name for name, on in states if on or (on is None and name in chosen))
-        given = {name: getattr(self.bounds, name) for name in ("micro_batches", "recompute")}
+        given = {name: getattr(self.bounds, name) for name in _MAY_BE_GIVEN}
         others |= {name: value for name, value in given.items() if value is not None}
         return Rewrites(passes, device_profile=self.bounds.device_profile, **others)
 
@@ -120,33 +158,38 @@ class Planner:
             self._spaces[graph, mesh] = space
         return self._spaces[graph, mesh]
 
-    @cached_property
-    def micro_batch_counts(self) -> list[int]:
-        """Those among which the search chooses. More than one only ever serves a memory limit."""
-        if self.bounds.micro_batches or not self.bounds.memory_limit:
+    def micro_batch_counts(self, rewrites: Rewrites) -> list[int]:
+        """Those among which the search chooses. They serve only a memory limit or a pipeline."""
+        is_useful = self.bounds.memory_limit or rewrites.is_pipelined
+        if self.bounds.micro_batches or self._mixes_rows or not is_useful:
             return [self.bounds.micro_batches or 1]
-        return usual_counts(rows_of(self._variants.graph(Variant())))
+        return usual_counts(self._rows)
 
     def micro_batches(self, rewrites: Rewrites, mesh: Mesh) -> int:
         """The count of micro-batches with which the solver's plan is best."""
-        counts, limit = self.micro_batch_counts, self.bounds.memory_limit
-        if len(counts) == 1 or not limit:
+        if len(counts := self.micro_batch_counts(rewrites)) == 1:
             return counts[0]
         whole = self._variants.graph(rewrites.variant, self._pinned)
-        if (key := (whole, mesh, "shard-optimizer" in rewrites.passes)) not in self._counts:
+        key = whole, mesh, "shard-optimizer" in rewrites.passes, rewrites.stages, rewrites.chunks
 
-            def fit(count: int) -> Fitted:
-                asked = replace(rewrites, micro_batches=count)
-                return self._fit(self.space_for(asked, mesh), Request(rewrites=asked), limit)
+        def fit(count: int) -> Fitted:
+            asked = replace(rewrites, micro_batches=count)
+            return self._fit(self.space_for(asked, mesh), Request(rewrites=asked))
 
-            least = least_without_recomputing(whole, prod(mesh), limit)
-            per_device = rows_of(whole) / prod(mesh)
-            try:
-                self._counts[key] = best_count(counts, least, per_device, fit, self._predictor)
-            except MixesRows:
-                self.micro_batch_counts = [1]
-                return 1
-        return self._counts[key]
+        def best() -> int:
+            per_device = self._rows / prod(mesh)
+            if rewrites.is_pipelined:
+                return best_pipeline_count(
+                    counts, rewrites.stages, per_device, lambda n: self.rating(fit(n).candidate)
+                )
+            least = least_without_recomputing(whole, prod(mesh), self.bounds.memory_limit or 0)
+            return best_count(counts, least, per_device, fit, self._predictor)
+
+        try:
+            self._counts[key] = self._counts.get(key) or best()
+        except MixesRows:
+            self._mixes_rows = True
+        return self._counts.get(key, 1)
 
     def choices(self, space: Space) -> dict[int, Sequence[int]]:
         """What the pins and a forced `shard-optimizer` leave of each node's choices."""
@@ -161,40 +204,47 @@ class Planner:
         return self._baseline((self.bounds.devices,), data_parallel)
 
     def _baseline(self, mesh: Mesh, restrict: Callable[[Space], Allowed]) -> Candidate | None:
-        """A baseline is what it is, whatever the memory limit. None if it breaks a pin."""
+        """A baseline is what it is, whatever the memory limit. None if it breaks a pin, or if
+        the user asked for stages."""
+        if self.rewrites().is_pipelined:
+            return None
         space = self.space_for(self.rewrites(), mesh)
         allowed = dict(restrict(space))
         for variable, choices in pinned_choices(space, self._pinned).items():
             allowed[variable] = [n for n in choices if n in allowed.get(variable, choices)]
             if not allowed[variable]:
                 return None
-        return self._without_limit(space, Request(allowed, self.rewrites()))
+        return self._without_limit(space, self._bounded(space, Request(allowed, self.rewrites())))
 
     def solve(self, space: Space, request: Request) -> Candidate:
         """The solver's best plan that fits the memory limit or, if none does, its smallest."""
-        if limit := self.bounds.memory_limit:
-            return self._fit(space, request, limit).candidate
-        return self._without_limit(space, request)
+        return self._fit(space, request).candidate
 
     def _without_limit(self, space: Space, request: Request) -> Candidate:
         """If there is a policy for recomputation, it applies to every layer."""
-        layers = len(space.recomputable(request.rewrites.recompute))
-        request = replace(request, rewrites=replace(request.rewrites, recomputed_layers=layers))
-        return self._predictor.assess(space.complete(self._bounded(space, request)))
+        request = replace(request, rewrites=space.recomputing_all(request.rewrites))
+        return self._predictor.assess(space.complete(request))
 
-    def _fit(self, space: Space, request: Request, limit: int) -> Fitted:
+    def _fit(self, space: Space, request: Request) -> Fitted:
         """The last few answers are kept, since choosing the micro-batches has asked the same."""
         allowed = tuple((variable, tuple(each)) for variable, each in request.allowed.items())
         key = space, allowed, request.rewrites, request.comm_weight, self.cost.corrections.version
         if key not in self._last_fits:
-            policies = [request.rewrites.recompute]
-            if policies == ["none"] and not self.bounds.recompute:
-                policies += filter(space.recomputable, POLICIES)
-            fewest = int(bool(self.bounds.recompute))
-            fitter = Fitter(space, self._predictor, limit)
             self._last_fits = dict(list(self._last_fits.items())[-_FITS_KEPT:])
-            self._last_fits[key] = fitter.fit(self._bounded(space, request), policies, fewest)
+            self._last_fits[key] = self._fit_anew(space, self._bounded(space, request))
         return self._last_fits[key]
+
+    def _fit_anew(self, space: Space, request: Request) -> Fitted:
+        limit = self.bounds.memory_limit
+        request = with_cuts(space, request, limit)
+        if not limit:
+            return Fitted(self._without_limit(space, request), is_free=True)
+        policies = [request.rewrites.recompute]
+        if policies == ["none"] and not self.bounds.recompute:
+            variants = (replace(request.rewrites, recompute=policy) for policy in POLICIES)
+            policies += [each.recompute for each in variants if any(space.recomputable(each))]
+        fewest = int(bool(self.bounds.recompute))
+        return Fitter(space, self._predictor, limit).fit(request, policies, fewest)
 
     def _bounded(self, space: Space, request: Request) -> Request:
         forced = self.bounds.passes.get("shard-optimizer") and prod(space.mesh) > 1

@@ -14,7 +14,7 @@ from opgraph.errors import Error
 from opgraph.ir.graph import Graph, Node
 from opgraph.ir.job import Job
 from opgraph.ir.program import Program
-from opgraph.ops.collectives import COLLECTIVES
+from opgraph.ops.collectives import COMMUNICATION
 from opgraph.ops.fused import FUSED
 from passes.compile import compile_plan
 from strategy.cost.corrections import NodeCost
@@ -83,16 +83,19 @@ class Predictor:
     def assess(self, plan: Plan) -> Candidate:
         try:
             compiled = compile_plan(plan)
+            simulate(compiled.job, [0] * len(compiled.program.graph.nodes))  # raises on a deadlock
         except Error:
             raise
         except Exception as error:
             logger.debug("a plan could not be compiled", exc_info=True)
-            nothing = Job(Program(plan.mesh, Graph((), {}, (), {}), {}, {}, {}))
+            nothing = Job.of(Program(plan.mesh, Graph((), {}, (), {}), {}, {}, {}))
             key = _key(f"{plan.digest()} {plan.rewrites}")
             return Candidate(plan, nothing, (), key, error=f"{type(error).__name__}: {error}")
         job = compiled.job
         counts = sorted(collective_counts(job).items())
-        key = _key(f"{plan.digest()} {compiled.passes} {counts}")
+        rewrites = plan.rewrites
+        pipeline = f" {rewrites.schedule} {rewrites.cuts}" * rewrites.is_pipelined
+        key = _key(f"{plan.digest()} {compiled.passes} {counts}{pipeline}")
         costs = self.cost.node_costs(job)
         return Candidate(plan, job, compiled.passes, key, costs, footprints(job, self.link_bytes))
 
@@ -112,11 +115,11 @@ def _key(identity: str) -> str:
 
 
 def collective_counts(job: Job) -> Counter[str]:
-    """How often each collective runs in one step."""
+    """How often each collective runs in one step. Transfers between stages are sends too."""
     counts: Counter[str] = Counter()
     for node in job.program.graph.nodes:
-        if node.op in COLLECTIVES:
-            counts[node.op.name] += job.repeats(node)
+        if node.op in COMMUNICATION:
+            counts[node.op.name.removeprefix("Stage")] += job.repeats(node)
     return counts
 
 
@@ -135,7 +138,7 @@ def by_operator(candidate: Candidate, node_seconds: Sequence[float]) -> dict[str
     for node, seconds in zip(candidate.program.graph.nodes, node_seconds, strict=True):
         owners = [name for name in _owners(node) if name]
         for name in owners:
-            (comm if node.op in COLLECTIVES else compute)[name] += seconds * 1e3 / len(owners)
+            (comm if node.op in COMMUNICATION else compute)[name] += seconds * 1e3 / len(owners)
     return {
         "compute": [round(ms, 6) for ms in compute.values()],
         "comm": [round(ms, 6) for ms in comm.values()],

@@ -6,11 +6,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from math import prod
 from typing import Any
 
 from optuna.trial import Trial
 
 from opgraph.ir.graph import Phase
+from opgraph.ir.schedules import SCHEDULES
 from opgraph.training.recompute import POLICIES
 from passes.variants import OPTIONAL_BEFORE_SOLVER
 from shardtune.planning.planner import Planner
@@ -29,7 +31,7 @@ BUCKETS_KIB = (4096, 64, 512, 32768)
 """The first is the default."""
 _SHIFTS = {"best": 0, "fewer": -1, "more": 1}
 """Steps from the planner's count of micro-batches."""
-_PLANNERS_OWN = {"micro_batches": "best", "recompute": "best"}
+_PLANNERS_OWN = {"micro_batches": "best", "recompute": "best", "schedule": "1f1b"}
 _ON_AT_FIRST = ("shard-optimizer", "fuse-attention")
 _HEAVY_CLASSES = 6
 _YARDSTICK = CostModel(Hardware())
@@ -46,21 +48,36 @@ def _frame(trial: Trial, planner: Planner) -> tuple[Space, Rewrites]:
     if "fuse-collectives" in rewrites.passes:
         bucket = trial.suggest_categorical("bucket_kib", BUCKETS_KIB)
         rewrites = planner.rewrites(*on, bucket_bytes=bucket << 10)
+    rewrites = _pipeline_choices(trial, planner, rewrites)
     # A run may continue on other hosts, where the axes' order matters: the choices stay the same.
-    meshes = {mesh_name(mesh[::step]): mesh for step in (-1, 1) for mesh in planner.meshes}
-    mesh = meshes[trial.suggest_categorical("mesh", sorted(meshes))]
-    if planner.bounds.memory_limit:
-        rewrites = _memory_choices(trial, planner, rewrites, mesh)
+    found = planner.meshes_for(rewrites.stages)
+    meshes = {mesh_name(mesh[::step]): mesh for step in (-1, 1) for mesh in found}
+    mesh = meshes[trial.suggest_categorical(_mesh_param(planner, rewrites.stages), sorted(meshes))]
+    rewrites = _memory_choices(trial, planner, rewrites, mesh)
     return planner.space_for(rewrites, mesh), rewrites
+
+
+def _mesh_param(planner: Planner, stages: int) -> str:
+    return "mesh" if stages == planner.stage_counts[0] else f"mesh_of_{stages}_stages"
+
+
+def _pipeline_choices(trial: Trial, planner: Planner, rewrites: Rewrites) -> Rewrites:
+    """A count of stages that cannot win stands for no pipeline."""
+    if planner.promising_stages:
+        stages = trial.suggest_categorical("stages", planner.stage_counts)
+        rewrites = replace(rewrites, stages=stages if stages in planner.promising_stages else 1)
+    if rewrites.is_pipelined and planner.bounds.schedule is None:
+        rewrites = replace(rewrites, schedule=trial.suggest_categorical("schedule", SCHEDULES))
+    return rewrites
 
 
 def _memory_choices(trial: Trial, planner: Planner, rewrites: Rewrites, mesh: Mesh) -> Rewrites:
     """The planner finds the micro-batches and the recomputation that fit. A trial may vary them."""
     count = planner.micro_batches(rewrites, mesh)
-    if len(counts := planner.micro_batch_counts) > 1:
+    if len(counts := planner.micro_batch_counts(rewrites)) > 1:
         shift = _SHIFTS[trial.suggest_categorical("micro_batches", tuple(_SHIFTS))]
         count = counts[max(0, min(counts.index(count) + shift, len(counts) - 1))]
-    if planner.bounds.recompute is None and planner.is_training:
+    if planner.bounds.memory_limit and planner.bounds.recompute is None and planner.is_training:
         policy = trial.suggest_categorical("recompute", ("best", *POLICIES))
         rewrites = replace(rewrites, recompute="none" if policy == "best" else policy)
     return replace(rewrites, micro_batches=count)
@@ -69,7 +86,9 @@ def _memory_choices(trial: Trial, planner: Planner, rewrites: Rewrites, mesh: Me
 def _param(space: Space, rewrites: Rewrites, variable: int) -> str:
     """A parameter's choices may never change, so its name says of which space it is."""
     variant = "".join(f"+{name}" for name in rewrites.passes if name in OPTIONAL_BEFORE_SOLVER)
-    variant += f"/{rewrites.micro_batches}" * (rewrites.micro_batches > 1)
+    variant += f"/{rewrites.stages}" * rewrites.is_pipelined + f"/{rewrites.micro_batches}" * (
+        rewrites.micro_batches > 1
+    )
     return f"{mesh_name(space.mesh)}{variant}:{space.graph.nodes[variable].name}"
 
 
@@ -99,9 +118,11 @@ def _label(sharding: Sharding) -> str:
 def solver_defaults(planner: Planner, mesh: Mesh) -> Params:
     """The parameters with which `guided` gives the solver's own optimum."""
     passes = {name: name in _ON_AT_FIRST for name in planner.free_passes}
-    others = {"bucket_kib": BUCKETS_KIB[0], "shard_weights": False, "comm_weight": 1.0}
+    others: Params = {"bucket_kib": BUCKETS_KIB[0], "shard_weights": False, "comm_weight": 1.0}
     others |= _PLANNERS_OWN | {"shard_gradients": False}
-    return {**passes, **others, "mesh": mesh_name(mesh), "first": 0, "second": 0}
+    stages = planner.bounds.devices // prod(mesh)
+    others |= {"stages": stages, _mesh_param(planner, stages): mesh_name(mesh)}
+    return {**passes, **others, "first": 0, "second": 0}
 
 
 def guided(trial: Trial, planner: Planner) -> Candidate:
@@ -172,5 +193,6 @@ def grid(planner: Planner) -> Iterator[Params]:
         choices = _open_choices(planner, space, rewrites)
         names = [f"#{_param(space, rewrites, variable)}" for variable in choices]
         frame |= {"mesh": mesh_name(mesh), "bucket_kib": BUCKETS_KIB[0], **_PLANNERS_OWN}
+        frame["stages"] = rewrites.stages
         for picks in product(*(range(len(each)) for each in choices.values())):
             yield {**frame, **dict(zip(names, picks, strict=True))}

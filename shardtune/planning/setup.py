@@ -43,9 +43,11 @@ def make_planner(
         limit,
         settings.device_profile,
         accepts,
-        # A framework's placements cannot express these two, so they are not searched for one.
+        # A framework's placements cannot express these, so they are not searched for one.
         settings.micro_batches or (1 if settings.target else None),
         settings.recompute or ("none" if settings.target else None),
+        settings.stages or (1 if settings.target else None),
+        settings.schedule,
     )
     cost = CostModel(hardware, settings.device_profile, settings.devices)
     return Planner(workload.variants, bounds, cost, link_bytes)

@@ -86,6 +86,13 @@ class Study:
         few = planner.bounds.devices <= _EVERY_MESH_UP_TO
         optima = [solver_defaults(planner, mesh) for mesh in planner.meshes]
         best = self._solve(optima if few else optima[:1])
+        if best:
+            planner.screen_stages(min(best, self._best or best, key=planner.rating))
+            counts = planner.promising_stages
+            tried = dict.fromkeys(counts[:1] + counts[len(counts) // 2 :][:1] + counts[-1:] * few)
+            pipelines = [solver_defaults(planner, planner.meshes_for(n)[0]) for n in tried]
+            best = min(best, self._solve(pipelines if few else []) or best, key=planner.rating)
+            optima += pipelines
         is_new = best and self._waiting and self._promise(self._waiting[0]) <= planner.rating(best)
         if is_new and self._done <= {"single", "data_parallel"}:
             yield replace(self._waiting.pop(0), origin="solver")
@@ -125,6 +132,8 @@ class Study:
         """First each pass switched on its own, then Optuna's choices; the likeliest go first."""
         start = solver_defaults(self._planner, mesh)
         switched = [{**start, name: not start[name]} for name in self._planner.free_passes]
+        if start["stages"] > 1 and not self._planner.bounds.schedule:
+            switched += [{**start, "schedule": name} for name in ("interleaved", "gpipe")]
         for params in (*switched, *optima):
             if time.monotonic() < self.deadline and (proposal := self._draw(guided, params)):
                 self._waiting.append(proposal)

@@ -40,7 +40,9 @@ class Learner:
         self, trial: int, candidate: Candidate, result: TrialResult, node_seconds: list[float]
     ) -> None:
         assert result.measured
-        self._cost.learn(candidate.costs, node_seconds, result.measured.timing.median)
+        self._cost.learn(
+            candidate.job, candidate.costs, node_seconds, result.measured.timing.median
+        )
         if result.status is Status.OK:
             known = {**self._fastest, trial: candidate}
             ordered = sorted(known, key=lambda each: known[each].predict(self._cost).seconds)

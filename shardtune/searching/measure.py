@@ -56,7 +56,7 @@ def _measure(
     graph = job.program.graph
     mixed = any(value.dtype == BFLOAT16 for value in graph.values.values())
     # Rounding to bfloat16 would hide a fault, so this very program is checked widened.
-    group.load(job.with_graph(in_float32(graph)) if mixed else job, weights)
+    group.load(job.map_graphs(in_float32) if mixed else job, weights)
     difference = checker.plain.compare(group)  # the step of a check also warms up
     rounding = None
     if mixed:
@@ -74,7 +74,7 @@ def _measure(
     if difference.may_be_rounding:
         # Another order of summation can flip a ReLU or a TopK. In float64 it does not.
         # The final program is widened: compiled anew, it might get other collectives.
-        group.load(job.with_graph(in_float64(graph)), weights)
+        group.load(job.map_graphs(in_float64), weights)
         difference = checker.wide.compare(group)
         measured = replace(measured, float64_error=difference.error)
     if difference.error > TOLERANCE:

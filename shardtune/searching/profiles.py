@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from opgraph.ir.program import Program
-from opgraph.ops.collectives import COLLECTIVES
+from opgraph.ops.collectives import COMMUNICATION
 from opgraph.ops.fused import FUSED
 from opgraph.serialize import Json
 from runtime.execution.protocol import StepProfile
@@ -16,16 +16,18 @@ from runtime.execution.protocol import StepProfile
 def node_seconds(program: Program, profiles: Sequence[StepProfile]) -> list[float]:
     """Each node's seconds on the slowest device.
 
-    For a collective the fastest device counts instead: it arrived last, so it did not wait.
+    For communication the fastest device that runs the node counts instead: it arrived last, so it
+    did not wait.
     """
     seconds = np.array([profile.node_seconds for profile in profiles])
-    communicates = [node.op in COLLECTIVES for node in program.graph.nodes]
-    return np.where(communicates, seconds.min(axis=0), seconds.max(axis=0)).tolist()
+    slowest = seconds.max(axis=0)
+    communicates = [node.op in COMMUNICATION for node in program.graph.nodes]
+    return np.where(communicates, np.where(seconds, seconds, slowest).min(axis=0), slowest).tolist()
 
 
 def stored_bytes(names: Collection[str], profiles: Sequence[StepProfile]) -> int:
     """The bytes of these weights, on the device that holds the most."""
-    return max(sum(profile.weight_bytes[name] for name in names) for profile in profiles)
+    return max(sum(profile.weight_bytes.get(name, 0) for name in names) for profile in profiles)
 
 
 def timeline_of(program: Program, profiles: Sequence[StepProfile]) -> Json:
@@ -37,6 +39,6 @@ def timeline_of(program: Program, profiles: Sequence[StepProfile]) -> Json:
         "ops": [
             nodes[i].attrs.get("kernel") if nodes[i].op is FUSED else nodes[i].op.name for i in busy
         ],
-        "communicates": [nodes[i].op in COLLECTIVES for i in busy],
+        "communicates": [nodes[i].op in COMMUNICATION for i in busy],
         "ms": [[round(p.node_seconds[i] * 1e3, 5) for i in busy] for p in profiles],
     }

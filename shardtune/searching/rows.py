@@ -12,14 +12,11 @@ from shardtune.searching.profiles import stored_bytes
 from shardtune.searching.result import Measured, StartedTrial, TrialResult
 from shardtune.store.results import COLLECTIVE_COLUMNS, MEMORY_COLUMNS
 
-_CHOICES = ("micro_batches", "recompute", "recomputed_layers")
-"""The fields of a plan's `Rewrites` that are columns."""
-
 
 def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int) -> Json:
     """The row of trial `number`, in a search for `devices` devices."""
     candidate = started.proposal.candidate
-    counts = collective_counts(candidate.job)
+    counts, rewrites = collective_counts(candidate.job), candidate.plan.rewrites
     return {
         "trial": number,
         "finished_at": datetime.now(UTC).isoformat(),
@@ -29,7 +26,11 @@ def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int
         "retimed": False,
         "mesh": mesh_name(candidate.plan.mesh),
         "passes": ",".join(candidate.passes),
-        **{name: getattr(candidate.plan.rewrites, name) for name in _CHOICES},
+        "micro_batches": rewrites.micro_batches,
+        "recompute": rewrites.recompute,
+        "recomputed_layers": sum(rewrites.recomputed_layers),
+        "stages": rewrites.stages,
+        "schedule": rewrites.schedule if rewrites.is_pipelined else "",
         "oversubscribed": started.devices_per_core * candidate.job.devices > devices,
         **{column: counts[op] for op, column in COLLECTIVE_COLUMNS.items()},
         **({} if candidate.error else _predicted_columns(started)),
@@ -43,6 +44,8 @@ def timing_columns(timing: Measurement) -> Json:
         "step_iqr_ms": timing.spread * 1e3,
         "compute_ms": timing.compute * 1e3,
         "comm_ms": timing.comm * 1e3,
+        "exposed_comm_ms": timing.comm * 1e3,
+        "idle_ms": timing.idle * 1e3,
         "steps": len(timing.steps),
     }
 
@@ -51,6 +54,8 @@ def _predicted_columns(started: StartedTrial) -> Json:
     fullest = max(started.proposal.candidate.footprints, key=lambda footprint: footprint.peak)
     return {
         "predicted_ms": started.predicted.seconds * 1e3,
+        "predicted_exposed_comm_ms": started.predicted.simulation.exposed_comm * 1e3,
+        "predicted_idle_ms": started.predicted.simulation.idle * 1e3,
         "predicted_peak_bytes": fullest.peak,
         **{MEMORY_COLUMNS[use]: size for use, size in fullest.at_peak.items()},
     }

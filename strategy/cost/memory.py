@@ -12,7 +12,7 @@ from opgraph.ir.box import coordinates
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ir.job import Job, Stage
 from opgraph.memory_plan import BLOCK_BYTES, Block, MemoryPlan
-from opgraph.ops.collectives import COLLECTIVES
+from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
 from opgraph.ops.fused import FUSED
 from opgraph.ops.micro_batches import ACCUMULATE, is_repeated
 from opgraph.ops.packing import PACK
@@ -111,13 +111,21 @@ def _scratch_bytes(graph: Graph, plan: MemoryPlan) -> int:
     return _SCRATCH_BLOCKS * min(largest, BLOCK_BYTES)
 
 
+def _sending_bytes(graph: Graph, plan: MemoryPlan) -> int:
+    """For the copy of a tensor that waits until another stage reads it."""
+    sent = (node.inputs[0] for node in graph.nodes if node.op is STAGE_SEND)
+    return max((prod(plan.shapes[v.name]) * v.dtype.itemsize for v in sent), default=0)
+
+
 def _footprint(stage: Stage, link_bytes: int) -> Footprint:
     """Replays the actions. A block is allocated by every micro-batch, or only by the first."""
     graph = stage.program.graph
     plan = MemoryPlan(graph, {**graph.sizes, **coordinates(stage.program.mesh, 0)})
     count = len(graph.nodes)
     level = np.zeros(len(Use), np.int64)
-    level[_COLUMN[Use.BUFFERS]] = link_bytes + _scratch_bytes(graph, plan)
+    level[_COLUMN[Use.BUFFERS]] = (
+        link_bytes + _scratch_bytes(graph, plan) + _sending_bytes(graph, plan)
+    )
     # Indexed by whether every micro-batch does it, then by node and use.
     allocated, freed = np.zeros((2, 2, count + 2, len(Use)), np.int64)
     for block, use in _uses(graph, plan).items():

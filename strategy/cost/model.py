@@ -14,12 +14,13 @@ from opgraph.ir.box import coordinates
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import Job
-from opgraph.ops.collectives import ALL_TO_ALL_V, COLLECTIVES, SEND
+from opgraph.ops.collectives import ALL_TO_ALL_V, COLLECTIVES, SEND, STAGE_RECEIVE
 from opgraph.ops.fused import FUSED
 from opgraph.ops.record import nbytes
 from strategy.cost.collectives import Group, Traffic, collective_seconds, traffic, widest_group
 from strategy.cost.corrections import Corrections, NodeCost
-from strategy.cost.hardware import Hardware
+from strategy.cost.hardware import Hardware, LinkSpeed
+from strategy.cost.simulate import simulate
 from strategy.layouts.device_profiles import conversion_bytes
 from strategy.layouts.layout import Axes, Layout, Mesh
 from strategy.layouts.redistribution import outline, redistribute
@@ -29,7 +30,18 @@ _VIEW_SHARE = 0.05
 """Views are free unless they force a copy. A small price makes the solver keep them small."""
 _UNFUSED_SHARE = 0.5
 """The solver prices nodes before fusion, which spares most blockwise ones part of their traffic."""
-_PLACING = {"first", "have", "offset", "position", "shape", "sizes", "start", "values", "want"}
+_PLACING = {
+    "channel",
+    "first",
+    "have",
+    "offset",
+    "position",
+    "shape",
+    "sizes",
+    "start",
+    "values",
+    "want",
+}
 """Attributes that only say where a shard lies. They differ between a plan and its program."""
 _FAR = " between hosts"
 """Such collectives are corrected apart from those within a host."""
@@ -128,34 +140,51 @@ class CostModel:
         return [self.corrections.overall * self.corrections.corrected(*cost) for cost in costs]
 
     def learn(
-        self, costs: Sequence[NodeCost], node_seconds: Sequence[float], step_seconds: float
+        self, job: Job, costs: Sequence[NodeCost], node_seconds: Sequence[float], step: float
     ) -> None:
-        """Correct the model with what a job was measured to take."""
+        """Correct the model with the measured seconds of a job's nodes and of its whole `step`."""
         if self.hardware.devices_per_core > 1:  # a node's time includes other devices' turns
-            self.corrections.learn_total(sum(c.modelled * c.repeats for c in costs), step_seconds)
-        else:
-            self.corrections.learn(costs, node_seconds, step_seconds)
+            modelled = simulate(job, [cost.modelled * cost.repeats for cost in costs]).step
+            self.corrections.learn_total(modelled, step)
+            return
+        if len(job.stages) > 1:  # Its nodes run side by side, and a receive's time is waiting.
+            pairs = zip(costs, node_seconds, strict=True)
+            own = [(cost, seconds) for cost, seconds in pairs if cost.kind != STAGE_RECEIVE.name]
+            costs, node_seconds = [cost for cost, _ in own], [seconds for _, seconds in own]
+            step = sum(node_seconds)
+        self.corrections.learn(costs, node_seconds, step)
 
     def node_costs(self, job: Job) -> list[NodeCost]:
         program = job.program
         sizes = {**program.graph.sizes, **coordinates(program.mesh, 0)}
         costs = []
+        crowding = self._crowding((job.devices,))
         for symbolic in program.graph.nodes:
             node = _bound(symbolic, sizes)
             if node.op is SEND or node.origin.once:
                 costs.append(NodeCost("", 0, 0.0))
                 continue
-            kind, call = _kind(node), _key(node)
+            kind, key = _kind(node), _key(node)
             if node.op in COLLECTIVES:
                 group = self._group(program.mesh, node.attrs["axes"])
                 amounts = self._amounts(node, program.mesh, sizes)
                 seconds = collective_seconds(self.hardware, node.op.name, group, *amounts)
-                kind, call = kind + _FAR * (group.hosts > 1), hash((call, program.mesh))
+                kind, key = kind + _FAR * (group.hosts > 1), hash((key, program.mesh))
+            elif node.op is STAGE_RECEIVE:
+                stages = node.origin.chunk % len(job.stages), node.attrs["peer"]
+                link = self.stage_link(program.mesh, *stages)
+                seconds = link.latency + self._bytes(node.outputs) / link.bandwidth
             else:
                 seconds = self._kernel(node, sizes)
-            seconds *= self._crowding(program.mesh)
-            costs.append(NodeCost(kind, call, seconds, job.repeats(node)))
+            costs.append(NodeCost(kind, key, seconds * crowding, job.repeats(node)))
         return costs
+
+    def stage_link(self, mesh: Mesh, *stages: int) -> LinkSpeed:
+        """The slowest link between the ranks of these stages or, by default, of any."""
+        size, hardware = prod(mesh), self.hardware
+        ends = (min(stages) * size, (max(stages) + 1) * size) if stages else (0, self._devices)
+        first, last = (rank // hardware.devices_per_host for rank in (ends[0], ends[1] - 1))
+        return hardware.within_host if first == last else hardware.between_hosts
 
     def traffic(self, node: Node, mesh: Mesh, sizes: Mapping[str, int]) -> Traffic:
         """The bytes for which a collective of a lowered program is charged."""

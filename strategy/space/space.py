@@ -8,13 +8,14 @@ weight, result and value with several consumers has a hub for the layout in whic
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.ir.graph import Node, Phase, Value
+from opgraph.chunks import in_chunks
+from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ops.matmul import MATMUL
 from opgraph.ops.micro_batches import is_repeated
 from opgraph.training.recompute import (
@@ -31,7 +32,7 @@ from strategy.layouts.sharding import Sharding, candidates
 from strategy.plan import Plan, Rewrites
 from strategy.solver import Memory, Problem, solve
 from strategy.space.tying import roles, tie
-from strategy.space.usage import Usage, usage
+from strategy.space.usage import Usage, chunk_of, usage
 
 _TIED_ABOVE = 2000
 """Variables. In a larger problem, repeated layers get the same strategies."""
@@ -114,8 +115,9 @@ class Space:
         """Each hub's value and variable, in the order of the variables."""
         self.routes: list[Route] = []
         self._micro_batches = micro_batches
-        self._recomputable: dict[str, list[Recomputation]] = {}
-        self._usages: dict[Recomputation, Usage] = {}
+        self._chunked: dict[tuple[str, ...], Graph] = {}
+        self._recomputable: dict[tuple[Graph, str], list[Recomputation]] = {}
+        self._usages: dict[Rewrites, Usage] = {}
         self._layouts: dict[Layout, Layout] = {}
         self._ports: dict[tuple[Layout, ...], Port] = {}
         self._tables: dict[Hashable, np.ndarray] = {}
@@ -128,51 +130,91 @@ class Space:
     def choice_counts(self) -> list[int]:
         return [*map(len, self.choices), *(len(end.port.layouts) for _, end in self.hubs)]
 
-    def recomputable(self, policy: str) -> list[Recomputation]:
-        """The layers in which a policy saves memory."""
-        if policy not in self._recomputable:
-            layers = [] if policy == "none" else recomputable_layers(self.graph, policy)
-            self._recomputable[policy] = layers
-        return self._recomputable[policy]
+    def in_chunks(self, rewrites: Rewrites) -> Graph:
+        """The graph with each node's chunk of a pipeline. Its variables are the same."""
+        if rewrites.cuts not in self._chunked:
+            self._chunked[rewrites.cuts] = in_chunks(self.graph, rewrites.cuts)
+        return self._chunked[rewrites.cuts]
+
+    def recomputable(self, rewrites: Rewrites) -> list[list[Recomputation]]:
+        """For each stage, the layers in which the policy for recomputation saves memory."""
+        if (key := (self.in_chunks(rewrites), rewrites.recompute)) not in self._recomputable:
+            self._recomputable[key] = [] if key[1] == "none" else recomputable_layers(*key)
+        return [
+            [layer for layer in self._recomputable[key] if layer.chunk % rewrites.stages == stage]
+            for stage in range(rewrites.stages)
+        ]
+
+    def recomputing_all(self, rewrites: Rewrites) -> Rewrites:
+        return replace(rewrites, recomputed_layers=tuple(map(len, self.recomputable(rewrites))))
+
+    def recomputed(self, rewrites: Rewrites) -> Recomputation:
+        pairs = zip(self.recomputable(rewrites), rewrites.recomputed_layers, strict=False)
+        return Recomputation.of_all([layer for layers, count in pairs for layer in layers[:count]])
 
     def complete(self, request: Request) -> Plan:
         """The plan of least modelled cost among those that the request allows."""
         return self.plan(self.solve(request, track_memory=False).picks, request.rewrites)
 
     def solve(self, request: Request, track_memory: bool) -> Solved:
-        recomputed = self._recomputed(request.rewrites)
+        recomputed = self.recomputed(request.rewrites)
         costs = self._variable_costs(recomputed)
         for variable, allowed in request.allowed.items():
             restricted = np.full(len(costs[variable]), np.inf)
             restricted[list(allowed)] = costs[variable][list(allowed)]
             costs[variable] = restricted
-        if (track_memory or request.memory_limit is not None) and recomputed not in self._usages:
-            self._usages[recomputed] = usage(self, recomputed)
         limit = request.memory_limit
-        memory = None if limit is None else Memory(*self._usages[recomputed], limit)
+        held = self._usage(request.rewrites) if track_memory or limit is not None else None
+        memory = Memory(held.sizes, held.spans, limit) if held and limit is not None else None
         problem = Problem(costs, self._edges(request, recomputed), memory)
         shared: Sequence[int] = range(len(costs))
         if len(costs) > _TIED_ABOVE:
-            problem, shared = tie(problem, self._roles)
+            problem, shared = tie(
+                problem, self._stage_roles(request.rewrites), held.window if held else 0
+            )
         solution = solve(problem)
         picks = [solution.choices[variable] for variable in shared]
-        peak = int(self._usages[recomputed].over_time(picks).max()) if track_memory else 0
+        peak = int(held.over_time(picks).max()) if held else 0
         return Solved(picks, solution.cost, peak)
 
     def plan(self, picks: Sequence[int], rewrites: Rewrites) -> Plan:
         """A recomputed node is split as its original is, and its results are held alike."""
-        recomputed = self._recomputed(rewrites)
+        recomputed = self.recomputed(rewrites)
         chosen = zip(self.graph.nodes, self.choices, picks, strict=False)
         shardings = {node.name: choices[pick] for node, choices, pick in chosen}
         shardings |= {recomputed_name(name): shardings[name] for name in recomputed.nodes}
         held = {name: end.port.layouts[picks[end.variable]] for name, end in self.held.items()}
         held |= {recomputed_name(name): held[name] for name in held if name in recomputed.values}
-        graph = with_recomputation(self.graph, recomputed)
+        graph = with_recomputation(self.in_chunks(rewrites), recomputed)
         return Plan(graph, self.mesh, tuple(shardings[n.name] for n in graph.nodes), held, rewrites)
 
-    def _recomputed(self, rewrites: Rewrites) -> Recomputation:
-        layers = self.recomputable(rewrites.recompute)
-        return Recomputation.of_all(layers[: rewrites.recomputed_layers])
+    def node_seconds(self, picks: Sequence[int]) -> list[float]:
+        """Each node's time in one micro-batch, with the redistributions that it causes.
+
+        What runs once a step counts with its share.
+        """
+        costs = self._variable_costs(Recomputation())
+        seconds = [costs[variable][picks[variable]] for variable in range(len(self.choices))]
+        for route in self.routes:
+            source, target = route.source.variable, route.target.variable
+            if (node := min(source, target)) < len(seconds):
+                price = self._table(route, local_only=False)[picks[source], picks[target]]
+                seconds[node] += price * route.repeats
+        return [each / self._micro_batches for each in seconds]
+
+    def _usage(self, rewrites: Rewrites) -> Usage:
+        if (key := replace(rewrites, passes=(), bucket_bytes=0)) not in self._usages:
+            self._usages[key] = usage(self, rewrites)
+        return self._usages[key]
+
+    def _stage_roles(self, rewrites: Rewrites) -> list[Hashable]:
+        """Layers are tied only within a stage, so that each stage can have its own sharding."""
+        if not rewrites.cuts:
+            return self._roles
+        graph = self.in_chunks(rewrites)
+        names = [node.outputs[0].name for node in self.graph.nodes] + [n for n, _ in self.hubs]
+        stages = (chunk_of(graph, name) % rewrites.stages for name in names)
+        return list(zip(self._roles, stages, strict=True))
 
     def _repeats(self, repeated: bool) -> int:
         return self._micro_batches if repeated else 1

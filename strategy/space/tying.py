@@ -22,7 +22,7 @@ def roles(space: Space) -> list[Hashable]:
     paths = layer_paths({node.origin.scope for node in graph.nodes})
     seen: Counter[Hashable] = Counter()
     for node, kind in zip(graph.nodes, space.classes, strict=True):
-        scope, place = node.origin.scope, (node.origin.phase, node.origin.chunk, kind)
+        scope, place = node.origin.scope, (node.origin.phase, kind)
         seen[scope, place] += 1
         found.append((paths[scope].role, place, seen[scope, place]))
     numbers = {node.name: number for number, node in enumerate(graph.nodes)}
@@ -37,11 +37,11 @@ def roles(space: Space) -> list[Hashable]:
     return found
 
 
-def tie(problem: Problem, roles: Sequence[Hashable]) -> tuple[Problem, list[int]]:
+def tie(problem: Problem, roles: Sequence[Hashable], window: int = 0) -> tuple[Problem, list[int]]:
     """The problem with one variable per role, and which of them stands for each old one.
 
     Variables that are restricted differently, by a pin for instance, stay apart. Memory is
-    counted at the moment at which the unsharded graph needs most.
+    counted at the moment at which the unsharded graph needs most, in each `window` of times.
     """
     numbers: dict[Hashable, int] = {}
     pairs = zip(roles, problem.costs, strict=True)
@@ -58,12 +58,20 @@ def tie(problem: Problem, roles: Sequence[Hashable]) -> tuple[Problem, list[int]
             costs[a] = costs[a] + tables[table].diagonal() * count
         else:
             edges.append((a, b, tables[table] * count))
-    return Problem(costs, edges, problem.memory and _tie_memory(problem.memory, shared)), shared
+    return Problem(
+        costs, edges, problem.memory and _tie_memory(problem.memory, shared, window)
+    ), shared
 
 
-def _tie_memory(memory: Memory, shared: Sequence[int]) -> Memory:
-    moment = Usage(memory.usages, memory.intervals).over_time([0] * len(shared)).argmax()
+def _tie_memory(memory: Memory, shared: Sequence[int], window: int) -> Memory:
+    load = Usage(memory.usages, memory.intervals).over_time([0] * len(shared))
+    window = window or len(load)
+    moments = [at + load[at : at + window].argmax() for at in range(0, len(load), window)]
     usages: dict[int, np.ndarray] = {}
+    stages: dict[int, int] = {}
     for new, usage, (start, end) in zip(shared, memory.usages, memory.intervals, strict=True):
-        usages[new] = usages.get(new, 0) + usage * (start <= moment < end)
-    return Memory(list(usages.values()), [(0, 1)] * len(usages), memory.limit)
+        is_held = start <= moments[start // window] < end
+        usages[new] = usages.get(new, 0) + usage * is_held
+        stages[new] = max(stages.get(new, 0), start // window)
+    intervals = [(stage, stage + 1) for stage in stages.values()]
+    return Memory(list(usages.values()), intervals, memory.limit)

@@ -14,9 +14,10 @@ import numpy as np
 
 from opgraph.ir.graph import Graph, Node
 from opgraph.ops.micro_batches import is_repeated
-from opgraph.training.recompute import Recomputation, recomputed_name, with_recomputation
+from opgraph.training.recompute import recomputed_name, with_recomputation
 
 if TYPE_CHECKING:
+    from strategy.plan import Rewrites
     from strategy.space.space import Port, Space
 
 Span = tuple[int, int]
@@ -28,6 +29,8 @@ class Usage(NamedTuple):
 
     sizes: Sequence[np.ndarray]
     spans: Sequence[Span]
+    window: int = 0
+    """The length of each stage's range of times."""
 
     def over_time(self, picks: Sequence[int]) -> np.ndarray:
         changes = np.zeros(max(end for _, end in self.spans) + 1, np.int64)
@@ -66,10 +69,21 @@ def lifetimes(graph: Graph) -> dict[str, Span]:
     return spans
 
 
-def usage(space: Space, recomputed: Recomputation) -> Usage:
-    """A value that is recomputed counts while its copy lives, since the peak comes then."""
-    graph = space.graph
-    lives = lifetimes(with_recomputation(graph, recomputed))
+def chunk_of(graph: Graph, name: str) -> int:
+    """The chunk that makes a value or, for a weight or an input, the first that reads it."""
+    node = graph.producers.get(name) or next(iter(graph.consumers[name]), None)
+    return node.origin.chunk if node else 0
+
+
+def usage(space: Space, rewrites: Rewrites) -> Usage:
+    """A value that is recomputed counts while its copy lives, since the peak comes then.
+
+    The stages of a pipeline have their times one after another, so that one limit serves them all.
+    What a stage saves for the backward pass counts once for each micro-batch in flight.
+    """
+    graph, recomputed = space.in_chunks(rewrites), space.recomputed(rewrites)
+    whole = with_recomputation(graph, recomputed)
+    lives, window, in_flight = lifetimes(whole), len(whole.nodes) + 1, rewrites.in_flight
     elements: dict[Port, np.ndarray] = {}
 
     def span(name: str) -> Span | None:
@@ -86,9 +100,14 @@ def usage(space: Space, recomputed: Recomputation) -> Usage:
     for name in graph.values:
         if life := span(name):
             variable, port = space.held.get(name) or space.made[name]
-            sizes[variable] = sizes[variable] + size(name, port)
+            stage = chunk_of(graph, name) % rewrites.stages
+            first, last = (whole.nodes[min(time, window - 2)] for time in (life[0], life[1] - 1))
+            is_saved = is_repeated(first) and first.origin.section != last.origin.section
+            copies = in_flight[stage] if is_saved and name in graph.producers else 1
+            sizes[variable] = sizes[variable] + (size(name, port) * copies).astype(np.int64)
+            life = stage * window + life[0], stage * window + life[1]
             if variable in counted:  # another result of the same node
                 life = min(life[0], spans[variable][0]), max(life[1], spans[variable][1])
             spans[variable] = life
             counted.add(variable)
-    return Usage(sizes, spans)
+    return Usage(sizes, spans, window)

@@ -1,6 +1,7 @@
 """Loading the cases, making plans, and running them on threads."""
 
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,12 @@ from opgraph.inputs import bind_sizes
 from passes.compile import compile_plan
 from passes.variants import StepVariants
 from runtime.group import DeviceGroup, assemble
+from shardtune.planning.stages import with_cuts
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.plan import Rewrites
 from strategy.space.baselines import data_parallel
+from strategy.space.cutting import cut_places
 from strategy.space.space import FactoredGraph, Request, Space
 from tests.support.threads import ThreadPool
 
@@ -57,13 +60,17 @@ def random_plan(space, seed, **rewrites):
 
 def variant_plan(model, training, mesh, seed=None, **choices):
     """A plan with these fields of `Rewrites`: a random one or, without a seed, the solver's."""
-    rewrites = Rewrites(**{"recomputed_layers": 99, **choices})
+    rewrites = Rewrites(**{"recomputed_layers": (99,) * choices.get("stages", 1), **choices})
     graph = StepVariants(model, training).graph(rewrites.variant)
     cost = CostModel(Hardware(devices_per_host=int(np.prod(mesh))))
     space = Space(FactoredGraph.of(graph), mesh, cost, micro_batches=rewrites.micro_batches)
     if seed is None:
-        return space.complete(Request(rewrites=rewrites))
-    return space.plan(list(map(random.Random(seed).randrange, space.choice_counts)), rewrites)
+        return space.complete(with_cuts(space, Request(rewrites=rewrites), None))
+    rng = random.Random(seed)
+    if rewrites.is_pipelined:
+        cuts = rng.sample([node.name for node in cut_places(graph)[1:]], rewrites.chunks - 1)
+        rewrites = replace(rewrites, cuts=tuple(cuts))
+    return space.plan(list(map(rng.randrange, space.choice_counts)), rewrites)
 
 
 def run_program(job, weights, inputs, sizes, steps=1):

@@ -14,7 +14,7 @@ MODEL = with_sizes(gpt(2, 128, 32, 4, 4, 16), {"batch": 2, "sequence": 128})
 
 
 def plan_of(policy, layers=99, model=MODEL, loss="causal-lm"):
-    return variant_plan(model, Training(loss), (1,), recompute=policy, recomputed_layers=layers)
+    return variant_plan(model, Training(loss), (1,), recompute=policy, recomputed_layers=(layers,))
 
 
 def recomputed(plan):

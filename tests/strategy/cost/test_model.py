@@ -58,7 +58,7 @@ def test_priced_bytes_are_the_bytes_received(op, source, target, hosts):
     assert collectives(program)[-1].op.name == op
     cost = CostModel(replace(ONLY_LINKS, hosts=hosts, devices_per_host=devices // hosts))
     received = max(profile.received_bytes for profile in measured)
-    pairs = zip(program.graph.nodes, cost.node_costs(Job(program)), strict=True)
+    pairs = zip(program.graph.nodes, cost.node_costs(Job.of(program)), strict=True)
     assert sum(c.modelled for node, c in pairs if node.op.name == op) == pytest.approx(received)
     assert cost.redistribution(source, target, np.dtype("float32"), {}) == pytest.approx(received)
 

@@ -1,0 +1,52 @@
+"""Which pipelines a search may try, and which of them could win."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import inf
+
+from opgraph.errors import OptionError, StrategyError
+from opgraph.ir.graph import Graph
+from strategy.plan import Rewrites
+from strategy.space.cutting import choose_cuts, cut_places
+from strategy.space.space import Request, Space
+
+_MOST_STAGES = 32
+"""That the search tries by itself."""
+_WORTHWHILE = 0.97
+
+
+def check_stages(step: Graph, rewrites: Rewrites) -> None:
+    if rewrites.is_pipelined and rewrites.chunks > (most := len(cut_places(step))):
+        each = f", and the {rewrites.schedule} schedule needs {rewrites.chunks} parts"
+        raise OptionError(
+            f"--stages is {rewrites.stages}{each * (rewrites.chunks > rewrites.stages)}, but the "
+            f"model can be cut into at most {most}."
+        )
+
+
+def stage_counts(step: Graph, devices: int) -> list[int]:
+    most = min(_MOST_STAGES, len(cut_places(step)))
+    return [1, *(count for count in range(2, most + 1) if devices % count == 0)]
+
+
+def could_win(stages: int, rows: int, ideal_seconds: float, best_seconds: float) -> bool:
+    """Whether a pipeline with nothing but its smallest bubble would beat the best plan so far.
+
+    `ideal_seconds` is the step's work spread evenly over all devices.
+    """
+    return ideal_seconds * (1 + (stages - 1) / rows) < _WORTHWHILE * best_seconds
+
+
+def with_cuts(space: Space, request: Request, limit: int | None) -> Request:
+    """Solve the whole graph on one stage's mesh, and cut it by that plan's times and bytes."""
+    rewrites = request.rewrites
+    if not rewrites.is_pipelined or rewrites.cuts:
+        return request
+    if rewrites.chunks > len(cut_places(space.graph)):
+        raise StrategyError(f"the model cannot be cut into {rewrites.chunks} parts.")
+    whole = replace(rewrites, stages=1, recompute="none", recomputed_layers=())
+    picks = space.solve(replace(request, rewrites=whole), track_memory=False).picks
+    per_stage = rewrites.chunks // rewrites.stages
+    cuts = choose_cuts(space, picks, rewrites.in_flight * per_stage, (limit or inf) / per_stage)
+    return replace(request, rewrites=replace(rewrites, cuts=cuts))
