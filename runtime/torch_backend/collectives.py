@@ -102,9 +102,8 @@ class _Collective:
         return self._exchange(x)
 
     def _all_reduce(self, x: Operand) -> Finish:
-        spare = self._site.spare is not None
-        own = x.contiguous() if spare else x.clone(memory_format=torch.contiguous_format)
-        started = functional.all_reduce_.default(own, self._reduction, self._group)
+        kernel = functional.all_reduce if self._site.spare is None else functional.all_reduce_
+        started = kernel.default(x.contiguous(), self._reduction, self._group)
         return lambda: functional.wait_tensor.default(started)
 
     def _all_gather(self, x: Operand) -> Finish:
@@ -161,7 +160,7 @@ class _Collective:
                 return join(parts, want, incoming)
             # In the members' order, so that replicas agree to the bit.
             combine = _COMBINE[self._reduction]
-            if len(parts) == 2:
+            if len(parts) == 2 and self._site.in_place:
                 return combine(*parts, out=parts[1 - me]).view(self._site.shape)
             return reduce(combine, parts).reshape(self._site.shape)
 

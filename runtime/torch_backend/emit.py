@@ -51,7 +51,7 @@ class Target:
 
     def site(self, node: Node) -> Site:
         dtypes = tuple(torch_dtype(value.dtype) for value in node.outputs)
-        return Site(tuple(map(self.shape, node.outputs)), dtypes, self.device)
+        return Site(tuple(map(self.shape, node.outputs)), dtypes, self.device, self.in_place)
 
 
 @dataclass(frozen=True)

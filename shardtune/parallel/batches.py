@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from opgraph.errors import InputError, ShapeError
-from opgraph.inputs import bind_sizes, check_names
+from opgraph.inputs import bind_sizes, check_names, size_names
 from opgraph.ir.box import Box
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.guards import check_guards
@@ -84,9 +84,10 @@ def _sampled(tensor: torch.Tensor) -> int:
 
 def check_alike(graph: Graph, of_ranks: Sequence[Sequence[float]]) -> None:
     """Each rank has given its dynamic sizes, then a fingerprint of each input, or two zeros."""
-    count = len(graph.sizes)
+    names = size_names(graph.inputs)
+    count = len(names)
     for rank, row in enumerate(of_ranks):
-        for name, first, size in zip(graph.sizes, of_ranks[0], row, strict=False):
+        for name, first, size in zip(names, of_ranks[0], row, strict=False):
             if size != first:
                 raise InputError(
                     f"the size '{name}' is {first:.0f} on rank 0 but {size:.0f} on rank {rank}. "

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -26,8 +27,10 @@ from shardtune.parallel.matching import check_module
 from shardtune.parallel.module import ShardedModule
 from shardtune.parallel.shards import Shard, shards_of
 from shardtune.parallel.world import World
-from shardtune.run import Run
 from shardtune.store.reader import RunFolder
+
+if TYPE_CHECKING:
+    from shardtune.run import Run
 
 Batch = Mapping[str, Any]
 
@@ -46,7 +49,7 @@ def build(
             raise ModelError(
                 f"`parallelize` takes a torch.nn.Module, not a {type(model).__name__}."
             )
-        folder = RunFolder(run.path, run.location) if isinstance(run, Run) else RunFolder(run)
+        folder = _folder_of(run)
         plan = folder.plan(folder.runnable(trial))
         details = folder.description["model"]
         arguments = Arguments.from_json(details["arguments"]) if "arguments" in details else None
@@ -74,7 +77,16 @@ def build(
         evaluate = _own_forward(model, executor, shards, parts, bool(folder.training.loss))
     else:
         evaluate = _planned_forward(model, executor, parts, arguments, folder)
-    return ShardedModule(executor, shards, parts, evaluate)
+    names = {alias: each.name for alias, each in held.items()}
+    return ShardedModule(executor, shards, parts, names, evaluate)
+
+
+def _folder_of(run: PathLike | Run) -> RunFolder:
+    if isinstance(run, str | os.PathLike):
+        return RunFolder(run)
+    if not hasattr(run, "location"):
+        raise RunError(f"`run` is a run's folder or a shardtune.Run, not a {type(run).__name__}.")
+    return RunFolder(run.path, run.location)
 
 
 def _check_world(world: World, folder: RunFolder, used: int) -> None:
@@ -128,6 +140,11 @@ def _own_forward(
     return forward
 
 
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    empty = torch.empty_like(tensor, device="meta")
+    return nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
+
+
 def _planned_forward(
     model: nn.Module,
     executor: Executor,
@@ -136,7 +153,7 @@ def _planned_forward(
     folder: RunFolder,
 ) -> Callable[[Batch], Any]:
     """For an inference plan, whose outputs are put into the containers that the model returns."""
-    twin = with_tensors(model, lambda tensor: torch.empty_like(tensor, device="meta"))
+    twin = with_tensors(model, _on_meta)
 
     @cache
     def rebuild() -> Rebuild:

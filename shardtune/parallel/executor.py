@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from opgraph.errors import InputError
+from opgraph.inputs import size_names
 from opgraph.ir.box import Box
 from opgraph.ir.graph import Graph
 from opgraph.ir.program import Program
@@ -134,10 +135,10 @@ class Executor:
         return results, sizes, next((loss for has, loss in report.of_ranks if has), 0.0)
 
     def _accept(self, batch: Mapping[str, Any]) -> tuple[Tensors, Sizes]:
-        graph, parts = self.graph, {}
-        with self.world.together(len(graph.sizes) + 2 * len(graph.inputs)) as report:
+        graph, parts, names = self.graph, {}, size_names(self.graph.inputs)
+        with self.world.together(len(names) + 2 * len(graph.inputs)) as report:
             tensors, sizes = batches.accept(graph, self._constants, batch)
-            numbers = [sizes[name] for name in graph.sizes]
+            numbers = [sizes[name] for name in names]
             for value in graph.inputs:
                 if box := self.input_box(value.name, sizes):
                     part = batches.part_of(tensors[value.name], value, box)

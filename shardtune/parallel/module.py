@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from opgraph.errors import OptionError
+from opgraph.inputs import size_names
 from opgraph.names import some_of
 from shardtune.checkpoints.reader import positions
 from shardtune.common.files import PathLike, user_path
@@ -33,14 +34,15 @@ class ShardedModule(nn.Module):
         executor: Executor,
         shards: Mapping[str, Shard],
         parts: Mapping[str, torch.Tensor],
+        names: Mapping[str, str],
         evaluate: Callable[[Mapping[str, Any]], Any],
     ) -> None:
+        """`names` has every name of the model's tensors, in order, with each one's first name."""
         super().__init__()
         self._executor, self._world, self._evaluate = executor, executor.world, evaluate
         self._shards, self._parts = shards, parts
-        for name, shard in shards.items():
-            for alias in shard.names if shard.kind != "step state" else ():
-                self._register(alias, shard, parts[name])
+        for alias, name in names.items():
+            self._register(alias, shards[name], parts[name])
 
     def _register(self, name: str, shard: Shard, part: torch.Tensor) -> None:
         """Straight into the tables, since a model may have a child called `load` or `rows`."""
@@ -110,8 +112,8 @@ class ShardedModule(nn.Module):
         hold. Dynamic sizes, such as `batch=7`, default to those of the search."""
         graph = self._executor.graph
         for name, size in sizes.items():
-            if name not in graph.sizes:
-                known = some_of(list(graph.sizes)) or "none"
+            if name not in (dynamic := size_names(graph.inputs)):
+                known = some_of(dynamic) or "none"
                 raise OptionError(f"'{name}' is not a dynamic size of this plan. It has {known}.")
             whole(name, size)
         bound = {**graph.sizes, **sizes}

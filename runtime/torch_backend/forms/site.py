@@ -35,6 +35,8 @@ class Site:
     dtypes: tuple[torch.dtype, ...]
     """Of the outputs."""
     device: torch.device
+    in_place: bool = True
+    """False under `torch.compile`, which takes only purely functional collectives."""
     spare: Operand | None = None
     """An operand of the first output's type that nothing reads later. It may be overwritten."""
     checks: list[IndexCheck] = field(default_factory=list)
