@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
+from importlib import import_module
 
 from numpy.typing import ArrayLike
 
@@ -179,6 +180,8 @@ def _begin(
     """Start the devices, find out what they can do, and note it in the run. None if time is up."""
     try:
         with time_limit(deadline):
+            # An import cannot be interrupted, so the report's slow one must not wait for the end.
+            import_module("shardtune.present.report.page")
             groups = start_groups()
             hardware, facts = _hardware(settings, groups)
             link_bytes = groups[0].pool.link_bytes if groups else 0
