@@ -87,9 +87,12 @@ def _telling(nodes: Sequence[Node], graph: Graph) -> list[Node]:
         if node.op.name in ("MatMul", "Conv")
         or (node.op.name == "Gather" and node.inputs[0].name in graph.weights)
     ]
-    return heavy or [
-        max(nodes, key=lambda n: (evaluate(n.outputs[0].size, graph.sizes), not n.op.view))
-    ]
+
+    def importance(node: Node) -> tuple[bool, int, bool]:
+        size = evaluate(node.outputs[0].size, graph.sizes)
+        return node.op.name != "Cast", size, not node.op.view
+
+    return heavy or [max(nodes, key=importance)]
 
 
 def explain(run: RunFolder, trial: int, source: str) -> dict[str, Module]:

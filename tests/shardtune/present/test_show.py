@@ -153,3 +153,10 @@ def test_names_stay_text(tmp_path, monkeypatch):
 )
 def test_bad_options(megatron, arguments, cause):
     assert cause in refusal("show", megatron, *arguments)
+
+
+def test_sizes_under_bfloat16_are_those_that_travel(tmp_path):
+    run = predicted("mlp", 2, tmp_path, dims=MLP, train=True, dtype="bfloat16", trials=2)
+    lines = modules(show(run, "--trial", 1))
+    assert "AllReduce of 1 KiB in the backward pass" in lines["layers.{0-2}.up"]  # 16 x 32 x 2 B
+    assert lines["loss"][0] == "SquaredError: batch split 2 ways"
