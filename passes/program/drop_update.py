@@ -17,8 +17,5 @@ def drop_update(program: Program, step: Graph) -> Program:
     graph = program.graph
     updates = {n: v for n, v in graph.updates.items() if not step.is_state(step.updates[n].name)}
     graph = without_dead_code(replace(graph, updates=updates))
-    # A trained weight that only its update reads, such as a bias of the loss, must stay known.
-    weights = {n: w for n, w in program.graph.weights.items() if n in graph.weights or w.trainable}
-    graph = replace(graph, weights=weights)
     arguments = {value.name: program.arguments[value.name] for value in graph.arguments}
     return replace(program, graph=graph, arguments=arguments)

@@ -31,9 +31,13 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """The tensor's own memory if it is contiguous and on the CPU, and otherwise a copy."""
     if not tensor.numel():
         return np.empty(tensor.shape, numpy_dtype(tensor.dtype))
-    flat = tensor.detach().cpu().contiguous()
-    flat = flat.as_strided((flat.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+    memory = as_bytes(tensor.detach().cpu().contiguous())
+    return memory.numpy().view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory of a contiguous tensor, in the one dtype that every backend can carry."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def select(tensor: Any, box: Box, held: Box | None = None) -> Any:

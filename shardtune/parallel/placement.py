@@ -13,7 +13,7 @@ import torch.distributed as dist
 from opgraph.ir.box import Box, chunk, coordinates
 from opgraph.ir.dims import concrete
 from opgraph.ir.job import Job
-from runtime.torch_backend.tensors import select, take
+from runtime.torch_backend.tensors import as_bytes, select, take
 from shardtune.checkpoints.format import Piece, whole_box
 
 
@@ -86,6 +86,6 @@ class Placement:
 
 
 def broadcast(tensor: torch.Tensor, source: int) -> None:
-    """Send a contiguous tensor as bytes, which every backend can carry."""
+    """Fill a contiguous tensor on every rank from rank `source`."""
     if tensor.numel():
-        dist.broadcast(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8), source)
+        dist.broadcast(as_bytes(tensor), source)
