@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from math import prod
 from typing import Any
@@ -23,12 +23,13 @@ from opgraph.evaluate import run_node
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node, Value
-from opgraph.ops.collectives import COLLECTIVES, SEND
+from opgraph.ops.collectives import COLLECTIVES, SEND, STAGE_TRANSFERS
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from runtime.torch_backend.collectives import Place, start_collective
 from runtime.torch_backend.forms import FORMS
 from runtime.torch_backend.forms.site import IndexCheck, Operand, Site
 from runtime.torch_backend.forms.views import BROADCASTING
+from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
 
 _IN_FLIGHT = 2
@@ -45,6 +46,8 @@ class Target:
     """The dynamic sizes, the rank's coordinates and the micro-batch's number."""
     in_place: bool = True
     """Off for `torch.compile`, which plans memory itself."""
+    links: Mapping[int, StageLink] = field(default_factory=dict)
+    """To the other stages of a pipeline, by their numbers."""
 
     def shape(self, value: Value) -> tuple[int, ...]:
         return concrete(value.shape, self.sizes)
@@ -131,6 +134,14 @@ def _numpy_call(node: Node, target: Target) -> Callable[..., list[torch.Tensor]]
     return numpy_kernel
 
 
+def _transfer_call(link: StageLink, channel: int) -> Callable[..., torch.Tensor | None]:
+    @torch.compiler.disable
+    def transfer(*sent: torch.Tensor) -> torch.Tensor | None:
+        return link.send(*sent) if sent else link.receive(channel)
+
+    return transfer
+
+
 def _value_range(values: torch.Tensor) -> torch.Tensor:
     """The least and the greatest of some integers and 0, which every check allows."""
     return torch.stack(torch.cat([values.reshape(-1).long(), values.new_zeros(1)]).aminmax())
@@ -210,6 +221,8 @@ class _Emitter:
             return [self._accumulate(node, operands[0])]
         if node.op in COLLECTIVES:
             return [self._collective(node, site, operands[0])]
+        if node.op in STAGE_TRANSFERS:
+            return self._transfer(node, site, operands)
         if not any(map(prod, site.shapes)):
             pairs = zip(site.shapes, site.dtypes, strict=True)
             return [self._constant(torch.empty(s, dtype=d, device=site.device)) for s, d in pairs]
@@ -229,7 +242,7 @@ class _Emitter:
             parts = [replace(part, name=node.name) for part in body.nodes]
             return self._run(parts, known, [value.name for value in body.outputs.values()])
         proxies = tuple(operand.proxy for operand in operands)
-        call = _numpy_call(node, self._target)
+        call, self._tracer.current = _numpy_call(node, self._target), node.name
         outputs = self._tracer.create_proxy("call_function", call, proxies, {})
         return self._new(site, [outputs[index] for index in range(len(node.outputs))])
 
@@ -282,6 +295,14 @@ class _Emitter:
             if fits and alone and dead and memory.size == prod(site.shape):
                 return local.proxy
         return None
+
+    def _transfer(self, node: Node, site: Site, operands: Sequence[_Local]) -> list[_Local]:
+        proxies = tuple(operand.proxy for operand in operands)
+        for operand in operands:
+            operand.memory.writable = False  # the send may still be reading it
+        call = _transfer_call(self._target.links[node.attrs["peer"]], node.attrs["channel"])
+        self._tracer.current = node.name
+        return self._new(site, [self._tracer.create_proxy("call_function", call, proxies, {})])
 
     def _collective(self, node: Node, site: Site, x: _Local) -> _Local:
         while len(self._under_way) >= _IN_FLIGHT:

@@ -1,4 +1,4 @@
-"""The process groups that a job's collectives use."""
+"""The process groups that a job's collectives and its transfers between stages use."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
 from opgraph.ir.box import group_of
 from opgraph.ir.job import Job
-from opgraph.ops.collectives import COLLECTIVES
+from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
 
 _MADE: WeakKeyDictionary[Any, dict[tuple[tuple[int, ...], str | None], Any]] = WeakKeyDictionary()
 """For each default process group, its subgroups by their ranks and backend."""
+_LINKS: WeakKeyDictionary[Any, dict[tuple[int, int], Any]] = WeakKeyDictionary()
+"""For each default process group, its one-way groups by their source and target."""
 
 
 def process_group(ranks: Sequence[int], backend: str | None = None) -> Any:
@@ -26,7 +29,24 @@ def process_group(ranks: Sequence[int], backend: str | None = None) -> Any:
     return made[key]
 
 
-def create_groups(job: Job, first: int = 0) -> None:
+def link_group(source: int, target: int) -> Any:
+    """The group that carries what one rank sends to another, and nothing else."""
+    return _LINKS[dist.group.WORLD][source, target]
+
+
+def _create_link(source: int, target: int, device: torch.device) -> None:
+    """NCCL connects two ranks during their first message, which therefore blocks both. Here all
+    ranks go through the links in the same order, so that cannot deadlock."""
+    links = _LINKS.setdefault(dist.group.WORLD, {})
+    if (source, target) not in links:
+        links[source, target] = group = dist.new_group(sorted((source, target)))
+        if dist.get_rank() == source:
+            dist.send(torch.zeros(1, device=device), target, group)
+        elif dist.get_rank() == target:
+            dist.recv(torch.zeros(1, device=device), source, group)
+
+
+def create_groups(job: Job, device: torch.device, first: int = 0) -> None:
     """Every rank of the world calls this before the job runs, also one that the job leaves idle.
 
     The job's ranks are those from `first` on.
@@ -38,3 +58,6 @@ def create_groups(job: Job, first: int = 0) -> None:
             for members in sorted({tuple(group_of(mesh, axes, rank)) for rank in range(size)}):
                 if len(members) > 1:
                     process_group([first + number * size + member for member in members])
+        for peer in sorted({node.attrs["peer"] for node in nodes if node.op is STAGE_SEND}):
+            for rank in range(first, first + size):
+                _create_link(rank + number * size, rank + peer * size, device)

@@ -10,21 +10,23 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
+from torch import fx
 
 from opgraph.errors import InputError
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.box import Box, coordinates
 from opgraph.ir.graph import Node
 from opgraph.ir.job import MICRO, Job, Stage
-from opgraph.ops.collectives import COLLECTIVES
+from opgraph.ops.collectives import COLLECTIVES, COMMUNICATION
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import Emitted, Target, emit, operands_of
 from runtime.torch_backend.folding import fold_constants, varies_by_micro_batch
+from runtime.torch_backend.stage_links import StageLink, stage_links
 from runtime.torch_backend.tensors import torch_dtype
 
 Tensors = dict[str, torch.Tensor]
@@ -76,7 +78,7 @@ def _parts(nodes: Sequence[Node], repeated: bool) -> list[_Part]:
     rest: list[Node] = []
     later: set[str] = set()
     for node in nodes:
-        local = node.op not in (*COLLECTIVES, ACCUMULATE, JOIN_MICRO_BATCHES)
+        local = node.op not in (*COMMUNICATION, ACCUMULATE, JOIN_MICRO_BATCHES)
         if node in varying and local and later.isdisjoint(v.name for v in node.inputs):
             first.append(node)
         else:
@@ -98,6 +100,7 @@ class Runner:
         """The job's ranks are those of the world from `first` on."""
         number, local = divmod(rank - first, job.program.devices)
         self._micro_batches = job.micro_batches
+        self._links_for = partial(stage_links, job, number, rank, device=device)
         self.stage: Stage = job.stages[number]
         self.program = self.stage.program
         self._place = Place(self.program.mesh, local, rank - local)
@@ -115,31 +118,42 @@ class Runner:
 
     @torch.no_grad()
     def step(
-        self, arguments: Tensors, sizes: Mapping[str, int], probe: bool = False
+        self,
+        arguments: Tensors,
+        sizes: Mapping[str, int],
+        probe: bool = False,
+        instrument: Callable[[fx.GraphModule], Callable] | None = None,
     ) -> StepResults:
         """Take one step on this rank's parts of the inputs and weights, which it never changes.
 
         It empties `arguments`, so that a tensor that the caller does not hold is freed as it dies.
+        `instrument` gives what to call in place of each graph.
         """
-        calls, constants = self._bind(tuple(sorted(sizes.items())), probe)
+        calls, constants, links = self._bind(tuple(sorted(sizes.items())), probe)
         live: dict[_Key, torch.Tensor] = {(name, None): x for name, x in arguments.items()}
         arguments.clear()
         ranges: list[torch.Tensor] = []
+        for link in links:
+            link.begin_step()
         for call in calls:
             for name, shape, dtype in call.zeros:
                 live[name, None] = torch.zeros(shape, dtype=dtype, device=self._device)
             operands = {key[0]: live.pop(key) if last else live[key] for key, last in call.reads}
-            results, seen = call.function(operands)
+            function = instrument(call.emitted.module) if instrument else call.function
+            results, seen = function(operands)
             live.update(zip(call.makes, results, strict=True))
             ranges += seen
             del results
             for name, axis in call.joins:
                 rows = [live.pop((name, micro)) for micro in range(self._micro_batches)]
                 live[name, None] = torch.cat(rows, axis)
+        for link in links:
+            link.end_step()
+        final = {name: x for (name, _), x in live.items()}  # of the last micro-batch, if several
         graph = self.program.graph
         outputs, updates, probes = (
             {
-                name: constants[v.name].clone() if v.name in constants else live[v.name, None]
+                name: constants[v.name].clone() if v.name in constants else final[v.name]
                 for name, v in group.items()
             }
             for group in (graph.outputs, graph.updates, graph.probes if probe else {})
@@ -148,10 +162,11 @@ class Runner:
 
     def _calls_for(
         self, sizes: tuple[tuple[str, int], ...], probe: bool
-    ) -> tuple[list[GraphCall], Tensors]:
+    ) -> tuple[list[GraphCall], Tensors, list[StageLink]]:
         graph = self.program.graph
         bound = {**dict(sizes), **self._coordinates}
-        target = Target(self._place, self._device, bound, in_place=not self._compile)
+        links = self._links_for(bound)
+        target = Target(self._place, self._device, bound, not self._compile, links)
         constants = fold_constants(graph.nodes, target)
         sums = {n.outputs[0].name for n in graph.nodes if n.op is ACCUMULATE}
         joined = {n.outputs[0].name: n for n in graph.nodes if n.op is JOIN_MICRO_BATCHES}
@@ -195,7 +210,7 @@ class Runner:
             is_last = done[id(part)] == self._micro_batches
             joins = [(n, joined[n].attrs["axis"]) for n in wanted if n in joined and is_last]
             calls.append(GraphCall(*graphs[signature], operands, makes, zeros, joins))
-        return calls, constants
+        return calls, constants, list(links.values())
 
     def _turns(self, constants: Tensors) -> Iterator[tuple[_Part, int]]:
         """Each part that runs in a step, in order, with its micro-batch."""

@@ -57,10 +57,10 @@ class Executor:
 
     def connect(self) -> None:
         """Make the process groups. All ranks call this at the same point."""
-        create_groups(self._jobs.step)
+        create_groups(self._jobs.step, self.device)
         for stage, refresh in enumerate(self._jobs.refresh):
             if refresh:
-                create_groups(refresh, first=stage * refresh.devices)
+                create_groups(refresh, self.device, first=stage * refresh.devices)
 
     def weights(self) -> dict[str, Placement]:
         """Where each weight that the step reads is kept between steps."""

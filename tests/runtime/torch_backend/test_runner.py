@@ -25,7 +25,7 @@ from tests.support.plans import assert_close, data_parallel_plan, make_space, ra
 
 def step_on_rank(job, arrays, sizes, native=False):
     """Each result's box and part on this rank, and the fault."""
-    create_groups(job)
+    create_groups(job, torch.device("cpu"))
     runner = Runner(job, dist.get_rank(), torch.device("cpu"))
     program = runner.program
     parts = {
