@@ -67,8 +67,9 @@ def _passes_of(plan: Plan) -> list[Pass]:
     ]
 
 
-def compile_plan(plan: Plan, backend: str = "numpy", *, update: bool = True) -> Compiled:
-    """`backend` is `numpy` or `torch`. Without `update`, a training job ends at the gradients."""
+def compile_plan(plan: Plan, backend: str | None = None, *, update: bool = True) -> Compiled:
+    """`backend` is by default the plan's. Without `update`, training ends at the gradients."""
+    backend = backend or plan.rewrites.backend
     program = lower(plan) if update else drop_update(lower(plan), plan.graph)
     context = {"mesh": plan.mesh, **vars(plan.rewrites)}
     wanted = [each for each in _passes_of(plan) if backend == "numpy" or not each.numpy_only]

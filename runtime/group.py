@@ -33,10 +33,28 @@ class DeviceLost(DeviceFault):
     """The fault was the device's or its host's, and says nothing of the plan."""
 
 
+@dataclass(frozen=True)
+class Backend:
+    """What devices compute with, and on."""
+
+    library: str = "numpy"
+    """`numpy` or `torch`."""
+    accelerator: str = "cpu"
+    """`cpu` or `cuda`."""
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.accelerator == "cuda"
+
+
+NUMPY = Backend()
+
+
 class Pool(Protocol):
     """A fixed number of devices, connected to each other."""
 
     size: int
+    backend: Backend
     threads: int
     """BLAS threads of each device."""
     devices_per_core: float
@@ -44,7 +62,7 @@ class Pool(Protocol):
     """The host of each rank."""
     processor: str
     memory: int
-    """Each device's share of its host's bytes."""
+    """Each device's share of its host's bytes, or its GPU's."""
     link_bytes: int
     """The shared memory that a device maps for each peer on its host."""
 
@@ -157,11 +175,7 @@ class DeviceGroup:
         self._loaded = [
             dict(old.items() & new.items()) for old, new in zip(self._loaded, wanted, strict=True)
         ]
-        jobs = [job if rank < job.devices else None for rank in range(self.pool.size)]
-        self.pool.call(
-            DeviceProtocol.load,
-            [(p, list(kept)) for p, kept in zip(jobs, self._loaded, strict=True)],
-        )
+        self.pool.call(DeviceProtocol.load, [(job, list(kept)) for kept in self._loaded])
         for batch in self._missing_shards(program, weights):
             self.pool.call(DeviceProtocol.store, [(shards,) for shards in batch])
         trained = program.graph.updates

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from opgraph.errors import OutOfTimeError
 from opgraph.serialize import Json
 from opgraph.training.weight_sharing import sharing_warnings
-from runtime.group import DeviceGroup
+from runtime.group import Backend, DeviceGroup
 from shardtune.common.files import PathLike, read_arrays, user_path
 from shardtune.common.memory import explaining_memory_errors
 from shardtune.common.time_limit import GRACE_SECONDS, TimeIsUp, time_limit
@@ -80,6 +80,8 @@ def search(
     device_profile: str = "cpu",
     address: str | None = None,
     transport: str = "auto",
+    backend: str | None = None,
+    accelerator: str = "cpu",
     cluster: PathLike | None = None,
     predict_only: bool = False,
     dtype: str = "float32",
@@ -96,7 +98,7 @@ def search(
     trials, parallel = whole("--trials", trials), whole("--parallel", parallel)
     settings = read_settings(keywords)
     if not predict_only:
-        device_groups.check_device_count(settings.devices * parallel, address)
+        device_groups.check_device_count(settings.devices * parallel, address, _backend(settings))
     with ExitStack() as stack:
         with _reading_until(deadline + _READING_SECONDS):
             source = open_model(model, settings.dims, settings.predict_only)
@@ -162,12 +164,16 @@ def _prepare(workload: Workload, settings: Settings) -> Checker | None:
     return checker
 
 
+def _backend(settings: Settings) -> Backend:
+    return Backend(settings.backend, settings.accelerator)
+
+
 def _start_groups(
     held: ExitStack, settings: Settings, address: str | None, parallel: int
 ) -> list[DeviceGroup]:
     start = partial(device_groups.start_group, settings.devices, address, settings.transport)
-    count = 0 if settings.predict_only else parallel
-    return [held.enter_context(start(index, parallel)) for index in range(count)]
+    count, backend = 0 if settings.predict_only else parallel, _backend(settings)
+    return [held.enter_context(start(index, parallel, backend)) for index in range(count)]
 
 
 def _begin(

@@ -44,6 +44,8 @@ class Rewrites:
     schedule: str = "1f1b"
     cuts: tuple[str, ...] = ()
     """The forward nodes at which the chunks of a pipeline begin, but for the first."""
+    backend: str = "numpy"
+    """What the search's devices compute with: `numpy` or `torch`."""
 
     @property
     def is_pipelined(self) -> bool:

@@ -26,11 +26,11 @@ class Device(DeviceProtocol):
         self._executable: Executable | None = None
         self._barrier: list[Call] = []
 
-    def load(self, job: Job | None, keep: Collection[str]) -> None:
+    def load(self, job: Job, keep: Collection[str]) -> None:
         self._executable = None
         self._weights = {name: self._weights[name] for name in keep}
-        self._job = job
-        self._barrier = barrier(self._endpoint, job.devices) if job else []
+        self._job = job if self._endpoint.rank < job.devices else None
+        self._barrier = barrier(self._endpoint, job.devices) if self._job else []
 
     def store(self, weights: Arrays) -> None:
         """Copied, so that the object store can let go and the kernel can use huge pages."""

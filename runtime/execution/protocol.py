@@ -26,8 +26,11 @@ class DeviceProtocol(Protocol):
     `run`, `time` and `profile` communicate, so they must be called on all of a job's ranks at once.
     """
 
-    def load(self, job: Job | None, keep: Collection[str]) -> None:
-        """Switch to `job`, or to being idle. Of the weights, only those in `keep` stay."""
+    def load(self, job: Job, keep: Collection[str]) -> None:
+        """Switch to `job`. Of the weights, only those in `keep` stay.
+
+        All devices are called at once, also those that the job leaves idle.
+        """
 
     def store(self, weights: Arrays) -> None:
         """Keep copies of these weights."""

@@ -53,23 +53,43 @@ class _RayPost:
         return True
 
 
-@ray.remote(max_concurrency=3, concurrency_groups={"steps": 1})  # type: ignore[call-overload]
-class DeviceActor:
-    """One thread takes the steps. The others answer pings and receive mail meanwhile."""
+class BaseActor:
+    """What the actors of all backends do. One thread takes the steps, and others answer pings."""
+
+    _device: DeviceProtocol
 
     def __init__(self, rank: int, cores: Sequence[int]) -> None:
         if cores:
             pin_to(cores)
         keep_freed_memory()
         self._rank = rank
-        self._janitor = ExitStack()
-        self._rings: dict[int, Ring] = {}
-        self._links: dict[int, Link] = {}
 
     def whereabouts(self) -> Whereabouts:
         return Whereabouts(
             ray.get_runtime_context().get_node_id(), usable_cores(), processor(), total_memory()
         )
+
+    def ping(self) -> None:
+        pass
+
+    @ray.method(concurrency_group="steps")
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Run the device's method of this name, which is one of `DeviceProtocol`'s."""
+        result = getattr(self._device, method)(*arguments)
+        if method in ("store", "feed", "profile"):
+            release_idle_memory()
+        return result
+
+
+@ray.remote(max_concurrency=3, concurrency_groups={"steps": 1})  # type: ignore[call-overload]
+class DeviceActor(BaseActor):
+    """The numpy device. The threads that answer pings also receive its mail."""
+
+    def __init__(self, rank: int, cores: Sequence[int]) -> None:
+        super().__init__(rank, cores)
+        self._janitor = ExitStack()
+        self._rings: dict[int, Ring] = {}
+        self._links: dict[int, Link] = {}
 
     def slot_bytes(self, devices: int) -> int:
         return slot_bytes(devices)
@@ -90,7 +110,7 @@ class DeviceActor:
         threads: int,
     ) -> None:
         threadpool_limits(threads)
-        self._device: DeviceProtocol = Device(Endpoint(self._rank, self._links, hosts))
+        self._device = Device(Endpoint(self._rank, self._links, hosts))
         for peer, actor in enumerate(actors):
             if peer in rings:
                 outgoing = Ring(rings[peer], create=False)
@@ -111,14 +131,3 @@ class DeviceActor:
         link = self._links[sender]
         assert isinstance(link, MailLink)
         link.deliver(number, array)
-
-    def ping(self) -> None:
-        pass
-
-    @ray.method(concurrency_group="steps")
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Run the device's method of this name, which is one of `DeviceProtocol`'s."""
-        result = getattr(self._device, method)(*arguments)
-        if method in ("store", "feed", "profile"):
-            release_idle_memory()
-        return result

@@ -61,12 +61,13 @@ class _Connection:
         self._users = 0
         self._undo = ExitStack()
 
-    def acquire(self, devices: int, address: str | None) -> None:
+    def acquire(self, devices: int, address: str | None, gpus: bool = False) -> None:
+        """A private Ray that this starts offers the machine's GPUs only with `gpus`."""
         if not ray.is_initialized():
             self._undo.close()
             self._users = 0
             try:
-                self._connect(devices, address)
+                self._connect(devices, address, gpus)
             except BaseException:
                 self._undo.close()
                 raise
@@ -82,7 +83,7 @@ class _Connection:
         if self._users == 0:
             self._undo.close()
 
-    def _connect(self, devices: int, given: str | None) -> None:
+    def _connect(self, devices: int, given: str | None, gpus: bool) -> None:
         self._undo.enter_context(_ray_printing_to_stderr())
         address = given or os.environ.get("RAY_ADDRESS")
         if address and address != "local":
@@ -92,7 +93,7 @@ class _Connection:
             # Imported here, so that joining a cluster depends on none of Ray's private APIs.
             from runtime.ray_backend.private import start_private_ray
 
-            self._undo.enter_context(start_private_ray(devices))
+            self._undo.enter_context(start_private_ray(devices, gpus))
             self._undo.callback(setattr, self, "private", False)
             self.private = True
         atexit.register(self._undo.close)  # last, so that it runs before Ray's own handlers

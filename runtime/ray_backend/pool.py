@@ -13,9 +13,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from opgraph.errors import ClusterError, ClusterFault, Error
 from runtime.execution.protocol import DeviceProtocol
-from runtime.group import Args, DeviceFault, DeviceLost, Result
+from runtime.group import NUMPY, Args, Backend, DeviceFault, DeviceLost, Result
 from runtime.ray_backend.actor import DeviceActor, Whereabouts
 from runtime.ray_backend.connection import CONNECTION
+from runtime.ray_backend.torch_actor import TorchDeviceActor
 from runtime.system.host import share_of_cores, usable_cores
 from runtime.transport.link import PeerLost
 from runtime.transport.shared_memory import link_bytes
@@ -41,20 +42,22 @@ class RayPool:
         transport: str = "auto",
         index: int = 0,
         pools: int = 1,
+        backend: Backend = NUMPY,
     ) -> None:
         """This pool is number `index` of `pools` that run side by side."""
         self._index, self._pools = index, pools
-        self.size, self._transport = size, transport
+        self.size, self._transport, self.backend = size, transport, backend
         self.threads, self.devices_per_core = 1, 1.0
         self.hosts: list[str] = []
         self.processor, self.memory, self.link_bytes = "", 0, 0
         self._aborted = False
         self._actors: list[Any] = []
         self._group: Any = None
-        CONNECTION.acquire(size * pools, address)
+        CONNECTION.acquire(size * pools, address, backend.has_gpus)
         self._open = True
         try:
-            self._start(_START_SECONDS if CONNECTION.private else _PLACEMENT_SECONDS)
+            is_sure = CONNECTION.private and not backend.has_gpus
+            self._start(_START_SECONDS if is_sure else _PLACEMENT_SECONDS)
         except DeviceFault as fault:
             cause, private = (
                 f"the devices did not start: {str(fault).rstrip('.')}.",
@@ -95,9 +98,10 @@ class RayPool:
             CONNECTION.release()
 
     def _reserve(self, patience: float) -> float:
-        """Reserve a CPU for each device, on as few hosts as possible."""
+        """Reserve a CPU, and any GPU, for each device, on as few hosts as possible."""
         cpus = _TOKEN_CPU if CONNECTION.private else 1
-        self._group = placement_group([{"CPU": cpus}] * self.size, strategy="PACK")
+        bundle = {"CPU": cpus, "GPU": 1} if self.backend.has_gpus else {"CPU": cpus}
+        self._group = placement_group([bundle] * self.size, strategy="PACK")
         deadline = time.monotonic() + patience
         while not self._group.wait(1):
             self._check_not_aborted()
@@ -106,28 +110,39 @@ class RayPool:
         return cpus
 
     def _shortage(self) -> str:
-        total = ray.cluster_resources().get("CPU", 0)
-        free = ray.available_resources().get("CPU", 0) + self._index * self.size
+        available = ray.available_resources()
+        kind = "GPU" if self.backend.has_gpus and available.get("GPU", 0) < self.size else "CPU"
+        total = ray.cluster_resources().get(kind, 0)
+        free = available.get(kind, 0) + self._index * self.size
+        advice = f"Use fewer devices, or add {kind}s."
+        if CONNECTION.private and kind == "GPU":
+            advice = "Close the runs that hold devices first, with run.close()."
         groups = f"{self._pools} groups of " if self._pools > 1 else ""
         return (
-            f"{groups}{self.size} devices need {self.size * self._pools} CPUs, but the cluster has "
-            f"{total:g}, of which {free:g} are free. Use fewer devices, or add CPUs."
+            f"{groups}{self.size} devices need {self.size * self._pools} {kind}s, but the cluster "
+            f"has {total:g}, of which {free:g} are free. {advice}"
         )
 
     def _start(self, patience: float) -> None:
         cpus = self._reserve(patience)
         # Ranks go host by host, so that the mesh's inner axes stay on shared memory.
         nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+        is_torch = self.backend.library == "torch"
+        kind: Any = TorchDeviceActor if is_torch else DeviceActor
         self._actors = [
-            DeviceActor.options(  # type: ignore[attr-defined]
+            kind.options(
                 num_cpus=cpus,
+                num_gpus=int(self.backend.has_gpus),
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
             ).remote(rank, self._cores(rank))
             for rank, bundle in enumerate(sorted(nodes, key=lambda bundle: (nodes[bundle], bundle)))
         ]
         asked = [actor.whereabouts.remote() for actor in self._actors]
         self._describe(self._gather(asked, starting=True))
-        self._connect()
+        if is_torch:
+            self._connect_torch()
+        else:
+            self._connect()
 
     def _cores(self, rank: int) -> list[int]:
         """Nothing is pinned on a shared cluster, where other tenants' cores are not known."""
@@ -146,6 +161,15 @@ class RayPool:
             self.threads = max(1, min(own, int(cores) // self.size))
         else:  # a device has reserved one CPU, and the others are not ours
             self.devices_per_core = max(1.0, *(crowd[each.host] / each.cores for each in places))
+        if self.backend.has_gpus:  # each has one to itself
+            self.memory, self.devices_per_core = min(place.memory for place in places), 1.0
+
+    def _connect_torch(self) -> None:
+        on_one_host, actors = len(set(self.hosts)) == 1, self._actors
+        opened = [actor.open_rendezvous.remote(on_one_host) for actor in actors]
+        address = self._gather(opened, starting=True)[0]
+        joined = [actor.connect.remote(address, self.size, self.threads) for actor in actors]
+        self._gather(joined, starting=True)
 
     def _connect(self) -> None:
         hosts, own_core = self.hosts, self.devices_per_core == 1

@@ -79,11 +79,11 @@ def loopback_settings() -> Iterator[Mapping[str, str]]:
         yield {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}
 
 
-def start_private_ray(devices: int) -> ExitStack:
+def start_private_ray(devices: int, gpus: bool) -> ExitStack:
     """Start Ray and connect to it. Closing the result ends it, and every process of it."""
     for attempt in range(1, _ATTEMPTS + 1):
         try:
-            return _start(devices)
+            return _start(devices, gpus)
         except Exception as error:  # Ray raises a bare Exception when its start times out
             logger.debug("Ray did not start", exc_info=True)
             reason = str(error).split(". ")[0].strip(". \n") or type(error).__name__
@@ -95,7 +95,7 @@ def start_private_ray(devices: int) -> ExitStack:
     )
 
 
-def _start(devices: int) -> ExitStack:
+def _start(devices: int, gpus: bool) -> ExitStack:
     with ExitStack() as stack:
         for_children = stack.enter_context(loopback_settings())
         processes = RayProcesses(for_children["HOME"], stack.enter_context(removing([])))
@@ -104,7 +104,7 @@ def _start(devices: int) -> ExitStack:
             ray.init(
                 "local",
                 num_cpus=min(devices, usable_cores()),
-                num_gpus=0,
+                num_gpus=None if gpus else 0,  # None: all that are visible
                 include_dashboard=False,
                 logging_level=logging.ERROR,
                 log_to_driver=False,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from shardtune.cli.backend import accelerator_option, backend_option
 from shardtune.options import choices
 
 
@@ -52,16 +53,27 @@ def strategies(op: str, as_json: bool, **query: object) -> None:
 @click.option("--output", type=click.Path(path_type=Path), metavar="FILE.toml", required=True)
 @click.option("--address", help="Join this Ray cluster instead of starting a private one.")
 @click.option("--transport", type=click.Choice(choices.TRANSPORTS), default="auto")
-def calibrate(devices: int, output: Path, address: str | None, transport: str) -> None:
+@backend_option
+@accelerator_option
+def calibrate(
+    devices: int,
+    output: Path,
+    address: str | None,
+    transport: str,
+    backend: str | None,
+    accelerator: str,
+) -> None:
     """Time kernels and collectives on real devices, and write a cluster file."""
     from shardtune.common.files import check_writable, write_atomically
     from shardtune.executing.devices import check_device_count, start_group
+    from shardtune.options.backend import read_backend
     from shardtune.options.cluster_file import format_cluster
     from shardtune.searching import calibration
 
     check_writable(output)
-    check_device_count(devices, address)
-    with start_group(devices, address, transport) as group:
+    chosen = read_backend(backend, accelerator, transport)
+    check_device_count(devices, address, chosen)
+    with start_group(devices, address, transport, backend=chosen) as group:
         text = format_cluster(calibration.calibrate(group), f"Measured on {group.pool.processor}.")
     write_atomically(output, text.encode())
     click.echo(text, nl=False)

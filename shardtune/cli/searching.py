@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from shardtune.cli.backend import accelerator_option, backend_option
 from shardtune.cli.plugins import plugin_option
 from shardtune.cli.timeout import seconds_left, timeout_option
 from shardtune.options import choices
@@ -105,6 +106,8 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
     show_default=True,
     help="'ray' keeps even devices on one host off shared memory.",
 )
+@backend_option
+@accelerator_option
 @click.option("--cluster", metavar="FILE.toml", help="Price plans with these hardware figures.")
 @click.option("--predict-only", is_flag=True, help="Run nothing: start no Ray, load no weights.")
 @click.option(

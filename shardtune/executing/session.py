@@ -17,7 +17,7 @@ from opgraph.ir.graph import Graph
 from opgraph.ir.sources import Detached
 from opgraph.training.step import LOSS
 from passes.compile import compile_plan
-from runtime.group import DeviceGroup, assemble
+from runtime.group import Backend, DeviceGroup, assemble
 from shardtune.executing import devices
 from shardtune.executing.divergence import RecentSteps
 from shardtune.store.reader import RunFolder
@@ -121,9 +121,10 @@ class Session:
         graph = self._attached(plan.graph)
         if not self.group:
             identity = self._folder.identity
-            devices.check_device_count(identity["devices"], self._address)
+            backend = Backend(identity["backend"], identity["accelerator"])
+            devices.check_device_count(identity["devices"], self._address, backend)
             self.group = devices.start_group(
-                identity["devices"], self._address, identity["transport"]
+                identity["devices"], self._address, identity["transport"], backend=backend
             )
             weakref.finalize(self, self.group.close)
         self.group.load(compile_plan(plan).job, graph.weights)

@@ -12,6 +12,7 @@ from opgraph.training.step import Training
 from passes.compile import optional_passes
 from shardtune.common.files import user_path
 from shardtune.options import choices
+from shardtune.options.backend import read_backend
 from shardtune.options.cluster_file import read_cluster
 from shardtune.options.values import memory_bytes, names, one_of, positive, switch, whole
 from strategy.cost.hardware import MAX_DEVICES, Hardware
@@ -70,6 +71,8 @@ class Settings:
     recompute: str | None = option(None, choice(choices.RECOMPUTE))
     stages: int | None = option(None, whole)
     schedule: str | None = option(None, choice(choices.SCHEDULES))
+    backend: str = "numpy"
+    accelerator: str = "cpu"
 
     def __post_init__(self) -> None:
         """Refuse options that are valid alone but not together."""
@@ -87,6 +90,13 @@ class Settings:
             )
         if self.target and (self.stages or 1) > 1:
             raise OptionError(f"--for {self.target} cannot express stages. Leave --stages out.")
+        if self.backend == "torch" and self.device_profile != "cpu":
+            raise OptionError(
+                f"--device-profile {self.device_profile} is for --backend numpy. PyTorch's "
+                "kernels have their own dtypes and storage formats."
+            )
+        if self.accelerator != "cpu" and self.predict_only and not self.cluster:
+            raise OptionError("to predict for GPUs without running, give their --cluster.")
         for name in set(self.with_passes) & set(self.without_passes):
             raise OptionError(f"'{name}' is given to both --with-pass and --without-pass.")
 
@@ -140,4 +150,6 @@ def read_settings(keywords: Mapping[str, Any]) -> Settings:
         for each in fields(Settings)
         if each.metadata and (value := keywords[each.name]) is not None
     }
+    backend = read_backend(keywords["backend"], keywords["accelerator"], checked.get("transport"))
+    checked |= {"backend": backend.library, "accelerator": backend.accelerator}
     return Settings(devices, training=_training(keywords), cluster=cluster, **checked)

@@ -8,6 +8,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from importlib.metadata import version
 
 import numpy as np
 
@@ -30,6 +31,8 @@ _REPEATS = 7
 """The quickest counts: a disturbance only ever slows a probe, and trials correct the rest."""
 _SMALL, _LARGE = 256, 1 << 20
 """Elements in the two messages that give a link's latency and bandwidth."""
+_GPU_SCALE = 4
+"""By how much each size of a probe grows on a GPU, to fill it and to overflow its cache."""
 
 
 def _whole(value: Value, mesh: Mesh) -> Layout:
@@ -47,11 +50,12 @@ def load_replicated(group: DeviceGroup, graph: Graph, mesh: Mesh) -> None:
 
 def _kernels(group: DeviceGroup, hardware: Hardware) -> Hardware:
     """As many devices as have a core run the probes together, since they share the memory bus."""
-    b = Builder()
+    b, backend = Builder(), group.pool.backend
+    scale = _GPU_SCALE if backend.has_gpus else 1
     square, thin, wide = (
-        b.input("a", (768, 768)),
-        b.input("b", (8, 2048)),
-        b.input("c", (2048, 2048)),
+        b.input("a", (768 * scale, 768 * scale)),
+        b.input("b", (8, 2048 * scale)),
+        b.input("c", (2048 * scale, 2048 * scale)),
     )
     chain = wide
     for _ in range(8):
@@ -59,7 +63,7 @@ def _kernels(group: DeviceGroup, hardware: Hardware) -> Hardware:
     outputs = {"square": square @ square, "thin": thin @ wide, "chain": chain}
     with b.scope("plain", basic=True):
         outputs |= {"add": wide + chain, "tiny": -b.input("d", (1,))}
-    graph = fuse_kernels(b.finish(outputs))
+    graph = fuse_kernels(b.finish(outputs)) if backend.library == "numpy" else b.finish(outputs)
     load_replicated(group, graph, (max(1, round(hardware.devices / hardware.devices_per_core)),))
     runs = [[each.node_seconds for each in group.profile()] for _ in range(_REPEATS)]
     times = dict(
@@ -71,7 +75,7 @@ def _kernels(group: DeviceGroup, hardware: Hardware) -> Hardware:
     packing = thin_streamed / max(seconds["thin"] - thin_flops * seconds["square"] / flops, 1e-5)
     size = nbytes(wide.value)
     memory = 3 * size / seconds["add"]
-    return replace(
+    measured = replace(
         hardware,
         flops=flops / max(seconds["square"] - streamed / packing, seconds["square"] / 2),
         packing_bandwidth=packing,
@@ -79,20 +83,27 @@ def _kernels(group: DeviceGroup, hardware: Hardware) -> Hardware:
         cache_bandwidth=22 * size / max(seconds["chain"] - 2 * size / memory, seconds["chain"] / 4),
         kernel_overhead=seconds["tiny"] / 4,  # timed alone, with cold caches
     )
+    if backend.library == "numpy":
+        return measured
+    # PyTorch fuses no chains, and has a single kernel for each composite operator.
+    measured = replace(measured, cache_bandwidth=None, kernel_overhead=seconds["tiny"])
+    if backend.has_gpus:  # a GPU streams a product's operands while it multiplies
+        return replace(measured, flops=flops / seconds["square"], packing_bandwidth=None)
+    return measured
 
 
 def _link(group: DeviceGroup, hardware: Hardware, axis: int) -> LinkSpeed:
     """Fit the cost model's formula for an AllReduce along one axis of the hosts x devices mesh."""
     mesh = (hardware.hosts, hardware.devices_per_host)
-    seconds = []
-    for elements in (_SMALL, _LARGE):
+    seconds, large = [], _LARGE * (_GPU_SCALE**2 if group.pool.backend.has_gpus else 1)
+    for elements in (_SMALL, large):
         b = Builder()
         x = b.input("x", (elements,))
         box = _whole(x.value, mesh).box
         y = x.apply("AllReduce", axes=(axis,), reduction="sum", have=box, want=box)
         load_replicated(group, b.finish({"y": y}), mesh)
         seconds.append(min(summarize(group.time(_REPEATS)).steps) / hardware.devices_per_core)
-    members, size = mesh[axis], 4 * _LARGE
+    members, size = mesh[axis], 4 * large
     moving = max(seconds[1] - seconds[0] - size / hardware.memory_bandwidth, seconds[1] / 4)
     return LinkSpeed(seconds[0] / (members - 1), 2 * size * (1 - 1 / members) / moving)
 
@@ -124,7 +135,7 @@ def calibrate_cached(group: DeviceGroup, transport: str) -> Hardware:
     if shape.hosts > 1:
         return calibrate(group)
     blas = [value for name, value in sorted(os.environ.items()) if name.startswith("OPENBLAS")]
-    versions = VERSION, np.__version__
+    versions = VERSION, pool.backend, version(pool.backend.library)
     identity = repr((shape, pool.processor, pool.threads, transport, blas, versions, date.today()))
     name = f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.toml"
     with suppress(OptionError, OSError):

@@ -7,7 +7,7 @@ from itertools import permutations
 from opgraph.errors import Error
 from runtime.collectives.flat import Endpoint
 from runtime.execution.device import Device
-from runtime.group import DeviceFault
+from runtime.group import NUMPY, DeviceFault
 from runtime.transport.link import MailLink, PeerLost
 from runtime.transport.shared_memory import Address, Ring, SharedLink
 
@@ -38,7 +38,7 @@ def shared_links(size, alive, capacity):
 
 class ThreadPool:
     threads, devices_per_core, processor = 1, 1.0, "threads"
-    memory = 1 << 33
+    memory, backend = 1 << 33, NUMPY
 
     def __init__(self, size, address=None, transport="auto", links=shared_links, capacity=1 << 16):
         self.size, self.hosts = size, ["here"] * size

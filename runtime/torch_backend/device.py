@@ -1,0 +1,160 @@
+"""The device of `--backend torch`: it takes steps with the graphs that `parallelize` runs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+
+import torch
+import torch.distributed as dist
+
+from opgraph.evaluate import Arrays, Results
+from opgraph.ir.job import Job
+from opgraph.ops.collectives import COLLECTIVES, STAGE_RECEIVE, STAGE_SEND
+from runtime.execution.executor import Timing
+from runtime.execution.protocol import DeviceProtocol, StepProfile
+from runtime.torch_backend.groups import create_groups, process_group
+from runtime.torch_backend.peak_memory import peak_bytes
+from runtime.torch_backend.runner import Runner, StepResults, Tensors
+from runtime.torch_backend.stopwatch import Stopwatch
+from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
+from runtime.torch_backend.traffic import received_bytes
+from runtime.transport.link import PeerLost
+
+_HEADINGS = {**dict.fromkeys((*COLLECTIVES, STAGE_SEND), "comm"), STAGE_RECEIVE: "idle"}
+_CONNECTION_LOST = ("gloo/transport", "by peer")
+"""Gloo raises a plain RuntimeError when a peer has gone."""
+
+
+@contextmanager
+def _naming_faults() -> Iterator[None]:
+    """Tell the driver of the faults that say nothing about the plan."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(str(error)) from error
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or any(x in str(error) for x in _CONNECTION_LOST):
+            raise PeerLost(str(error)) from error
+        raise
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default a GPU's convolutions keep only 10 bits of a float32's fraction."""
+    libraries = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before = [each.fp32_precision for each in libraries]
+    for each in libraries:
+        each.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for each, precision in zip(libraries, before, strict=True):
+            each.fp32_precision = precision
+
+
+def _copies(tensors: Tensors) -> Arrays:
+    return {name: to_numpy(tensor).copy() for name, tensor in tensors.items()}
+
+
+class TorchDevice(DeviceProtocol):
+    """One rank of `torch.distributed`, which must have been initialised, on a CPU or a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._rank = device, dist.get_rank()
+        self._weights: Tensors = {}
+        self._inputs: Tensors = {}
+        self._sizes: Mapping[str, int] = {}
+        self._loaded: _Loaded | None = None
+
+    @_naming_faults()
+    def load(self, job: Job, keep: Collection[str]) -> None:
+        self._loaded, self._inputs = None, {}
+        self._weights = {name: self._weights[name] for name in keep}
+        create_groups(job, self._device)
+        ranks = process_group(range(job.devices), "gloo")
+        if self._rank < job.devices:
+            self._loaded = _Loaded(job, self._rank, self._device, ranks)
+
+    @_naming_faults()
+    def store(self, weights: Arrays) -> None:
+        self._weights |= {name: from_numpy(x).to(self._device) for name, x in weights.items()}
+
+    @_naming_faults()
+    def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
+        self._sizes = sizes
+        self._inputs = {
+            value.name: from_numpy(inputs[value.name]).to(self._device, torch_dtype(value.dtype))
+            for value in self._current.runner.program.graph.inputs
+        }
+
+    @_naming_faults()
+    def run(
+        self, inputs: Arrays, sizes: Mapping[str, int], steps: int, probe: bool
+    ) -> list[Results]:
+        self.feed(inputs, sizes)
+        with _without_tf32():
+            taken = (self._step(probe=probe) for _ in range(steps))
+            return [Results(_copies(each.outputs), {}, _copies(each.probes)) for each in taken]
+
+    def state(self, names: Collection[str]) -> Arrays:
+        return {name: to_numpy(self._weights[name]) for name in names}
+
+    @_naming_faults()
+    def time(self, steps: int) -> list[Timing]:
+        timed = [self._timed_step(self._current.by_heading) for _ in range(steps)]
+        return [Timing(sum(each.values()), each["comm"], each["idle"]) for each in timed]
+
+    @_naming_faults()
+    def profile(self) -> StepProfile:
+        loaded = self._current
+        peak = peak_bytes(
+            self._step, chain(self._weights.values(), self._inputs.values()), self._device
+        )
+        seconds = self._timed_step(loaded.by_node)
+        own = set(loaded.runner.program.graph.nodes)
+        return StepProfile(
+            [seconds[node.name] if node in own else 0.0 for node in loaded.job.program.graph.nodes],
+            received_bytes(loaded.job, self._rank, self._sizes),
+            peak,
+            {name: tensor.nbytes for name, tensor in self._weights.items()},
+        )
+
+    @property
+    def _current(self) -> _Loaded:
+        assert self._loaded, "load a job first"
+        return self._loaded
+
+    def _timed_step(self, stopwatch: Stopwatch) -> dict[Hashable, float]:
+        for call in self._current.runner.calls(self._sizes):  # emitting is not part of a step
+            stopwatch.instrument(call.emitted.module)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        dist.all_reduce(torch.zeros(1), group=self._current.ranks)  # so that all begin together
+        return stopwatch.time(partial(self._step, stopwatch))
+
+    def _step(self, stopwatch: Stopwatch | None = None, probe: bool = False) -> StepResults:
+        """The step is handed the weights that it updates, so that each is freed as it dies."""
+        runner = self._current.runner
+        arguments = self._inputs | self._weights
+        for name in runner.program.graph.updates:
+            del self._weights[name]
+        instrument = stopwatch.instrument if stopwatch else None
+        results = runner.step(arguments, self._sizes, probe, instrument)
+        self._weights |= {name: new.contiguous() for name, new in results.updates.items()}
+        if results.fault:
+            raise results.fault
+        return results._replace(updates={})
+
+
+class _Loaded:
+    """A job, and what one rank needs to run and to time it."""
+
+    def __init__(self, job: Job, rank: int, device: torch.device, ranks: object) -> None:
+        self.job, self.runner = job, Runner(job, rank, device)
+        self.ranks = ranks
+        """The job's ranks as a Gloo group."""
+        headings = {node.name: _HEADINGS.get(node.op) for node in self.runner.program.graph.nodes}
+        self.by_heading, self.by_node = Stopwatch(device, headings.get), Stopwatch(device, str)

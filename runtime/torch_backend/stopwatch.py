@@ -1,0 +1,72 @@
+"""Times the parts of a step, by the host's clock on a CPU and by CUDA events on a GPU."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from copy import deepcopy
+from itertools import pairwise
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import fx
+
+
+class _HostEvent:
+    """The part of `torch.cuda.Event` that a stopwatch needs, for work that is done when asked."""
+
+    def record(self) -> None:
+        self._seconds = perf_counter()
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, end: _HostEvent) -> float:
+        """In milliseconds."""
+        return (end._seconds - self._seconds) * 1e3
+
+
+class Stopwatch:
+    """Adds up the time under each label. `label_of` gives the label for the name of a node.
+
+    What happens between graphs, such as waiting for the last sends, has the label None.
+    """
+
+    def __init__(self, device: torch.device, label_of: Callable[[str], Hashable]) -> None:
+        self._on_gpu, self._label_of = device.type == "cuda", label_of
+        self._marks: list[tuple[Hashable, Any]] = []
+        self._instrumented: dict[fx.GraphModule, Callable] = {}
+
+    def instrument(self, module: fx.GraphModule) -> Callable:
+        """A copy of an emitted graph that notes the time wherever the label changes."""
+        if module not in self._instrumented:
+
+            def mark(label: Hashable) -> None:  # fx cannot call a bound method
+                self._mark(label)
+
+            graph, current = deepcopy(module.graph), None
+            for node in list(graph.nodes)[1:]:  # after the placeholder
+                label = None if node.op == "output" else self._label_of(node.meta["node"])
+                if label != current:
+                    with graph.inserting_before(node):
+                        graph.call_function(mark, (current := label,))
+            self._instrumented[module] = fx.GraphModule(module, graph).forward
+        return self._instrumented[module]
+
+    def time(self, step: Callable[[], object]) -> dict[Hashable, float]:
+        """The seconds under each label while `step` runs instrumented graphs."""
+        self._marks.clear()
+        self._mark(None)
+        step()
+        self._mark(None)
+        self._marks[-1][1].synchronize()
+        seconds: dict[Hashable, float] = defaultdict(float)
+        for (label, start), (_, end) in pairwise(self._marks):
+            seconds[label] += start.elapsed_time(end) / 1e3
+        return seconds
+
+    def _mark(self, label: Hashable) -> None:
+        event: Any = torch.cuda.Event(enable_timing=True) if self._on_gpu else _HostEvent()
+        event.record()
+        self._marks.append((label, event))
