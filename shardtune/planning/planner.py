@@ -27,11 +27,12 @@ from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.splits import Strategy
 from strategy.plan import Rewrites, Variant
 from strategy.space.baselines import data_parallel, sharded_state
+from strategy.space.meshes import meshes
 from strategy.space.pins import impossible_pins, pinned_choices, resolve_pins
 from strategy.space.space import FactoredGraph, Request, Space
 
-_THREE_AXES_UP_TO = 100
-"""Nodes. A third axis multiplies every node's choices, so only small graphs on 8 devices get it."""
+SAVE_MEMORY = ("fuse-attention", "shard-optimizer")
+"""The optional passes that change much how many micro-batches a step needs."""
 _FITS_KEPT = 3
 _MAY_BE_GIVEN = ("micro_batches", "recompute", "stages", "schedule")
 
@@ -57,19 +58,6 @@ class Bounds:
     """For these four, None leaves the choice to the search."""
 
 
-def meshes(devices: int, devices_per_host: int, nodes: int) -> list[Mesh]:
-    """The meshes to search, the most promising first. Within a host their order is no matter."""
-    divisors = [count for count in range(2, devices) if devices % count == 0]
-    found: list[Mesh] = [(count, devices // count) for count in divisors]
-    if devices_per_host < devices:
-        found.sort(key=lambda mesh: abs(mesh[1] - devices_per_host))
-    else:
-        found = [mesh for mesh in found if mesh[0] <= mesh[1]]
-    if devices == 8 and nodes <= _THREE_AXES_UP_TO:
-        found.append((2, 2, 2))
-    return [*found, (devices,)] if devices_per_host < devices else [(devices,), *found]
-
-
 class Planner:
     """Turns a trial's few choices into a whole plan, compiled and priced.
 
@@ -85,6 +73,7 @@ class Planner:
         self._predictor = Predictor(cost, link_bytes, bounds.memory_limit)
         self.rating = self._predictor.rating
         step = variants.graph(Variant())
+        self.node_count = len(step.nodes)
         self.is_training = bool(step.probes)
         self._pinned = resolve_pins(step, bounds.pins)
         self._factored: dict[Graph, FactoredGraph] = {}
@@ -114,8 +103,8 @@ class Planner:
         return self._meshes[stages]
 
     def _all_meshes(self, stages: int) -> list[Mesh]:
-        nodes = len(self._variants.graph(Variant()).nodes)
-        return meshes(self.bounds.devices // stages, self.cost.hardware.devices_per_host, nodes)
+        step, per_host = self._variants.graph(Variant()), self.cost.hardware.devices_per_host
+        return meshes(step, self.bounds.devices // stages, per_host)
 
     def screen_stages(self, best: Candidate) -> None:
         """Note which pipelines could beat the best plan that has none."""
@@ -169,8 +158,8 @@ class Planner:
         """The count of micro-batches with which the solver's plan is best."""
         if len(counts := self.micro_batch_counts(rewrites)) == 1:
             return counts[0]
-        whole = self._variants.graph(rewrites.variant, self._pinned)
-        key = whole, mesh, "shard-optimizer" in rewrites.passes, rewrites.stages, rewrites.chunks
+        saving = tuple(name for name in rewrites.passes if name in SAVE_MEMORY)
+        key = mesh, saving, rewrites.stages, rewrites.chunks
 
         def fit(count: int) -> Fitted:
             asked = replace(rewrites, micro_batches=count)
@@ -182,6 +171,7 @@ class Planner:
                 return best_pipeline_count(
                     counts, rewrites.stages, per_device, lambda n: self.rating(fit(n).candidate)
                 )
+            whole = self._variants.graph(rewrites.variant, self._pinned)
             least = least_without_recomputing(whole, prod(mesh), self.bounds.memory_limit or 0)
             return best_count(counts, least, per_device, fit, self._predictor)
 

@@ -24,6 +24,8 @@ from strategy.layouts.layout import Mesh
 
 _DRAWS = 4
 """Fresh proposals to draw for a guided trial, unless one is promising."""
+_LARGE_GRAPH = 3000
+"""Nodes. From here on a proposal takes seconds to make, so only one is drawn for a trial."""
 _PROMISING = 1.05
 """Within this factor of the best prediction, the model cannot tell plans apart."""
 _REPEATS = 30
@@ -138,7 +140,7 @@ class Study:
             if time.monotonic() < self.deadline and (proposal := self._draw(guided, params)):
                 self._waiting.append(proposal)
         while True:
-            for _ in range(_DRAWS):
+            for _ in range(_DRAWS if self._planner.node_count < _LARGE_GRAPH else 1):
                 if any(map(self._is_promising, self._waiting)):
                     break
                 if not (proposal := self._draw_fresh(guided)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, permutations
 from math import prod
@@ -81,10 +81,16 @@ def settle(output: Layout, splits: Sequence[int]) -> Layout:
     raise InvalidStrategy(message)
 
 
-def candidates(factoring: Factoring, mesh: Mesh, may_be_pending: Sequence[bool]) -> list[Sharding]:
+def candidates(
+    factoring: Factoring,
+    mesh: Mesh,
+    may_be_pending: Sequence[bool],
+    roles: Sequence[Collection[Axes]] | None = None,
+) -> list[Sharding]:
     """Every strategy, in every order of the mesh's axes. The first one splits nothing.
 
-    Where an input may arrive as a pending sum, there are also those that let it through.
+    Where an input may arrive as a pending sum, there are also those that let it through. `roles`
+    has, for each factor, the only axes that may split it.
     """
     real = [axis for axis, size in enumerate(mesh) if size > 1]
     groups: dict[int, list[Axes]] = {}
@@ -97,7 +103,7 @@ def candidates(factoring: Factoring, mesh: Mesh, may_be_pending: Sequence[bool])
             yield ()
             return
         for axes in groups.get(counts[0], ()):
-            if not set(axes) & set(taken):
+            if not set(axes) & set(taken) and (roles is None or axes in roles[-len(counts)]):
                 yield from ((axes, *rest) for rest in placements(counts[1:], taken + axes))
 
     linear = [inputs for inputs in factoring.linear if any(may_be_pending[i] for i in inputs)]

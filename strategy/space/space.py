@@ -31,6 +31,7 @@ from strategy.layouts.redistribution import is_local
 from strategy.layouts.sharding import Sharding, candidates
 from strategy.plan import Plan, Rewrites
 from strategy.solver import Memory, Problem, solve
+from strategy.space.meshes import axis_roles
 from strategy.space.tying import roles, tie
 from strategy.space.usage import Usage, chunk_of, usage
 
@@ -277,10 +278,12 @@ class Space:
         read: dict[str, list[End]] = {name: [] for name in self.graph.values}
         pending: set[str] = set()
         known: dict[Hashable, tuple[list[Sharding], list[Port], list[Port]]] = {}
+        all_roles = axis_roles(self.factored, self.mesh)
         for variable, node in enumerate(self.graph.nodes):
-            key = self.factored.factorings[variable], tuple(v.name in pending for v in node.inputs)
+            arrives_pending = tuple(value.name in pending for value in node.inputs)
+            key = self.factored.factorings[variable], arrives_pending, all_roles[variable]
             if key not in known:
-                found = candidates(key[0], self.mesh, key[1])
+                found = candidates(key[0], self.mesh, *key[1:])
                 if self._expressible:
                     found = [c for c in found if all(map(self._expressible, c.inputs + c.outputs))]
                 inputs = [self._port(each) for each in zip(*(c.inputs for c in found), strict=True)]
