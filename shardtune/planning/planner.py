@@ -34,7 +34,7 @@ from strategy.space.space import FactoredGraph, Request, Space
 SAVE_MEMORY = ("fuse-attention", "shard-optimizer")
 """The optional passes that change much how many micro-batches a step needs."""
 _FITS_KEPT = 3
-_MAY_BE_GIVEN = ("micro_batches", "recompute", "stages", "schedule")
+_MAY_BE_GIVEN = ("micro_batches", "recompute", "stages", "schedule", "backend")
 
 Allowed = Mapping[int, Sequence[int]]
 
@@ -56,6 +56,7 @@ class Bounds:
     stages: int | None = None
     schedule: str | None = None
     """For these four, None leaves the choice to the search."""
+    backend: str = "numpy"
 
 
 class Planner:

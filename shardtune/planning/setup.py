@@ -48,6 +48,7 @@ def make_planner(
         settings.recompute or ("none" if settings.target else None),
         settings.stages or (1 if settings.target else None),
         settings.schedule,
+        backend=settings.backend,
     )
     cost = CostModel(hardware, settings.device_profile, settings.devices)
     return Planner(workload.variants, bounds, cost, link_bytes)
