@@ -29,7 +29,7 @@ def strike(monkeypatch, uncalibrated):
         left = [prepare] * count
 
         def time_until_struck(group, steps):
-            if left and group.program.devices > 1:
+            if left and group.job.devices > 1:
                 threading.Timer(0.5, left.pop()(group.pool)).start()
                 steps = 10**9
             return time(group, steps)
