@@ -10,7 +10,8 @@ import pandas as pd
 from harness import benchmarking, in_turns, plan_timer
 
 from opgraph.training.step import Training
-from passes.compile import compile_plan, expanded, prepare
+from passes.compile import compile_plan
+from passes.variants import expanded, prepare
 from shardtune.executing.devices import start_group
 from shardtune.options.choices import PASSES
 from shardtune.workload.model_kinds import open_model

@@ -20,7 +20,7 @@ from passes.program.fuse_kernels import fuse_kernels
 from passes.program.select_formats import select_formats
 from passes.program.user_pass import ADDED_PASSES, user_pass
 from passes.split_stages import split_stages
-from passes.variants import GRAPH_PASSES, expanded, prepare  # noqa: F401
+from passes.variants import GRAPH_PASSES
 from strategy.plan import Plan
 
 _LOWERED = When.AFTER_LOWERING

@@ -12,7 +12,7 @@ from opgraph.ir.dims import minimum, symbol
 from opgraph.ir.verify import verify
 from opgraph.serialize import decode, encode, graph_from_json, graph_to_json
 from opgraph.training.step import Training
-from passes.compile import expanded, prepare
+from passes.variants import expanded, prepare
 from strategy.plan import Rewrites, plan_from_json, plan_to_json
 from tests.support.layouts import picked_plan
 from tests.support.plans import MODELS, assert_close, load_case, make_space, run_plan

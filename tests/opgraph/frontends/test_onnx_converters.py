@@ -9,7 +9,7 @@ from opgraph.errors import ModelError
 from opgraph.evaluate import evaluate
 from opgraph.ir.dims import concrete
 from opgraph.training.step import Training, training_step
-from passes.compile import prepare
+from passes.variants import prepare
 from tests.support.differences import assert_gradients_match_differences
 from tests.support.layouts import picked_plan
 from tests.support.onnx_files import imported, model_of, normal, onnxruntime_outputs, outputs_of

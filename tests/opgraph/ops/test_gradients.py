@@ -13,7 +13,7 @@ from opgraph.ir.verify import verify
 from opgraph.ops import OPERATORS
 from opgraph.training.autodiff import gradients
 from opgraph.training.step import Training, training_step
-from passes.compile import expanded, prepare
+from passes.variants import expanded, prepare
 from tests.support.differences import assert_gradients_match_differences
 from tests.support.layouts import picked_plan
 from tests.support.plans import assert_close, assert_matches_whole, make_space, run_plan

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from opgraph.evaluate import evaluate
 from opgraph.training.step import Training, training_step
-from passes.compile import expanded, prepare
+from passes.variants import expanded, prepare
 from tests.support.onnx_files import imported, model_of, normal
 
 POINTS = np.array([-500, -6, -3, -2, -1, 0, 0.5, 1, 2, 3, 6, 500], "float32")

@@ -11,7 +11,8 @@ from opgraph.inputs import conform
 from opgraph.ir.dims import concrete
 from opgraph.ir.sources import InMemory
 from opgraph.training.step import Training, training_step
-from passes.compile import compile_plan, expanded, prepare
+from passes.compile import compile_plan
+from passes.variants import expanded, prepare
 from strategy.space.space import Request
 from tests.support.layouts import collectives
 from tests.support.plans import CASES, arrays, load_case, make_space, run_plan

@@ -11,7 +11,8 @@ from opgraph.evaluate import evaluate
 from opgraph.frontends.builtin import gpt
 from opgraph.inputs import make_up
 from opgraph.training.step import Training
-from passes.compile import compile_plan, prepare
+from passes.compile import compile_plan
+from passes.variants import prepare
 from strategy.plan import Rewrites
 from strategy.space.space import Request
 from tests.support.layouts import collectives

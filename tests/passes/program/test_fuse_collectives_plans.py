@@ -12,7 +12,8 @@ from opgraph.inputs import make_up
 from opgraph.ir.box import coordinates
 from opgraph.memory_plan import MemoryPlan
 from opgraph.training.step import Training
-from passes.compile import compile_plan, prepare
+from passes.compile import compile_plan
+from passes.variants import prepare
 from strategy.plan import Rewrites
 from tests.support.layouts import collectives
 from tests.support.plans import (

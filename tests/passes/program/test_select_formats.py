@@ -14,10 +14,11 @@ from opgraph.ir.dims import concrete
 from opgraph.ir.text import format_graph
 from opgraph.ir.verify import verify
 from opgraph.training.step import Training
-from passes.compile import compile_plan, prepare
+from passes.compile import compile_plan
 from passes.lower import lower
 from passes.program.fuse_kernels import fuse_kernels
 from passes.program.select_formats import select_formats
+from passes.variants import prepare
 from strategy.layouts import device_profiles as formats
 from strategy.layouts.sharding import Sharding
 from strategy.plan import Plan, Rewrites

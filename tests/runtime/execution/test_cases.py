@@ -6,7 +6,7 @@ import pytest
 
 from opgraph.inputs import conform
 from opgraph.training.step import Training
-from passes.compile import expanded, prepare
+from passes.variants import expanded, prepare
 from tests.support.layouts import picked_plan
 from tests.support.plans import (
     CASES,

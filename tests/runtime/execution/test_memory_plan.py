@@ -9,8 +9,8 @@ from opgraph.evaluate import evaluate
 from opgraph.ir.sources import InMemory
 from opgraph.memory_plan import ALIGNMENT, MemoryPlan
 from opgraph.training.step import Training
-from passes.compile import prepare
 from passes.program.fuse_kernels import fuse_kernels
+from passes.variants import prepare
 from tests.support.layouts import picked_plan
 from tests.support.plans import CASES, assert_close, load_case, make_space, run_plan
 

@@ -13,7 +13,7 @@ import shardtune
 from opgraph.evaluate import evaluate
 from opgraph.training.step import Training
 from opgraph.training.weight_sharing import sharing_warnings
-from passes.compile import expanded
+from passes.variants import expanded
 from shardtune.options.settings import Settings
 from shardtune.workload.model_kinds import open_model
 from shardtune.workload.parameters import parameter_of

@@ -10,7 +10,8 @@ import pytest
 from opgraph.evaluate import evaluate
 from opgraph.ir.box import coordinates, group_of
 from opgraph.ops import OPERATORS
-from passes.compile import compile_plan, expanded
+from passes.compile import compile_plan
+from passes.variants import expanded
 from runtime.execution.protocol import DeviceProtocol
 from runtime.group import DeviceGroup
 from strategy.layouts.factoring import factor_graph, factor_node

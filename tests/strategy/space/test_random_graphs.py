@@ -11,8 +11,9 @@ from opgraph.evaluate import evaluate
 from opgraph.ir.dims import concrete
 from opgraph.training.recompute import POLICIES
 from opgraph.training.step import Training
-from passes.compile import OPTIONAL, expanded, prepare
+from passes.compile import OPTIONAL
 from passes.graph.micro_batch import MixesRows
+from passes.variants import expanded, prepare
 from tests.support.layouts import picked_plan
 from tests.support.plans import assert_close, make_space, run_plan, variant_plan
 
