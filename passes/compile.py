@@ -11,6 +11,7 @@ from opgraph.ir.program import Program
 from opgraph.ops.attention import ATTENTION
 from opgraph.ops.collectives import STAGE_SEND
 from opgraph.ops.user import missing_plugin
+from passes.graph.expand import expand_updates
 from passes.lower import lower
 from passes.manager import Pass, PassResult, When, checked, run_passes
 from passes.program.concat_matmul import concat_matmul
@@ -26,9 +27,10 @@ from strategy.plan import Plan
 _LOWERED = When.AFTER_LOWERING
 PROGRAM_PASSES = (
     Pass("concat-matmul", _LOWERED, concat_matmul, optional=True),
-    Pass("select-formats", _LOWERED, select_formats, ("mesh", "device_profile"), numpy_only=True),
+    Pass("select-formats", _LOWERED, select_formats, ("mesh", "device_profile"), backend="numpy"),
     Pass("fuse-collectives", _LOWERED, fuse_collectives, ("mesh", "bucket_bytes"), optional=True),
-    Pass("fuse-kernels", _LOWERED, fuse_kernels, numpy_only=True),
+    Pass("fuse-kernels", _LOWERED, fuse_kernels, backend="numpy"),
+    Pass("expand-updates", _LOWERED, expand_updates, backend="torch"),
 )
 """In order, after users' passes. A parameter is `mesh` or a field of `Rewrites`."""
 
@@ -72,7 +74,7 @@ def compile_plan(plan: Plan, backend: str | None = None, *, update: bool = True)
     backend = backend or plan.rewrites.backend
     program = lower(plan) if update else drop_update(lower(plan), plan.graph)
     context = {"mesh": plan.mesh, **vars(plan.rewrites)}
-    wanted = [each for each in _passes_of(plan) if backend == "numpy" or not each.numpy_only]
+    wanted = [each for each in _passes_of(plan) if each.backend in (None, backend)]
     stages, history = [], []
     parts = split_stages(program, plan.rewrites.stages)
     for part, actions in zip(parts, plan.rewrites.actions, strict=True):

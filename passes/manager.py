@@ -28,8 +28,8 @@ class Pass:
     """Names of fields of `Rewrites`, or of the other facts that `compile.py` offers."""
     optional: bool = False
     """An optional pass runs only if the plan switches it on. The search tries both ways."""
-    numpy_only: bool = False
-    """It exists for the sake of numpy's kernels, so a job for PyTorch goes without it."""
+    backend: str | None = None
+    """If it exists for the sake of one backend's kernels, that backend. Others go without it."""
 
     def arguments(self, context: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(context[name] for name in self.parameters)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from opgraph.build.composites import expand
+from opgraph.build.composites import expand, has_body
 from opgraph.build.rewrite import Replacement, Rewriter, rewrite, without_dead_code
-from opgraph.ir.graph import Graph, Node
+from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ops.losses import CROSS_ENTROPY, CROSS_ENTROPY_GRAD
 from passes.graph.clean_up import clean_up
 
@@ -40,6 +40,12 @@ def expand_for_sharding(
         return listed and not (node.origin.basic or node.op.stays_whole or node.name in keep)
 
     return expand_composites(graph, chosen)
+
+
+def expand_updates(graph: Graph) -> Graph:
+    """Open the optimizer's composites. PyTorch runs them an operator at a time, so that is how
+    their time and their temporaries must be predicted."""
+    return expand_composites(graph, lambda n: n.origin.phase == Phase.UPDATE and has_body(n))
 
 
 def split_cross_entropy(graph: Graph) -> Graph:

@@ -9,13 +9,14 @@ from opgraph.evaluate import evaluate
 from opgraph.inputs import make_up
 from opgraph.ir.verify import verify
 from opgraph.ops import OPERATORS
+from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.graph.expand import expand_composites, expand_for_sharding
 from passes.manager import run_passes
 from passes.program.fuse_kernels import fuse_kernels
 from strategy.space.space import Request
 from tests.support.layouts import collectives, picked_plan
-from tests.support.plans import assert_close, make_space, run_plan
+from tests.support.plans import assert_close, make_space, run_plan, run_program, variant_plan
 from tests.support.reference import mindspore_cases
 from tests.support.samples import one_node, sample_case, samples
 
@@ -164,3 +165,16 @@ def test_mindspore_case(case):
     )
     agree = [np.allclose(got.reshape(np.shape(want)), want, 1e-5, 1e-5) for got, want in pairs]
     assert all(agree) != records_a_defect(case)
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "adamw"])
+def test_a_job_for_pytorch_has_its_updates_written_out(optimizer):
+    b = Builder()
+    model = b.finish({"y": (b.input("x", (4, 6)) @ b.weight("w", (6, 6))).apply("Gelu")})
+    plan = variant_plan(model, Training("mse", optimizer=optimizer), (2,))
+    job = compile_plan(plan, "torch").job
+    composites = {node.op.name for node in job.program.graph.nodes if node.op.expansion}
+    assert "Gelu" in composites and not composites & {"ApplyMomentum", "AdamWeightDecay"}
+    inputs = make_up(plan.graph)
+    updates = run_program(job, plan.graph.weights, inputs, {})[1]
+    assert_close(updates, evaluate(plan.graph, inputs).updates)
