@@ -58,6 +58,37 @@ def write_cases(model: str | Path, target: str, folder: Path, trials: int) -> No
     assert list(folder.glob(f"{name}-*.json")), f"no plan of {name} splits weights on a 2x2 mesh"
 
 
+def write_module_cases(name: str, folder: Path, trials: int) -> None:
+    """The same for a PyTorch module in training. The .npz holds all its parameters and buffers."""
+    sys.path.insert(0, str(ROOT))
+    import shardtune
+    from opgraph.ir.box import coordinates
+    from shardtune.cli import cli
+    from shardtune.store.reader import RunFolder
+    from tests.support import torch_models
+
+    model, batch = torch_models.build(name, dropout=0.1), torch_models.batch(name, rows=8)
+    tensors = dict(model.named_parameters()) | dict(model.named_buffers()) | batch
+    wholes = {key: tensor.detach().numpy() for key, tensor in tensors.items()}
+    options = {"train": True, "predict_only": True, "for_": "dtensor", "sampler": "random"}
+    run = shardtune.search(
+        model, DEVICES, inputs=batch, out=folder / name, trials=trials, **options
+    )
+    for trial in run.results.query("mesh == '2x2'")["trial"]:
+        plan, case = RunFolder(run.path).plan(trial), folder / f"module-{name}-{trial}.json"
+        shards = {
+            f"{key}@{rank}": plan.held[key].box.at(coordinates(plan.mesh, rank)).take(whole)
+            if key in plan.held
+            else whole
+            for key, whole in wholes.items()
+            for rank in range(DEVICES)
+        }
+        command = "export", run.path, "--to", "dtensor", "--trial", trial, "--output", case
+        cli(list(map(str, command)), standalone_mode=False)
+        np.savez(case.with_suffix(".npz"), **wholes, **shards)
+    assert list(folder.glob(f"module-{name}-*.json")), f"no plan of {name} is on a 2x2 mesh"
+
+
 def from_manual(function: str) -> Callable[..., Any]:
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.S)
     names: dict[str, Any] = {}
@@ -113,6 +144,8 @@ def check_dtensor_rank(rank: int, folder: Path) -> None:
         # The parameters as PyTorch has them: a Linear's weight is the transpose of the file's.
         keys = {each["name"]: each["name"] for each in plan["inputs"]}
         keys |= {each["name"]: each["parameter"] for each in plan["weights"]}
+        if name.startswith("module-"):
+            keys = {key: key for key in arrays if "@" not in key}
         flipped = {each["name"] for each in plan["weights"] if each["orientation"] == "transposed"}
         wholes = {keys[k]: arrays[k].T if k in flipped else arrays[k] for k in keys}
         tensors = {key: torch.tensor(whole.copy()) for key, whole in wholes.items()}
@@ -153,6 +186,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             for model in ("mlp", BERT):
                 write_cases(model, target, Path(folder), options.trials)
+            for name in ("llama", "resnet") if target == "dtensor" else ():
+                write_module_cases(name, Path(folder), options.trials)
             subprocess.run([options.peers, __file__, "--to", target, "--check", folder], check=True)
 
 

@@ -17,7 +17,8 @@ from opgraph.names import some_of
 def sharing_warnings(model: Graph, trained: Collection[str]) -> Iterator[str]:
     """Each way in which training these weights may differ from training the source model."""
     yield from _recorded(model.roles, trained)
-    stored = [name for name in trained if not isinstance(model.weights[name].source, Seeded)]
+    doubtful = (name for name in trained if not (name in model.roles and model.roles[name].exact))
+    stored = [name for name in doubtful if not isinstance(model.weights[name].source, Seeded)]
     merged = [name for name in stored if _seems_merged(model, name)]
     if merged:
         yield (

@@ -8,6 +8,7 @@ from typing import Any
 
 from opgraph.errors import StrategyError
 from opgraph.ir.graph import Phase, Value
+from opgraph.ir.sources import Seeded
 from opgraph.serialize import Json
 from shardtune.export.mindspore import strategy_file
 from shardtune.export.targets import PLACEMENTS, Inexpressible, axis_name, cuts, layout_to_ask_for
@@ -59,9 +60,15 @@ class _Exporter:
             if graph.is_optimizer_state(name):
                 owner, _, slot = name.rpartition("/")
                 states.setdefault(owner, {})[slot] = weight.value
-            else:
+            elif not self._is_own_state(name):
                 names.append(name)
         return [self._weight(name, states.get(name, {})) for name in names]
+
+    def _is_own_state(self, name: str) -> bool:
+        """Whether the graph made this weight for itself, as it does dropout's step counter."""
+        graph, weight = self.graph, self.graph.weights[name]
+        changes = name in graph.updates and not weight.trainable
+        return changes and isinstance(weight.source, Seeded) and name not in graph.roles
 
     def _weight(self, name: str, states: dict[str, Value]) -> Json:
         held, parameter = self.plan.held, parameter_of(self.graph, name)

@@ -16,6 +16,8 @@ from torch.export import Dim
 import shardtune
 from opgraph.errors import InputError, ModelError, OptionError, RunError
 from opgraph.training.step import Training
+from shardtune.export.document import plan_document
+from shardtune.store.reader import RunFolder
 from shardtune.workload.model_kinds import open_model
 from tests.support import torch_models
 from tests.support.torch_oracle import assert_same_outputs, assert_same_step, imported
@@ -96,6 +98,22 @@ def test_a_stored_run_opens_without_torch_and_a_pytorch_model_asks_for_it(tmp_pa
     assert "pip install 'shardtune[torch]'" in done.stderr
     weights = json.loads((tmp_path / "plan.json").read_text())["weights"]
     assert {w["parameter"] for w in weights} == Small().state_dict().keys() - {"second.weight"}
+
+
+def test_a_modules_own_tensors_are_exported_and_draw_no_warning(tmp_path, caplog):
+    """Equal weights are no sign of an exporter's copies, and dropout's counter is not a buffer."""
+    model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 6))
+    model[3].load_state_dict(model[0].state_dict())
+    model[0].requires_grad_(False)
+    options = {"train": True, "loss": "mse", "unfreeze": ["0.weight"], "for_": "dtensor"}
+    predicted(
+        model, tmp_path, inputs=dict.fromkeys(("input", "labels"), torch.ones(4, 6)), **options
+    )
+    assert not [each.message for each in caplog.records if each.levelname == "WARNING"]
+    plan = RunFolder(tmp_path).plan(0)
+    assert plan.graph.probes.keys() == dict(model.named_parameters()).keys() - {"0.bias"}
+    weights = plan_document(plan, "dtensor", 2)["weights"]
+    assert {each["parameter"] for each in weights} == model.state_dict().keys()
 
 
 def test_a_function_gives_the_same_random_weights_each_time(tmp_path):

@@ -15,7 +15,7 @@ from opgraph.ir.tensor import Tensor
 
 
 class TorchBuilder(FoldingBuilder):
-    """Also knows which values depend on a trained weight, as `requires_grad` does in PyTorch."""
+    """Also knows which values depend on a float weight, and so could carry a gradient."""
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
         super().__init__(sizes)
@@ -26,7 +26,7 @@ class TorchBuilder(FoldingBuilder):
         return self._naming("", Origin(scope))
 
     def held(self, held: Held) -> Tensor:
-        if held.trainable:
+        if held.dtype.is_floating_point:  # --unfreeze can train a frozen one
             self._differentiable.add(held.name)
         dtype = compute_dtype(held.dtype)
         return self._weight(held.name, held.shape, held.source, dtype, held.trainable)

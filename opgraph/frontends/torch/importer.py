@@ -22,6 +22,7 @@ from opgraph.frontends.torch.tensors import Held, to_numpy
 from opgraph.ir.dims import Expr, substitute
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import check_guards, guarded
+from opgraph.ir.roles import Role
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.user import blaming
 
@@ -68,7 +69,13 @@ class _Importer:
         assumed = (replace(g, size=substitute(g.size, self._static)) for g in self._exported.guards)
         guards = (*builder.guards.values(), *(g for g in assumed if isinstance(g.size, Expr)))
         graph = replace(graph, sizes=dict(builder.sizes), guards=guards)
-        return guarded(without_dead_code(graph), builder.sizes)
+        graph = guarded(without_dead_code(graph), builder.sizes)
+        roles = {
+            name: Role(weight.trainable, parameter=name, exact=True)
+            for name, weight in graph.weights.items()
+            if name in self._weights
+        }
+        return replace(graph, roles=roles)
 
     def _declare_arguments(self, needed: set[fx.Node]) -> None:
         program, inputs = self._exported.program, iter(self._exported.inputs)
@@ -89,7 +96,7 @@ class _Importer:
         if (held := self._exported.held.get(path)) is None:  # a literal in the model's code
             values = to_numpy(self._exported.program.constants[target])
         elif self._is_constant(held):
-            values = held.source.load(held.shape)
+            values = held.load()
         else:
             return self._weight(held)
         with self._builder.within(path.rpartition(".")[0]):

@@ -127,17 +127,23 @@ class _Caller(nn.Module):
 def _ready_for_export(module: nn.Module, training: bool) -> Iterator[None]:
     """For a while, the module is in the right mode, and its tensors seem to be on the CPU."""
     with ExitStack() as undo:
+
+        def change(owner: object, attribute: str, value: object) -> None:
+            undo.callback(setattr, owner, attribute, getattr(owner, attribute))
+            setattr(owner, attribute, value)
+
         stand_ins: dict[int, torch.Tensor] = {}
         fake = FakeTensorMode()
         for owner in module.modules():
-            undo.callback(setattr, owner, "training", owner.training)
-            owner.training = owner.training and training
+            change(owner, "training", owner.training and training)
             table: Any
             for table in (owner._parameters, owner._buffers):
                 undo.callback(table.update, dict(table))
                 for name, tensor in table.items():
                     if tensor is not None and not tensor.is_cpu:
                         table[name] = stand_ins.setdefault(id(tensor), _stand_in(tensor, fake))
+        # Noting each node's stack would take a good part of export's time.
+        change(torch.fx.config, "do_not_emit_stack_traces", True)
         # In eval mode, nn.TransformerEncoderLayer would call a kernel of its own.
         mha = torch.backends.mha
         undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
@@ -194,7 +200,7 @@ def _symbols(program: ExportedProgram, inputs: tuple[Value, ...]) -> dict[Any, D
             if not (isinstance(size, torch.SymInt) and size.node.expr.is_Symbol):
                 raise ModelError(
                     f"the model only takes input '{value.name}' with {dim} = {size}. "
-                    f"Drop --dynamic {dim}."
+                    f"Drop --dynamic {dim}, or write x.shape[0] where the model has len(x)."
                 )
             symbols.setdefault(size.node.expr, dim)
     return symbols
