@@ -58,7 +58,7 @@ class WidenedKernel:
         self._labels: list[list[Hashable]] = [[None] * array.ndim for array in self._arrays]
         """For each dimension of each array, the factor that may cut it."""
         self._sizes: dict[Hashable, int] = {}
-        self._combine = np.add
+        self._combine: np.ufunc = np.add
         if node.op.rule and self._bytes({}) > TILE_BYTES:
             values = (Value("", array.dtype, array.shape) for array in inputs)
             self._read_rule(node.op.rule(*values, **attrs))
@@ -141,4 +141,6 @@ class WidenedKernel:
             return slice(*(end * (size // self._sizes[label]) for end in ranges[label]))
 
         pairs = zip(self._arrays, self._labels, strict=True)
-        return [array[(*map(cut, labels, array.shape), ...)] for array, labels in pairs]
+        # The Ellipsis keeps the part of a scalar an array, to which a kernel can write.
+        indices: list[Any] = [(*map(cut, labels, array.shape), ...) for array, labels in pairs]
+        return [array[index] for array, index in zip(self._arrays, indices, strict=True)]

@@ -105,6 +105,7 @@ class _Splitter:
     def _transfer(self, value: Value, maker: Node, stage: int, place: Place) -> None:
         made = maker.origin.section, maker.origin.chunk
         source, (section, chunk) = made[1] % self._stages, place
+        sent: Place
         if section == Section.FINISH:
             sent = section, source
         elif made[0] == Section.FORWARD and chunk > made[1]:  # with the forward pass, and is kept

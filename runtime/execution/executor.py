@@ -71,7 +71,8 @@ class Executable:
         self._arena = aligned_bytes(self._storage.place())
         self._calls = [self._bind(node) for node in program.graph.nodes]
         self._run_once()
-        self._write_back: list[Call] = [self._stage_links.flush] + [
+        self._write_back: list[Call] = [self._stage_links.flush]
+        self._write_back += [
             partial(np.copyto, weights[name], self._arrays[value.name])
             for name, value in program.graph.updates.items()
             if self._storage.own.get(value.name) is not self._storage.own[name]

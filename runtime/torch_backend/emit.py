@@ -137,7 +137,10 @@ def _numpy_call(node: Node, target: Target) -> Callable[..., list[torch.Tensor]]
 def _transfer_call(link: StageLink, channel: int) -> Callable[..., torch.Tensor | None]:
     @torch.compiler.disable
     def transfer(*sent: torch.Tensor) -> torch.Tensor | None:
-        return link.send(*sent) if sent else link.receive(channel)
+        if not sent:
+            return link.receive(channel)
+        link.send(*sent)
+        return None
 
     return transfer
 
@@ -234,8 +237,8 @@ class _Emitter:
         results = self._call(node, site, operands)
         if results is not NotImplemented:
             same = {id(operand.proxy): operand for operand in operands}
-            pairs = zip(results, self._new(site, results), strict=True)
-            return [same.get(id(result), new) for result, new in pairs]
+            made = zip(results, self._new(site, results), strict=True)
+            return [same.get(id(result), new) for result, new in made]
         if node.op.expansion or has_body(node):
             body = body_of(node)
             known = {value.name: local for value, local in zip(body.inputs, operands, strict=True)}
@@ -243,7 +246,7 @@ class _Emitter:
             return self._run(parts, known, [value.name for value in body.outputs.values()])
         proxies = tuple(operand.proxy for operand in operands)
         call, self._tracer.current = _numpy_call(node, self._target), node.name
-        outputs = self._tracer.create_proxy("call_function", call, proxies, {})
+        outputs: Any = self._tracer.create_proxy("call_function", call, proxies, {})
         return self._new(site, [outputs[index] for index in range(len(node.outputs))])
 
     def _call(self, node: Node, site: Site, operands: Sequence[_Local]) -> Any:

@@ -50,7 +50,7 @@ class Stopwatch:
                 label = None if node.op == "output" else self._label_of(node.meta["node"])
                 if label != current:
                     with graph.inserting_before(node):
-                        graph.call_function(mark, (current := label,))
+                        graph.call_function(mark, (current := label,))  # type: ignore[arg-type]
             self._instrumented[module] = fx.GraphModule(module, graph).forward
         return self._instrumented[module]
 

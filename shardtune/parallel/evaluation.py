@@ -33,7 +33,7 @@ class GatheredOnUse(torch.Tensor):
         return made
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(cls, lambda x: x.fetch().to(x.dtype), (args, kwargs or {}))
         return func(*args, **kwargs)
 

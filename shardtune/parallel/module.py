@@ -127,7 +127,7 @@ class ShardedModule(nn.Module):
     def full_state_dict(self, rank: int | None = None) -> dict[str, torch.Tensor]:
         """The model's own state dict, whole and on the CPU. With `rank`, only that rank keeps it,
         and the others get an empty dict."""
-        state = {}
+        state: dict[str, torch.Tensor] = {}
         for name, shard in self._shards.items():
             if shard.in_state_dict:
                 gathered = shard.placement.gather(self._parts[name].detach(), self._world.rank)

@@ -22,7 +22,7 @@ from shardtune.version import VERSION
 from shardtune.workload.model_kinds import Model
 from shardtune.workload.workload import Workload
 from strategy.cost.hardware import Hardware
-from strategy.space.pins import contested
+from strategy.space.pins import conflicting_patterns
 
 _ALWAYS_WRITTEN: dict[type, str] = {
     Settings: "dims dynamic sampler seed training memory_limit pins target with_passes "
@@ -82,7 +82,10 @@ def describe(model: Model, settings: Settings, workload: Workload) -> Json:
         text = json.dumps(graph_to_json(workload.imported))
         identity["graph"] = hashlib.sha256(text.encode()).hexdigest()
     identity |= _without_defaults(settings) | {"dims": dict(workload.sizes)}
-    extras = {"pin_order": contested(workload.step, settings.pins), "added_passes": ADDED_PASSES}
+    extras = {
+        "pin_order": conflicting_patterns(workload.step, settings.pins),
+        "added_passes": ADDED_PASSES,
+    }
     return {
         "model": {"name": model.name, "path": model.reference, "sizes": dict(model.sizes)}
         | model.details,

@@ -102,7 +102,7 @@ def choose_cuts(
     bounds = [*range(1, len(places), stretch), len(places)]
     kept = [0, *(low + int(pieces.crossing[low:high].argmin()) for low, high in pairwise(bounds))]
     sums = (np.add.reduceat(each, kept) for each in (pieces.seconds, pieces.state, pieces.saved))
-    merged = Pieces(*sums, pieces.crossing[[*kept, -1]])  # type: ignore[call-arg, arg-type]
+    merged = Pieces(*sums, pieces.crossing[[*kept, -1]])  # type: ignore[call-arg]
     return tuple(places[kept[piece]].name for piece in best_cuts(merged, in_flight, limit))
 
 

@@ -55,7 +55,7 @@ def resolve_pins(graph: Graph, pins: Mapping[str, Strategy]) -> dict[str, Strate
     return pinned
 
 
-def contested(graph: Graph, pins: Mapping[str, Strategy]) -> list[str]:
+def conflicting_patterns(graph: Graph, pins: Mapping[str, Strategy]) -> list[str]:
     """The patterns whose order matters, in that order: they pin a node in different ways."""
     names = [node.name for node in graph.nodes]
     found = {pattern: set(matching(names, pattern)) for pattern in pins}

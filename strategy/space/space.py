@@ -277,7 +277,7 @@ class Space:
         """Enumerate every node's choices. Returns each value's consumers."""
         read: dict[str, list[End]] = {name: [] for name in self.graph.values}
         pending: set[str] = set()
-        known: dict[Hashable, tuple[list[Sharding], list[Port], list[Port]]] = {}
+        known: dict[tuple, tuple[list[Sharding], list[Port], list[Port]]] = {}
         all_roles = axis_roles(self.factored, self.mesh)
         for variable, node in enumerate(self.graph.nodes):
             arrives_pending = tuple(value.name in pending for value in node.inputs)

@@ -38,8 +38,10 @@ class Call:
     @property
     def compared_dtype(self) -> np.dtype:
         """The dtype to which PyTorch promotes the first two arguments."""
-        values = [a.meta["val"] if isinstance(a, fx.Node) else a for a in self.node.args[:2]]
-        numbers = {torch.SymInt: 1, torch.SymFloat: 1.0}
+        values: list[Any] = [
+            a.meta["val"] if isinstance(a, fx.Node) else a for a in self.node.args[:2]
+        ]
+        numbers: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0}
         return compute_dtype(torch.result_type(*(numbers.get(type(v), v) for v in values)))
 
     def tensor(self, operand: Operand, dtype: DTypeLike | None = None) -> Tensor:

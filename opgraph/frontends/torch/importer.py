@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -116,7 +116,7 @@ class _Importer:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
         scope = self._exported.scope(node)
         if node.target is operator.getitem:
-            results, index = args
+            results, index = cast(tuple[Any, int], args)
             if index < len(results) and results[index] is not None:
                 return results[index]
             source = node.all_input_nodes[0].target

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -177,7 +178,7 @@ CONVERTERS: Converters = {
         call, x, axis_of(x, dim), index.reshape((index.value.size,))
     ),
     "one_hot": _one_hot,
-    "scatter_add": lambda call, *operands: _scatter(call, *operands, accumulate=True),
+    "scatter_add": partial(_scatter, accumulate=True),
     "sort": _sort,
     "topk": lambda call, x, k, dim, largest, _: x.apply("TopK", k=k, axis=dim, largest=largest),
 }

@@ -89,8 +89,8 @@ CONVERTERS: Converters = {
         call, x, weight, bias, None, None, *rest
     ),
     "_native_batch_norm_legit_functional": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda *given: _batch_norm(
-        *given[:6], False, *given[6:]
+    "_native_batch_norm_legit_no_training": lambda call, x, weight, bias, mean, variance, *rest: (
+        _batch_norm(call, x, weight, bias, mean, variance, False, *rest)
     ),
     "_safe_softmax": _safe_softmax,
     "group_norm": _group_norm,

@@ -25,7 +25,7 @@ def skeleton(kind: Any, config: Any) -> nn.Module:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    hook = register_module_parameter_registration_hook(to_meta)
+    hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
     with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]):
         return kind(copy.deepcopy(config))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -156,7 +157,7 @@ def _adaptive_average_pool(call: Call, x: Tensor, sizes: Ints) -> Tensor:
     if all(size == 1 for size in sizes):
         return x.mean(axes)
     for axis, size in zip(axes, sizes, strict=True):
-        x = _resampled(x, axis, lambda eye, size=size: torch.adaptive_avg_pool1d(eye, size))
+        x = _resampled(x, axis, partial(torch.adaptive_avg_pool1d, output_size=size))
     return x
 
 
@@ -172,7 +173,7 @@ def _adaptive_max_pool(call: Call, x: Tensor, sizes: Ints) -> list[Tensor]:
 
 def _upsample(mode: str) -> Callable[..., Tensor]:
     def convert(call: Call, x: Tensor, sizes: Ints | None, *rest: Any) -> Tensor:
-        corners, factors = rest if len(rest) == 2 else (None, *rest)
+        corners, factors = rest[0] if len(rest) == 2 else None, rest[-1]
         for index in range(x.rank - 2):
             how = {"size": (1, sizes[index])} if sizes else {"scale_factor": (1, factors[index])}
 

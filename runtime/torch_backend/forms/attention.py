@@ -53,6 +53,7 @@ class _Fused:
             return None
         scores = self.scores
         visible = scores.visible(slice(0, scores.queries), by_position=not self.causal)
+        assert visible is not None
         mask = torch.where(visible, 0.0, -torch.inf).to(scores.q.dtype)
         shape = scores.batch, scores.heads, scores.queries, scores.keys
         if self.kernel == "cpu":
