@@ -106,7 +106,7 @@ def gpt(batch: int, sequence: int, width: int, heads: int, layers: int, vocab: i
 def _rms_norm(x: Tensor, name: str, width: int) -> Tensor:
     with x.builder.scope(name):
         scale = x.builder.weight(f"{name}.weight", (width,), mean=1.0, deviation=0.02)
-        return x * ((x * x).mean([-1]) + 1e-5).apply("Sqrt").apply("Reciprocal") * scale
+        return x.apply("RMSNorm", scale)[0]
 
 
 def _project(x: Tensor, name: str, inner: int, outer: int) -> Tensor:
@@ -172,7 +172,7 @@ def llama(
         normal = _rms_norm(x, f"{name}.post_attention_layernorm", width)
         gate, up = (_project(normal, f"{name}.mlp.{p}_proj", width, hidden) for p in ("gate", "up"))
         with b.scope(f"{name}.mlp"):
-            gated = gate * gate.apply("Sigmoid") * up
+            gated = gate.apply("Silu") * up
         down = _project(gated, f"{name}.mlp.down_proj", hidden, width)
         with b.scope(name):
             x = x + down

@@ -167,3 +167,56 @@ LAYER_NORM_GRAD = Operator(
     float32_operands=(3, 4),
     samples=[Sample((5, 7), (5, 7), (7,), (5, 1), positive(5, 1))],
 )
+
+
+def _rms_norm_type(x: Value, scale: Value, axis: int, epsilon: float) -> list[Type]:
+    require(
+        broadcast(x.shape, scale.shape) == x.shape, "scale must broadcast to the input's shape."
+    )
+    return _layer_norm_type(x, scale, scale, axis, epsilon)[:2]
+
+
+def _rms_norm(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    inverse = inverse_deviation((x * x).mean(range(axis, x.rank)), epsilon)
+    return x * inverse * scale, inverse
+
+
+def _rms_norm_grad(
+    g: Tensor, x: Tensor, scale: Tensor, inverse: Tensor, axis: int, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The gradient of `x`, and that of the scale before it is summed over rows."""
+    normal = x * inverse
+    of_scale = g * normal
+    along = normal * (of_scale * scale).mean(range(axis, x.rank))
+    return (g * scale - along) * inverse, of_scale
+
+
+def _rms_norm_gradient(
+    g: Sequence[Any], y: Sequence[Tensor], x: Tensor, scale: Tensor, **attrs: Any
+) -> tuple[Tensor, Tensor]:
+    (of_y, of_inverse), (_, inverse) = g, y
+    of_x, of_scale = of_y.apply("RMSNormGrad", x, scale, inverse, **attrs)
+    if of_inverse is not None:
+        count = x.value.size // inverse.value.size
+        of_x -= of_inverse * inverse * inverse * inverse / count * x
+    return of_x, of_scale
+
+
+RMS_NORM = Operator(
+    "RMSNorm",  # gives the result, and one over the root of the mean square plus epsilon
+    _rms_norm_type,
+    lambda *inputs, axis, epsilon: _row_rule(inputs, 2, axis),
+    normalize=_layer_norm_form,
+    expansion=_rms_norm,
+    gradient=_rms_norm_gradient,
+    samples=[Sample((3, 5, 7), (7,)), Sample((5, 3, 4), (3, 4), axis=1)],
+)
+RMS_NORM_GRAD = Operator(
+    "RMSNormGrad",
+    lambda g, *others, axis, epsilon: [g.type, g.type],
+    lambda *inputs, axis, epsilon: _row_rule(inputs, 2, axis),
+    normalize=_layer_norm_form,
+    expansion=_rms_norm_grad,
+    float32_operands=(3,),
+    samples=[Sample((5, 7), (5, 7), (7,), positive(5, 1))],
+)

@@ -57,10 +57,35 @@ def _layer_norm_grad(
     return [of_x, (x - mean).mul_(inverse).mul_(g).to(site.dtypes[1])]
 
 
+def _has_rms_kernels(site: Site, x: Operand, scale: Operand, axis: int) -> bool:
+    """PyTorch has them for GPUs only."""
+    is_recent = hasattr(aten, "_fused_rms_norm_backward")
+    return site.device.type != "cpu" and is_recent and _per_feature(x, axis, scale)
+
+
+def _rms_norm(site: Site, x: Operand, scale: Operand, axis: int, epsilon: float) -> list[Operand]:
+    if not _has_rms_kernels(site, x, scale, axis):
+        return NotImplemented
+    results = aten._fused_rms_norm.default(x, list(x.shape[axis:]), scale, epsilon)
+    return [results[0], results[1].view(site.shapes[1])]
+
+
+def _rms_norm_grad(
+    site: Site, g: Operand, x: Operand, scale: Operand, inverse: Operand, axis: int, epsilon: float
+) -> list[Operand]:
+    if not _has_rms_kernels(site, x, scale, axis):
+        return NotImplemented
+    arguments = g, x, list(x.shape[axis:]), inverse.contiguous(), scale, [True, False]
+    of_x = aten._fused_rms_norm_backward.default(*arguments)[0]
+    return [of_x, (x * inverse).mul_(g).to(site.dtypes[1])]
+
+
 FORMS: dict[str, Form] = {
     "LayerNorm": _layer_norm,
     "LayerNormGrad": _layer_norm_grad,
     "LogSoftmax": lambda site, x, axis: torch.log_softmax(x, axis),
+    "RMSNorm": _rms_norm,
+    "RMSNormGrad": _rms_norm_grad,
     "Softmax": lambda site, x, axis: torch.softmax(x, axis),
     "SoftmaxGrad": _softmax_grad,
 }
