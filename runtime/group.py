@@ -64,7 +64,7 @@ class Pool(Protocol):
     memory: int
     """Each device's share of its host's bytes, or its GPU's."""
     link_bytes: int
-    """The shared memory that a device maps for each peer on its host."""
+    """The most memory that a device sets aside for talking to one peer."""
 
     def call(
         self, method: Callable[[DeviceProtocol, *Args], Result], arguments: Sequence[tuple[*Args]]

@@ -53,11 +53,6 @@ class CollectiveCalls:
     """Bytes of the buffers that the calls keep for partial sums."""
 
 
-def _take(link: Link, out: np.ndarray) -> None:
-    out[...] = link.receive(out)
-    link.release()
-
-
 def _reduce_pair(
     ufunc: np.ufunc, link: Link, own: np.ndarray, first: bool, out: np.ndarray
 ) -> None:
@@ -102,7 +97,7 @@ class _Group:
     def takes(self, parts: Sequence[np.ndarray]) -> list[list[Call]]:
         self.schedule.received += sum(parts[member].nbytes for member in self.links)
         return [
-            [partial(_take, link, piece) for piece in self.pieces(parts[member])]
+            [partial(link.receive_into, piece) for piece in self.pieces(parts[member])]
             for member, link in self.links.items()
         ]
 
@@ -205,9 +200,14 @@ def schedule(
 
 
 def barrier(endpoint: Endpoint, devices: int) -> list[Call]:
-    """Calls that return once each of the first `devices` ranks has begun them."""
-    if devices == 1:
-        return []
-    group = _Group(endpoint, range(devices))
-    _all_reduce(group, np.add, np.zeros(1, np.int8), np.empty(1, np.int8))
-    return group.schedule.calls
+    """Calls that return once each of the first `devices` ranks has begun them.
+
+    This is a dissemination barrier: in round k a rank signals the one 2**k further on. So it opens
+    only a logarithmic number of connections.
+    """
+    calls: list[Call] = []
+    signal, rank, links = np.zeros(1, np.int8), endpoint.rank, endpoint.links
+    for distance in (1 << k for k in range((devices - 1).bit_length())):
+        calls.append(partial(links[(rank + distance) % devices].send, signal))
+        calls.append(partial(links[(rank - distance) % devices].receive_into, signal))
+    return calls

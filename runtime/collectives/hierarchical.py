@@ -40,13 +40,16 @@ def by_host(members: Sequence[int], hosts: Sequence[str]) -> list[list[int]] | N
 
 
 def _absorb(ufunc: np.ufunc | None, source: Link | np.ndarray, out: np.ndarray) -> None:
-    term = source if isinstance(source, np.ndarray) else source.receive(out)
-    if ufunc:
-        ufunc(out, term, out=out)
-    else:
-        out[...] = term
-    if not isinstance(source, np.ndarray):
+    if isinstance(source, np.ndarray):
+        if ufunc:
+            ufunc(out, source, out=out)
+        else:
+            out[...] = source
+    elif ufunc:
+        ufunc(out, source.receive(out), out=out)
         source.release()
+    else:
+        source.receive_into(out)
 
 
 class Hierarchical:

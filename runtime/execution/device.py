@@ -71,8 +71,8 @@ class Device(DeviceProtocol):
         peers = [
             link for rank, link in self._endpoint.links.items() if rank < executable.job.devices
         ]
-        shared = sum(getattr(link, "shared_bytes", 0) for link in peers)
-        peak = sum(weights.values()) + shared + executable.allocated_bytes + transient
+        buffers = sum(link.buffer_bytes for link in peers)
+        peak = sum(weights.values()) + buffers + executable.allocated_bytes + transient
         return StepProfile(node_seconds, executable.received_bytes, peak, weights)
 
     def _traced_step(self) -> int:

@@ -16,7 +16,7 @@ class StepProfile(NamedTuple):
     node_seconds: list[float]
     received_bytes: int
     peak_bytes: int
-    """Weights, state, shared buffers, and all that was allocated to bind and to take a step."""
+    """Weights, state, the links' buffers, and all that was allocated to bind and to take a step."""
     weight_bytes: dict[str, int]
 
 

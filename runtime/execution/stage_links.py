@@ -43,8 +43,7 @@ class StageLinks:
     def receive(self, stage: int, out: np.ndarray) -> None:
         link = self._links[stage]
         for piece in _pieces(link, out):
-            piece[...] = link.receive(piece)
-            link.release()
+            link.receive_into(piece)
 
     def flush(self) -> None:
         """Wait until all is written. After that, others may use the links."""

@@ -21,6 +21,8 @@ from runtime.system.host import pin_to, processor, total_memory, usable_cores
 from runtime.system.janitor import removing
 from runtime.transport.link import Link, MailLink
 from runtime.transport.shared_memory import Address, Ring, SharedLink, slot_bytes
+from runtime.transport.tcp import TcpLink
+from runtime.transport.tcp_server import LOOPBACK, HostAndPort, TcpServer
 
 
 class Whereabouts(NamedTuple):
@@ -101,14 +103,22 @@ class DeviceActor(BaseActor):
         self._rings = {peer: Ring(address, create=True) for peer, address in addresses.items()}
         return addresses
 
+    def listen(self, peers: Sequence[int], secret: bytes, on_one_host: bool) -> HostAndPort:
+        """Admit these peers over TCP, on loopback unless the group spans several hosts."""
+        host = LOOPBACK if on_one_host else ray.util.get_node_ip_address()
+        self._server = TcpServer(host, self._rank, peers, secret)
+        return self._server.address
+
     def connect(
         self,
         actors: Sequence[Any],
         hosts: Sequence[str],
         rings: Mapping[int, Address],
+        listeners: Mapping[int, HostAndPort],
         has_own_core: bool,
         threads: int,
     ) -> None:
+        """A peer that is in neither `rings` nor `listeners` is reached through Ray."""
         threadpool_limits(threads)
         self._device = Device(Endpoint(self._rank, self._links, hosts))
         for peer, actor in enumerate(actors):
@@ -119,6 +129,8 @@ class DeviceActor(BaseActor):
                 self._links[peer] = SharedLink(
                     peer, self._rings[peer], outgoing, has_own_core, alive
                 )
+            elif peer in listeners:
+                self._links[peer] = TcpLink(peer, self._server, listeners[peer])
             elif peer != self._rank:
                 post = _RayPost(self._rank, actor)
                 self._links[peer] = MailLink(peer, post, post.alive)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,8 +19,10 @@ from runtime.ray_backend.actor import DeviceActor, Whereabouts
 from runtime.ray_backend.connection import CONNECTION
 from runtime.ray_backend.torch_actor import TorchDeviceActor
 from runtime.system.host import share_of_cores, usable_cores
+from runtime.transport import tcp
 from runtime.transport.link import PeerLost
-from runtime.transport.shared_memory import link_bytes
+from runtime.transport.shared_memory import Address, link_bytes
+from runtime.transport.tcp_server import HostAndPort
 
 _PLACEMENT_SECONDS = 15.0
 _REPLACEMENT_SECONDS = 120.0
@@ -173,32 +176,45 @@ class RayPool:
 
     def _connect(self) -> None:
         hosts, own_core = self.hosts, self.devices_per_core == 1
-        shared = self._transport == "auto"
-        neighbours = [
-            [peer for peer, other in enumerate(hosts) if shared and other == host and peer != rank]
-            for rank, host in enumerate(hosts)
-        ]
-        # One size for all rings, chosen before any exists: members must cut messages alike.
-        sizes = (
-            self._each(lambda rank, actor: actor.slot_bytes.remote(len(neighbours[rank]) + 1))
-            if any(neighbours)
-            else [0]
-        )
-        rings = self._each(
-            lambda rank, actor: actor.open_rings.remote(neighbours[rank], min(sizes))
-        )
-        self.link_bytes = max(
-            (link_bytes(ring) for each in rings for ring in each.values()), default=0
-        )
-        to_peers = [
-            {peer: rings[peer][rank] for peer in near} for rank, near in enumerate(neighbours)
-        ]
+        rings, listeners = self._open_rings(self._peers("shared")), self._listen(self._peers("tcp"))
+        sizes = [link_bytes(ring) for each in rings for ring in each.values()]
+        self.link_bytes = max([*sizes, tcp.LINK_BYTES if any(listeners) else 0])
         self._each(
             lambda rank, actor: actor.connect.remote(
-                self._actors, hosts, to_peers[rank], own_core, self.threads
+                self._actors, hosts, rings[rank], listeners[rank], own_core, self.threads
             )
         )
         self._each(lambda rank, actor: actor.dismiss_janitor.remote())
+
+    def _peers(self, transport: str) -> list[list[int]]:
+        """For each rank, the peers that it reaches by this transport."""
+
+        def between(rank: int, peer: int) -> str:
+            if self._transport != "auto":
+                return self._transport
+            return "shared" if self.hosts[rank] == self.hosts[peer] else "tcp"
+
+        ranks = range(self.size)
+        return [[p for p in ranks if p != rank and between(rank, p) == transport] for rank in ranks]
+
+    def _open_rings(self, peers: list[list[int]]) -> list[dict[int, Address]]:
+        """For each rank, the rings through which it sends to these peers."""
+        if not any(peers):
+            return [{} for _ in peers]
+        # One size for all rings, chosen before any exists: members must cut messages alike.
+        size = min(self._each(lambda rank, actor: actor.slot_bytes.remote(len(peers[rank]) + 1)))
+        rings = self._each(lambda rank, actor: actor.open_rings.remote(peers[rank], size))
+        return [{peer: rings[peer][rank] for peer in each} for rank, each in enumerate(peers)]
+
+    def _listen(self, peers: list[list[int]]) -> list[dict[int, HostAndPort]]:
+        """For each rank, where these peers listen. Nothing connects until a job needs it."""
+        if not any(peers):
+            return [{} for _ in peers]
+        secret, on_one_host = secrets.token_bytes(32), len(set(self.hosts)) == 1
+        found = self._each(
+            lambda rank, actor: actor.listen.remote(peers[rank], secret, on_one_host)
+        )
+        return [{peer: found[peer] for peer in each} for each in peers]
 
     def _each(self, call: Callable[[int, Any], Any]) -> list[Any]:
         return self._gather([call(rank, actor) for rank, actor in enumerate(self._actors)])

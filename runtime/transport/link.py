@@ -26,6 +26,8 @@ class Link(Protocol):
 
     capacity: int
     """The largest message in bytes. `send` blocks only while earlier messages are unread."""
+    buffer_bytes: int
+    """The memory that this end sets aside for messages."""
 
     def send(self, array: np.ndarray) -> None: ...
 
@@ -33,6 +35,11 @@ class Link(Protocol):
         """The next message, which has the shape and dtype of `like`. Valid until `release`."""
 
     def release(self) -> None: ...
+
+    def receive_into(self, out: np.ndarray) -> None:
+        """Put the next message in `out`. A transport that can save the copy overrides this."""
+        out[...] = self.receive(out)
+        self.release()
 
 
 def wait_for(attempt: Callable[[float], bool], peer: int, alive: Callable[[], bool]) -> None:
@@ -45,10 +52,10 @@ def wait_for(attempt: Callable[[float], bool], peer: int, alive: Callable[[], bo
             raise PeerLost(f"device {peer} sent nothing for {PATIENCE_SECONDS:.0f} s")
 
 
-class MailLink:
+class MailLink(Link):
     """Messages travel whole: `post` delivers one to the peer's end, which calls `deliver`."""
 
-    capacity = 16 << 20
+    capacity, buffer_bytes = 16 << 20, 0
 
     def __init__(
         self, peer: int, post: Callable[[int, np.ndarray], None], alive: Callable[[], bool]

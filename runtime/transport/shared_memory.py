@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgraph.errors import ClusterError
-from runtime.transport.link import wait_for
+from runtime.transport.link import Link, wait_for
 
 _SLOTS = 2
 _SMALLEST_SLOT, _LARGEST_SLOT = 16 << 10, 256 << 10
@@ -49,7 +49,7 @@ def slot_bytes(devices: int) -> int:
     if size * slots > free:
         raise ClusterError(
             f"{devices} devices need {size * slots >> 10} KiB in {_directory()}, which has "
-            f"{free >> 10} KiB free. Enlarge it, or use --transport ray."
+            f"{free >> 10} KiB free. Enlarge it, or use --transport tcp."
         )
     return size
 
@@ -118,13 +118,13 @@ class Ring:
             return views[turn]
 
 
-class SharedLink:
+class SharedLink(Link):
     def __init__(
         self, peer: int, incoming: Ring, outgoing: Ring, own_core: bool, alive: Callable[[], bool]
     ) -> None:
         self.capacity = min(incoming.address.slot_bytes, outgoing.address.slot_bytes)
-        self.shared_bytes = link_bytes(incoming.address)
-        self.release = incoming.free.release
+        self.buffer_bytes = link_bytes(incoming.address)
+        self.release = incoming.free.release  # type: ignore[method-assign]  # saves a call
         self._peer, self._incoming, self._outgoing, self._alive = peer, incoming, outgoing, alive
         self._spins, self._yields = range(_SPINS if own_core else _YIELDS), not own_core
 

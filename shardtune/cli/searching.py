@@ -104,7 +104,7 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
     type=click.Choice(choices.TRANSPORTS),
     default="auto",
     show_default=True,
-    help="'ray' keeps even devices on one host off shared memory.",
+    help="How numpy devices talk. 'auto' is shared memory within a host and TCP between hosts.",
 )
 @backend_option
 @accelerator_option

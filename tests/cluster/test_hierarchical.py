@@ -11,7 +11,7 @@ from runtime.execution.device import Device
 from runtime.group import DeviceGroup
 from tests.runtime.collectives.test_collectives import MOVES, REDUCING, layouts
 from tests.support.layouts import assert_moves, layout, move, terms_for
-from tests.support.threads import ThreadPool, mail_links, shared_links
+from tests.support.threads import ThreadPool, shared_links, tcp_links
 
 
 class HostsOnThreads(ThreadPool):
@@ -20,7 +20,7 @@ class HostsOnThreads(ThreadPool):
         super().__init__(len(hosts), links=self._links)
 
     def _links(self, size, stop, _):
-        near, far = shared_links(size, stop, 4096), mail_links(size, stop, 10_000)
+        near, far = shared_links(size, stop, 4096), tcp_links(size, stop, 10_000)
         for rank, links in enumerate(far):
             for peer, link in links.items():
                 if self._names[rank] != self._names[peer]:

@@ -27,10 +27,10 @@ def search(out, **options):
     return shardtune.search("mlp", 2, dims=SMALL, train=True, trials=3, out=out, **options).results
 
 
-@pytest.mark.parametrize("transport", ["auto", "ray"])
+@pytest.mark.parametrize("transport", ["auto", "tcp", "ray"])
 def test_collectives(transport):
     with DeviceGroup(RayPool(4, transport=transport)) as group:
-        assert (group.pool.link_bytes > 0) == (transport == "auto")
+        assert (group.pool.link_bytes > 0) == (transport != "ray")
         for name in (
             "all-reduce-of-two",
             "reduce-scatter",
@@ -40,9 +40,13 @@ def test_collectives(transport):
         ):
             for shape in ((7, (3, 5)), (1, 2), (1201, (9, 113))):
                 assert_moves(group, *layouts(name, *shape))
+        sockets = [
+            each for r in range(4) for each in device_process(group.pool, r).net_connections()
+        ]
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("transport", ["auto", "ray"])
+@pytest.mark.parametrize("transport", ["auto", "tcp", "ray"])
 def test_a_device_is_killed_in_mid_collective(tmp_path, strike, caplog, transport):
     strike(lambda pool: device_process(pool, 1).kill)
     assert list(search(tmp_path, transport=transport)["status"]) == ["ok"] * 3

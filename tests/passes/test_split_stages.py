@@ -27,7 +27,7 @@ from tests.support.plans import (
     run_plan,
     variant_plan,
 )
-from tests.support.threads import ThreadPool
+from tests.support.threads import ThreadPool, shared_links, tcp_links
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,13 @@ def u_net(rows, width=8):
     return b.finish({"y": x.apply("MatMul", tied, transpose_b=True)})
 
 
-@settings(max_examples=25, derandomize=True, database=None, deadline=None)
+@pytest.mark.parametrize(
+    ("links", "capacity", "rows"),
+    # The smallest transfer has 512 bytes where a link holds 256, or 48 KiB where it holds about 30.
+    [(shared_links, 128, 144), (tcp_links, 8 << 10, 13824)],
+    ids=["shared", "tcp"],
+)
+@settings(max_examples=15, derandomize=True, database=None, deadline=None)
 @given(
     stages=st.integers(2, 5),
     micro_batches=st.integers(1, 9),
@@ -75,14 +81,14 @@ def u_net(rows, width=8):
     seed=st.integers(0, 99),
 )
 def test_no_pipeline_deadlocks_with_transfers_larger_than_its_links(
-    stages, micro_batches, schedule, optimizer, seed
+    links, capacity, rows, stages, micro_batches, schedule, optimizer, seed
 ):
-    model, training = u_net(144), optimizer and Training("mse", optimizer=optimizer)
+    model, training = u_net(rows), optimizer and Training("mse", optimizer=optimizer)
     choices = {"stages": stages, "schedule": schedule, "micro_batches": micro_batches}
     plan = variant_plan(model, training, (1,), seed, **choices)
     step, job = prepare(model, training)[-1].graph, compile_plan(plan).job
     batch = make_up(step)
-    with DeviceGroup(ThreadPool(stages, capacity=128)) as group:  # A link holds 256 of 512 bytes.
+    with DeviceGroup(ThreadPool(stages, links=links, capacity=capacity)) as group:
         group.load(job, plan.graph.weights)
         [(outputs, probes)] = group.run(batch, {}, probe=True)
         found = outputs, group.state(list(step.updates)), probes

@@ -8,13 +8,14 @@ import pytest
 from opgraph.ir.dtypes import BFLOAT16
 from runtime.group import DeviceGroup
 from tests.support.layouts import assert_moves, collectives, layout, move, terms_for
-from tests.support.threads import ThreadPool, mail_links, shared_links
+from tests.support.threads import ThreadPool, mail_links, shared_links, tcp_links
 
 DEVICES = 6
 POOLS = {
     # How to make a pool of a given size, and the most bytes that its links carry at once.
     "shared": (partial(ThreadPool, links=shared_links, capacity=4096), 4096),
     "mail": (partial(ThreadPool, links=mail_links, capacity=4096), 4096),
+    "tcp": (partial(ThreadPool, links=tcp_links, capacity=4096), 4096),
 }
 
 
