@@ -13,7 +13,7 @@ from importlib import import_module
 
 from numpy.typing import ArrayLike
 
-from opgraph.errors import OutOfTimeError
+from opgraph.errors import Error, InvalidOnnxError, OutOfTimeError
 from opgraph.serialize import Json
 from opgraph.training.weight_sharing import sharing_warnings
 from runtime.group import Backend, DeviceGroup
@@ -34,10 +34,12 @@ from shardtune.searching.calibration import calibrate_cached
 from shardtune.searching.check import Checker
 from shardtune.searching.loop import Loop
 from shardtune.store.identity import default_folder, describe
+from shardtune.store.migrations import first_format
 from shardtune.store.reader import RunFolder
 from shardtune.store.writer import RunWriter, check_outlives_job, writing
-from shardtune.workload.earlier_runs import continuing
-from shardtune.workload.model_kinds import ModelSpec, open_model
+from shardtune.workload.earlier_runs import as_in_stored_run, continuing
+from shardtune.workload.model import Given
+from shardtune.workload.model_kinds import Model, ModelSpec, OnnxModel, open_model
 from shardtune.workload.workload import Workload, make_workload
 from strategy.cost.hardware import Hardware
 
@@ -106,7 +108,7 @@ def search(
             if inputs is not None and not isinstance(inputs, Mapping):
                 inputs = read_arrays(user_path(inputs))
             source, inputs = source.called_with(inputs, settings.training)
-            workload = make_workload(source, settings, inputs)
+            workload = _workload(source, settings, inputs, out)
             description = describe(source, settings, workload)
         out = default_folder(description) if out is None else out
         checker = None
@@ -114,6 +116,8 @@ def search(
             checker = _prepare(workload, settings)
         with _reading_until(deadline + _REPORT_SECONDS):
             writer = stack.enter_context(writing(out, description))
+            if writer.history:
+                source = as_in_stored_run(source, first_format(writer.description))
         if train and writer.history and writer.records:
             with _reading_until(deadline + _REPORT_SECONDS):
                 stored = writer.history.plan(0).graph
@@ -135,6 +139,21 @@ def search(
                     loop.run(trials, deadline)
         _report(writer, deadline + _REPORT_SECONDS)
     return Run(out, model=source.reference or model, address=address)
+
+
+def _workload(model: Model, settings: Settings, inputs: Given, out: PathLike | None) -> Workload:
+    """An invalid ONNX file is refused, unless an earlier version made the run to be continued."""
+    try:
+        return make_workload(model, settings, inputs)
+    except InvalidOnnxError:
+        assert isinstance(model, OnnxModel)
+        with suppress(Error):
+            workload = make_workload(model.lenient(), settings, inputs)
+            description = describe(model, settings, workload)
+            stored = RunFolder(default_folder(description) if out is None else out)
+            if stored.identity["model"] == description["identity"]["model"]:
+                return workload
+        raise
 
 
 @contextmanager

@@ -17,9 +17,10 @@ from shardtune.common.memory import explaining_memory_errors
 from shardtune.executing.outputs import check_output
 from shardtune.executing.saving import model_saver, with_copies
 from shardtune.executing.session import Batch, Session, Sessions
+from shardtune.store.migrations import first_format
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import operators_frame
-from shardtune.workload.earlier_runs import warn_if_outdated
+from shardtune.workload.earlier_runs import as_in_stored_run, warn_if_outdated
 from shardtune.workload.model_kinds import Model, ModelSpec, open_model
 
 
@@ -169,7 +170,7 @@ def _model_of(folder: RunFolder, given: ModelSpec | None) -> Model:
             "made for: it or its weights differ. Give the original with --model, or search "
             "again."
         )
-    return model
+    return as_in_stored_run(model, first_format(folder.description))
 
 
 def load(path: PathLike, *, model: ModelSpec | None = None, address: str | None = None) -> Run:

@@ -84,6 +84,11 @@ FORMAT = len(_STEPS) + 1
 """The format that is written: of a run folder as a whole, and of a plan file."""
 
 
+def first_format(description: dict[str, Any]) -> int:
+    """The format in which a run was begun, from its `run.json`."""
+    return description.get("first_format", description["format"])
+
+
 def format_of(db: sqlite3.Connection) -> int:
     """The database states its own format, since it cannot change at one instant with `run.json`."""
     return db.execute("PRAGMA user_version").fetchone()[0] or 1

@@ -17,7 +17,7 @@ from shardtune.common.files import PathLike, user_path, write_atomically
 from shardtune.store.database import Database, connect
 from shardtune.store.identity import differences
 from shardtune.store.locks import locked
-from shardtune.store.migrations import FORMAT, create_tables
+from shardtune.store.migrations import FORMAT, create_tables, first_format
 from shardtune.store.optuna_study import OptunaCopy, open_study
 from shardtune.store.reader import BEST_PLAN, DESCRIPTION, RESULTS, STUDY, RunFolder, frame_of
 from shardtune.store.remote import is_uri
@@ -98,6 +98,8 @@ class RunWriter:
         else:
             _create_database(self.path / STUDY)
             self.history = History(self._open_database())
+        if (first := first_format(self.description)) < FORMAT:
+            self.description["first_format"] = first
         self.description |= {**facts, "format": FORMAT}
         # The new format is stated first, so that an older shardtune never opens a newer database.
         write_atomically(self.path / DESCRIPTION, json.dumps(self.description, indent=2).encode())

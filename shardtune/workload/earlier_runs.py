@@ -1,8 +1,9 @@
-"""Keeps a stored run to the weights that it was searched with.
+"""Keeps a stored run to the model as it was read, and the weights that it was searched with.
 
 shardtune 0.1 trained every float initializer with more than one element, masks and all. Its plans
 are plans of that step. The trials of a run must be comparable, so such a run goes on training
-those weights, and a warning says how a new search would differ.
+those weights, and a warning says how a new search would differ. That version also accepted some
+ONNX files that are refused now, and misread others. Their runs keep working, with a warning.
 """
 
 from __future__ import annotations
@@ -10,7 +11,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 
+from opgraph.errors import InvalidOnnxError
 from opgraph.ir.graph import Graph
 from opgraph.ir.roles import Role
 from opgraph.ir.sources import Detached
@@ -22,6 +25,44 @@ from shardtune.workload.workload import Workload
 from strategy.plan import Variant
 
 logger = logging.getLogger(__name__)
+
+
+def as_in_stored_run(model: Model, first_format: int) -> Model:
+    """The model of a run that exists. A warning tells if the run's results cannot be trusted."""
+    if not isinstance(model, OnnxModel):
+        return model
+    from opgraph.frontends.onnx.importer import check_meaning
+
+    try:
+        check_meaning(model.file)
+    except InvalidOnnxError as error:
+        logger.warning(
+            "an earlier shardtune made this run from a model that is refused now, so its results "
+            "may be wrong: %s",
+            error,
+        )
+    if first_format == 1 and (part := _misread_part(model.file.path)):
+        logger.warning(
+            "an earlier shardtune made this run, and ignored %s, so the results of its trials may "
+            "be wrong. Search again with another --out.",
+            part,
+        )
+    return model.lenient()
+
+
+def _misread_part(path: Path) -> str | None:
+    """What shardtune 0.1 overlooked in a valid file. `OnnxFile` keeps no trace of either."""
+    import onnx
+
+    from opgraph.frontends.onnx.file import STANDARD_DOMAINS
+
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    if any(function.attribute_proto for function in model.functions):
+        return "the default attributes of the model's local functions"
+    versions = [each.version for each in model.opset_import if each.domain in STANDARD_DOMAINS]
+    if len(set(versions)) > 1:
+        return "that the model imports two standard opsets, of which the higher counts"
+    return None
 
 
 def continuing(stored: Graph, model: Model, workload: Workload, dtype: str) -> Workload:

@@ -45,6 +45,7 @@ def _sized(graph: Graph, static: Sizes, dynamic: Sizes) -> Graph:
 
 class OnnxModel(Model):
     loss: str | None = None
+    strict = True
 
     def __init__(self, path: Path) -> None:
         from opgraph.frontends.onnx.file import OnnxFile
@@ -63,7 +64,7 @@ class OnnxModel(Model):
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
         from opgraph.frontends.onnx.importer import import_onnx
 
-        return import_onnx(self.file, static, dynamic, self.roles)
+        return import_onnx(self.file, static, dynamic, self.roles, self.strict)
 
     @cached_property
     def roles(self) -> Roles:
@@ -75,6 +76,12 @@ class OnnxModel(Model):
         """The same file, read with other tensors as its parameters."""
         other = copy.copy(self)
         other.roles = roles
+        return other
+
+    def lenient(self) -> OnnxModel:
+        """The same file, read even if it breaks ONNX's rules."""
+        other = copy.copy(self)
+        other.strict = False
         return other
 
     def digest(self) -> str:

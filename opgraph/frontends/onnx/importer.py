@@ -30,7 +30,7 @@ from opgraph.frontends.onnx import (
 from opgraph.frontends.onnx.file import OnnxFile, compute_dtype
 from opgraph.frontends.onnx.node import OnnxNode, metadata, node_name, operator_name
 from opgraph.frontends.onnx.roles import find_roles
-from opgraph.frontends.onnx.support import check_file
+from opgraph.frontends.onnx.support import check_file, check_valid
 from opgraph.ir.dims import Dim, substitute
 from opgraph.ir.graph import Graph, Origin
 from opgraph.ir.guards import guarded
@@ -59,6 +59,11 @@ _LARGEST_CONSTANT = 1024
 def check_supported(file: OnnxFile) -> None:
     """Refuse a file that cannot be imported, naming every unsupported operator at once."""
     check_file(file, CONVERTERS, ADDED_CONVERTERS)
+
+
+def check_meaning(file: OnnxFile) -> None:
+    """Refuse a file that can be imported, but perhaps not as its author meant it."""
+    check_valid(file, ADDED_CONVERTERS)
 
 
 def _convert(call: OnnxNode) -> Any:
@@ -172,12 +177,16 @@ def import_onnx(
     static: Mapping[str, int],
     dynamic: Mapping[str, int],
     roles: Roles | None = None,
+    strict: bool = True,
 ) -> Graph:
     """`static` sizes become integers. `dynamic` ones stay symbolic, with these sample values.
 
     `roles` say which tensors become trainable weights; by default, those that `find_roles` finds.
+    Without `strict`, a file that `check_meaning` refuses is read as well as it can be.
     """
     check_supported(file)
+    if strict:
+        check_meaning(file)
     known = find_roles(file) if roles is None else roles
     return import_dynamic(
         lambda bound: _Importer(file, known, bound, dynamic).convert(), static, dynamic

@@ -9,7 +9,7 @@ from functools import cache
 import onnx
 from onnx.defs import OpSchema
 
-from opgraph.errors import ModelError
+from opgraph.errors import InvalidOnnxError, ModelError
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.node import node_name, operator_name
 from opgraph.names import some_of
@@ -21,10 +21,19 @@ NEWEST_OPSET = 29
 def check_file(file: OnnxFile, built_in: Collection[str], added: Collection[str]) -> None:
     """`built_in` and `added` name the operators that we, and the user's plugins, convert."""
     _check_operators(file, {*built_in, *added})
+    if ours := {operator_name(node) for node in file.graph.node}.difference(added):
+        _check_opset(file, ours)
+
+
+def check_valid(file: OnnxFile, added: Collection[str]) -> None:
+    """Refuse a file that the converters could read only by ignoring a part of it."""
     _check_names(file)
     ours = [node for node in file.graph.node if operator_name(node) not in added]
-    if ours:
-        _check_opset(file, {node.op_type for node in ours})
+    if ours and file.opset > (installed := onnx.defs.onnx_opset_version()):
+        raise InvalidOnnxError(
+            f"'{file.path}' has opset {file.opset}, but onnx {onnx.__version__} knows opsets only "
+            f"up to {installed}. Export the model with an older opset, or upgrade onnx."
+        )
     for node in ours:
         _check_attributes(node, file.opset)
 
@@ -51,7 +60,7 @@ def _check_names(file: OnnxFile) -> None:
     names.update(tensor.name for tensor in file.graph.initializer)
     names.update(value.name for value in file.inputs)
     if twice := [name for name, count in names.items() if count > 1]:
-        raise ModelError(
+        raise InvalidOnnxError(
             f"'{file.path}' defines {some_of(twice)} more than once, which ONNX forbids. Rename "
             "that tensor in the source model, and export it again."
         )
@@ -63,11 +72,6 @@ def _check_opset(file: OnnxFile, operators: Collection[str]) -> None:
         raise ModelError(
             f"'{file.path}' uses ONNX's standard operators, but does not say of which opset. "
             "Export it again."
-        )
-    if file.opset > (installed := onnx.defs.onnx_opset_version()):
-        raise ModelError(
-            f"'{file.path}' has opset {file.opset}, but onnx {onnx.__version__} knows opsets only "
-            f"up to {installed}. Export the model with an older opset, or upgrade onnx."
         )
     nearest = min(max(file.opset, OLDEST_OPSET), NEWEST_OPSET)
     changed = sorted(op for op in operators if _version(op, file.opset) != _version(op, nearest))
@@ -98,7 +102,7 @@ def _check_attributes(node: onnx.NodeProto, opset: int) -> None:
     for each in node.attribute:
         # ONNX leaves names that start with two underscores to tools, for their own notes.
         if each.name not in known and not each.name.startswith("__"):
-            raise ModelError(
+            raise InvalidOnnxError(
                 f"{node.op_type} '{node_name(node)}' has the attribute '{each.name}', which ONNX "
                 f"does not define for it in opset {opset}. Its attributes are: "
                 f"{', '.join(sorted(known)) or 'none'}."

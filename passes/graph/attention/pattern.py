@@ -61,7 +61,7 @@ def find_attention(b: Rewriter, mixing: Node) -> WrittenOut | None:
     weights = value = mixing.inputs[0]
     if weights.size == 0 or mixing.outputs[0].shape[:-2] != weights.shape[:-2]:
         return None
-    inner, dropout = [mixing], None
+    inner, dropout, biases = [mixing], None, set()
     while (node := b.producer(value)) and node.op.name != "Softmax":
         inner.append(node)
         if _keeps_order(node):
@@ -70,6 +70,9 @@ def find_attention(b: Rewriter, mixing: Node) -> WrittenOut | None:
             return None
         elif test := _nan_test(b, node):
             inner.append(test)
+            value = node.inputs[2]
+        elif bias := _tested_bias(b, node):
+            biases.add(bias)
             value = node.inputs[2]
         elif node.op.name == "PositivePart":
             value = node.inputs[0]
@@ -80,7 +83,8 @@ def find_attention(b: Rewriter, mixing: Node) -> WrittenOut | None:
     if not node or not _alike(value, weights) or node.attrs["axis"] != value.rank - 1:
         return None
     path = _path_from_product(b, node.inputs[0], weights)
-    if not path:
+    added = (step.node.inputs for step in path or () if step.node.op.name == "Add")
+    if not path or not biases <= {value for operands in added for value in operands}:
         return None
     inner += [node, *(step.node for step in path)]
     if any(each.origin.basic for each in inner) or not _is_private(b, inner):

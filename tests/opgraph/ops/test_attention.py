@@ -11,6 +11,7 @@ from opgraph.evaluate import evaluate
 from opgraph.ops import attention_blocks
 from opgraph.ops.attention import ATTENTION, MASKINGS
 from opgraph.ops.dropout import kept, seeds
+from tests.support.plans import assert_close
 from tests.support.samples import one_node
 
 torch = pytest.importorskip("torch")
@@ -109,8 +110,7 @@ def test_causal_attention_is_pytorchs_in_float32(scale):
         return attend(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
 
     got = run(arrays, g, causal=True, scale=scale)
-    for name, expected in with_gradients(fused, arrays, g).items():
-        np.testing.assert_allclose(got[name], expected, atol=2e-5 * np.abs(expected).max())
+    assert_close(got, with_gradients(fused, arrays, g), tolerance=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_results_go_wrong_without_the_fallback(monkeypatch, rule, shape, made, w
     plan = product_plan((2,), shape, made, wanted)
     assert_computes(selected(lower(plan)), plan.graph)
     monkeypatch.setattr(formats, "safe_format", rule)
-    with pytest.raises(AssertionError, match="Mismatched elements"):
+    with pytest.raises(AssertionError, match="is off by"):
         assert_computes(selected(lower(plan)), plan.graph)
 
 

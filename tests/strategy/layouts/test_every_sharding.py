@@ -78,7 +78,9 @@ def test_a_failure_names_its_plan_and_leaves_the_devices_usable(group):
 
 
 def test_every_operator_that_can_be_sharded_has_samples():
-    assert [op for op in OPERATORS.values() if op.rule and not op.samples] == []
+    """Two have no meaning outside a loop over micro-batches. test_micro_batch.py shards those."""
+    lacking = {op.name for op in OPERATORS.values() if op.rule and not op.samples}
+    assert lacking == {"Accumulate", "JoinMicroBatches"}
 
 
 @pytest.mark.parametrize(("op", "sample"), samples(lambda op: op.rule))
