@@ -25,6 +25,7 @@ from shardtune.export import expressible
 from shardtune.options.settings import Settings, read_settings
 from shardtune.options.values import positive, whole
 from shardtune.planning.planner import Planner
+from shardtune.planning.recipes import check_recipes
 from shardtune.planning.setup import make_planner
 from shardtune.planning.study import Study
 from shardtune.present.progress import progress_display
@@ -75,6 +76,7 @@ def search(
     recompute: str | None = None,
     stages: int | None = None,
     schedule: str | None = None,
+    recipes: Sequence[str] = (),
     pins: Mapping[str, str | Sequence[Sequence[int]]] | None = None,
     for_: str | None = None,
     with_passes: Collection[str] = (),
@@ -171,9 +173,9 @@ def _reading_until(deadline: float) -> Iterator[None]:
 
 def _prepare(workload: Workload, settings: Settings) -> Checker | None:
     """Compute the reference, and report what is wrong with the input before Ray starts."""
-    if settings.pins or settings.stages:
+    if settings.pins or settings.stages or settings.recipes:
         hardware = settings.cluster or Hardware(devices_per_host=settings.devices)
-        _planner(workload, settings, hardware, 0)
+        check_recipes(_planner(workload, settings, hardware, 0))
     if "shard-optimizer" in settings.with_passes and not settings.training:
         logger.warning("shard-optimizer has nothing to act on without --train.")
     checker = None if settings.predict_only else Checker(workload)

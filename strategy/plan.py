@@ -44,6 +44,10 @@ class Rewrites:
     schedule: str = "1f1b"
     cuts: tuple[str, ...] = ()
     """The forward nodes at which the chunks of a pipeline begin, but for the first."""
+    virtual: int = 2
+    """The chunks of each stage under the interleaved schedule."""
+    recipe: str = ""
+    """The recipe that the plan follows, if it follows one."""
     backend: str = "numpy"
     """What the search's devices compute with: `numpy` or `torch`."""
 
@@ -53,8 +57,8 @@ class Rewrites:
 
     @property
     def chunks(self) -> int:
-        """Interleaving gives each stage two."""
-        return self.stages * (2 if self.is_pipelined and self.schedule == "interleaved" else 1)
+        interleaves = self.is_pipelined and self.schedule == "interleaved"
+        return self.stages * (self.virtual if interleaves else 1)
 
     @property
     def actions(self) -> tuple[tuple[Action, ...], ...]:

@@ -12,6 +12,8 @@ from opgraph.ir.tensor import Tensor
 
 _LEAST_CONTEXT = 256
 _ROPE_BASE = 500_000.0
+SWITCHES = ("tied",)
+"""The sizes that are 0 or 1."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class BuiltIn:
     """Takes every size. `batch` and `sequence` stay symbolic in the graph."""
     sizes: Mapping[str, int]
     loss: str
+    optional: tuple[str, ...] = ()
+    """Further sizes, whose defaults are those of `build`. A run lists them only if given."""
 
 
 def _head_size(width: int, heads: int) -> int:
@@ -72,12 +76,33 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, size: int) -> Tensor:
     return mixed.reshape((*mixed.shape[:2], -1))
 
 
-def gpt(batch: int, sequence: int, width: int, heads: int, layers: int, vocab: int) -> Graph:
+def _embedding_table(b: Builder, name: str, vocab: int, width: int, tied: int) -> Tensor:
+    """A table that is the head too starts as small as a head's weight does."""
+    if tied > 1:
+        raise OptionError(f"--dim tied is {tied}, but it must be 0 or 1.")
+    return b.weight(name, (vocab, width), deviation=width**-0.5 if tied else 1.0)
+
+
+def _tied_head(x: Tensor, table: Tensor, name: str) -> Graph:
+    with x.builder.scope(name):
+        return x.builder.finish({"logits": x.apply("MatMul", table, transpose_b=True)})
+
+
+def gpt(
+    batch: int,
+    sequence: int,
+    width: int,
+    heads: int,
+    layers: int,
+    vocab: int,
+    hidden: int | None = None,
+    tied: int = 0,
+) -> Graph:
     b = Builder()
-    size = _head_size(width, heads)
+    size, hidden = _head_size(width, heads), hidden or 4 * width
     tokens = b.input("input_ids", ("batch", "sequence"), "int64")
     with b.scope("embed"):
-        table = b.weight("embed.tokens", (vocab, width), deviation=1.0)
+        table = _embedding_table(b, "embed.tokens", vocab, width, tied)
         places = b.weight("embed.positions", (max(sequence, _LEAST_CONTEXT), width), deviation=1.0)
         positions = b.apply("Range", shape=tokens.shape[1:])
         x = table.apply("Gather", tokens) + places.apply("Gather", positions)
@@ -92,13 +117,15 @@ def gpt(batch: int, sequence: int, width: int, heads: int, layers: int, vocab: i
         mixed = _linear(mixed, f"{name}.attention.out", width, width)
         with b.scope(name):
             x = x + mixed
-        hidden = _linear(_layer_norm(x, f"{name}.norm2", width), f"{name}.mlp.up", width, 4 * width)
+        up = _linear(_layer_norm(x, f"{name}.norm2", width), f"{name}.mlp.up", width, hidden)
         with b.scope(f"{name}.mlp"):
-            hidden = hidden.apply("Gelu", approximate="tanh")
-        hidden = _linear(hidden, f"{name}.mlp.down", 4 * width, width)
+            up = up.apply("Gelu", approximate="tanh")
+        down = _linear(up, f"{name}.mlp.down", hidden, width)
         with b.scope(name):
-            x = x + hidden
+            x = x + down
     x = _layer_norm(x, "norm", width)
+    if tied:
+        return _tied_head(x, table, "head")
     with b.scope("head"):
         return b.finish({"logits": x @ b.weight("head.weight", (width, vocab))})
 
@@ -143,6 +170,7 @@ def llama(
     hidden: int,
     layers: int,
     vocab: int,
+    tied: int = 0,
 ) -> Graph:
     """With the parameter names and orientations of Hugging Face's LlamaForCausalLM."""
     b = Builder()
@@ -151,7 +179,7 @@ def llama(
         raise OptionError("heads must be a multiple of kv_heads, and width / heads must be even.")
     tokens = b.input("input_ids", ("batch", "sequence"), "int64")
     with b.scope("model.embed_tokens"):
-        table = b.weight("model.embed_tokens.weight", (vocab, width), deviation=1.0)
+        table = _embedding_table(b, "model.embed_tokens.weight", vocab, width, tied)
         x, mask = table.apply("Gather", tokens), _causal_mask(tokens)
         angles = _rotary_angles(tokens, size)
         cos, sin = angles.apply("Cos"), angles.apply("Sin")
@@ -176,14 +204,33 @@ def llama(
         down = _project(gated, f"{name}.mlp.down_proj", hidden, width)
         with b.scope(name):
             x = x + down
-    logits = _project(_rms_norm(x, "model.norm", width), "lm_head", width, vocab)
-    return b.finish({"logits": logits})
+    x = _rms_norm(x, "model.norm", width)
+    if tied:
+        return _tied_head(x, table, "lm_head")
+    return b.finish({"logits": _project(x, "lm_head", width, vocab)})
+
+
+def _llama(**sizes: int) -> BuiltIn:
+    return BuiltIn(llama, sizes, "causal-lm", ("tied",))
+
+
+def _gpt(**sizes: int) -> BuiltIn:
+    return BuiltIn(gpt, sizes, "causal-lm", ("hidden", "tied"))
 
 
 _LANGUAGE = {"batch": 8, "sequence": 64, "width": 256, "heads": 4, "layers": 2, "vocab": 2048}
+_LLAMA3 = {"sequence": 8192, "kv_heads": 8, "vocab": 128_256}
 
 BUILT_IN = {
     "mlp": BuiltIn(mlp, {"batch": 64, "width": 512, "hidden": 2048, "layers": 2}, "mse"),
-    "gpt": BuiltIn(gpt, _LANGUAGE, "causal-lm"),
-    "llama": BuiltIn(llama, {**_LANGUAGE, "kv_heads": 2, "hidden": 768}, "causal-lm"),
+    "gpt": _gpt(**_LANGUAGE),
+    "llama": _llama(**_LANGUAGE, kv_heads=2, hidden=768),
+    "llama3-8b": _llama(batch=128, width=4096, heads=32, hidden=14_336, layers=32, **_LLAMA3),
+    "llama3-70b": _llama(batch=512, width=8192, heads=64, hidden=28_672, layers=80, **_LLAMA3),
+    "llama3-405b": _llama(
+        batch=2048, width=16_384, heads=128, hidden=53_248, layers=126, **_LLAMA3
+    ),
+    "gpt3-175b": _gpt(
+        batch=1536, sequence=2048, width=12_288, heads=96, layers=96, vocab=50_257, tied=1
+    ),
 }

@@ -68,6 +68,13 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
     "--schedule", type=click.Choice(choices.SCHEDULES), help="Of a pipeline.  [default: searched]"
 )
 @click.option(
+    "--recipe",
+    "recipes",
+    metavar="TEXT",
+    multiple=True,
+    help="Try this plan first, as in 'dp=8,tp=4,pp=2,zero=1,sp=on,micro_batch=2'.",
+)
+@click.option(
     "--pin",
     "pins",
     metavar="GLOB=STRATEGY",
@@ -120,7 +127,8 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
 def search(model: str, timeout: float | None, **options: Any) -> None:
     """Search for the fastest plan of MODEL. The same command again continues the run.
 
-    MODEL is an ONNX file, FILE.py:FUNCTION, or a built-in model: mlp, gpt or llama.
+    MODEL is an ONNX file, FILE.py:FUNCTION, or a built-in model: mlp, gpt, llama, llama3-8b,
+    llama3-70b, llama3-405b or gpt3-175b.
     """
     from shardtune import api
     from shardtune.present.summary import print_summary

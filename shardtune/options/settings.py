@@ -17,6 +17,7 @@ from shardtune.options.cluster_file import read_cluster
 from shardtune.options.values import memory_bytes, names, one_of, positive, switch, whole
 from strategy.cost.hardware import MAX_DEVICES, Hardware
 from strategy.layouts.splits import Strategy
+from strategy.recipe import Recipe
 from strategy.space.pins import parse_strategy
 
 Check = Callable[[str, Any], Any]
@@ -38,6 +39,14 @@ def _sizes(flag: str, given: Mapping[str, int]) -> dict[str, int]:
 
 def _pins(flag: str, given: Mapping[str, Any]) -> dict[str, Strategy]:
     return {pattern: parse_strategy(strategy) for pattern, strategy in given.items()}
+
+
+def _recipes(flag: str, given: Any) -> tuple[str, ...]:
+    """In the order given, and each in its usual spelling."""
+    texts = [given] if isinstance(given, str) else given
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
+        raise OptionError(f"{flag} takes text such as 'dp=4,tp=2', not {given!r}.")
+    return tuple(str(Recipe.parse(text)) for text in texts)
 
 
 def _passes(flag: str, given: Any) -> tuple[str, ...]:
@@ -71,6 +80,7 @@ class Settings:
     recompute: str | None = option(None, choice(choices.RECOMPUTE))
     stages: int | None = option(None, whole)
     schedule: str | None = option(None, choice(choices.SCHEDULES))
+    recipes: tuple[str, ...] = option((), _recipes, "--recipe")
     backend: str = "numpy"
     accelerator: str = "cpu"
 

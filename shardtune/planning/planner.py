@@ -26,9 +26,11 @@ from strategy.cost.model import CostModel
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.splits import Strategy
 from strategy.plan import Rewrites, Variant
+from strategy.recipe import Recipe
 from strategy.space.baselines import data_parallel, sharded_state
 from strategy.space.meshes import meshes
 from strategy.space.pins import impossible_pins, pinned_choices, resolve_pins
+from strategy.space.recipes import recipe_limits
 from strategy.space.space import FactoredGraph, Request, Space
 
 SAVE_MEMORY = ("fuse-attention", "shard-optimizer")
@@ -57,6 +59,8 @@ class Bounds:
     schedule: str | None = None
     """For these four, None leaves the choice to the search."""
     backend: str = "numpy"
+    recipes: Sequence[Recipe] = ()
+    """The user's, which are the first trials."""
 
 
 class Planner:
@@ -72,17 +76,17 @@ class Planner:
         self.bounds, self.cost = bounds, cost
         self._variants = variants
         self._predictor = Predictor(cost, link_bytes, bounds.memory_limit)
-        self.rating = self._predictor.rating
+        self.assess, self.rating = self._predictor.assess, self._predictor.rating
         step = variants.graph(Variant())
         self.node_count = len(step.nodes)
         self.is_training = bool(step.probes)
         self._pinned = resolve_pins(step, bounds.pins)
         self._factored: dict[Graph, FactoredGraph] = {}
-        self._spaces: dict[tuple[Graph, Mesh], Space] = {}
+        self._spaces: dict[Hashable, Space] = {}
         self._counts: dict[Hashable, int] = {}
         self._last_fits: dict[Hashable, Fitted] = {}
         self._meshes: dict[int, list[Mesh]] = {}
-        self._rows, self._mixes_rows = rows_of(step), False
+        self.rows, self._mixes_rows = rows_of(step), False
         check_stages(step, self.rewrites())
         self.stage_counts = [bounds.stages] if bounds.stages else stage_counts(step, bounds.devices)
         self.promising_stages: list[int] = []
@@ -114,7 +118,7 @@ class Planner:
         unsplit = sum(costs[0] for costs in space.node_costs) * best.job.micro_batches
         exposed = 0 if best.error else best.predict(self.cost).simulation.exposed_comm
         ideal = min(unsplit, (seconds - exposed) * best.job.devices) / self.bounds.devices
-        rows = self.bounds.micro_batches or self._rows
+        rows = self.bounds.micro_batches or self.rows
         self.promising_stages = [
             count
             for count in self.stage_counts[1:]
@@ -133,27 +137,29 @@ class Planner:
         others |= {name: value for name, value in given.items() if value is not None}
         return Rewrites(passes, device_profile=self.bounds.device_profile, **others)
 
-    def space_for(self, rewrites: Rewrites, mesh: Mesh) -> Space:
+    def factored(self, rewrites: Rewrites) -> FactoredGraph:
         graph = self._variants.graph(rewrites.variant, self._pinned)
         if graph not in self._factored:
             self._factored[graph] = FactoredGraph.of(graph)
-        if (graph, mesh) not in self._spaces:
-            space = Space(
-                self._factored[graph],
-                mesh,
-                self.cost,
-                self.bounds.expressible,
-                rewrites.micro_batches,
+        return self._factored[graph]
+
+    def space_for(self, rewrites: Rewrites, mesh: Mesh, recipe: Recipe | None = None) -> Space:
+        """With a recipe, the space has only the choices that follow it."""
+        factored = self.factored(rewrites)
+        key = factored, mesh, recipe and (recipe.degrees, recipe.zero, recipe.sp)
+        if key not in self._spaces:
+            limits = recipe_limits(factored, recipe) if recipe else None
+            self._spaces[key] = Space(
+                factored, mesh, self.cost, self.bounds.expressible, rewrites.micro_batches, limits
             )
-            self._spaces[graph, mesh] = space
-        return self._spaces[graph, mesh]
+        return self._spaces[key]
 
     def micro_batch_counts(self, rewrites: Rewrites) -> list[int]:
         """Those among which the search chooses. They serve only a memory limit or a pipeline."""
         is_useful = self.bounds.memory_limit or rewrites.is_pipelined
         if self.bounds.micro_batches or self._mixes_rows or not is_useful:
             return [self.bounds.micro_batches or 1]
-        return usual_counts(self._rows)
+        return usual_counts(self.rows)
 
     def micro_batches(self, rewrites: Rewrites, mesh: Mesh) -> int:
         """The count of micro-batches with which the solver's plan is best."""
@@ -167,7 +173,7 @@ class Planner:
             return self._fit(self.space_for(asked, mesh), Request(rewrites=asked))
 
         def best() -> int:
-            per_device = self._rows / prod(mesh)
+            per_device = self.rows / prod(mesh)
             if rewrites.is_pipelined:
                 return best_pipeline_count(
                     counts, rewrites.stages, per_device, lambda n: self.rating(fit(n).candidate)
@@ -200,12 +206,18 @@ class Planner:
         if self.rewrites().is_pipelined:
             return None
         space = self.space_for(self.rewrites(), mesh)
-        allowed = dict(restrict(space))
+        if (allowed := self.within_pins(space, restrict(space))) is None:
+            return None
+        return self._without_limit(space, self._bounded(space, Request(allowed, self.rewrites())))
+
+    def within_pins(self, space: Space, wanted: Allowed) -> Allowed | None:
+        """The wanted choices that keep the pins, or None if a node has none."""
+        allowed = dict(wanted)
         for variable, choices in pinned_choices(space, self._pinned).items():
             allowed[variable] = [n for n in choices if n in allowed.get(variable, choices)]
             if not allowed[variable]:
                 return None
-        return self._without_limit(space, self._bounded(space, Request(allowed, self.rewrites())))
+        return allowed
 
     def solve(self, space: Space, request: Request) -> Candidate:
         """The solver's best plan that fits the memory limit or, if none does, its smallest."""

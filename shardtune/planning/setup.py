@@ -11,6 +11,7 @@ from shardtune.workload.workload import Workload
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.layouts.layout import Layout
+from strategy.recipe import Recipe
 
 
 def make_planner(
@@ -49,6 +50,7 @@ def make_planner(
         settings.stages or (1 if settings.target else None),
         settings.schedule,
         backend=settings.backend,
+        recipes=tuple(map(Recipe.parse, settings.recipes)),
     )
     cost = CostModel(hardware, settings.device_profile, settings.devices)
     return Planner(workload.variants, bounds, cost, link_bytes)

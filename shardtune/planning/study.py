@@ -17,6 +17,7 @@ from optuna.trial import Trial, TrialState
 from opgraph.errors import StrategyError
 from shardtune.planning.planner import Planner
 from shardtune.planning.predict import Candidate
+from shardtune.planning.recipes import RecipePlanner
 from shardtune.planning.resuming import ResumingTPESampler
 from shardtune.planning.samplers import Params, direct, grid, guided, nudged, solver_defaults
 from shardtune.store.trials import Record
@@ -63,6 +64,7 @@ class Study:
         self._study.add_trials(record.as_trial() for record in history if record.params)
         self._seen = {record.key for record in history}
         self._done = {record.row["origin"] for record in history}
+        self._earlier_trials = len(history)
         self._waiting: list[Proposal] = []
         self._best: Candidate | None = None
         self._proposals = self._propose()
@@ -81,6 +83,9 @@ class Study:
 
     def _propose(self) -> Iterator[Proposal]:
         planner = self._planner
+        for recipe in planner.bounds.recipes[self._earlier_trials :]:
+            self._is_fresh(candidate := RecipePlanner(planner).follow(recipe))
+            yield Proposal("recipe", candidate)
         for origin, make in (("single", planner.single), ("data_parallel", planner.data_parallel)):
             candidate = None if origin in self._done else self._unless_ruled_out(make)
             if candidate and self._is_fresh(candidate):
@@ -96,7 +101,7 @@ class Study:
             best = min(best, self._solve(pipelines if few else []) or best, key=planner.rating)
             optima += pipelines
         is_new = best and self._waiting and self._promise(self._waiting[0]) <= planner.rating(best)
-        if is_new and self._done <= {"single", "data_parallel"}:
+        if is_new and self._done <= {"single", "data_parallel", "recipe"}:
             yield replace(self._waiting.pop(0), origin="solver")
         if self._kind == "tpe":
             yield from self._guided(best.plan.mesh if best else planner.meshes[0], optima)

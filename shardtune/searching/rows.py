@@ -31,6 +31,7 @@ def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int
         "recomputed_layers": sum(rewrites.recomputed_layers),
         "stages": rewrites.stages,
         "schedule": rewrites.schedule if rewrites.is_pipelined else "",
+        "recipe": rewrites.recipe,
         "backend": rewrites.backend,
         "oversubscribed": started.devices_per_core * candidate.job.devices > devices,
         **{column: counts[op] for op, column in COLLECTIVE_COLUMNS.items()},

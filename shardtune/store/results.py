@@ -65,6 +65,7 @@ COLUMNS = {
     "recomputed_layers": Column("int64", 0),
     "stages": Column("int64", 1),
     "schedule": Column("string", ""),
+    "recipe": Column("string", ""),
     "backend": Column("string", "numpy"),
     **dict.fromkeys(("exposed_comm_ms", "idle_ms"), _FLOAT),
     **dict.fromkeys(("predicted_exposed_comm_ms", "predicted_idle_ms"), _FLOAT),

@@ -101,7 +101,8 @@ class BuiltInModel(Model):
         self.name = name
         self.reference: str | None = name
         self.loss: str | None = self._model.loss
-        self.sizes: Sizes = {key: dims.get(key, size) for key, size in self._model.sizes.items()}
+        known = (*self._model.sizes, *self._model.optional)
+        self.sizes: Sizes = {**self._model.sizes, **{k: dims[k] for k in known if k in dims}}
 
     @property
     def inputs(self) -> Sequence[Value]:

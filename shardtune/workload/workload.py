@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from opgraph.build.rewrite import without_dead_code
 from opgraph.errors import InputError, ModelError, OptionError
 from opgraph.evaluate import Arrays
+from opgraph.frontends.builtin import SWITCHES
 from opgraph.inputs import bind_sizes, check_names, conform, index_bound, make_up, size_names
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph
@@ -96,7 +97,7 @@ def _sizes(
     model: Model, settings: Settings, given: Mapping[str, ArrayLike] | None
 ) -> dict[str, int]:
     for name, size in model.sizes.items():
-        whole(f"--dim {name}", size)
+        whole(f"--dim {name}", size, least=0 if name in SWITCHES else 1)
     inputs = model.inputs
     symbols = size_names(inputs)
     known = list(dict.fromkeys([*symbols, *model.sizes]))

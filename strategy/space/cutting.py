@@ -12,6 +12,7 @@ import numpy as np
 from opgraph.chunks import chunk_numbers, main_nodes
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase, Section
+from opgraph.layers import layer_paths
 from opgraph.ops.micro_batches import is_repeated
 from strategy.space.space import Space
 from strategy.space.usage import lifetimes
@@ -87,6 +88,24 @@ def cut_places(graph: Graph) -> list[Node]:
         and (node.origin.section == Section.WHOLE or is_repeated(node))
         and not node.op.view
     ]
+
+
+def layer_starts(graph: Graph) -> list[Node]:
+    """For each of the model's numbered layers, in order, the node at which a chunk would begin."""
+    places = cut_places(graph)
+    paths = layer_paths({node.origin.scope for node in graph.nodes})
+    firsts: dict[str, Node] = {}
+    for node in places:
+        firsts.setdefault(paths[node.origin.scope].layer, node)
+    return [node for layer, node in firsts.items() if layer]
+
+
+def even_shares(layers: int, chunks: int) -> list[int]:
+    """The layers of each chunk. The first and the last also have the embedding and the head, so
+    they are the last to get one that is left over."""
+    share, left = divmod(layers, chunks)
+    lucky = [*range(1, chunks - 1), 0][:left]
+    return [share + (chunk in lucky) for chunk in range(chunks)]
 
 
 def choose_cuts(

@@ -8,23 +8,26 @@ features (tensor parallelism). The stages of a pipeline are a fourth axis, outsi
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph
-from opgraph.ops.micro_batches import MICRO_BATCH
-from strategy.layouts.batch import Place, batch_size, batched_inputs, factor_places, linked_places
+from strategy.layouts.batch import batch_size, batched_inputs
 from strategy.layouts.factoring import FactoredGraph
 from strategy.layouts.layout import Axes, Mesh
+from strategy.space.factor_kinds import Kind, Limit, factor_kinds
 
 _FREE_AXES_UP_TO = 100
 """Nodes. In a larger graph, the axes of a three-axis mesh have roles."""
 _DATA, _CONTEXT, _TENSOR = range(3)
 
-_OF_BATCH = ((), (_DATA,))
-_OF_POSITIONS = ((), (_CONTEXT,), (_CONTEXT, _TENSOR))
-"""The last is Megatron's sequence parallelism."""
 _OF_FEATURES = ((), (_TENSOR,))
+_OF_KIND: dict[Kind, tuple[Axes, ...]] = {
+    Kind.BATCH: ((), (_DATA,)),
+    Kind.POSITION: ((), (_CONTEXT,), (_CONTEXT, _TENSOR)),  # the last is sequence parallelism
+    Kind.WIDTH: _OF_FEATURES,
+    Kind.INNER: _OF_FEATURES,
+}
 _OF_STATE = (*_OF_FEATURES, (_DATA, _CONTEXT), (_TENSOR, _DATA, _CONTEXT))
 """Weights, gradients and optimizer state may be sharded among the devices that repeat them."""
 
@@ -63,27 +66,14 @@ def _with_context(devices: int, devices_per_host: int, rows: int) -> list[Mesh]:
     return list(dict.fromkeys(options[:1] + options[-1:]))
 
 
-def axis_roles(factored: FactoredGraph, mesh: Mesh) -> list[tuple[Collection[Axes], ...] | None]:
-    """For each node, the axes that may split each of its factors. None allows any."""
-    graph = factored.graph
-    if len(mesh) < 3 or len(graph.nodes) <= _FREE_AXES_UP_TO:
-        return [None] * len(graph.nodes)
-    rows = [*batched_inputs(graph), *(n.outputs[0] for n in graph.nodes if n.op is MICRO_BATCH)]
-    batch = linked_places(factored, ((value.name, 0) for value in rows))
-    matrices = (name for name, weight in graph.weights.items() if weight.value.rank in (2, 4))
-    features = linked_places(
-        factored,
-        ((name, n) for name in matrices for n in range(sum(map(len, factored.shapes[name])))),
-    )
+def axis_roles(factored: FactoredGraph, mesh: Mesh) -> list[Limit]:
+    """For each node, the axes that may split each of its factors."""
+    count = len(factored.graph.nodes)
+    if len(mesh) < 3 or count <= _FREE_AXES_UP_TO:
+        return [Limit()] * count
 
-    def role(places: list[Place]) -> Collection[Axes]:
-        if places and places[0] in batch:
-            return _OF_BATCH
-        return _OF_FEATURES if not places or places[0] in features else _OF_POSITIONS
+    def limit(kinds: Sequence[Kind]) -> Limit:
+        is_of_weights = {Kind.BATCH, Kind.POSITION}.isdisjoint(kinds)
+        return Limit(tuple(_OF_STATE if is_of_weights else _OF_KIND[kind] for kind in kinds))
 
-    roles: list[tuple[Collection[Axes], ...] | None] = []
-    for index in range(len(graph.nodes)):
-        each = tuple(map(role, factor_places(factored, index)))
-        is_of_weights = all(option is _OF_FEATURES for option in each)
-        roles.append((_OF_STATE,) * len(each) if is_of_weights else each)
-    return roles
+    return list(map(limit, factor_kinds(factored)))

@@ -31,6 +31,7 @@ from strategy.layouts.redistribution import is_local
 from strategy.layouts.sharding import Sharding, candidates
 from strategy.plan import Plan, Rewrites
 from strategy.solver import Memory, Problem, solve
+from strategy.space.factor_kinds import Limit
 from strategy.space.meshes import axis_roles
 from strategy.space.tying import roles, tie
 from strategy.space.usage import Usage, chunk_of, usage
@@ -106,7 +107,9 @@ class Space:
         cost: CostModel,
         expressible: Callable[[Layout], bool] | None = None,
         micro_batches: int = 1,
+        limits: Sequence[Limit] | None = None,
     ) -> None:
+        """`limits` narrows each node's choices. By default only a third mesh axis does that."""
         self.factored, self.graph, self.mesh, self.cost = factored, factored.graph, mesh, cost
         self.choices: list[Sequence[Sharding]] = []
         """Per node. Variable i is node i."""
@@ -125,7 +128,7 @@ class Space:
         self._prices: dict[Hashable, float] = {}
         self._expressible = expressible
         self._node_costs: tuple[int, list[np.ndarray]] = -1, []
-        self._connect(self._add_nodes())
+        self._connect(self._add_nodes(limits or axis_roles(factored, mesh)))
 
     @property
     def choice_counts(self) -> list[int]:
@@ -273,19 +276,21 @@ class Space:
         shared = tuple(self._layouts.setdefault(layout, layout) for layout in layouts)
         return self._ports.setdefault(shared, Port(shared))
 
-    def _add_nodes(self) -> dict[str, list[End]]:
+    def _add_nodes(self, limits: Sequence[Limit]) -> dict[str, list[End]]:
         """Enumerate every node's choices. Returns each value's consumers."""
         read: dict[str, list[End]] = {name: [] for name in self.graph.values}
         pending: set[str] = set()
         known: dict[tuple, tuple[list[Sharding], list[Port], list[Port]]] = {}
-        all_roles = axis_roles(self.factored, self.mesh)
-        for variable, node in enumerate(self.graph.nodes):
+        for variable, (node, limit) in enumerate(zip(self.graph.nodes, limits, strict=True)):
             arrives_pending = tuple(value.name in pending for value in node.inputs)
-            key = self.factored.factorings[variable], arrives_pending, all_roles[variable]
+            key = self.factored.factorings[variable], arrives_pending, limit
             if key not in known:
-                found = candidates(key[0], self.mesh, *key[1:])
+                found = candidates(key[0], self.mesh, arrives_pending, limit.axes)
                 if self._expressible:
                     found = [c for c in found if all(map(self._expressible, c.inputs + c.outputs))]
+                if limit.merit:
+                    most = max(map(limit.merit, found))
+                    found = [choice for choice in found if limit.merit(choice) == most]
                 inputs = [self._port(each) for each in zip(*(c.inputs for c in found), strict=True)]
                 outputs = [
                     self._port(each) for each in zip(*(c.outputs for c in found), strict=True)
@@ -312,9 +317,11 @@ class Space:
             if name in updated:
                 users = [*users, self.held[updated[name]]]
             settled = source is None or name in collected
-            varies = source is not None and len(source.port.distinct[0]) > 1
-            if settled or (varies and (len(users) > 1 or rereads)):
-                hub = self.held[name] = self._hub(value, [*filter(None, [source]), *users], settled)
+            may_move = source is not None and any(x.used for x in source.port.distinct[0])
+            if settled or (may_move and (len(users) > 1 or rereads)):
+                renewed = self.made.get(graph.updates[name].name) if name in graph.updates else None
+                neighbours = [*filter(None, [source]), *users, *filter(None, [renewed])]
+                hub = self.held[name] = self._hub(value, neighbours, settled)
                 if source:
                     self._route(value, source, hub, [], not is_made_once)
                 source = hub

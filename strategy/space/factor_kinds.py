@@ -1,0 +1,78 @@
+"""What each factor of a graph means: rows of the batch, positions in a row, or features.
+
+Data, context and tensor parallelism are named for the kind of factor that they split. The kinds
+are found by following the factor rules, so they need no knowledge of the architecture.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
+
+from opgraph.ir.graph import Graph, Phase
+from opgraph.layers import layer_paths
+from opgraph.ops.micro_batches import MICRO_BATCH
+from strategy.layouts.batch import Place, batched_inputs, factor_places, linked_places
+from strategy.layouts.factoring import FactoredGraph
+from strategy.layouts.layout import Axes
+from strategy.layouts.sharding import Sharding
+
+
+class Kind(Enum):
+    BATCH = auto()
+    POSITION = auto()
+    """Of a token in its sequence, or of a pixel in its image."""
+    WIDTH = auto()
+    """A feature of the values that pass from one layer to the next."""
+    INNER = auto()
+    """Any other dimension of a weight matrix, such as heads, a hidden size or the vocabulary."""
+
+
+class Limit(NamedTuple):
+    """Which choices a node has in a space."""
+
+    axes: tuple[Collection[Axes], ...] | None = None
+    """For each factor, the mesh axes that may split it. None allows any."""
+    merit: Callable[[Sharding], int] | None = None
+    """If given, only the choices for which this is highest are kept."""
+
+
+@lru_cache(maxsize=8)
+def factor_kinds(factored: FactoredGraph) -> list[Sequence[Kind]]:
+    """For each node, the kind of each of its factors."""
+    graph = factored.graph
+
+    def linked(names: Iterator[str]) -> set[Place]:
+        sizes = ((name, sum(map(len, factored.shapes[name]))) for name in names)
+        return linked_places(factored, ((name, n) for name, count in sizes for n in range(count)))
+
+    rows = [*batched_inputs(graph), *(n.outputs[0] for n in graph.nodes if n.op is MICRO_BATCH)]
+    batch = linked_places(factored, ((value.name, 0) for value in rows))
+    features = linked(name for name, w in graph.weights.items() if w.value.rank in (2, 4))
+    width = linked(_between_layers(graph))
+
+    def kind(places: list[Place]) -> Kind:
+        if places and places[0] in batch:
+            return Kind.BATCH
+        if places and places[0] not in features:
+            return Kind.POSITION
+        return Kind.WIDTH if places and places[0] in width else Kind.INNER
+
+    return [tuple(map(kind, factor_places(factored, index))) for index in range(len(graph.nodes))]
+
+
+def _between_layers(graph: Graph) -> Iterator[str]:
+    """The forward values that a layer makes for what comes after it."""
+    paths = layer_paths({node.origin.scope for node in graph.nodes})
+    of_data = {value.name for value in graph.inputs}
+    for node in graph.nodes:
+        if node.origin.phase == Phase.FORWARD:
+            for value in node.inputs:
+                if value.name in of_data and (maker := graph.producers.get(value.name)):
+                    layer = paths[maker.origin.scope].layer
+                    if layer and layer != paths[node.origin.scope].layer and value.is_float:
+                        yield value.name
+            if any(value.name in of_data for value in node.inputs):
+                of_data.update(value.name for value in node.outputs)

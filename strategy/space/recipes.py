@@ -1,0 +1,143 @@
+"""A recipe as constraints on a space, so that it is solved, priced and run like any plan.
+
+The data axis splits the batch, and the context axis the positions. The tensor axis splits a
+layer's inner features, which makes one product column-parallel and the next row-parallel. The
+solver settles what is left: where sums are reduced, and how masks and tables are made.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from opgraph.ir.dims import evaluate
+from opgraph.ir.graph import Graph, Node, Phase
+from opgraph.ops.attention import ATTENTION
+from opgraph.ops.micro_batches import ACCUMULATE
+from strategy.layouts.factoring import FactoredGraph
+from strategy.layouts.layout import Axes
+from strategy.layouts.sharding import Sharding
+from strategy.recipe import Recipe
+from strategy.space.factor_kinds import Kind, Limit, factor_kinds
+from strategy.space.space import Space
+
+
+class _Roles(NamedTuple):
+    """Each role's axis in the recipe's mesh. A degree of 1 has none."""
+
+    data: Axes
+    context: Axes
+    tensor: Axes
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> _Roles:
+        numbers = iter(range(3))
+        return cls(*((next(numbers),) if degree > 1 else () for degree in recipe.degrees))
+
+    @property
+    def replicas(self) -> Axes:
+        """The axes along which devices would hold the same weights, if they did not shard them."""
+        return self.data + self.context
+
+
+def _parts(choice: Sharding) -> int:
+    return choice.parts
+
+
+def _spread(choice: Sharding) -> int:
+    """The devices that hold different data. Terms of a sum may be added before it is reduced."""
+    used = frozenset().union(*(layout.used for layout in choice.inputs + choice.outputs))
+    return choice.outputs[0].count(list(used))
+
+
+def _is_state(node: Node) -> bool:
+    return node.op is ACCUMULATE or node.origin.phase == Phase.UPDATE
+
+
+def recipe_limits(factored: FactoredGraph, recipe: Recipe) -> list[Limit]:
+    graph, roles = factored.graph, _Roles.of(recipe)
+    of_data = _depending_on_data(graph)
+
+    def of_activations(node: Node, kinds: Sequence[Kind]) -> Limit:
+        is_sequential = recipe.sp and Kind.INNER not in kinds
+        options = {
+            Kind.BATCH: [roles.data],
+            Kind.POSITION: [roles.context, *[roles.context + roles.tensor] * is_sequential],
+            Kind.WIDTH: [],
+            Kind.INNER: [roles.tensor],
+        }
+        is_bound = node in of_data and any(value.is_float for value in node.outputs)
+        is_free = not is_bound or (node.op.view and node.origin.phase == Phase.BACKWARD)
+        return Limit(tuple(((), *options[kind]) for kind in kinds), None if is_free else _spread)
+
+    def of_weights(node: Node, kinds: Sequence[Kind]) -> Limit:
+        spread = roles.replicas if recipe.zero >= (2 if node.op is ACCUMULATE else 1) else ()
+        inner = (), spread, roles.tensor, roles.tensor + spread
+        axes = tuple(inner if kind is Kind.INNER else inner[:2] for kind in kinds)
+        return Limit(axes, _parts if _is_state(node) else None)
+
+    def limit(node: Node, kinds: Sequence[Kind]) -> Limit:
+        has_rows = not {Kind.BATCH, Kind.POSITION}.isdisjoint(kinds)
+        return (of_activations if has_rows and not _is_state(node) else of_weights)(node, kinds)
+
+    return list(map(limit, graph.nodes, factor_kinds(factored)))
+
+
+def _depending_on_data(graph: Graph) -> set[Node]:
+    names, nodes = {value.name for value in graph.inputs}, set()
+    for node in graph.nodes:
+        if any(value.name in names for value in node.inputs):
+            names.update(value.name for value in node.outputs)
+            nodes.add(node)
+    return nodes
+
+
+def recipe_holding(space: Space, recipe: Recipe) -> dict[int, list[int]]:
+    """How state and saved activations may be held, in a space with `recipe_limits`.
+
+    An activation stays split even if a reader gathers it, which is sequence parallelism's saving.
+    """
+    graph, replicas, allowed = space.graph, _Roles.of(recipe).replicas, {}
+    forward = (node for node in _depending_on_data(graph) if node.origin.phase == Phase.FORWARD)
+    activations = {value.name for node in forward for value in node.outputs if value.is_float}
+    for name, (variable, port) in space.held.items():
+        if name in activations or name in graph.weights:
+            level = 0 if name in activations else 1 if graph.is_optimizer_state(name) else 3
+            parts = [
+                prod(layout.splits)
+                if recipe.zero >= level or layout.used.isdisjoint(replicas)
+                else 0
+                for layout in port.layouts
+            ]
+            allowed[variable] = [n for n, count in enumerate(parts) if count == max(parts)]
+    return allowed
+
+
+def head_counts(factored: FactoredGraph) -> set[int]:
+    """The heads of the keys in each attention, which are what tensor parallelism deals out."""
+    graph, counts = factored.graph, set()
+    of_data = _depending_on_data(graph)
+    for node, factoring, kinds in zip(
+        graph.nodes, factored.factorings, factor_kinds(factored), strict=True
+    ):
+        if node.op is ATTENTION:
+            counts.add(node.inputs[1].shape[1])
+        elif "Softmax" in (node.op.name, node.origin.composite) and node in of_data:
+            sizes = [
+                f.size for f, k in zip(factoring.factors, kinds, strict=True) if k is Kind.INNER
+            ]
+            counts.update(sizes[:1] if node.outputs[0].rank > 3 else ())
+    return {count for count in counts if isinstance(count, int)}
+
+
+def position_counts(factored: FactoredGraph) -> set[int]:
+    """The outermost positions of each product, which are what context parallelism deals out."""
+    counts = set()
+    for node, factoring, kinds in zip(
+        factored.graph.nodes, factored.factorings, factor_kinds(factored), strict=True
+    ):
+        if node.op.name in ("MatMul", "Conv") and node.origin.phase == Phase.FORWARD:
+            pairs = zip(factoring.factors, kinds, strict=True)
+            counts.add(prod(f.size for f, kind in pairs if kind is Kind.POSITION))
+    return {evaluate(count, factored.graph.sizes) for count in counts}
