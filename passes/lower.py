@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from math import prod
 
 from opgraph.build.rewrite import Rewriter
 from opgraph.chunks import by_section
-from opgraph.ir.box import coordinate
+from opgraph.ir.box import Box, coordinate
 from opgraph.ir.graph import Node, Origin, Phase, Section, Value
 from opgraph.ir.program import Program
 from opgraph.ir.tensor import Tensor
+from opgraph.ops.collectives import LOCAL_SLICE
 from opgraph.ops.micro_batches import is_repeated
+from strategy.layouts.halo import Exchange, Halo, halo_of
 from strategy.layouts.layout import Layout
 from strategy.layouts.redistribution import LOCAL, Step, redistribute
 from strategy.layouts.sharding import Sharding
@@ -26,6 +28,13 @@ _SHARING_PHASE = {Phase.RECOMPUTE: Phase.BACKWARD}
 
 def _local(value: Value, layout: Layout) -> Value:
     return replace(value, shape=layout.box.shape)
+
+
+def _localized(node: Node, inputs: Sequence[Box], outputs: Sequence[Box]) -> Node:
+    """The node with the attributes of a device that holds these boxes of its operands."""
+    if not node.op.localize:
+        return node
+    return replace(node, attrs={**node.attrs, **node.op.localize(node.attrs, inputs, outputs)})
 
 
 def _once(origin: Origin) -> Origin:
@@ -86,17 +95,38 @@ class _Lowering:
     def _lower_node(self, node: Node, sharding: Sharding, origin: Origin) -> None:
         pairs = zip(node.inputs, sharding.inputs, strict=True)
         inputs = tuple(self._fetch(value, layout, origin) for value, layout in pairs)
-        attrs = dict(node.attrs)
-        if node.op.localize:
-            boxes = (
-                [layout.box for layout in side] for side in (sharding.inputs, sharding.outputs)
-            )
-            attrs |= node.op.localize(node.attrs, *boxes)
         outputs = tuple(map(_local, node.outputs, sharding.outputs))
-        self._b.keep(Node(node.name, node.op, inputs, outputs, attrs, origin))
+        local = replace(node, inputs=inputs, outputs=outputs, origin=origin)
+        if halo := halo_of(node, sharding):
+            self._keep_with_halo(local, halo)
+        else:
+            boxes = ([x.box for x in side] for side in (sharding.inputs, sharding.outputs))
+            self._b.keep(_localized(local, *boxes))
         self._made |= {
             v.name: layout for v, layout in zip(node.outputs, sharding.outputs, strict=True)
         }
+
+    def _keep_with_halo(self, node: Node, halo: Halo) -> None:
+        """Add a node between the exchanges of its inputs' halos and the cropping of its result."""
+        origin = replace(node.origin, composite="")
+
+        def fetched(value: Value, exchange: Exchange) -> Value:
+            if exchange.have == exchange.want:
+                return value
+            x, boxes = Tensor(self._b, value), exchange._asdict()
+            with self._b.naming(f"{node.name}/halo", origin):
+                if halo.is_local(exchange):
+                    return x.apply("LocalSlice", **boxes).value
+                return x.apply("AllToAllv", axes=halo.axes, **boxes).value
+
+        inputs = tuple(map(fetched, node.inputs, halo.inputs))
+        (kept,), (have, want) = node.outputs, halo.output
+        made = kept if have == want else Value(f"{kept.name}/halo", kept.dtype, have.shape)
+        local = replace(node, inputs=inputs, outputs=(made,), attrs={**node.attrs, **halo.attrs})
+        self._b.keep(_localized(local, [each.want for each in halo.inputs], [have]))
+        if made is not kept:
+            boxes = halo.output._asdict()
+            self._b.keep(Node(f"{node.name}/crop", LOCAL_SLICE, (made,), (kept,), boxes, origin))
 
     def _fetch(self, value: Value, layout: Layout, origin: Origin) -> Value:
         """`value` in `layout`, by way of its held layout, which is reached only once.

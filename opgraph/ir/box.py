@@ -5,11 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgraph.ir.dims import Dim, Expr, Shape, concrete, minimum, product, substitute, symbol
+from opgraph.ir.dims import (
+    Dim,
+    Expr,
+    Shape,
+    concrete,
+    maximum,
+    minimum,
+    product,
+    substitute,
+    symbol,
+)
 
 
 def coordinate(axis: int) -> Expr:
@@ -36,6 +46,23 @@ def chunk(size: Dim, parts: int, index: Dim) -> tuple[Dim, Dim]:
     if remainder == 0:
         return index * least, least
     return index * least + minimum(index, remainder), (size + parts - 1 - index) // parts
+
+
+class Rows(NamedTuple):
+    """A range of one dimension."""
+
+    start: Dim
+    extent: Dim
+
+    @property
+    def stop(self) -> Dim:
+        return self.start + self.extent
+
+    @classmethod
+    def within(cls, size: Dim, start: Dim, stop: Dim) -> Rows:
+        """What a dimension of this size has of a range that may reach beyond it."""
+        first = minimum(maximum(start, 0), size)
+        return cls(first, maximum(minimum(stop, size) - first, 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +97,24 @@ class Box:
         """Where the box starts in a dimension of which only the outermost factor is cut."""
         first = sum(map(len, self.factors[:dim]))
         return self.starts[first] * product(self.factors[dim][1:])
+
+    def rows(self, dim: int) -> Rows:
+        """The range of a dimension of which only the outermost factor is cut."""
+        return Rows(self.offset(dim), self.shape[dim])
+
+    def with_rows(self, dim: int, rows: Rows) -> Box:
+        """The box with another range of one dimension, which becomes a single factor."""
+        first = sum(map(len, self.factors[:dim]))
+        end = first + len(self.factors[dim])
+        return Box(
+            (*self.factors[:dim], (product(self.factors[dim]),), *self.factors[dim + 1 :]),
+            (*self.starts[:first], rows.start, *self.starts[end:]),
+            (*self.extents[:first], rows.extent, *self.extents[end:]),
+        )
+
+    def merged(self, dim: int) -> Box:
+        """The same elements, with one dimension as a single factor."""
+        return self.with_rows(dim, self.rows(dim))
 
     def at(self, sizes: Mapping[str, int]) -> Box:
         def bound(shape: Shape) -> Shape:

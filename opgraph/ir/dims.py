@@ -116,6 +116,10 @@ def minimum(left: Dim, right: Dim) -> Dim:
     return _opaque(Opaque("min", left, right))
 
 
+def maximum(left: Dim, right: Dim) -> Dim:
+    return -minimum(-left, -right)
+
+
 def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     """The quotient if it is exact for every value of the symbols, else None."""
     if divisor == 0:

@@ -1,4 +1,4 @@
-"""Convolution and its two gradients, as matrix products. Batch and channels can be split."""
+"""Convolution and its two gradients, as matrix products. Batch, channels and rows can be split."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from opgraph.ops.matmul import product_work
 from opgraph.ops.record import Operator, Precision, Sample, Work
 from opgraph.ops.rule import Rule
 from opgraph.ops.shapes import common_dtype, require
-from opgraph.ops.windows import Ints, Window, window_form
+from opgraph.ops.windows import Ints, Window, sliding, spatial_labels, window_form
 
 _ENOUGH_COLUMNS = 190
 _BAND_BYTES = 1 << 20
@@ -26,16 +26,21 @@ _BAND_BYTES = 1 << 20
 # The three operators relate the same three tensors: image x, weight w and result y.
 
 
-def _rule(roles: str, x: Shape, w: Shape, group: Dim) -> Rule:
+def _rule(roles: str, x: Shape, w: Shape, y: Shape, group: Dim) -> Rule:
     """`roles` names the two inputs, then the output. Grouped channels split by whole groups."""
-    spatial = [None] * (len(x) - 2)
+    spatial = {"w": [None] * (len(x) - 2)} | dict.fromkeys("xy", spatial_labels(x, y))
     labels: dict[str, Any] = {"x": ["n", "c"], "w": ["o", "c"], "y": ["n", "o"]}
     known: dict[str, Any] = {}
     if group != 1:
         labels = {"x": ["n", ("g", "c")], "w": [("g", "o"), "c"], "y": ["n", ("g", "o")]}
         known = {"sizes": {"g": group, "o": w[0] // group}, "whole": ["c", "o"]}
-    *inputs, output = ([*labels[role], *spatial] for role in roles)
-    return Rule(inputs, [output], **known)
+    *inputs, output = ([*labels[role], *spatial[role]] for role in roles)
+    order = [*dict.fromkeys(label for role in roles for label in _flat(labels[role])), "rows"]
+    return Rule(inputs, [output], order=order, sliding=["rows"], **known)
+
+
+def _flat(labels: Sequence[Any]) -> list[str]:
+    return [letter for label in labels for letter in label]
 
 
 def _localize(roles: str) -> Callable[..., dict]:
@@ -139,6 +144,9 @@ def _conv(x: np.ndarray, w: np.ndarray, *, out: np.ndarray, group: int, **attrs:
 
 def _input_grad(g: np.ndarray, w: np.ndarray, *, out: np.ndarray, group: int, **attrs: Any) -> None:
     window, weights = _window(w.shape, attrs), _grouped(w, group).mT
+    if not g.size:
+        out.fill(0)
+        return
     for result, image in zip(g, out, strict=True):
         columns = (weights @ _grouped(result, group)).reshape(len(image), -1, *g.shape[2:])
         padded, inner = window.frame(image, 0)
@@ -152,7 +160,7 @@ def _weight_grad(
 ) -> None:
     window, total = _window(out.shape, attrs), _grouped(out, group)
     total.fill(0)
-    for batch in _batches(g):
+    for batch in _batches(g) if g.size else ():
         for rows, columns in _bands(x[batch], window, g.shape[2:], group):
             total += _grouped(g[batch, :, rows].swapaxes(0, 1), group) @ columns.mT
 
@@ -164,15 +172,24 @@ def _gradient(g: Tensor, y: Tensor, x: Tensor, w: Tensor, **attrs: Any) -> tuple
     )
 
 
+def _input_grad_gradient(
+    g: Tensor, y: Tensor, x: Tensor, w: Tensor, shape: Shape, **attrs: Any
+) -> tuple[Tensor, Tensor]:
+    return g.apply("Conv", w, **attrs), x.apply("ConvWeightGrad", g, shape=w.shape, **attrs)
+
+
 _STRIDED: dict[str, Any] = {"strides": (2,), "dilations": (1,), "pads": (1, 0)}
 
 CONV = Operator(
     "Conv",
     _infer,
-    lambda x, w, group, **attrs: _rule("xwy", x.shape, w.shape, group),
+    lambda x, w, **attrs: _rule(
+        "xwy", x.shape, w.shape, _infer(x, w, **attrs).shape, attrs["group"]
+    ),
     _conv,
     normalize=_form,
     localize=_localize("xwy"),
+    sliding=sliding("xwy"),
     gradient=_gradient,
     work=_work("xwy"),
     precision=Precision.LOW,
@@ -183,11 +200,13 @@ CONV = Operator(
     ],
 )
 CONV_INPUT_GRAD = Operator(
-    "ConvInputGrad",
+    "ConvInputGrad",  # It is also the transposed convolution.
     lambda g, w, shape, **attrs: Type(g.dtype, shape),
-    lambda g, w, shape, group, **attrs: _rule("ywx", shape, w.shape, group),
+    lambda g, w, shape, group, **attrs: _rule("ywx", shape, w.shape, g.shape, group),
     _input_grad,
     localize=_localize("ywx"),
+    sliding=sliding("ywx"),
+    gradient=_input_grad_gradient,
     work=_work("ywx"),
     precision=Precision.LOW,
     samples=[
@@ -198,9 +217,10 @@ CONV_INPUT_GRAD = Operator(
 CONV_WEIGHT_GRAD = Operator(
     "ConvWeightGrad",
     lambda g, x, shape, **attrs: Type(g.dtype, shape),
-    lambda g, x, shape, group, **attrs: _rule("yxw", x.shape, shape, group),
+    lambda g, x, shape, group, **attrs: _rule("yxw", x.shape, shape, g.shape, group),
     _weight_grad,
     localize=_localize("yxw"),
+    sliding=sliding("yxw"),
     work=_work("yxw"),
     precision=Precision.LOW,
     samples=[

@@ -1,4 +1,4 @@
-"""Pooling over spatial windows. Batch and channels can be split."""
+"""Pooling over spatial windows. Batch, channels and rows can be split."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from opgraph.ir.dims import Shape
 from opgraph.ir.graph import Type, Value
 from opgraph.ops.record import Data, Operator, Sample, streaming
 from opgraph.ops.reductions import lowest
-from opgraph.ops.rule import Rule, all_but
+from opgraph.ops.rule import Rule
 from opgraph.ops.shapes import like_first, require
-from opgraph.ops.windows import Window, window_form
+from opgraph.ops.windows import Window, sliding, spatial_labels, window_form
 
 
 def _form(x: Value, *others: Value, kernel: Sequence[int], **window: Any) -> dict:
@@ -25,9 +25,13 @@ def _infer(x: Value, **window: Any) -> Type:
     return Type(x.dtype, x.shape[:2] + Window(**window).positions(x.shape[2:]))
 
 
-def _rule(*inputs: Value, **attrs: Any) -> Rule:
-    labels = all_but(inputs[0].rank, range(2, inputs[0].rank))
-    return Rule([labels] * len(inputs), [labels])
+def _rule(inputs: int, x: Shape, y: Shape) -> Rule:
+    labels = [0, 1, *spatial_labels(x, y)]
+    return Rule([labels] * inputs, [labels], sliding=["rows"])
+
+
+def _pool_rule(x: Value, **window: Any) -> Rule:
+    return _rule(1, x.shape, _infer(x, **window).shape)
 
 
 def _pool(ufunc: np.ufunc, padding: Any, x: np.ndarray, out: np.ndarray, window: Window) -> None:
@@ -68,9 +72,10 @@ def _max_pool_grad(
 MAX_POOL = Operator(
     "MaxPool",
     _infer,
-    _rule,
+    _pool_rule,
     lambda x, out, **attrs: _pool(np.maximum, lowest(x.dtype), x, out, Window(**attrs)),
     normalize=_form,
+    sliding=sliding("xy"),
     gradient=lambda g, y, x, **attrs: x.apply("MaxPoolGrad", y, g, **attrs),
     work=streaming(10),
     samples=[Sample((3, 5, 5, 4), kernel=(3, 2), strides=(2, 1), pads=(1, 0, 1, 1))],
@@ -78,18 +83,20 @@ MAX_POOL = Operator(
 MAX_POOL_GRAD = Operator(
     "MaxPoolGrad",
     like_first,
-    _rule,
+    lambda x, y, g, **window: _rule(3, x.shape, y.shape),
     _max_pool_grad,
     normalize=_form,
+    sliding=sliding("xyyx"),
     work=streaming(25),
     samples=[Sample(Data((3, 5, 4), 1, 1), Data((3, 5, 3), 1, 1), (3, 5, 3), kernel=(2,))],
 )
 SUM_POOL = Operator(
     "SumPool",
     _infer,
-    _rule,
+    _pool_rule,
     lambda x, out, **attrs: _pool(np.add, 0, x, out, Window(**attrs)),
     normalize=_form,
+    sliding=sliding("xy"),
     gradient=lambda g, y, x, **attrs: g.apply("SumPoolGrad", spatial=x.shape[2:], **attrs),
     work=streaming(10),
     samples=MAX_POOL.samples,
@@ -97,8 +104,10 @@ SUM_POOL = Operator(
 SUM_POOL_GRAD = Operator(
     "SumPoolGrad",
     lambda g, spatial, **window: Type(g.dtype, g.shape[:2] + spatial),
-    _rule,
+    lambda g, spatial, **window: _rule(1, g.shape[:2] + spatial, g.shape),
     _sum_pool_grad,
+    localize=lambda attrs, inputs, outputs: {"spatial": outputs[0].shape[2:]},
+    sliding=sliding("yx"),
     work=streaming(10),
     samples=[Sample((3, 5, 3), spatial=(6,), kernel=(3,), **window_form(3, (2,), pads=(1, 0)))],
 )

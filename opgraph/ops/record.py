@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgraph.ir.box import Box
+from opgraph.ir.box import Box, Rows
 from opgraph.ir.dims import evaluate
 from opgraph.ir.dtypes import is_float
 from opgraph.ir.graph import Node, Type, Value
@@ -87,6 +87,16 @@ class Sample:
         self.attrs = attrs
 
 
+class Sliding(NamedTuple):
+    """How an operator with one output runs when its rule's sliding factor is split."""
+
+    axis: Callable[[Node], int | None]
+    """The factor's axis, in the first input and in every other operand that has it."""
+    reach: Callable[[Node, int, Sequence[Rows]], tuple[Mapping[int, Rows], Mapping[str, Any]]]
+    """Given the node, the axis and a device's rows of each input and of the output: the rows of
+    those operands, by position, for which its kernel takes others, and its own attributes."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Operator:
     """Everything that is known of one operator. It runs by `kernel`, `view` or `expansion`.
@@ -111,6 +121,7 @@ class Operator:
     """Fills in default attributes and gives each its one canonical form."""
     localize: Callable[[Mapping[str, Any], Sequence[Box], Sequence[Box]], dict] | None = None
     """The attributes that differ for a shard, given the boxes of its inputs and outputs."""
+    sliding: Sliding | None = None
     gradient: Callable[..., Any] | None = None
     """`gradient(g, y, *inputs, **attrs)` on Tensors: a gradient or None per input, which may
     still have a broadcast shape. With several outputs `g` and `y` are tuples."""

@@ -35,6 +35,9 @@ class Rule:
     """Factors that cannot be split."""
     contiguous: Collection[Hashable] = ()
     """Factors of which a shard must be one range, because the kernel is told where it starts."""
+    sliding: Collection[Hashable] = ()
+    """Factors along which a window slides. Their dimensions may differ in size, and each is cut
+    into as many ranges. The operator's `Sliding` says which further rows a shard then needs."""
     reduction: Reduction = "sum"
     linear: Sequence[tuple[int, ...]] = ()
     """Sets of inputs through which a pending sum may pass: all of one set pending, no other.

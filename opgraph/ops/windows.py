@@ -1,13 +1,20 @@
-"""The sliding windows of convolution and pooling, over any number of spatial axes."""
+"""The sliding windows of convolution and pooling, over any number of spatial axes.
+
+An image can be split along one of them, its *rows*. Each device then takes the rows that its
+windows cover, and pads them only where they end at the image's edge.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgraph.ir.dims import Shape
+from opgraph.ir.box import Rows
+from opgraph.ir.dims import Dim, Shape, maximum, minimum
+from opgraph.ir.graph import Node
+from opgraph.ops.record import Sliding
 from opgraph.ops.shapes import require
 
 Ints = tuple[int, ...]
@@ -33,6 +40,17 @@ def window_form(
     return form
 
 
+def row_axis(*images: Shape) -> int | None:
+    """The first spatial axis along which an image and its result both have several elements."""
+    axes = range(2, len(images[0]))
+    return next((a for a in axes if all(shape[a] not in (0, 1) for shape in images)), None)
+
+
+def spatial_labels(*images: Shape) -> list[str | None]:
+    rows = row_axis(*images)
+    return ["rows" if axis == rows else None for axis in range(2, len(images[0]))]
+
+
 class Window(NamedTuple):
     kernel: Ints
     strides: Ints
@@ -50,6 +68,27 @@ class Window(NamedTuple):
         fits = all(count > 0 for count in counts if isinstance(count, int))
         require(fits, "the window is larger than the padded input.")
         return counts
+
+    def span(self, axis: int) -> int:
+        """From the window's first element to its last, along one spatial axis."""
+        return (self.kernel[axis] - 1) * self.dilations[axis] + 1
+
+    def covered(self, axis: int, windows: Rows) -> Rows:
+        """The rows that these windows cover. Those outside the image are padding."""
+        stride = self.strides[axis]
+        extent = (windows.extent - 1) * stride + self.span(axis)
+        return Rows(windows.start * stride - self.pads[axis], extent)
+
+    def covering(self, axis: int, rows: Rows, count: Dim) -> Rows:
+        """Which of the `count` windows cover any of these rows. The first starts no later."""
+        stride, low = self.strides[axis], self.pads[axis]
+        first = (rows.start + low - max(self.span(axis) - stride, 0)) // stride
+        return Rows.within(count, first, (rows.stop + low - 1) // stride + 1)
+
+    def pads_with(self, axis: int, low: Dim, high: Dim) -> tuple[Dim, ...]:
+        pads: list[Dim] = list(self.pads)
+        pads[axis], pads[len(self.kernel) + axis] = low, high
+        return tuple(pads)
 
     def frame(self, like: np.ndarray, fill: Any) -> tuple[np.ndarray, np.ndarray]:
         """A filled array of the padded shape, and the view of it that is not padding."""
@@ -78,7 +117,40 @@ class Window(NamedTuple):
 
     def _cut(self, axis: int, tap: int, count: int) -> slice:
         start, stride = tap * self.dilations[axis], self.strides[axis]
-        return slice(start, start + (count - 1) * stride + 1, stride)
+        return slice(start, start + count * stride, stride)
+
+
+def sliding(roles: str) -> Sliding:
+    """`roles` has a letter for each input and for the output: x for one that is shaped like the
+    image, y for one that has a row for each window, and w for a convolution's weight."""
+
+    def shapes(node: Node) -> Mapping[str, Shape]:
+        return {role: v.shape for role, v in zip(roles, node.inputs + node.outputs, strict=True)}
+
+    def reach(node: Node, axis: int, own: Sequence[Rows]) -> tuple[dict[int, Rows], dict]:
+        shape, attrs, a = shapes(node), node.attrs, axis - 2
+        kernel: Any = shape["w"][2:] if "w" in shape else attrs["kernel"]
+        window = Window(kernel, attrs["strides"], attrs["dilations"], attrs["pads"])
+        if roles[-1] != "x":
+            windows = own[roles.index("y")]
+            covered = window.covered(a, windows)
+            image = Rows.within(shape["x"][axis], covered.start, covered.stop)
+            low = minimum(maximum(-covered.start, 0), covered.extent)
+            high = covered.extent - low - image.extent
+        else:  # A gradient of the image. Each of its rows adds up the windows that cover it.
+            image = own[-1]
+            windows = window.covering(a, image, shape["y"][axis])
+            covered = window.covered(a, windows)
+            if "x" in roles[:-1]:  # It looks at the image again, under the whole of each window.
+                start, stop = minimum(covered.start, image.start), maximum(covered.stop, image.stop)
+                image = Rows.within(shape["x"][axis], start, stop)
+            low = maximum(image.start - covered.start, 0)
+            high = maximum(covered.stop - image.stop, 0)
+        rows = {"x": image, "y": windows}
+        taken = {index: rows[role] for index, role in enumerate(roles) if role in rows}
+        return taken, {"pads": window.pads_with(a, low, high)}
+
+    return Sliding(lambda node: row_axis(shapes(node)["x"], shapes(node)["y"]), reach)
 
 
 def _spatial(array: np.ndarray, cuts: list[slice]) -> np.ndarray:

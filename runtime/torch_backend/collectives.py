@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -129,8 +130,8 @@ class _Collective:
         have, filled = self._have[self._me], [piece for piece in pieces if _size(piece)]
         if len(filled) == 1:
             return select(x, filled[0], have).reshape(-1).contiguous()
-        all_of_it = len(set(filled)) == len(filled) and sum(map(_size, filled)) == _size(have)
-        if all_of_it and _in_order(filled, have):
+        all_of_it = sum(map(_size, filled)) == _size(have) and _in_order(filled, have)
+        if all_of_it and not any(_size(a.overlap(b)) for a, b in pairwise(filled)):
             return x.reshape(-1).contiguous()
         if not filled:
             return x.new_empty(0)

@@ -22,6 +22,7 @@ from strategy.cost.corrections import Corrections, NodeCost
 from strategy.cost.hardware import Hardware, LinkSpeed
 from strategy.cost.simulate import simulate
 from strategy.layouts.device_profiles import conversion_bytes
+from strategy.layouts.halo import halo_of
 from strategy.layouts.layout import Axes, Layout, Mesh
 from strategy.layouts.redistribution import outline, redistribute
 from strategy.layouts.sharding import Sharding
@@ -94,8 +95,20 @@ class CostModel:
         self._modelled: dict[Hashable, float] = {}
 
     def sharded(self, node: Node, sharding: Sharding, sizes: Mapping[str, int]) -> float:
-        """The time of a node of a plan."""
+        """The time of a node of a plan, with the exchange of its halo."""
+        return self._on_shards(node, sharding, sizes) + self._halo(node, sharding, sizes)
 
+    def _halo(self, node: Node, sharding: Sharding, sizes: Mapping[str, int]) -> float:
+        if not (halo := halo_of(node, sharding)):
+            return 0.0
+        seconds = 0.0
+        for value, exchange in zip(node.inputs, halo.inputs, strict=True):
+            have, want, kept = (n * value.dtype.itemsize for n in halo.busiest(exchange, sizes))
+            if kept < want:
+                seconds += self._step("AllToAllv", halo.mesh, halo.axes, have, want, kept)
+        return seconds * self._crowding(halo.mesh)
+
+    def _on_shards(self, node: Node, sharding: Sharding, sizes: Mapping[str, int]) -> float:
         def local(values: Sequence[Value], layouts: Sequence[Layout]) -> tuple[Value, ...]:
             pairs = zip(values, layouts, strict=True)
             return tuple(Value(v.name, v.dtype, layout.largest_shape(sizes)) for v, layout in pairs)

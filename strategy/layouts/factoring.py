@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from math import inf
 from typing import NamedTuple
 
 from opgraph.ir.dims import Dim, Shape, divide
@@ -31,6 +32,8 @@ Operand = tuple[tuple[Part, ...], ...]
 class Factor(NamedTuple):
     size: Dim
     contiguous: bool = False
+    sliding: bool = False
+    """Its dimensions differ in size. They share no cuts, and each is split at its outermost."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ def apply_rule(rule: Rule, inputs: Sequence[Shape], outputs: Sequence[Shape]) ->
         for dims, shape in zip(operands, shapes, strict=True)
     ]
     return Factoring(
-        tuple(Factor(sizes[label], label in rule.contiguous) for label in order),
+        tuple(Factor(sizes[x], x in rule.contiguous, x in rule.sliding) for x in order),
         tuple(parts[: len(inputs)]),
         tuple(parts[len(inputs) :]),
         rule.reduction,
@@ -136,7 +139,8 @@ def factor_graph(graph: Graph) -> tuple[list[Factoring], dict[str, tuple[Shape, 
             known[signature] = factor_node(node)
         coarse.append(known[signature])
     places = [_places(each, node, cuts) for each, node in zip(coarse, graph.nodes, strict=True)]
-    _spread([factor for node_places in places for factor in node_places])
+    pairs = (zip(each.factors, own, strict=True) for each, own in zip(coarse, places, strict=True))
+    _spread([where for each in pairs for factor, where in each if not factor.sliding])
     shapes = {
         name: tuple(tuple(high // low for low, high in pairwise(dim)) for dim in dims)
         for name, dims in cuts.items()
@@ -205,6 +209,11 @@ def _refine(
     factors: list[Factor] = []
     pieces: list[list[tuple[Dim, Dim, int]]] = []
     for factor, where in zip(coarse.factors, places, strict=True):
+        if factor.sliding:
+            outermost = list(dict.fromkeys(place.cuts[1] for place in where))
+            pieces.append([(1, size, len(factors)) for size in outermost])
+            factors.append(Factor(min(outermost, key=lambda n: n if isinstance(n, int) else inf)))
+            continue
         spans = [list(pairwise(place.inner_cuts())) for place in where] or [[]]
         shared = [span for span in spans[0] if all(span in each for each in spans)]
         pieces.append([])
