@@ -11,6 +11,7 @@ from opgraph.errors import ModelError
 from opgraph.ops import (
     activations,
     attention,
+    bitwise,
     collectives,
     convolution,
     creation,
@@ -27,8 +28,11 @@ from opgraph.ops import (
     optimizers,
     packing,
     pooling,
+    quantized,
     reductions,
+    resampling,
     scans,
+    scatter_into,
     tiled,
     views,
 )
@@ -39,6 +43,7 @@ OPERATORS: dict[str, Operator] = {
     for family in (
         activations,
         attention,
+        bitwise,
         collectives,
         convolution,
         creation,
@@ -56,8 +61,11 @@ OPERATORS: dict[str, Operator] = {
         optimizers,
         packing,
         pooling,
+        quantized,
         reductions,
+        resampling,
         scans,
+        scatter_into,
         views,
     )
     for op in vars(family).values()

@@ -22,6 +22,7 @@ from opgraph.ops.shapes import broadcast, common_dtype, require
 
 UNARY = (Sample((5, 7)), Sample(()))
 POSITIVE = (Sample(positive(5, 7)),)
+WITHIN_ONE = (Sample(Data((5, 7), -0.9, 0.9)),)
 BINARY = (Sample((5, 7), (5, 7)), Sample((3, 1, 7), (5, 1)), Sample((), (7,)))
 LOGICAL = (Sample(flags(5, 7), flags(7)),)
 INTEGERS = Sample(Data((5, 7), -9, 9, "int64"), Data((7,), 1, 4, "int64"))
@@ -200,6 +201,7 @@ COS = _function("Cos", np.cos, lambda g, y, x: -g * x.apply("Sin"), 3, precision
 SIN = _function("Sin", np.sin, lambda g, y, x: g * x.apply("Cos"), 3, precision=Precision.EXACT)
 ERF = _function("Erf", erf, lambda g, y, x: g * (-x * x).apply("Exp") * (2 / math.pi**0.5), 8)
 EXP = _function("Exp", np.exp, lambda g, y, x: g * y, 3)
+EXPM1 = _function("Expm1", np.expm1, lambda g, y, x: g * (y + 1), 3)
 LOG = _function("Log", np.log, lambda g, y, x: g / x, 3, POSITIVE)
 LOG1P = _function("Log1p", np.log1p, lambda g, y, x: g / (x + 1), 3, POSITIVE)
 SQRT = _function("Sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, 1.5, POSITIVE)
@@ -208,6 +210,20 @@ RECIPROCAL = _function("Reciprocal", np.reciprocal, lambda g, y, x: -g * y * y, 
 FLOOR = _function("Floor", np.floor, SIGN.gradient, 1, precision=Precision.EXACT)
 CEIL = _function("Ceil", np.ceil, SIGN.gradient, 1, precision=Precision.EXACT)
 ROUND = _function("Round", np.rint, SIGN.gradient, 1, precision=Precision.EXACT)
+
+TAN = _function(
+    "Tan", np.tan, lambda g, y, x: g * (y * y + 1), 3, WITHIN_ONE, precision=Precision.EXACT
+)
+SINH = _function("Sinh", np.sinh, lambda g, y, x: g * x.apply("Cosh"), 3)
+COSH = _function("Cosh", np.cosh, lambda g, y, x: g * x.apply("Sinh"), 3)
+ASIN = _function("Asin", np.arcsin, lambda g, y, x: g / (1 - x * x).apply("Sqrt"), 3, WITHIN_ONE)
+ACOS = _function("Acos", np.arccos, lambda g, y, x: -g / (1 - x * x).apply("Sqrt"), 3, WITHIN_ONE)
+ATAN = _function("Atan", np.arctan, lambda g, y, x: g / (x * x + 1), 3)
+ASINH = _function("Asinh", np.arcsinh, lambda g, y, x: g / y.apply("Cosh"), 3)
+ACOSH = _function(
+    "Acosh", np.arccosh, lambda g, y, x: g / y.apply("Sinh"), 3, [Sample(Data((5, 7), 1.5, 3))]
+)
+ATANH = _function("Atanh", np.arctanh, lambda g, y, x: g / (1 - x * x), 3, WITHIN_ONE)
 
 EQUAL = _predicate("Equal", np.equal, [INTEGERS])
 GREATER = _predicate("Greater", np.greater)

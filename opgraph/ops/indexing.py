@@ -30,13 +30,17 @@ def _positions(index: np.ndarray, size: int) -> np.ndarray:
     return index % size if low < 0 else index
 
 
-def _held(index: np.ndarray, size: int, offset: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+def held_positions(
+    index: np.ndarray, size: int, offset: int, count: int
+) -> tuple[np.ndarray, np.ndarray]:
     """Positions in a shard that holds `count` from `offset` on, and which of them it does hold."""
     local = _positions(index, size) - offset
     return local, (local >= 0) & (local < count)
 
 
-def _form(x: Value, index: Value, axis: int = 0, size: Dim | None = None, offset: Dim = 0) -> dict:
+def index_form(
+    x: Value, index: Value, axis: int = 0, size: Dim | None = None, offset: Dim = 0
+) -> dict:
     require(index.dtype.kind == "i", "the indices must be signed integers.")
     axis = wrap_axis(axis, x.rank)
     return {"axis": axis, "size": x.shape[axis] if size is None else size, "offset": offset}
@@ -49,7 +53,7 @@ def _scatter_form(
     return {"shape": shape, "axis": axis, "size": size, "offset": offset}
 
 
-def _local_gather(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
+def local_offset(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
     return {"offset": attrs["offset"] + inputs[0].offset(attrs["axis"])}
 
 
@@ -87,7 +91,7 @@ def _gather_rule(x: Value, index: Value, axis: int, **attrs: Any) -> Rule:
 def _gather(
     x: np.ndarray, index: np.ndarray, *, out: np.ndarray, axis: int, size: int, offset: int
 ) -> None:
-    local, held = _held(index, size, offset, x.shape[axis])
+    local, held = held_positions(index, size, offset, x.shape[axis])
     before: tuple[Any, ...] = (slice(None),) * axis
     if not x.flags.c_contiguous:  # `take` would copy the whole table
         out[...] = x[(*before, local.clip(0, x.shape[axis] - 1))]
@@ -108,7 +112,7 @@ def _scatter_add(
     **_: Any,
 ) -> None:
     out.fill(0)
-    local, held = _held(index.ravel(), size, offset, out.shape[axis])
+    local, held = held_positions(index.ravel(), size, offset, out.shape[axis])
     flat = x.reshape(*out.shape[:axis], index.size, *out.shape[axis + 1 :])
     rows, table = np.moveaxis(flat, axis, 0), np.moveaxis(out, axis, 0)
     # `np.add.at` goes element by element. Instead, each round adds whole rows, one per position.
@@ -130,8 +134,8 @@ GATHER = Operator(
     ),
     _gather_rule,
     _gather,
-    normalize=_form,
-    localize=_local_gather,
+    normalize=index_form,
+    localize=local_offset,
     gradient=lambda g, y, x, index, **attrs: (
         g.apply("ScatterAdd", index, shape=x.shape, **attrs),
         None,
@@ -156,7 +160,7 @@ SCATTER_ADD = Operator(
 )
 
 
-def _element_labels(shape: Shape, index: Value, axis: int) -> tuple[Labels, Labels, Labels]:
+def element_labels(shape: Shape, index: Value, axis: int) -> tuple[Labels, Labels, Labels]:
     shorter = [a for a, dim in enumerate(shape) if a != axis and dim != index.shape[a]]
     table = all_but(len(shape), shorter)
     own = [*table[:axis], "index", *table[axis + 1 :]]
@@ -169,11 +173,11 @@ def _elements_type(x: Value, index: Value, **attrs: Any) -> Type:
 
 
 def _elements_rule(x: Value, index: Value, axis: int, **attrs: Any) -> Rule:
-    table, own, picked = _element_labels(x.shape, index, axis)
+    table, own, picked = element_labels(x.shape, index, axis)
     return Rule([table, own], [picked], contiguous=[axis])
 
 
-def _element_index(local: np.ndarray, held: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
+def element_index(local: np.ndarray, held: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
     where = np.nonzero(held)
     return (*where[:axis], local[held], *where[axis + 1 :])
 
@@ -181,9 +185,9 @@ def _element_index(local: np.ndarray, held: np.ndarray, axis: int) -> tuple[np.n
 def _gather_elements(
     x: np.ndarray, index: np.ndarray, *, out: np.ndarray, axis: int, size: int, offset: int
 ) -> None:
-    local, held = _held(index, size, offset, x.shape[axis])
+    local, held = held_positions(index, size, offset, x.shape[axis])
     out.fill(0)
-    out[held] = x[_element_index(local, held, axis)]
+    out[held] = x[element_index(local, held, axis)]
 
 
 def _scatter_elements(
@@ -196,9 +200,9 @@ def _scatter_elements(
     offset: int,
     **_: Any,
 ) -> None:
-    local, held = _held(index, size, offset, out.shape[axis])
+    local, held = held_positions(index, size, offset, out.shape[axis])
     out.fill(0)
-    np.add.at(out, _element_index(local, held, axis), x[held])
+    np.add.at(out, element_index(local, held, axis), x[held])
 
 
 GATHER_ELEMENTS = Operator(
@@ -206,8 +210,8 @@ GATHER_ELEMENTS = Operator(
     _elements_type,
     _elements_rule,
     _gather_elements,
-    normalize=_form,
-    localize=_local_gather,
+    normalize=index_form,
+    localize=local_offset,
     gradient=lambda g, y, x, index, **attrs: (
         g.apply("ScatterElementsAdd", index, shape=x.shape, **attrs),
         None,
@@ -222,7 +226,7 @@ GATHER_ELEMENTS = Operator(
 SCATTER_ELEMENTS_ADD = Operator(
     "ScatterElementsAdd",
     _scatter_type,
-    lambda x, index, shape, axis, **_: _scatter_rule(_element_labels(shape, index, axis), axis),
+    lambda x, index, shape, axis, **_: _scatter_rule(element_labels(shape, index, axis), axis),
     _scatter_elements,
     normalize=_scatter_form,
     localize=_local_scatter,

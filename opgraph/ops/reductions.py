@@ -28,8 +28,10 @@ _SAMPLES = (
 
 
 def _reduction(
-    name: str, kernel: Callable[..., Any], reduction: Reduction, **fields: Any
+    name: str, kernel: Callable[..., Any], reduction: Reduction | None, **fields: Any
 ) -> Operator:
+    """Without a `reduction` by which shards combine, the reduced axes stay whole."""
+
     def infer(x: Value, axes: Axes, **attrs: Any) -> Type:
         return Type(x.dtype, tuple(1 if a in axes else dim for a, dim in enumerate(x.shape)))
 
@@ -37,7 +39,8 @@ def _reduction(
         linear = [(0,)] if reduction == "sum" and x.is_float else []
         rounds = "count" in attrs and not x.is_float  # so the shards' means would not add up
         kept = all_but(x.rank, axes)
-        return Rule([kept if rounds else range(x.rank)], [kept], reduction=reduction, linear=linear)
+        read = kept if rounds or not reduction else range(x.rank)
+        return Rule([read], [kept], reduction=reduction or "sum", linear=linear)
 
     fields.setdefault("normalize", lambda x, axes=None: {"axes": wrap_axes(axes, x.rank)})
     return Operator(
@@ -101,6 +104,14 @@ def _extremum_gradient(g: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
     return hits * (g / hits.sum(axes))
 
 
+def _product_gradient(g: Tensor, y: Tensor, x: Tensor, axes: Axes) -> Tensor:
+    """A factor's slope is the product of the others, even if it is zero itself."""
+    is_zero = x.apply("Equal", 0)
+    factors, zeros = is_zero.apply("Where", 1, x), is_zero.cast(g.dtype)
+    slope = g * factors.apply("ReduceProd", axes=axes) / factors
+    return zeros.sum(axes).apply("Equal", zeros).apply("Where", slope, 0)
+
+
 REDUCE_SUM = _reduction(
     "ReduceSum",
     sum_into,
@@ -131,4 +142,11 @@ REDUCE_MIN = _reduction(
     ),
     "min",
     gradient=_extremum_gradient,
+)
+REDUCE_PROD = _reduction(
+    "ReduceProd",
+    lambda x, out, axes: np.multiply.reduce(x, axes, out.dtype, out, keepdims=True),
+    None,
+    gradient=_product_gradient,
+    precision=Precision.HIGH,
 )

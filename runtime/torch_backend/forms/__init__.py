@@ -12,6 +12,7 @@ from runtime.torch_backend.forms import (
     losses,
     normalization,
     products,
+    quantized,
     reductions,
     views,
 )
@@ -26,6 +27,7 @@ FORMS: dict[str, Form] = {
         losses,
         normalization,
         products,
+        quantized,
         reductions,
         views,
     )

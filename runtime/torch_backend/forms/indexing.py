@@ -7,11 +7,15 @@ lacks, and adds nothing there.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 
+from opgraph.ops.resampling import local_taps
 from runtime.torch_backend.forms.site import Form, Operand, Site
+
+_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 
 
 def _positions(site: Site, index: Operand, size: int) -> Operand:
@@ -75,6 +79,35 @@ def _scatter_elements_add(
     return x.new_zeros(shape).scatter_add_(axis, local, terms)
 
 
+def _scatter_into(
+    site: Site, x: Operand, index: Operand, updates: Operand, axis: int, reduction: str, **held: int
+) -> Operand:
+    """The updates that belong to other shards go to a spare row, which is then cut off."""
+    count = x.shape[axis]
+    local, lacking = _local(site, index, count, **held)
+    if lacking is not None:
+        x = torch.cat([x, x.narrow(axis, 0, 1)], axis)
+        local = local.masked_fill(lacking, count)
+    if reduction == "none":
+        written = x.scatter(axis, local, updates)
+    else:
+        written = x.scatter_reduce(axis, local, updates, _REDUCTIONS[reduction])
+    return written if lacking is None else written.narrow(axis, 0, count).contiguous()
+
+
+def _resample(site: Site, x: Operand, axis: int, **attrs: Any) -> Operand:
+    if not x.shape[axis]:
+        return x.new_zeros(site.shape)
+    terms = []
+    for positions, weights in zip(*(t.T for t in local_taps(x.shape[axis], **attrs)), strict=True):
+        term = x.index_select(axis, torch.tensor(positions.copy(), device=site.device))
+        if (weights != 1).any():
+            factors = torch.tensor(weights.copy(), device=site.device).to(site.dtype)
+            term = term.mul_(_along(factors, axis, len(x.shape)))
+        terms.append(term)
+    return reduce(torch.add, terms)
+
+
 def _columns(site: Site, shape: Sequence[int], index: Operand, batch_dims: int) -> list[Any]:
     """An index tensor for each leading axis of a tensor of this shape."""
     *lead, depth = index.shape
@@ -102,7 +135,9 @@ FORMS: dict[str, Form] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
+    "Resample": _resample,
     "ScatterAdd": _scatter_add,
     "ScatterElementsAdd": _scatter_elements_add,
+    "ScatterInto": _scatter_into,
     "ScatterNDAdd": _scatter_nd_add,
 }

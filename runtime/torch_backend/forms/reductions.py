@@ -30,6 +30,12 @@ def _mean(site: Site, x: Operand, axes: Axes, count: int) -> Operand:
     return total.div_(count, rounding_mode=None if site.dtype.is_floating_point else "trunc")
 
 
+def _product(site: Site, x: Operand, axes: Axes) -> Operand:
+    for axis in axes:
+        x = x.prod(axis, keepdim=True, dtype=site.dtype)
+    return x
+
+
 def _extremum(function: Callable[..., Operand], of_nothing: int) -> Form:
     def form(site: Site, x: Operand, axes: Axes) -> Operand:
         if not x.shape.numel():
@@ -69,6 +75,7 @@ FORMS: dict[str, Form] = {
     "ReduceMax": _extremum(torch.amax, of_nothing=0),
     "ReduceMean": _mean,
     "ReduceMin": _extremum(torch.amin, of_nothing=1),
+    "ReduceProd": _product,
     "ReduceSum": _sum,
     "TopK": _top_k,
 }
