@@ -15,7 +15,7 @@ from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph, Node, Value
 from opgraph.ops.buffers import ALIGNMENT
-from opgraph.ops.collectives import ALL_REDUCE, SEND
+from opgraph.ops.collectives import ALL_REDUCE, SEND, WAIT
 from opgraph.ops.fused import FUSED
 
 BLOCK_BYTES = 128 << 10
@@ -76,6 +76,8 @@ class MemoryPlan:
         self._graph, self._sizes = graph, sizes
         self.shapes = {name: concrete(v.shape, sizes) for name, v in graph.values.items()}
         self.own: dict[str, Block] = {}
+        self.updated_in_place: set[str] = set()
+        """The weights into which a node writes their new values."""
         self._base: dict[str, Block] = {}
         self._contiguous: set[str] = set()
         self._find_lifetimes()
@@ -146,6 +148,9 @@ class MemoryPlan:
     def _write_in_place(self) -> None:
         """An update goes straight into its weight, and other results over an input that dies."""
         states = {value.name: self.own[name] for name, value in self._graph.updates.items()}
+        for node in self._graph.nodes:
+            if node.op is WAIT and node.outputs[0].name in states:
+                states[node.inputs[0].name] = states[node.outputs[0].name]
         moved: dict[Block, Block] = {}
         for index, node in enumerate(self._graph.nodes):
             readers: dict[Block, set[Value]] = {}
@@ -166,6 +171,7 @@ class MemoryPlan:
                 state = states.get(result.name)
                 if state and (state.last < index or state in reusable):
                     target = state
+                    self.updated_in_place.add(state.argument)
                 elif spare := [block for block in reusable if not block.argument]:
                     target = spare[0]
                 else:

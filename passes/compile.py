@@ -18,6 +18,7 @@ from passes.program.concat_matmul import concat_matmul
 from passes.program.drop_update import drop_update
 from passes.program.fuse_collectives import fuse_collectives
 from passes.program.fuse_kernels import fuse_kernels
+from passes.program.overlap import overlap
 from passes.program.select_formats import select_formats
 from passes.program.user_pass import ADDED_PASSES, user_pass
 from passes.split_stages import split_stages
@@ -31,6 +32,7 @@ PROGRAM_PASSES = (
     Pass("fuse-collectives", _LOWERED, fuse_collectives, ("mesh", "bucket_bytes"), optional=True),
     Pass("fuse-kernels", _LOWERED, fuse_kernels, backend="numpy"),
     Pass("expand-updates", _LOWERED, expand_updates, backend="torch"),
+    Pass("overlap", _LOWERED, overlap, ("mesh", "overlap_bytes"), optional=True),
 )
 """In order, after users' passes. A parameter is `mesh` or a field of `Rewrites`."""
 

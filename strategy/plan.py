@@ -50,6 +50,8 @@ class Rewrites:
     """The recipe that the plan follows, if it follows one."""
     backend: str = "numpy"
     """What the search's devices compute with: `numpy` or `torch`."""
+    overlap_bytes: int | None = None
+    """The most that the collectives which `overlap` has under way at once may carry."""
 
     @property
     def is_pipelined(self) -> bool:

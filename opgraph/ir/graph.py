@@ -75,11 +75,18 @@ class Section(StrEnum):
     SETUP = "setup"
     FORWARD = "forward"
     BACKWARD = "backward"
+    LAST_BACKWARD = "last-backward"
+    """The node stands among those of a backward section, but only the last micro-batch runs it."""
     FINISH = "finish"
 
     @property
     def is_repeated(self) -> bool:
         return self in (Section.FORWARD, Section.BACKWARD)
+
+    @property
+    def runs_in(self) -> Section:
+        """The section of the action that runs such a node."""
+        return Section.BACKWARD if self == Section.LAST_BACKWARD else self
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,11 +116,12 @@ class Origin:
     @property
     def when(self) -> tuple[int, int]:
         """Sorts nodes by section and chunk. No pass may join nodes that differ in this."""
-        backward = self.section == Section.BACKWARD
-        return _SECTION_ORDER[self.section], -self.chunk if backward else self.chunk
+        order = _SECTION_ORDER[self.section]
+        return order, -self.chunk if order == _BACKWARD_ORDER else self.chunk
 
 
-_SECTION_ORDER = {section: number for number, section in enumerate(Section)}
+_SECTION_ORDER = {section: list(Section).index(section.runs_in) for section in Section}
+_BACKWARD_ORDER = _SECTION_ORDER[Section.BACKWARD]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

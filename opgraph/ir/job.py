@@ -20,6 +20,7 @@ from opgraph.ir.graph import Graph, Node, Section
 from opgraph.ir.program import Program
 
 MICRO = "@micro"
+_NO_NODES: list[Node] = []
 
 
 class Action(NamedTuple):
@@ -36,13 +37,28 @@ class Stage:
     actions: tuple[Action, ...]
 
     def nodes(self, action: Action) -> list[Node]:
-        return self._sections.get((action.section, action.chunk), [])
+        """What an action runs. Actions that run the same nodes get the very same list."""
+        sections = self._sections if action.micro_batch == self.last_micro_batch else self._earlier
+        return sections.get((action.section, action.chunk), _NO_NODES)
+
+    @cached_property
+    def last_micro_batch(self) -> int:
+        return max(action.micro_batch for action in self.actions)
+
+    @cached_property
+    def _earlier(self) -> dict[tuple[Section, int], list[Node]]:
+        """The sections as the micro-batches before the last one run them."""
+        sections = dict(self._sections)
+        for key, nodes in self._sections.items():
+            kept = [node for node in nodes if node.origin.section != Section.LAST_BACKWARD]
+            sections[key] = kept if len(kept) < len(nodes) else nodes
+        return sections
 
     @cached_property
     def _sections(self) -> dict[tuple[Section, int], list[Node]]:
         sections = defaultdict(list)
         for node in self.program.graph.nodes:
-            sections[node.origin.section, node.origin.chunk].append(node)
+            sections[node.origin.section.runs_in, node.origin.chunk].append(node)
         return dict(sections)
 
 
@@ -69,7 +85,7 @@ class Job:
 
     @cached_property
     def micro_batches(self) -> int:
-        return 1 + max(action.micro_batch for action in self.stages[0].actions)
+        return 1 + self.stages[0].last_micro_batch
 
     @cached_property
     def program(self) -> Program:

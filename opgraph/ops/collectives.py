@@ -7,12 +7,13 @@ runtime can run collectives.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from opgraph.ir.box import Box
-from opgraph.ir.graph import Type, Value
+from opgraph.ir.graph import Node, Type, Value
 from opgraph.ops.record import Operator, no_work
 from opgraph.ops.shapes import like_first, require
 
@@ -49,6 +50,10 @@ RECEIVE = Operator("Receive", _moved)
 
 COLLECTIVES = (ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, ALL_TO_ALL_V, SEND, RECEIVE)
 
+WAIT = Operator("Wait", like_first, view=lambda result, operand: result, work=no_work)
+"""Gives the result of a collective that runs in the background, once it has ended. It reads the
+collective's operand too, so that nothing is written over that before."""
+
 STAGE_SEND = Operator("StageSend", lambda x, channel, peer: Type(np.dtype("int8"), (0,)))
 """Sends a shard to the rank with the same coordinates in stage `peer`, without waiting for it. Its
 result is empty."""
@@ -59,3 +64,8 @@ STAGE_RECEIVE = Operator(
 
 STAGE_TRANSFERS = (STAGE_SEND, STAGE_RECEIVE)
 COMMUNICATION = (*COLLECTIVES, *STAGE_TRANSFERS)
+
+
+def awaited(nodes: Iterable[Node]) -> set[str]:
+    """The results of the collectives that run in the background, which only a Wait may read."""
+    return {node.inputs[0].name for node in nodes if node.op is WAIT}

@@ -20,22 +20,32 @@ from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import Job
 from opgraph.memory_plan import MemoryPlan, is_view, views_of
 from opgraph.ops.buffers import aligned_bytes
-from opgraph.ops.collectives import COLLECTIVES, RECEIVE, SEND, STAGE_RECEIVE, STAGE_SEND
+from opgraph.ops.collectives import (
+    COLLECTIVES,
+    RECEIVE,
+    SEND,
+    STAGE_RECEIVE,
+    STAGE_SEND,
+    WAIT,
+    awaited,
+)
 from runtime.collectives.flat import Endpoint, schedule
+from runtime.execution.background import Background
 from runtime.execution.kernels import Scratch, kernel_calls
 from runtime.execution.stage_links import StageLinks
 from runtime.execution.unroll import unroll
 from runtime.transport.link import Call
 
 _COMPUTE, _COMM, _IDLE = range(3)
-_KINDS = {**dict.fromkeys((*COLLECTIVES, STAGE_SEND), _COMM), STAGE_RECEIVE: _IDLE}
+_KINDS = {**dict.fromkeys((*COLLECTIVES, WAIT, STAGE_SEND), _COMM), STAGE_RECEIVE: _IDLE}
 """Under which heading of a `Timing` an operator's time counts."""
 
 
 class Timing(NamedTuple):
     seconds: float
     comm_seconds: float
-    """In collectives, which includes waiting for slower peers, and in sending to other stages."""
+    """In collectives or waiting for them, which includes waiting for slower peers, and in sending
+    to other stages."""
     idle_seconds: float = 0.0
     """Waiting for what other stages send."""
 
@@ -65,6 +75,7 @@ class Executable:
         self._bound = {**sizes, **coordinates(program.mesh, endpoint.rank)}
         self._storage = MemoryPlan(program.graph, self._bound)
         self._scratch = Scratch()
+        self._background, self._awaited = Background(), awaited(graph.nodes)
         self._arrays = dict(weights)
         for value in program.graph.inputs:
             self._arrays[value.name] = np.zeros(self._storage.shapes[value.name], value.dtype)
@@ -75,7 +86,7 @@ class Executable:
         self._write_back += [
             partial(np.copyto, weights[name], self._arrays[value.name])
             for name, value in program.graph.updates.items()
-            if self._storage.own.get(value.name) is not self._storage.own[name]
+            if value.name != name and name not in self._storage.updated_in_place
         ]
         kinds = [_KINDS.get(node.op, _COMPUTE) for node in program.graph.nodes]
         runs = groupby(zip(kinds, self._calls, strict=True), key=lambda pair: pair[0])
@@ -126,12 +137,18 @@ class Executable:
         return Results(outputs, {}, probes)
 
     def step_by_node(self) -> list[float]:
-        """A step that gives the seconds of each node of the job, over all micro-batches."""
+        """A step that gives the seconds of each node of the job, over all micro-batches.
+
+        Nothing overlaps in it, so that each node's time is its own.
+        """
         seconds = [0.0] * len(self.job.program.graph.nodes)
+        axes = tuple(range(len(self.program.mesh))) if self._awaited else ()
         for number, calls in zip(self._numbers, self._calls, strict=True):
             start = perf_counter()
             for call in calls:
                 call()
+            if axes:
+                self._background.clear(axes)
             seconds[number] += perf_counter() - start if calls else 0.0
         for call in self._write_back:
             call()
@@ -154,12 +171,14 @@ class Executable:
     def _bind(self, node: Node) -> list[Call]:
         inputs = [self._arrays[value.name] for value in node.inputs]
         calls = self._bind_view(node, inputs) if is_view(node) else []
+        if node.op is WAIT:
+            return [partial(self._background.wait, node.inputs[0].name), *calls]
         if node.op.view:
             return calls
         if node.op is not SEND:
             self._arrays |= {value.name: self._own_array(value) for value in node.outputs}
         if node.op in COLLECTIVES:
-            return self._bind_collective(node, inputs[0])
+            return self._in_turn(node, self._bind_collective(node, inputs[0]))
         outputs = [self._arrays[value.name] for value in node.outputs]
         if node.op is STAGE_SEND:
             return [partial(self._stage_links.send, node.attrs["peer"], *inputs)]
@@ -178,6 +197,13 @@ class Executable:
                 array = view.reshape(self._storage.shapes[value.name], copy=False)
             self._arrays[value.name] = array
         return calls
+
+    def _in_turn(self, node: Node, calls: list[Call]) -> list[Call]:
+        """A collective's calls, behind those of any that use its links in the background."""
+        name, axes = node.outputs[0].name, node.attrs["axes"]
+        if name in self._awaited:
+            return [partial(self._background.start, name, axes, calls)]
+        return [partial(self._background.clear, axes), *calls] if self._awaited else calls
 
     def _bind_collective(self, node: Node, x: np.ndarray) -> list[Call]:
         """A Send starts the exchange that its Receive completes."""

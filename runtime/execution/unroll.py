@@ -37,7 +37,9 @@ class _Unroller:
         self._terms: dict[Node, list[Value]] = {}
 
     def add(self, node: Node, micro_batch: int) -> None:
-        if node.origin.once or not node.origin.section.is_repeated:
+        if node.origin.section == Section.LAST_BACKWARD:
+            self.nodes[self._copy(node, micro_batch, "")] = node
+        elif node.origin.once or not node.origin.section.is_repeated:
             if micro_batch == 0:
                 self.nodes[self._copy(node, 0 if node.origin.once else -1, "")] = node
         elif node.op in (ACCUMULATE, JOIN_MICRO_BATCHES):

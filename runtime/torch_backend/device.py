@@ -157,4 +157,5 @@ class _Loaded:
         self.ranks = ranks
         """The job's ranks as a Gloo group."""
         headings = {node.name: _HEADINGS.get(node.op) for node in self.runner.program.graph.nodes}
-        self.by_heading, self.by_node = Stopwatch(device, headings.get), Stopwatch(device, str)
+        self.by_heading = Stopwatch(device, headings.get)
+        self.by_node = Stopwatch(device, str, blocking=True)

@@ -23,7 +23,7 @@ from opgraph.evaluate import run_node
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node, Value
-from opgraph.ops.collectives import COLLECTIVES, SEND, STAGE_TRANSFERS
+from opgraph.ops.collectives import COLLECTIVES, SEND, STAGE_TRANSFERS, WAIT, awaited
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from runtime.torch_backend.collectives import Place, start_collective
 from runtime.torch_backend.forms import FORMS
@@ -33,7 +33,8 @@ from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
 
 _IN_FLIGHT = 2
-"""Collectives that may be under way at once. Each keeps its operand alive until it ends."""
+"""Collectives that may be under way at once. Each keeps its operand alive until it ends. Those that
+have a Wait do not count, since the program says when they end."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,7 @@ class _Emitter:
         self._held = self._tracer.create_proxy("placeholder", "held", (), {})
         self._checks: list[IndexCheck] = []
         self._under_way: deque[_Local] = deque()
+        self._awaited: Collection[str] = ()
 
     def emit(
         self,
@@ -170,6 +172,9 @@ class _Emitter:
             else self._argument(value, value.name in owned)
             for value in operands_of(nodes)
         }
+        self._awaited = awaited(nodes)
+        # PyTorch holds a collective's operand itself, and may reduce it in place.
+        nodes = [replace(n, inputs=n.inputs[:1]) if n.op is WAIT else n for n in nodes]
         results = self._trimmed(self._run(nodes, known, wanted))
         for local in list(self._under_way):  # even if nothing has read it
             _ = local.proxy
@@ -219,6 +224,9 @@ class _Emitter:
     def _node(self, node: Node, operands: Sequence[_Local]) -> Sequence[_Local]:
         site = self._target.site(node)
         if node.op in (SEND, JOIN_MICRO_BATCHES):  # done by the Receive, and by the runner
+            return operands
+        if node.op is WAIT:
+            _ = operands[0].proxy
             return operands
         if node.op is ACCUMULATE:
             return [self._accumulate(node, operands[0])]
@@ -324,7 +332,8 @@ class _Emitter:
 
         result = _Local(site.shape, site.dtype, _Memory(prod(site.shape)), wait)
         result.awaited = True
-        self._under_way.append(result)
+        if node.outputs[0].name not in self._awaited:
+            self._under_way.append(result)
         return result
 
 

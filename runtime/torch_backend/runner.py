@@ -7,7 +7,6 @@ just before it in a small graph of their own.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -190,7 +189,6 @@ class Runner:
 
         graphs: dict[Hashable, tuple[Emitted, Callable]] = {}
         calls = []
-        done: Counter[int] = Counter()
         for position, (part, micro) in enumerate(turns):
             here = replace(target, sizes={**bound, MICRO: micro})
             operands = [
@@ -203,11 +201,10 @@ class Runner:
             if signature not in graphs:
                 emitted = emit(part.nodes, here, constants, wanted, owned)
                 graphs[signature] = emitted, self._callable(emitted)
-            starting = [] if done[id(part)] else [v for v in _made(part) if v.name in sums]
+            starting = [] if micro else [v for v in _made(part) if v.name in sums]
             zeros = [(v.name, here.shape(v), torch_dtype(v.dtype)) for v in starting]
             makes = [(name, micro) if name in joined else key(name, micro) for name in wanted]
-            done[id(part)] += 1
-            is_last = done[id(part)] == self._micro_batches
+            is_last = micro == self._micro_batches - 1
             joins = [(n, joined[n].attrs["axis"]) for n in wanted if n in joined and is_last]
             calls.append(GraphCall(*graphs[signature], operands, makes, zeros, joins))
         return calls, constants, list(links.values())
@@ -216,8 +213,7 @@ class Runner:
         """Each part that runs in a step, in order, with its micro-batch."""
         parts: dict[Hashable, list[_Part]] = {}
         for action in self.stage.actions:
-            section = action.section, action.chunk
-            if section not in parts:
+            if (section := id(self.stage.nodes(action))) not in parts:
                 nodes = [n for n in self.stage.nodes(action) if not _is_folded(n, constants)]
                 parts[section] = _parts(nodes, action.section.is_repeated)
             yield from ((part, action.micro_batch) for part in parts[section])

@@ -12,6 +12,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from runtime.torch_backend.collectives import functional
+
+
+def _starts_collective(node: fx.Node) -> bool:
+    is_functional = getattr(node.target, "namespace", None) == functional.name
+    return is_functional and node.target is not functional.wait_tensor.default
+
 
 class _HostEvent:
     """The part of `torch.cuda.Event` that a stopwatch needs, for work that is done when asked."""
@@ -30,10 +37,14 @@ class _HostEvent:
 class Stopwatch:
     """Adds up the time under each label. `label_of` gives the label for the name of a node.
 
-    What happens between graphs, such as waiting for the last sends, has the label None.
+    What happens between graphs, such as waiting for the last sends, has the label None. With
+    `blocking`, each collective is waited for at once, so that all of its time is under its label.
     """
 
-    def __init__(self, device: torch.device, label_of: Callable[[str], Hashable]) -> None:
+    def __init__(
+        self, device: torch.device, label_of: Callable[[str], Hashable], blocking: bool = False
+    ) -> None:
+        self._blocking = blocking
         self._on_gpu, self._label_of = device.type == "cuda", label_of
         self._marks: list[tuple[Hashable, Any]] = []
         self._instrumented: dict[fx.GraphModule, Callable] = {}
@@ -51,6 +62,9 @@ class Stopwatch:
                 if label != current:
                     with graph.inserting_before(node):
                         graph.call_function(mark, (current := label,))  # type: ignore[arg-type]
+                if self._blocking and _starts_collective(node):
+                    with graph.inserting_after(node):
+                        graph.call_function(functional.wait_tensor.default, (node,))
             self._instrumented[module] = fx.GraphModule(module, graph).forward
         return self._instrumented[module]
 

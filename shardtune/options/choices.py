@@ -3,7 +3,14 @@
 SAMPLERS = ("tpe", "random", "grid")
 LOSSES = ("mse", "cross-entropy", "causal-lm")
 OPTIMIZERS = ("sgd", "momentum", "nesterov", "adam", "adamw")
-PASSES = ("fuse-attention", "expand", "concat-matmul", "fuse-collectives", "shard-optimizer")
+PASSES = (
+    "fuse-attention",
+    "expand",
+    "concat-matmul",
+    "fuse-collectives",
+    "overlap",
+    "shard-optimizer",
+)
 RECOMPUTE = ("none", "attention", "cheap", "layers")
 SCHEDULES = ("gpipe", "1f1b", "interleaved")
 DEVICE_PROFILES = ("cpu", "ascend")

@@ -36,6 +36,8 @@ from strategy.space.space import FactoredGraph, Request, Space
 SAVE_MEMORY = ("fuse-attention", "shard-optimizer")
 """The optional passes that change much how many micro-batches a step needs."""
 _FITS_KEPT = 3
+_OVERLAP_SHARE = 1 / 8
+"""The share of the memory limit that collectives in the background may take."""
 _MAY_BE_GIVEN = ("micro_batches", "recompute", "stages", "schedule", "backend")
 
 Allowed = Mapping[int, Sequence[int]]
@@ -135,6 +137,8 @@ class Planner:
         passes = tuple(name for name, on in states if on or (on is None and name in chosen))
         given = {name: getattr(self.bounds, name) for name in _MAY_BE_GIVEN}
         others |= {name: value for name, value in given.items() if value is not None}
+        if "overlap" in passes and self.bounds.memory_limit:
+            others["overlap_bytes"] = int(_OVERLAP_SHARE * self.bounds.memory_limit)
         return Rewrites(passes, device_profile=self.bounds.device_profile, **others)
 
     def factored(self, rewrites: Rewrites) -> FactoredGraph:

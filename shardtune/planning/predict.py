@@ -67,7 +67,9 @@ class Candidate:
         if (version := cost.corrections.version) not in self._predictions:
             seconds = cost.predict(self.costs)
             self._predictions.clear()
-            self._predictions[version] = Prediction(seconds, simulate(self.job, seconds))
+            self._predictions[version] = Prediction(
+                seconds, simulate(self.job, seconds, cost.hardware)
+            )
         return self._predictions[version]
 
 

@@ -36,6 +36,8 @@ def make_planner(
         passes["expand"] = False
     if not any(node.op.name == "Softmax" for node in workload.step.nodes):
         passes["fuse-attention"] = False
+    if passes["overlap"] is None and not hardware.gains_from_overlap:
+        passes["overlap"] = False
     limit = settings.memory_limit or (hardware.memory if settings.predict_only else None)
     bounds = Bounds(
         settings.devices,

@@ -15,6 +15,9 @@ class LinkSpeed:
     """Seconds for an empty message."""
     bandwidth: float
     """Bytes per second that one device can receive."""
+    contention: float | None = None
+    """While a collective on this link overlaps with kernels, both take 1 + `contention` times as
+    long. So at 0 the overlap is free, and at 1 it gains nothing. `Hardware` has the defaults."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,20 @@ class Hardware:
     between_hosts: LinkSpeed = LinkSpeed(2e-3, 0.4e9)
     devices_per_core: float = 1.0
     """Above 1, devices take turns, and a step lasts as long as the work of all that share."""
+    overlaps: bool = True
+    """False for software that never computes while it communicates."""
 
     @property
     def devices(self) -> int:
         return self.hosts * self.devices_per_host
+
+    def contention(self, between_hosts: bool) -> float:
+        """That of one link. By default a collective within a host is the processor's own work, as
+        it is over shared memory, and one between hosts mostly waits for the network."""
+        link, default = (self.between_hosts, 0.2) if between_hosts else (self.within_host, 1.0)
+        return default if link.contention is None else link.contention
+
+    @property
+    def gains_from_overlap(self) -> bool:
+        links = [False] * (self.devices_per_host > 1) + [True] * (self.hosts > 1)
+        return self.overlaps and any(self.contention(link) < 1 for link in links)

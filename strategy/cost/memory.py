@@ -9,7 +9,7 @@ from math import prod
 import numpy as np
 
 from opgraph.ir.box import coordinates
-from opgraph.ir.graph import Graph, Node, Phase
+from opgraph.ir.graph import Graph, Node, Phase, Section
 from opgraph.ir.job import Job, Stage
 from opgraph.memory_plan import BLOCK_BYTES, Block, MemoryPlan
 from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
@@ -36,6 +36,8 @@ class Use(StrEnum):
     """Of links, collectives and fused kernels."""
 
 
+_FIRST, _EACH, _LAST = range(3)
+"""The micro-batches in which a block is allocated or freed."""
 _COLUMN = {use: column for column, use in enumerate(Use)}
 
 
@@ -118,7 +120,8 @@ def _sending_bytes(graph: Graph, plan: MemoryPlan) -> int:
 
 
 def _footprint(stage: Stage, link_bytes: int) -> Footprint:
-    """Replays the actions. A block is allocated by every micro-batch, or only by the first."""
+    """Replays the actions. A block is new in every micro-batch, or else it is allocated only once
+    and freed by the last micro-batch."""
     graph = stage.program.graph
     plan = MemoryPlan(graph, {**graph.sizes, **coordinates(stage.program.mesh, 0)})
     count = len(graph.nodes)
@@ -126,27 +129,31 @@ def _footprint(stage: Stage, link_bytes: int) -> Footprint:
     level[_COLUMN[Use.BUFFERS]] = (
         link_bytes + _scratch_bytes(graph, plan) + _sending_bytes(graph, plan)
     )
-    # Indexed by whether every micro-batch does it, then by node and use.
-    allocated, freed = np.zeros((2, 2, count + 2, len(Use)), np.int64)
+    # Indexed by the micro-batches that do it, then by node and use.
+    allocated, freed = np.zeros((2, 3, count + 2, len(Use)), np.int64)
     for block, use in _uses(graph, plan).items():
         if block.argument or block.first < 0:
             level[_COLUMN[use]] += block.nbytes
             continue
-        each = int(is_repeated(graph.nodes[block.first]))
-        allocated[each, block.first, _COLUMN[use]] += block.nbytes
-        freed[each, block.last, _COLUMN[use]] += block.nbytes
+        maker = graph.nodes[block.first]
+        once = _LAST if maker.origin.section == Section.LAST_BACKWARD else _FIRST
+        begins, ends = (_EACH, _EACH) if is_repeated(maker) else (once, _LAST)
+        allocated[begins, block.first, _COLUMN[use]] += block.nbytes
+        freed[ends, block.last, _COLUMN[use]] += block.nbytes
     position = {node: index for index, node in enumerate(graph.nodes)}
     stride = max(1, sum(len(stage.nodes(action)) for action in stage.actions) // _CURVE_POINTS)
-    sections: dict[tuple[int, bool], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+    sections: dict[tuple[int, int, int], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
     rows, moments, done = [level[None]], [np.zeros(1)], 0
     for action in stage.actions:
         if not (nodes := stage.nodes(action)):
             continue
-        start, is_first = position[nodes[0]], action.micro_batch == 0
-        if (start, is_first) not in sections:
-            span = slice(0 if is_first else 1, 2), slice(start, start + len(nodes))
-            sections[start, is_first] = _section(allocated[span].sum(0), freed[span].sum(0), stride)
-        indices, levels, change = sections[start, is_first]
+        is_last = action.micro_batch == stage.last_micro_batch or not action.section.is_repeated
+        first, last = _EACH if action.micro_batch else _FIRST, _LAST if is_last else _EACH
+        if (key := (id(nodes), first, last)) not in sections:
+            at = [position[node] for node in nodes]
+            span = slice(first, last + 1), at
+            sections[key] = _section(allocated[span].sum(0), freed[span].sum(0), stride)
+        indices, levels, change = sections[key]
         rows.append(level + levels)
         moments.append(done + indices + 1)
         level, done = level + change, done + len(nodes)

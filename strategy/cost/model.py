@@ -14,7 +14,7 @@ from opgraph.ir.box import coordinates
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import Job
-from opgraph.ops.collectives import ALL_TO_ALL_V, COLLECTIVES, SEND, STAGE_RECEIVE
+from opgraph.ops.collectives import ALL_TO_ALL_V, COLLECTIVES, SEND, STAGE_RECEIVE, awaited
 from opgraph.ops.fused import FUSED
 from opgraph.ops.record import nbytes
 from strategy.cost.collectives import Group, Traffic, collective_seconds, traffic, widest_group
@@ -157,10 +157,11 @@ class CostModel:
     ) -> None:
         """Correct the model with the measured seconds of a job's nodes and of its whole `step`."""
         if self.hardware.devices_per_core > 1:  # a node's time includes other devices' turns
-            modelled = simulate(job, [cost.modelled * cost.repeats for cost in costs]).step
-            self.corrections.learn_total(modelled, step)
+            modelled = [cost.modelled * cost.repeats for cost in costs]
+            self.corrections.learn_total(simulate(job, modelled, self.hardware).step, step)
             return
-        if len(job.stages) > 1:  # Its nodes run side by side, and a receive's time is waiting.
+        if len(job.stages) > 1 or awaited(job.program.graph.nodes):
+            # Nodes run side by side, and a receive's time is waiting.
             pairs = zip(costs, node_seconds, strict=True)
             own = [(cost, seconds) for cost, seconds in pairs if cost.kind != STAGE_RECEIVE.name]
             costs, node_seconds = [cost for cost, _ in own], [seconds for _, seconds in own]
