@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from opgraph.ir.graph import Graph, Node, Value
+from opgraph.ir.graph import Graph, Node, Section, Value
 
 _LONGEST_ATTRIBUTE = 120
 
@@ -23,14 +23,18 @@ def format_node(node: Node) -> str:
     return f"{', '.join(map(_declare, node.outputs))} = {node.op.name}({', '.join(arguments)}){tag}"
 
 
-def _lines(graph: Graph) -> Iterator[str]:
+def _lines(graph: Graph, headings: bool = True) -> Iterator[str]:
     yield from (f"input {_declare(value)}" for value in graph.inputs)
     yield from (f"weight {_declare(weight.value)}" for weight in graph.weights.values())
+    place = Section.WHOLE, 0
+    is_chunked = any(node.origin.chunk for node in graph.nodes)
     for node in graph.nodes:
+        if headings and place != (place := (node.origin.section, node.origin.chunk)):
+            yield f"section {place[0]}{f' of chunk {place[1]}' * is_chunked}"
         yield format_node(node)
         for inner in node.attrs.values():
             if isinstance(inner, Graph):
-                yield from (f"    {line}" for line in _lines(inner))
+                yield from (f"    {line}" for line in _lines(inner, headings=False))
     groups = {"output": graph.outputs, "update": graph.updates, "probe": graph.probes}
     for kind, values in groups.items():
         yield from (f"{kind} {name} = %{value.name}" for name, value in values.items())

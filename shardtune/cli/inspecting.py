@@ -48,13 +48,12 @@ def show(
         rows = run.results if trial is None else run.results.iloc[[trial]]
         return click.echo(to_csv(rows), nl=False)
     if against is None and not (node or tensor or ir):
-        summary.print_leaderboard(run)
-        return plan_text.print_plan(run, run.trial(trial))
+        return plan_text.print_plan(run, trial)
     number = run.trial(trial)
     if against is not None:
         return plan_text.print_comparison(run, (number, run.trial(against)))
     if ir:
-        return summary.print_stages(run, number)
+        return summary.print_ir(run, number)
     if tensor:
         return plan_text.print_tensors(run.plan(number), tensor)
     if not csv:
@@ -100,5 +99,10 @@ def export(folder: str, to: str, trial: int | None, output: Path) -> None:
     write_atomically(output, json.dumps(document, indent=1).encode())
     what = f"trial {document['trial']} ({document['status']}) on mesh {document['mesh']['shape']}"
     print_text(f"Wrote {what} to {output}.")
+    if document["micro_batches"] > 1 or document["recompute"] != "none":
+        print_text(
+            "The plan also counts on micro-batches or recomputation, which placements cannot "
+            "express. Set them in the framework: see the keys micro_batches and recompute."
+        )
     if unknown := [each["name"] for each in document["weights"] if not each["parameter"]]:
         print_text(f"The model does not say which parameters these are: {some_of(unknown)}.")

@@ -66,3 +66,8 @@ def format_bytes(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1024
     return f"{size:.3g} TiB"
+
+
+def format_number(value: float) -> str:
+    """Four digits, but never an exponent for a large number."""
+    return f"{value:.4g}" if value < 1e3 else f"{value:,.0f}"

@@ -7,7 +7,9 @@ from math import lcm, prod
 from typing import Any
 
 from opgraph.errors import StrategyError
+from opgraph.ir.dims import Dim, substitute
 from opgraph.ir.graph import Phase, Value
+from opgraph.ir.job import MICRO
 from opgraph.ir.sources import Seeded
 from opgraph.serialize import Json
 from shardtune.export.mindspore import strategy_file
@@ -17,6 +19,12 @@ from strategy.layouts.layout import Layout
 from strategy.plan import Plan
 
 _ORIENTATIONS = {False: "same", True: "transposed", None: "unknown"}
+
+
+def _written(dim: Dim) -> int | str:
+    """A size that differs among micro-batches is given for the first."""
+    dim = substitute(dim, {MICRO: 0})
+    return dim if isinstance(dim, int) else str(dim)
 
 
 def _transposed(layout: Layout) -> Layout:
@@ -40,8 +48,7 @@ class _Exporter:
                 f"Search with --for {self.target} to get only plans that it can express."
             ) from None
         for cut in cuts(layout):
-            if cut.axes and not isinstance(cut.size, int):
-                size = str(cut.size)
+            if cut.axes and isinstance(size := _written(cut.size), str):
                 self.multiples[size] = lcm(self.multiples.get(size, 1), layout.count(cut.axes))
         return found
 
@@ -49,7 +56,7 @@ class _Exporter:
         return {
             "name": value.name,
             "dtype": value.dtype.name,
-            "shape": [dim if isinstance(dim, int) else str(dim) for dim in value.shape],
+            "shape": list(map(_written, value.shape)),
             "placements": self.placements(value.name, layout),
         }
 
@@ -116,10 +123,18 @@ class _Exporter:
 
 def plan_document(plan: Plan, target: str, devices: int) -> Json:
     """A plan for one device becomes one that repeats everything on all `devices`."""
+    rewrites = plan.rewrites
+    if rewrites.is_pipelined:
+        raise StrategyError(
+            f"cannot export to {target}: the plan is a pipeline of {rewrites.stages} stages, which "
+            f"placements cannot express. Search with --for {target} to get only plans that it can."
+        )
     exporter = _Exporter(plan, target, devices)
     graph, held, mesh = plan.graph, plan.held, exporter.mesh
     document = {
         "mesh": {"shape": list(mesh), "axis_names": [axis_name(a) for a in range(len(mesh))]},
+        "micro_batches": rewrites.micro_batches,
+        "recompute": rewrites.recompute,
         "weights": exporter.weights(),
         "inputs": [exporter.tensor(value, held[value.name]) for value in graph.inputs],
         "activations": exporter.activations(),

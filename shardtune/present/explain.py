@@ -13,16 +13,23 @@ from opgraph.ir.box import coordinates
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ops.collectives import COLLECTIVES, SEND
+from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES, MICRO_BATCH
 from opgraph.ops.record import nbytes
+from opgraph.serialize import Json
 from passes.lower import lower
 from shardtune.common.quantities import format_bytes
 from shardtune.present.split_words import SplitWords
-from shardtune.store.reader import RunFolder
 from shardtune.workload.parameters import parameter_of
 from strategy.plan import Plan
 
 _NO_MODULE = "(model)"
-_PHASES = {"backward": "in the backward pass", "update": "in the update"}
+_PHASES = {
+    Phase.RECOMPUTE: "in recomputation",
+    Phase.BACKWARD: "in the backward pass",
+    Phase.UPDATE: "in the update",
+}
+_BOOKKEEPING = ("Constant", MICRO_BATCH.name, ACCUMULATE.name, JOIN_MICRO_BATCHES.name)
+"""Operators that say nothing about how a module is split."""
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -33,7 +40,7 @@ class Module:
     ms: float = 0.0
 
 
-def _modules(graph: Graph) -> dict[str, str]:
+def modules_of(graph: Graph) -> dict[str, str]:
     """Each node's module. Where the exporter recorded none, the last named weight stands in, or
     its parent from a product without weights on: attention is no part of a projection."""
     modules: dict[str, str] = {}
@@ -72,6 +79,9 @@ def _transfers(plan: Plan, modules: Mapping[str, str]) -> dict[str, list[_Transf
                 cause = _PHASES.get(maker.origin.phase, f"after {maker.op.name}")
             else:
                 cause = "for a weight" if source in graph.weights else f"for input {source}"
+            if plan.rewrites.micro_batches > 1:
+                is_repeated = node.origin.section.is_repeated
+                cause += ", in each micro-batch" if is_repeated else ", once a step"
             module = modules.get(maker.name if maker else node.origin.planned, _NO_MODULE)
             size = max(nbytes(value.at(sizes)) for value in node.inputs + node.outputs)
             kind = node.op.name.replace("Receive", "Send/Receive")
@@ -84,21 +94,22 @@ def _telling(nodes: Sequence[Node], graph: Graph) -> list[Node]:
     heavy = [
         node
         for node in nodes
-        if node.op.name in ("MatMul", "Conv")
+        if node.op.name in ("MatMul", "Conv", "Attention")
         or (node.op.name == "Gather" and node.inputs[0].name in graph.weights)
     ]
 
     def importance(node: Node) -> tuple[bool, int, bool]:
-        size = evaluate(node.outputs[0].size, graph.sizes)
+        size = max(evaluate(value.size, graph.sizes) for value in node.outputs + node.inputs[:1])
         return node.op.name != "Cast", size, not node.op.view
 
     return heavy or [max(nodes, key=importance)]
 
 
-def explain(run: RunFolder, trial: int, source: str) -> dict[str, Module]:
-    """The modules in the order in which they run, with `measured` or `predicted` times."""
-    plan, times = run.plan(trial), run.history.operators(trial)[source]
-    graph, names = plan.graph, _modules(plan.graph)
+def explain(
+    plan: Plan, times: Json, names: Mapping[str, str], words: SplitWords
+) -> dict[str, Module]:
+    """The modules in the order in which they run. `names` has each node's module."""
+    graph = plan.graph
     found: dict[str, Module] = defaultdict(Module)
     forward, transfers = defaultdict(list), _transfers(plan, names)
     for node, compute, comm in zip(graph.nodes, times["compute"], times["comm"], strict=True):
@@ -106,11 +117,12 @@ def explain(run: RunFolder, trial: int, source: str) -> dict[str, Module]:
         senders = [each.module for each in transfers.get(node.name, ())] or [names[node.name]]
         for name in senders:
             found[name].ms += comm / len(senders)
-        if node.origin.phase == Phase.FORWARD and node.op.name != "Constant":
+        if node.origin.phase == Phase.FORWARD and node.op.name not in _BOOKKEEPING:
             forward[names[node.name]].append(node)
-    words = SplitWords(plan, run.identity["dims"])
     shardings = dict(zip(graph.nodes, plan.shardings, strict=True))
-    for name, nodes in forward.items():
+    for name, every in forward.items():
+        # Some nodes also run for the whole batch first, but the micro-batches do the work.
+        nodes = [node for node in every if node.origin.section.is_repeated] or every
         said = (f"{n.op.name}: {words.describe(n, shardings[n])}" for n in _telling(nodes, graph))
         found[name].lines += dict.fromkeys(said)
     sent = defaultdict(list)
@@ -120,12 +132,6 @@ def explain(run: RunFolder, trial: int, source: str) -> dict[str, Module]:
         count = f"{len(sizes)} x {kind}, in all" if sizes[1:] else f"{kind} of"
         found[name].lines.append(f"{count} {format_bytes(sum(sizes))} {cause}")
     return dict(found)
-
-
-def time_source(run: RunFolder, *trials: int) -> str:
-    """`measured` if all these trials were profiled, else `predicted`."""
-    profiled = all("measured" in run.history.operators(trial) for trial in trials)
-    return "measured" if profiled else "predicted"
 
 
 def _ranges(numbers: Sequence[int]) -> str:

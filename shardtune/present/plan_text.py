@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
-from math import prod
 
 import pandas as pd
 
-from opgraph.errors import OptionError
+from opgraph.errors import OptionError, RunError
 from opgraph.ir.box import Box, coordinates
+from opgraph.ir.dims import substitute
+from opgraph.ir.job import MICRO
 from opgraph.names import matching, some_of
+from opgraph.ops.micro_batches import is_repeated
+from passes.lower import lower
+from passes.split_stages import split_stages
 from shardtune.common.terminal import print_table, print_text
-from shardtune.present.explain import Module, explain, fold, folded, time_source
-from shardtune.present.summary import cost_cells
+from shardtune.present.explain import Module, fold, folded
+from shardtune.present.overview import overview
+from shardtune.present.stages import stage_ranks
+from shardtune.present.summary import cost_cells, print_leaderboard, print_rows
+from shardtune.present.trial import TrialView
 from shardtune.store.reader import RunFolder
 from strategy.layouts.layout import Layout
 from strategy.layouts.sharding import format_strategy
@@ -25,25 +32,43 @@ def _print_lines(lines: Iterable[str], prefix: str = "") -> None:
         print_text(f"    {prefix}{line}")
 
 
-def print_plan(run: RunFolder, trial: int) -> None:
-    row, source = run.results.iloc[trial], time_source(run, trial)
+def print_plan(run: RunFolder, trial: int | None) -> None:
+    """The plan in words, the leaderboard, and the plan by module."""
+    try:
+        view = TrialView(run, run.trial(trial))
+    except RunError:  # There is no best plan, but there may be trials to see.
+        print_leaderboard(run)
+        raise
+    row = view.row
+    print_text(f"{view.words.sentence()}.\n")
     passes = row["passes"].replace(",", ", ") or "none"
-    print_text(f"\nTrial {trial} ({row['status']}) on mesh {row['mesh']}. Passes: {passes}.")
+    print_text(f"Trial {view.number} ({row['status']}) on mesh {row['mesh']}. Passes: {passes}.")
     if not pd.isna(row["error"]):
         print_text(f"Error: {row['error']}")
-    print_text(f"Sizes are for one layer on one device. Times are {source}, for all layers.\n")
-    for label, module in folded(explain(run, trial, source)):
+    print_text("\n".join([*overview(view), ""]))
+    if view.stages:
+        print_rows(view.stages)
+        print_text()
+    print_leaderboard(run)
+    print_text(
+        f"\nSizes are for one layer on one device. Times are {view.source}, for all layers.\n"
+    )
+    for label, module in folded(view.modules()):
         print_text(f"{label}  ({module.ms:.3g} ms)")
         _print_lines(module.lines)
 
 
 def print_comparison(run: RunFolder, trials: Sequence[int]) -> None:
-    """Both plans' totals, then the modules in which they differ, the costliest first."""
-    cells = [cost_cells(run.results.iloc[trial]) for trial in trials]
+    """Both plans in words, their totals, and the modules that differ, the costliest first."""
+    views = [TrialView(run, trial) for trial in trials]
+    for view in views:
+        print_text(f"Trial {view.number}: {', '.join(view.words.phrases())}.")
+    print_text()
+    cells = [cost_cells(view.row) for view in views]
     rows = ([key, *(each[key] for each in cells)] for key in cells[0])
     print_table(["", *(f"trial {t}" for t in trials)], (row for row in rows if any(row[1:])))
-    source = time_source(run, *trials)
-    plans = [explain(run, trial, source) for trial in trials]
+    source = "measured" if all(view.source == "measured" for view in views) else "predicted"
+    plans = [view.modules(source) for view in views]
     pairs = {
         name: [plan.get(name, Module()) for plan in plans] for name in {**plans[0], **plans[1]}
     }
@@ -99,15 +124,27 @@ def _slices(box: Box) -> str:
     return f"[{', '.join(dims)}]"
 
 
+def _values_by_stage(plan: Plan) -> list[Collection[str]]:
+    if not plan.rewrites.is_pipelined:
+        return [plan.graph.values]
+    return [program.graph.values for program in split_stages(lower(plan), plan.rewrites.stages)]
+
+
 def print_tensors(plan: Plan, patterns: Sequence[str]) -> None:
     graph = plan.graph
     layouts = {value.name: plan.held[value.name] for value in graph.arguments}
     for node, sharding in zip(graph.nodes, plan.shardings, strict=True):
         layouts.update(zip((value.name for value in node.outputs), sharding.outputs, strict=True))
+    stages = _values_by_stage(plan)
     for name in select(list(layouts), patterns, "--tensor"):
-        layout = layouts[name]
-        print_text(f"{name}: {graph.values[name].type}, {layout} on mesh {list(plan.mesh)}")
+        layout, value = layouts[name], graph.values[name]
+        maker = graph.producers.get(name)
+        is_partial = plan.rewrites.micro_batches > 1 and maker and is_repeated(maker)
+        kind = value.type._replace(shape=tuple(substitute(dim, {MICRO: 0}) for dim in value.shape))
+        when = ", in the first micro-batch" if is_partial else ""
+        print_text(f"{name}: {kind}, {layout} on mesh {list(plan.mesh)}{when}")
         term = f", a term of a {layout.reduction}" * bool(layout.pending)
-        for rank in range(prod(plan.mesh)):
-            box = layout.box.at({**graph.sizes, **coordinates(plan.mesh, rank)})
-            _print_lines([f"rank {rank}: {_slices(box)}{term}"])
+        for stage in (number for number, values in enumerate(stages) if name in values):
+            for place, rank in enumerate(stage_ranks(plan, stage)):
+                box = layout.box.at({**graph.sizes, **coordinates(plan.mesh, place)})
+                _print_lines([f"rank {rank}: {_slices(box)}{term}"])

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from scipy.cluster.hierarchy import DisjointSet
-
-from opgraph.ir.graph import Node, Value
+from opgraph.ir.graph import Node, Phase, Value
+from opgraph.ops.micro_batches import MICRO_BATCH
 from strategy.layouts.batch import Place, factor_places
-from strategy.layouts.layout import Layout
+from strategy.layouts.factoring import FactoredGraph
 from strategy.layouts.sharding import Sharding
 from strategy.plan import Plan
-from strategy.space.space import FactoredGraph
+
+_OF_HEADS = ("MatMul", "Attention")
 
 
 def _input_word(value: Value, dim: int, sizes: Mapping[str, int]) -> str:
@@ -25,46 +26,61 @@ def _input_word(value: Value, dim: int, sizes: Mapping[str, int]) -> str:
 
 
 class SplitWords:
+    """Names the factors of a plan's forward values.
+
+    A word spreads to every factor that some operator splits together with its own.
+    """
+
     def __init__(self, plan: Plan, sizes: Mapping[str, int]) -> None:
-        """A word spreads to every factor that some operator splits together with its own."""
         self._graph = graph = plan.graph
-        factored = FactoredGraph.of(graph)
-        self._shapes, self._alike = factored.shapes, DisjointSet()
-        for index in range(len(graph.nodes)):
+        forward = tuple(node for node in graph.nodes if node.origin.phase == Phase.FORWARD)
+        factored = FactoredGraph.of(replace(graph, nodes=forward))
+        self._shapes = factored.shapes
+        self._links: dict[Place, list[list[Place]]] = {}
+        for index in range(len(forward)):
             for places in factor_places(factored, index):
                 for place in places:
-                    self._alike.add(place)
-                    self._alike.merge(places[0], place)
+                    self._links.setdefault(place, []).append(places)
         self._words: dict[Place, str] = {}
         for value in graph.inputs:
             for dim in range(value.rank):
                 self._name(value, dim, _input_word(value, dim, sizes))
-        for node in graph.nodes:
-            if node.op.name == "MatMul" and min(value.rank for value in node.inputs) > 3:
+        self._batch = {self._words.get((value.name, 0)) for value in graph.inputs} - {None}
+        """Its word is its own name if it is dynamic."""
+        for node in forward:
+            if node.op is MICRO_BATCH:
+                self._name(node.outputs[0], node.attrs["axis"], "batch")
+                self._batch.add("batch")
+        for node in forward:
+            if node.op.name in _OF_HEADS and min(value.rank for value in node.inputs[:2]) > 3:
                 self._name(node.outputs[0], 1, "heads")
 
     def _name(self, value: Value, dim: int, word: str) -> None:
         factors = self._shapes[value.name]
         first = sum(map(len, factors[:dim]))
-        for place in ((value.name, first + index) for index in range(len(factors[dim]))):
-            if word and place in self._alike:
-                self._words.setdefault(self._alike[place], word)
+        waiting = [(value.name, first + index) for index in range(len(factors[dim]))]
+        while word and waiting:
+            if (place := waiting.pop()) not in self._words:
+                self._words[place] = word
+                waiting += (other for places in self._links.get(place, ()) for other in places)
 
-    def _spread_word(self, value: Value, layout: Layout, axis: int) -> str | None:
-        for number, axes in enumerate(layout.axes):
-            place = value.name, number
+    def _spread_words(self, node: Node, sharding: Sharding, axis: int) -> Iterator[str | None]:
+        """For each value that the axis splits, the outputs first."""
+        pairs = zip(node.outputs + node.inputs, sharding.outputs + sharding.inputs, strict=True)
+        for value, layout in pairs:
             # A stand-in for a user's operator has no rule, so the factors may be other ones.
-            if axis in axes and place in self._alike and layout.factors == self._shapes[value.name]:
-                return self._words.get(self._alike[place])
-        return None
+            is_known = layout.factors == self._shapes[value.name]
+            for number in (number for number, axes in enumerate(layout.axes) if axis in axes):
+                yield self._words.get((value.name, number)) if is_known else None
+
+    def splits_batch(self, node: Node, sharding: Sharding, axis: int) -> bool:
+        return next(self._spread_words(node, sharding, axis), None) in self._batch
 
     def _word(self, node: Node, sharding: Sharding, axis: int) -> str | None:
-        pairs = zip(node.outputs + node.inputs, sharding.outputs + sharding.inputs, strict=True)
-        splitting = [(v, layout) for v, layout in pairs if any(axis in a for a in layout.axes)]
-        if not splitting:
+        if not (words := list(self._spread_words(node, sharding, axis))):
             return None
-        if word := self._spread_word(*splitting[0], axis):
-            return word
+        if words[0]:
+            return words[0]
         output = sharding.outputs[0]
         weighted = any(value.name in self._graph.weights for value in node.inputs)
         kind = node.op.name if weighted else ""

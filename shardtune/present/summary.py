@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import pandas as pd
 
 from opgraph.ir.dtypes import BFLOAT16
+from opgraph.ir.graph import Phase
 from opgraph.ir.text import format_graph
 from passes.compile import compile_plan
+from passes.manager import PassResult
 from shardtune.common.quantities import format_bytes
 from shardtune.common.terminal import print_table, print_text
 from shardtune.present.trained import describe_trained
+from shardtune.present.trial import TrialView
+from shardtune.store.over_memory import USE_WORDS, memory_parts
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import COLLECTIVE_COLUMNS, ranked
 from shardtune.store.trials import RETIMING
@@ -26,6 +32,12 @@ _NUMBERS = (
     "predicted ms",
     "predicted peak",
     "speed-up",
+    "stages",
+    "micro-batches",
+    "measured busy ms",
+    "predicted busy ms",
+    "micro-batches kept",
+    "recomputed layers",
 )
 
 
@@ -55,7 +67,7 @@ def _cells(row: pd.Series, predicted: bool) -> dict[str, str]:
     return cells
 
 
-def _print_rows(rows: list[dict[str, str]]) -> None:
+def print_rows(rows: list[dict[str, str]]) -> None:
     if rows:
         print_table(list(rows[0]), (list(row.values()) for row in rows), _NUMBERS)
 
@@ -63,18 +75,32 @@ def _print_rows(rows: list[dict[str, str]]) -> None:
 def cost_cells(row: pd.Series) -> dict[str, str]:
     """Everything that a trial cost. What was not measured is empty."""
     cells = _cells(row, False) | {"compute ms": _number(row["compute_ms"])}
+    cells |= {"idle ms": _number(row["idle_ms"]) if row["stages"] > 1 else ""}
     cells |= {"received": _bytes(row["comm_bytes"])} | _cells(row, True)
+    parts = memory_parts(row)
+    cells |= {f"  {words}": _bytes(parts.get(use)) for use, words in USE_WORDS.items()}
     counts = {op: str(row[column] or "") for op, column in COLLECTIVE_COLUMNS.items()}
     del cells["trial"]
     return cells | {"passes": row["passes"]} | counts
 
 
+def _choices(results: pd.DataFrame) -> dict[str, pd.Series]:
+    """The columns for pipelines, micro-batches and recomputation, if any trial has these."""
+    usual = {"stages": 1, "schedule": "", "micro_batches": 1, "recompute": "none"}
+    return {
+        name.replace("_", "-"): results[name]
+        for name, value in usual.items()
+        if results[name].ne(value).any()
+    }
+
+
 def leaderboard(run: RunFolder) -> list[dict[str, Any]]:
-    board = ranked(run.results)
+    board, choices = ranked(run.results), _choices(run.results)
     return [
         _cells(row, run.identity["predict_only"])
+        | {name: column[index] for name, column in choices.items()}
         | {"origin": row["origin"], "passes": row["passes"]}
-        for _, row in pd.concat([board, run.results.drop(board.index)]).iterrows()
+        for index, row in pd.concat([board, run.results.drop(board.index)]).iterrows()
     ]
 
 
@@ -119,7 +145,7 @@ def caveats(run: RunFolder) -> list[str]:
 
 
 def print_leaderboard(run: RunFolder) -> None:
-    _print_rows(leaderboard(run))
+    print_rows(leaderboard(run))
     for caveat in caveats(run):
         print_text(caveat)
 
@@ -127,10 +153,11 @@ def print_leaderboard(run: RunFolder) -> None:
 def print_summary(run: RunFolder, asked: int) -> None:
     """The best plan beside one device and data parallel."""
     results, best = run.results, run.trial(None)
-    _print_rows(speed_ups(run))
+    print_rows(speed_ups(run))
     counts = ", ".join(f"{count} {status}" for status, count in Counter(results["status"]).items())
     short = "; time or the search space ran out" if len(results) < asked else ""
     print_text(f"\n{len(results)} trials: {counts}{short}.")
+    print_text(f"The best plan: {', '.join(TrialView(run, best).words.phrases())}.")
     print_text(f"Passes in the best plan: {results['passes'][best] or 'none'}.")
     for caveat in caveats(run):
         print_text(caveat)
@@ -149,15 +176,30 @@ def _print_trained(run: RunFolder, trial: int) -> None:
             print_text(line)
 
 
-def print_stages(run: RunFolder, trial: int | None) -> None:
+def print_ir(run: RunFolder, trial: int | None) -> None:
+    """The planned graph, and then each stage's program after each pass."""
     plan = run.plan(run.trial(trial))
-    stages = compile_plan(plan).history
-    steps = ["import", "clean-up", *["autodiff"] * bool(plan.graph.probes)]
-    steps += ["mixed-precision"] * any(v.dtype == BFLOAT16 for v in plan.graph.values.values())
-    steps += ["expand"] * ("expand" in plan.rewrites.passes)
-    print_text(
-        f"== after {', '.join(steps)}: the graph that was planned ==\n{format_graph(plan.graph)}"
-    )
-    for stage in stages:
-        text = format_graph(stage.graph) if stage.changed else "(no change)"
-        print_text(f"\n== after {stage.name} ==\n{text}")
+    rewrites, nodes = plan.rewrites, plan.graph.nodes
+    steps = {
+        "import": True,
+        "clean-up": True,
+        "fuse-attention": "fuse-attention" in rewrites.passes,
+        "autodiff": bool(plan.graph.probes),
+        "mixed-precision": any(v.dtype == BFLOAT16 for v in plan.graph.values.values()),
+        "expand": "expand" in rewrites.passes,
+        "micro-batch": rewrites.micro_batches > 1,
+        "recompute": any(node.origin.phase == Phase.RECOMPUTE for node in nodes),
+    }
+    done = ", ".join(name for name, has_run in steps.items() if has_run)
+    print_text(f"== after {done}: the graph that was planned ==\n{format_graph(plan.graph)}")
+    for stage, results in enumerate(by_stage(compile_plan(plan).history)):
+        where = f", on stage {stage}" * rewrites.is_pipelined
+        for result in results:
+            text = format_graph(result.graph) if result.changed else "(no change)"
+            print_text(f"\n== after {result.name}{where} ==\n{text}")
+
+
+def by_stage(history: Sequence[PassResult]) -> list[Sequence[PassResult]]:
+    """Every stage's history begins with lowering."""
+    starts = [index for index, result in enumerate(history) if result.name == "lower"]
+    return [history[start:end] for start, end in pairwise([*starts, len(history)])]

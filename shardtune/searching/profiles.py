@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from opgraph.ir.program import Program
-from opgraph.ops.collectives import COMMUNICATION
+from opgraph.ops.collectives import COMMUNICATION, STAGE_RECEIVE
 from opgraph.ops.fused import FUSED
 from opgraph.serialize import Json
 from runtime.execution.protocol import StepProfile
@@ -17,9 +17,10 @@ def node_seconds(program: Program, profiles: Sequence[StepProfile]) -> list[floa
     """Each node's seconds on the slowest device.
 
     For communication the fastest device that runs the node counts instead: it arrived last, so it
-    did not wait.
+    did not wait. The time of a receive from another stage is all waiting, and does not count.
     """
     seconds = np.array([profile.node_seconds for profile in profiles])
+    seconds[:, [node.op is STAGE_RECEIVE for node in program.graph.nodes]] = 0
     slowest = seconds.max(axis=0)
     communicates = [node.op in COMMUNICATION for node in program.graph.nodes]
     return np.where(communicates, np.where(seconds, seconds, slowest).min(axis=0), slowest).tolist()

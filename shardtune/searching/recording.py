@@ -8,11 +8,13 @@ from dataclasses import replace
 from math import inf
 
 from opgraph.ir.program import Program
+from opgraph.serialize import Json
 from runtime.execution.protocol import StepProfile
 from shardtune.common.quantities import format_bytes
 from shardtune.planning.planner import Planner
 from shardtune.planning.predict import by_operator
 from shardtune.searching.learning import Learner, objective
+from shardtune.searching.outline import outline_of
 from shardtune.searching.profiles import node_seconds, timeline_of
 from shardtune.searching.result import StartedTrial, Status, TrialResult
 from shardtune.searching.retiming import LEADERS
@@ -49,11 +51,13 @@ class Recorder:
         if excess and result.status is Status.OK:
             error = too_large("measured", peak, limit)
             result = replace(result, status=Status.OVER_MEMORY, error=error)
-        times = {"predicted": by_operator(candidate, started.predicted.node_seconds)}
+        times: Json = {"predicted": by_operator(candidate, started.predicted.node_seconds)}
         if measured:
             seconds = node_seconds(candidate.program, measured.profiles)
             times["measured"] = by_operator(candidate, seconds)
             self.learner.learn(number, candidate, result, seconds)
+        if not candidate.error:
+            times["outline"] = outline_of(started, measured)
         row = row_of(number, started, result, self._bounds.devices)
         params = (trial.params, trial.distributions) if trial else ({}, {})
         record = Record(candidate.key, objective(started, result), row, excess, *params)

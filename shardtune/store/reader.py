@@ -16,11 +16,11 @@ from opgraph.errors import RunError
 from opgraph.serialize import Json
 from opgraph.training.step import Training
 from shardtune.common.files import PathLike, user_path
-from shardtune.common.quantities import format_bytes
 from shardtune.options.values import whole
 from shardtune.store.database import Database, newer_format
 from shardtune.store.identity import with_defaults
 from shardtune.store.migrations import FORMAT
+from shardtune.store.over_memory import nothing_fits
 from shardtune.store.remote import RemoteFolder, is_uri
 from shardtune.store.results import ranked, results_frame
 from shardtune.store.trials import RETIMED, History, Record
@@ -32,7 +32,6 @@ logger = logging.getLogger(__name__)
 DESCRIPTION, STUDY = "run.json", "study.db"
 RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
 _FILES = (DESCRIPTION, STUDY, RESULTS, BEST_PLAN)
-_BASELINES = ("single", "data_parallel")
 
 
 class RunFolder:
@@ -88,6 +87,12 @@ class RunFolder:
     def training(self) -> Training | None:
         return Training(**stored) if (stored := self.identity["training"]) else None
 
+    @property
+    def memory_limit(self) -> int | None:
+        """Bytes per device. Plans that are only predicted must also fit the cluster's devices."""
+        cluster = self.identity["cluster"] if self.identity["predict_only"] else None
+        return self.identity["memory_limit"] or (cluster["memory"] if cluster else None)
+
     def trial(self, trial: int | None) -> int:
         """The number of a trial that exists; by default, of the best."""
         results = self.results
@@ -97,20 +102,8 @@ class RunFolder:
             return int(trial)
         if not (board := ranked(results)).empty:
             return int(board["trial"].iloc[0])
-        if not (heavy := results[results["status"].eq("over_memory")]).empty:
-            peaks = heavy["peak_bytes"].fillna(heavy["predicted_peak_bytes"])
-            least = peaks.min()
-            how = "predicted" if pd.isna(heavy["peak_bytes"][peaks.idxmin()]) else "measured"
-            if results["origin"].isin(_BASELINES).all() and self.identity["devices"] > 1:
-                raise RunError(
-                    "only the baselines were tried, and they are over the memory limit: they take "
-                    f"{format_bytes(least)} per device or more, as {how}. Raise --trials, or "
-                    "--timeout."
-                )
-            raise RunError(
-                f"no plan fits the memory limit. The least found is {format_bytes(least)} "
-                f"({least} bytes) per device, as {how}. Raise --memory-limit, or use more devices."
-            )
+        if results["status"].eq("over_memory").any():
+            raise RunError(nothing_fits(results, self.identity, self.memory_limit))
         raise RunError(f"'{self.location}' has no best plan: no trial has run and matched.")
 
     def runnable(self, trial: int | None) -> int:

@@ -65,7 +65,7 @@ class History:
         self._graphs: dict[str, Graph] = {}
 
     def append(self, record: Record, plan: Plan, operators: Json) -> None:
-        """`operators` has lists with an entry for each node of the plan."""
+        """`operators` has the times of the plan's nodes, and the outline of its step."""
         stored = {"graph": self._store_graph(plan.graph), **plan_to_json(plan)}
         distributions = {
             name: json.loads(distribution_to_json(each))

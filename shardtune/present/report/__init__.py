@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardtune.common.files import write_atomically
 from shardtune.present.report.timeline import chrome_trace
+from shardtune.present.trial import TrialView
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import ranked
 
@@ -19,10 +20,11 @@ def write_report(folder: RunFolder, destination: Path | None = None) -> Path:
 
     destination = destination or folder.path
     destination.mkdir(parents=True, exist_ok=True)
-    best = None if ranked(folder.results).empty else folder.trial(None)
-    timeline = folder.history.note(f"timeline:{best}")
-    if timeline:
-        write_atomically(destination / TRACE, json.dumps(chrome_trace(timeline)).encode())
+    best = None if ranked(folder.results).empty else TrialView(folder, folder.trial(None))
+    timeline = best and folder.history.note(f"timeline:{best.number}")
+    if best and timeline:
+        trace = chrome_trace(timeline, best.outline["stages"] if best.outline else ())
+        write_atomically(destination / TRACE, json.dumps(trace).encode())
     elif destination.samefile(folder.path):  # elsewhere, a file of that name may be the user's
         (destination / TRACE).unlink(missing_ok=True)
     page = render(folder, best, timeline)

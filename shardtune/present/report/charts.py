@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 import matplotlib
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from opgraph.ir.graph import Section
 from opgraph.serialize import Json
 from shardtune.present.report.timeline import Span, spans
+from shardtune.store.over_memory import USE_WORDS
+from strategy.cost.memory import Use
 
 _BLUE, _ORANGE, _GREY, _GREEN = "#3b75af", "#e8883a", "#9aa3ad", "#1d8a5b"
 _ACTIVITIES = {
@@ -22,6 +26,24 @@ _ACTIVITIES = {
     "other compute": "#a9c6e4",
     "communication, with waiting": _ORANGE,
 }
+_SECTIONS = {
+    Section.FORWARD: ("forward", _BLUE, "#6b9ccb"),
+    Section.BACKWARD: ("backward", _GREEN, "#55b188"),
+    Section.SETUP: ("once a step", _GREY, _GREY),
+    Section.FINISH: ("once a step", _GREY, _GREY),
+}
+"""A label, and colours for a stage's chunks in turn."""
+_USES = {
+    Use.BUFFERS: _GREY,
+    Use.OPTIMIZER: "#27507a",
+    Use.WEIGHTS: _BLUE,
+    Use.GRADIENTS: "#a9c6e4",
+    Use.ACTIVATIONS: _ORANGE,
+    Use.TEMPORARIES: "#f5cfa8",
+}
+"""From the bottom up: what changes least comes first."""
+_LEAST_LABELLED = 0.012
+"""The share of a step that a bar must last to have room for the number of its micro-batch."""
 _MOST_BARS = 2000
 """With more, the timeline is a bitmap, which keeps the page small."""
 
@@ -38,7 +60,7 @@ def _axes(x: str, y: str, width: float = 5.4, height: float = 3.0, left: float =
 
 def _svg(axes: Axes) -> str:
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False, ncols=4, loc="lower left", bbox_to_anchor=(0, 1), borderpad=0)
+        axes.legend(frameon=False, ncols=7, loc="lower left", bbox_to_anchor=(0, 1), borderpad=0)
     assert isinstance(axes.figure, Figure)
     text = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "shardtune"}):
@@ -112,4 +134,49 @@ def timeline(profile: Json) -> str:
             axes.add_collection(PolyCollection(corners, fc=color, label=name, rasterized=many))
     axes.set(yticks=range(0, devices, 1 + devices // 17), ylim=(devices - 0.5, -0.5))
     axes.set_xlim(0, max(map(sum, profile["ms"])) or 1)
+    return _svg(axes)
+
+
+def schedule(stages: Sequence[Json]) -> str:
+    """Each stage's actions over time, numbered by micro-batch. The gaps are the bubbles."""
+    axes = _axes("ms", "stage", 11, min(1.1 + 0.36 * len(stages), 7))
+    step = max(action[-1] for stage in stages for action in stage["actions"]) or 1
+    many = sum(len(stage["actions"]) for stage in stages) > _MOST_BARS
+    bars: dict[str, list[tuple[list[tuple[float, float]], str]]] = {}
+    for number, stage in enumerate(stages):
+        top, bottom = number - 0.42, number + 0.42
+        for section, micro_batch, chunk, start, end in stage["actions"]:
+            label, *colors = _SECTIONS[section]
+            corners = [(start, top), (end, top), (end, bottom), (start, bottom)]
+            bars.setdefault(label, []).append((corners, colors[chunk // len(stages) % 2]))
+            if Section(section).is_repeated and end - start > _LEAST_LABELLED * step and not many:
+                place = {"ha": "center", "va": "center_baseline", "color": "white", "size": 8}
+                axes.text((start + end) / 2, number, str(micro_batch), place)
+    for label, each in sorted(bars.items(), key=lambda pair: (pair[0] != "forward", pair[0])):
+        shapes, colors = map(list, zip(*each, strict=True))
+        style = {"fc": colors, "ec": "white", "lw": 0 if many else 0.5, "rasterized": many}
+        axes.add_collection(PolyCollection(shapes, label=label, **style))
+    axes.set(yticks=range(0, len(stages), 1 + len(stages) // 17), ylim=(len(stages) - 0.5, -0.5))
+    axes.set_xlim(0, step)
+    return _svg(axes)
+
+
+def memory(curve: Json, limit: int | None) -> str:
+    """One device's bytes during a step, stacked by use. The limit shows if it is near."""
+    sizes = dict(zip(Use, np.array(curve["bytes"], float), strict=True))
+    peak = np.sum(curve["bytes"], axis=0).max() or 1
+    power = min(int(np.log2(peak)) // 10, 3)
+    unit, scale = ("B", "KiB", "MiB", "GiB")[power], 1024**power
+    axes = _axes("% of the step's operators that have run", f"predicted {unit}", 11, 3)
+    uses = [use for use in _USES if sizes[use].any()] or [Use.BUFFERS]
+    axes.stackplot(
+        np.array(curve["progress"]) * 100,
+        [sizes[use] / scale for use in uses],
+        labels=[USE_WORDS[use] for use in uses],
+        colors=[_USES[use] for use in uses],
+        rasterized=len(curve["progress"]) > _MOST_BARS // 2,
+    )
+    if limit and limit < 2 * peak:
+        axes.axhline(limit / scale, color="#c0392b", ls="--", lw=1, label="limit")
+    axes.set_xlim(0, 100)
     return _svg(axes)

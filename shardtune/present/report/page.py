@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 import pandas as pd
@@ -12,31 +13,49 @@ from opgraph.ir.graph import Graph
 from opgraph.ops.collectives import COLLECTIVES
 from opgraph.serialize import Json
 from passes.compile import compile_plan
-from shardtune.present.explain import explain, folded, time_source
+from shardtune.present.explain import folded
+from shardtune.present.overview import overview
 from shardtune.present.report import charts
 from shardtune.present.report.tensors import pictures
-from shardtune.present.summary import caveats, compared, leaderboard, speed_ups
+from shardtune.present.summary import by_stage, caveats, compared, leaderboard, speed_ups
+from shardtune.present.trial import TrialView
+from shardtune.store.over_memory import nothing_fits
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import ranked
 from strategy.plan import Plan
 
+_LARGEST_COMPILED = 5000
+"""Nodes. The report of a larger plan leaves out what each pass did, which takes long to redo."""
 
-def _counts(graph: Graph) -> tuple[int, int]:
-    return len(graph.nodes), sum(node.op in COLLECTIVES for node in graph.nodes)
+
+def _counts(graphs: Iterable[Graph]) -> tuple[int, int]:
+    nodes = [node for graph in graphs for node in graph.nodes]
+    return len(nodes), sum(node.op in COLLECTIVES for node in nodes)
 
 
-def _stages(plan: Plan) -> list[dict[str, str]]:
-    stages = compile_plan(plan).history
-    counts = pairwise(map(_counts, [plan.graph, *(stage.graph for stage in stages)]))
+def _pass_rows(plan: Plan) -> list[dict[str, str]]:
+    """The counts are over all stages."""
+    passes = list(zip(*by_stage(compile_plan(plan).history), strict=True))
+    graphs = [[plan.graph], *([result.graph for result in results] for results in passes)]
     return [
         {
-            "pass": stage.name,
-            "changed": "yes" if stage.changed else "no",
+            "pass": results[0].name,
+            "changed": "yes" if any(result.changed for result in results) else "no",
             "operators": f"{before[0]} → {after[0]}",
             "collectives": f"{before[1]} → {after[1]}",
         }
-        for stage, (before, after) in zip(stages, counts, strict=True)
+        for results, (before, after) in zip(passes, pairwise(map(_counts, graphs)), strict=True)
     ]
+
+
+def _passes(plan: Plan) -> tuple[list[dict[str, str]], str]:
+    """The table of passes, and what to say above it."""
+    if len(plan.graph.nodes) > _LARGEST_COMPILED:
+        return [], "For a plan of this size, `shardtune show --ir` prints that."
+    try:
+        return _pass_rows(plan), "To the best plan, in order."
+    except RunError as error:  # the plan needs a plugin that was not given
+        return [], str(error)
 
 
 def _with_and_without(board: pd.DataFrame, column: str, unit: str) -> list[dict[str, str]]:
@@ -50,8 +69,9 @@ def _with_and_without(board: pd.DataFrame, column: str, unit: str) -> list[dict[
     return rows
 
 
-def _about_best(run: RunFolder, best: int, timeline: Json | None) -> Json:
-    board, plan, source = ranked(run.results), run.plan(best), time_source(run, best)
+def _about_best(view: TrialView, timeline: Json | None) -> Json:
+    run, plan, outline = view.run, view.plan, view.outline
+    board = ranked(run.results)
     measured = not run.identity["predict_only"]
     time, memory = (
         ("step_ms", "peak_bytes") if measured else ("predicted_ms", "predicted_peak_bytes")
@@ -65,24 +85,34 @@ def _about_best(run: RunFolder, best: int, timeline: Json | None) -> Json:
     }
     if measured:
         figures["Predicted against measured"] = charts.accuracy(board)
-    try:
-        stages, no_stages = _stages(plan), ""
-    except RunError as error:  # the plan needs a plugin that was not given
-        stages, no_stages = [], str(error)
+    is_scheduled = plan.rewrites.is_pipelined or plan.rewrites.micro_batches > 1
+    passes, about_passes = _passes(plan)
     return {
+        "sentence": view.words.sentence(),
+        "overview": overview(view),
+        "stages": view.stages,
         "summary": speed_ups(run),
         "figures": figures,
-        "timeline": timeline and charts.timeline(timeline),
-        "source": source,
-        "modules": folded(explain(run, best, source)),
+        "schedule": is_scheduled and outline and charts.schedule(outline["stages"]),
+        "memory": outline and charts.memory(outline["memory"], run.memory_limit),
+        "fullest_stage": outline["memory"]["stage"] if outline and view.stages else None,
+        "timeline": not is_scheduled and timeline and charts.timeline(timeline),
+        "source": view.source,
+        "modules": folded(view.modules()),
         "tensors": pictures(plan),
-        "stages": stages,
-        "no_stages": no_stages,
+        "passes": passes,
+        "about_passes": about_passes,
         "optional": _with_and_without(board, time, unit),
     }
 
 
-def render(run: RunFolder, best: int | None, timeline: Json | None) -> str:
+def _why_no_best(run: RunFolder) -> str:
+    if run.results["status"].eq("over_memory").any():
+        return nothing_fits(run.results, run.identity, run.memory_limit)
+    return "no trial ran and matched the unsharded model."
+
+
+def render(run: RunFolder, best: TrialView | None, timeline: Json | None) -> str:
     loader = PackageLoader("shardtune.present.report", ".")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
     errors = run.results["error"].fillna("")
@@ -91,7 +121,8 @@ def render(run: RunFolder, best: int | None, timeline: Json | None) -> str:
         identity=run.identity,
         processor=run.description.get("hardware", {}).get("processor"),
         caveats=caveats(run),
-        best=None if best is None else _about_best(run, best, timeline),
+        best=best and _about_best(best, timeline),
+        no_best=None if best else _why_no_best(run),
         trials=[
             row | ({"error": errors[row["trial"]]} if any(errors) else {})
             for row in leaderboard(run)

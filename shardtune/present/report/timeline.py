@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from opgraph.ir.graph import Section
 from opgraph.serialize import Json
 
 
@@ -26,7 +27,29 @@ def spans(timeline: Json) -> Iterator[Span]:
             yield Span(rank, *fields)
 
 
-def chrome_trace(timeline: Json) -> Json:
+def _schedule_events(stages: Sequence[Json]) -> list[Json]:
+    """A second process, with a row for each stage and an event for each action."""
+    if not any(len(stage["actions"]) > 1 for stage in stages):
+        return []
+    titles = "node times, summed over micro-batches", "the schedule, replayed with those times"
+    events: list[Json] = [
+        {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}}
+        for pid, title in enumerate(titles)
+    ]
+    for number, stage in enumerate(stages):
+        place = {"pid": 1, "tid": number}
+        events.append(
+            {"ph": "M", "name": "thread_name", "args": {"name": f"stage {number}"}} | place
+        )
+        for section, micro_batch, chunk, start, end in stage["actions"]:
+            name = f"{section} {micro_batch}" if Section(section).is_repeated else section
+            times = {"ts": round(start * 1e3, 2), "dur": round((end - start) * 1e3, 2)}
+            events.append({"ph": "X", "name": name, "args": {"chunk": chunk}} | place | times)
+    return events
+
+
+def chrome_trace(timeline: Json, stages: Sequence[Json] = ()) -> Json:
+    """`stages` are those of the step's outline."""
     devices = [
         {"ph": "M", "name": "thread_name", "pid": 0, "tid": rank, "args": {"name": f"rank {rank}"}}
         for rank in range(len(timeline["ms"]))
@@ -44,4 +67,4 @@ def chrome_trace(timeline: Json) -> Json:
         }
         for span in spans(timeline)
     ]
-    return {"displayTimeUnit": "ms", "traceEvents": devices + events}
+    return {"displayTimeUnit": "ms", "traceEvents": devices + events + _schedule_events(stages)}

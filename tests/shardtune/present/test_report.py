@@ -4,6 +4,7 @@ import json
 import re
 from html.parser import HTMLParser
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -37,11 +38,11 @@ def test_a_search_leaves_a_whole_report_that_needs_no_network(tmp_path):
     shardtune.search("mlp", 2, out=tmp_path, dims=MLP, trials=3)
     page = Page(tmp_path)
     assert page.headings == [
-        *("The best plan and the baselines", "Best so far", "Time against memory"),
-        *("Predicted against measured", "Timeline", "Sharded tensors", "The plan"),
+        *("Timeline", "Memory over time", "The best plan and the baselines", "Best so far"),
+        *("Time against memory", "Predicted against measured", "Sharded tensors", "The plan"),
         *("What each pass did", "Trials"),
     ]
-    assert page.tags.count("svg") == 5
+    assert page.tags.count("svg") == 6
     links = [value for name, value in page.attributes if name.endswith(("href", "src"))]
     links += re.findall(r"url\((.*?)\)", page.source)
     assert [link for link in links if not link.startswith(("#", "data:"))] == []
@@ -97,6 +98,30 @@ def test_a_run_without_a_best_plan_still_has_a_report(tmp_path):
     page = Page(predicted("mlp", 2, tmp_path, dims=MLP, trials=2, memory_limit=100))
     assert page.headings == ["Trials"]
     assert page.text.count("is above the limit") == 2
+
+
+def test_a_pipeline_has_its_stages_and_its_schedule(tmp_path):
+    options = {"dims": MLP, "train": True, "stages": 2, "micro_batches": 3, "schedule": "1f1b"}
+    shardtune.search("mlp", 2, out=tmp_path, trials=1, **options)
+    page = Page(tmp_path)
+    assert page.headings[:3] == ["Stages", "Timeline", "Memory over time"]
+    assert "2 pipeline stages (1F1B), 3 micro-batches." in page.text
+    assert page.text.count("fuse-kernels") == 1
+    events = pd.DataFrame(json.loads((tmp_path / "trace.json").read_text())["traceEvents"])
+    actions = events.query("pid == 1 and ph == 'X' and name.str.contains('ward')")
+    first, last = (actions.query(f"tid == {stage}").set_index("name") for stage in (0, 1))
+    assert " ".join(name[0] + name[-1] for name in first.index) == "f0 f1 b0 f2 b1 b2"
+    assert " ".join(name[0] + name[-1] for name in last.index) == "f0 b0 f1 b1 f2 b2"
+    assert first["ts"]["forward 0"] < last["ts"]["forward 0"] < first["ts"]["backward 0"]
+
+
+def test_memory_over_time_reaches_the_predicted_peak(tmp_path):
+    options = {"dims": MLP, "train": True, "stages": 2, "micro_batches": 4, "trials": 1}
+    run = RunFolder(predicted("mlp", 2, tmp_path, **options))
+    curve = run.history.operators(0)["outline"]["memory"]
+    totals = np.sum(curve["bytes"], axis=0)
+    assert totals.max() == run.results["predicted_peak_bytes"][0] > totals[0]
+    assert "activations" in charts.memory(curve, None)
 
 
 def test_the_pareto_front_has_no_plan_that_another_beats():
