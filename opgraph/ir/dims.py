@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral
 from typing import Literal, TypeAlias, cast
 
@@ -155,16 +156,25 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """Replace the symbols that `sizes` names; others stay."""
     if not isinstance(dim, Expr):
         return dim
+    return _substituted(dim, tuple(sizes.items()))
+
+
+_Bindings: TypeAlias = tuple[tuple[str, Dim], ...]
+
+
+@lru_cache(maxsize=1 << 14)
+def _substituted(dim: Dim, bindings: _Bindings) -> Dim:
+    """Cached, since a program has few distinct sizes and a device binds them for every node."""
     total: Dim = 0
-    for monomial, factor in dim.terms:
-        total = total + factor * product(_substitute_atom(atom, sizes) for atom in monomial)
-    return total
+    for monomial, factor in _terms(dim):
+        total = total + factor * product(_substituted_atom(atom, bindings) for atom in monomial)
+    return total if isinstance(total, Expr) else int(total)
 
 
-def _substitute_atom(atom: str | Opaque, sizes: Mapping[str, Dim]) -> Dim:
+def _substituted_atom(atom: str | Opaque, bindings: _Bindings) -> Dim:
     if isinstance(atom, str):
-        return sizes[atom] if atom in sizes else symbol(atom)
-    left, right = substitute(atom.left, sizes), substitute(atom.right, sizes)
+        return dict(bindings).get(atom, symbol(atom))
+    left, right = _substituted(atom.left, bindings), _substituted(atom.right, bindings)
     return minimum(left, right) if atom.function == "min" else left // right
 
 
