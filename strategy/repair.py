@@ -12,12 +12,14 @@ from strategy.plan import Plan
 logger = logging.getLogger(__name__)
 
 
-def reduce_unsafe_sums(plan: Plan) -> Plan:
+def reduce_unsafe_sums(plan: Plan, trial: int) -> Plan:
     """Reduce each pending sum before a node through which it must not pass (layouts/pending.py).
 
     Lowering adds the collectives that this needs. The stored times are still those of the old plan,
     so there is a warning unless only single numbers are concerned, such as a loss.
     """
+    if not any(layout.pending for each in plan.shardings for layout in each.inputs):
+        return plan
     bounds = known_bounds(plan.graph)
     shardings, changed = list(plan.shardings), []
     for number, (node, each) in enumerate(zip(plan.graph.nodes, plan.shardings, strict=True)):
@@ -33,8 +35,9 @@ def reduce_unsafe_sums(plan: Plan) -> Plan:
             changed.append(node)
     if large := [node.name for node in changed if node.outputs[0].size != 1]:
         logger.warning(
-            "this stored plan leaves a sum pending through %s, which can give NaN on other data. "
-            "The sum is reduced first now, so the plan's stored times and memory may be off.",
+            "the plan of trial %d leaves a sum pending through %s, which can give NaN on other "
+            "data. The sum is reduced first now, so its stored times and memory may be off.",
+            trial,
             some_of(large),
         )
     return replace(plan, shardings=tuple(shardings)) if changed else plan

@@ -22,6 +22,7 @@ def on_threads(monkeypatch):
     monkeypatch.setattr(devices, "start_group", lambda n, *_, **__: DeviceGroup(ThreadPool(n)))
     monkeypatch.setattr(calibration, "calibrate", calibration.layout_of)
     monkeypatch.setattr("shardtune.searching.measure._MOST", 3)
+    monkeypatch.setattr("shardtune.searching.retiming._ROUNDS", 1)
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,6 @@ from shardtune.store.remote import RemoteFolder, is_uri
 from shardtune.store.results import ranked, results_frame
 from shardtune.store.trials import RETIMED, History, Record
 from strategy.plan import Plan
-from strategy.repair import reduce_unsafe_sums
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +117,7 @@ class RunFolder:
 
     def plan(self, trial: int) -> Plan:
         if trial not in self._plans:
-            self._plans = {trial: reduce_unsafe_sums(self.history.plan(trial))}
+            self._plans = {trial: self.history.plan(trial)}
         return self._plans[trial]
 
 

@@ -38,6 +38,7 @@ def shared_links(size, alive, capacity):
         outgoing = Ring(rings[peer, rank].address, create=False)
         outgoing.unlink()
         links[rank][peer] = SharedLink(peer, incoming, outgoing, False, alive)
+        links[rank][peer]._spins = range(0)  # polling would keep the GIL from the peer
     return links
 
 

@@ -74,3 +74,5 @@ def test_every_plan_is_right_at_temperature_zero(
         for trial in run.results["trial"]:
             assert_close(run.execute(inputs, trial), want)
     assert ("is reduced first" in caplog.text) == stored_by_an_earlier_version
+    divisions = run.operators.query("node == 'Div.d'")
+    assert len(divisions) == 8 and not divisions["input_layouts"].str.contains("P").any()
