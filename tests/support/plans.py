@@ -58,10 +58,10 @@ def random_plan(space, seed, **rewrites):
     return space.complete(Request(allowed, Rewrites(**rewrites)))
 
 
-def variant_plan(model, training, mesh, seed=None, **choices):
+def variant_plan(model, training, mesh, seed=None, dtype="float32", **choices):
     """A plan with these fields of `Rewrites`: a random one or, without a seed, the solver's."""
     rewrites = Rewrites(**{"recomputed_layers": (99,) * choices.get("stages", 1), **choices})
-    graph = StepVariants(model, training).graph(rewrites.variant)
+    graph = StepVariants(model, training, dtype).graph(rewrites.variant)
     cost = CostModel(Hardware(devices_per_host=int(np.prod(mesh))))
     space = Space(FactoredGraph.of(graph), mesh, cost, micro_batches=rewrites.micro_batches)
     if seed is None:
