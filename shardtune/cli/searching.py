@@ -115,7 +115,11 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
 )
 @backend_option
 @accelerator_option
-@click.option("--cluster", metavar="FILE.toml", help="Price plans with these hardware figures.")
+@click.option(
+    "--cluster",
+    metavar="FILE.toml|GPU:HxN",
+    help="Price plans with these hardware figures. h100:8x8 is 8 hosts of 8 H100s.",
+)
 @click.option("--predict-only", is_flag=True, help="Run nothing: start no Ray, load no weights.")
 @click.option(
     "--dtype",

@@ -10,10 +10,9 @@ from typing import Any
 from opgraph.errors import OptionError
 from opgraph.training.step import Training
 from passes.compile import optional_passes
-from shardtune.common.files import user_path
 from shardtune.options import choices
 from shardtune.options.backend import read_backend
-from shardtune.options.cluster_file import read_cluster
+from shardtune.options.cluster_file import open_cluster
 from shardtune.options.values import memory_bytes, names, one_of, positive, switch, whole
 from strategy.cost.hardware import MAX_DEVICES, Hardware
 from strategy.layouts.splits import Strategy
@@ -90,7 +89,7 @@ class Settings:
             raise OptionError(f"--devices is {self.devices}, but the limit is {MAX_DEVICES}.")
         if self.cluster and self.devices > self.cluster.devices:
             has = self.cluster.devices
-            raise OptionError(f"--devices is {self.devices}, but the cluster file has {has}.")
+            raise OptionError(f"--devices is {self.devices}, but the cluster has {has}.")
         if self.recompute not in (None, "none") and not self.training:
             raise OptionError("--recompute is for training, so it needs --train.")
         if self.stages and self.devices % self.stages:
@@ -148,18 +147,17 @@ def _training(keywords: Mapping[str, Any]) -> Training | None:
 def read_settings(keywords: Mapping[str, Any]) -> Settings:
     """Check the keywords of `search`. One that is None takes its default."""
     keywords = {**keywords, "target": keywords["for_"]}
-    cluster = None if keywords["cluster"] is None else read_cluster(user_path(keywords["cluster"]))
-    if keywords["devices"] is not None:
-        devices = whole("--devices", keywords["devices"])
-    elif cluster:
-        devices = cluster.devices
-    else:
+    devices = None if keywords["devices"] is None else whole("--devices", keywords["devices"])
+    cluster = None if keywords["cluster"] is None else open_cluster(keywords["cluster"], devices)
+    if not (devices := devices or (cluster.devices if cluster else None)):
         raise OptionError("say how many devices there are, with --devices.")
     checked = {
         each.name: each.metadata["check"](each.metadata["flag"] or _flag(each.name), value)
         for each in fields(Settings)
         if each.metadata and (value := keywords[each.name]) is not None
     }
-    backend = read_backend(keywords["backend"], keywords["accelerator"], checked.get("transport"))
+    is_for_gpus = cluster and cluster.gpu and checked.get("predict_only")
+    library = keywords["backend"] or ("torch" if is_for_gpus else None)
+    backend = read_backend(library, keywords["accelerator"], checked.get("transport"))
     checked |= {"backend": backend.library, "accelerator": backend.accelerator}
     return Settings(devices, training=_training(keywords), cluster=cluster, **checked)

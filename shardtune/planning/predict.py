@@ -84,7 +84,7 @@ class Predictor:
 
     def assess(self, plan: Plan) -> Candidate:
         try:
-            compiled = compile_plan(plan)
+            compiled = compile_plan(plan, self._backend(plan))
             simulate(compiled.job, [0] * len(compiled.program.graph.nodes))  # raises on a deadlock
         except Error:
             raise
@@ -99,7 +99,13 @@ class Predictor:
         pipeline = f" {rewrites.schedule} {rewrites.cuts}" * rewrites.is_pipelined
         key = _key(f"{plan.digest()} {compiled.passes} {counts}{pipeline}")
         costs = self.cost.node_costs(job)
-        return Candidate(plan, job, compiled.passes, key, costs, footprints(job, self.link_bytes))
+        memory = footprints(job, self.link_bytes, self.cost.hardware)
+        return Candidate(plan, job, compiled.passes, key, costs, memory)
+
+    def _backend(self, plan: Plan) -> str:
+        """On GPUs an optimizer is one kernel, so the passes for PyTorch's CPU kernels stay out."""
+        backend = plan.rewrites.backend
+        return "cuda" if backend == "torch" and self.cost.hardware.gpu else backend
 
     def rating(self, candidate: Candidate) -> tuple[float, float]:
         """By how many bytes it is predicted to exceed the limit, and its predicted seconds.

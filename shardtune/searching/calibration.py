@@ -5,10 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
+from functools import partial
 from importlib.metadata import version
+from math import log2
 
 import numpy as np
 
@@ -17,6 +20,7 @@ from opgraph.errors import OptionError
 from opgraph.inputs import make_up
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.program import Program
+from opgraph.ir.tensor import Tensor
 from opgraph.ops.record import nbytes
 from passes.program.fuse_kernels import fuse_kernels
 from runtime.group import DeviceGroup, summarize
@@ -24,15 +28,20 @@ from shardtune.common.cache import cache_folder
 from shardtune.common.files import write_atomically
 from shardtune.options.cluster_file import format_cluster, read_cluster
 from shardtune.version import VERSION
-from strategy.cost.hardware import Hardware, LinkSpeed
+from strategy.cost.gpu_kernels import kernel_seconds
+from strategy.cost.hardware import Hardware, LinkSpeed, Software
+from strategy.cost.presets import PRESETS, SUSTAINED, preset
 from strategy.layouts.layout import Layout, Mesh
 
 _REPEATS = 7
 """The quickest counts: a disturbance only ever slows a probe, and trials correct the rest."""
 _SMALL, _LARGE = 256, 1 << 20
 """Elements in the two messages that give a link's latency and bandwidth."""
-_GPU_SCALE = 4
-"""By how much each size of a probe grows on a GPU, to fill it and to overflow its cache."""
+_GPU_WIDTH = 8192
+"""The side of a matrix that fills a GPU and overflows its cache."""
+_LAUNCHES = 200
+_USUAL_MULTIPROCESSORS = 128
+"""For a GPU that no preset names. The count matters only to products too small to fill it."""
 
 
 def _whole(value: Value, mesh: Mesh) -> Layout:
@@ -48,14 +57,25 @@ def load_replicated(group: DeviceGroup, graph: Graph, mesh: Mesh) -> None:
     group.time(2)
 
 
+def _time_outputs(group: DeviceGroup, hardware: Hardware, graph: Graph) -> dict[str, float]:
+    """The seconds of the node that makes each output.
+
+    As many devices as have a core run the probes together, since they share the memory bus.
+    """
+    load_replicated(group, graph, (max(1, round(hardware.devices / hardware.devices_per_core)),))
+    runs = [[each.node_seconds for each in group.profile()] for _ in range(_REPEATS)]
+    times = dict(
+        zip((n.outputs[0] for n in graph.nodes), np.min(runs, axis=0).mean(axis=0), strict=True)
+    )
+    return {name: float(times[value]) for name, value in graph.outputs.items()}
+
+
 def _kernels(group: DeviceGroup, hardware: Hardware) -> Hardware:
-    """As many devices as have a core run the probes together, since they share the memory bus."""
     b, backend = Builder(), group.pool.backend
-    scale = _GPU_SCALE if backend.has_gpus else 1
     square, thin, wide = (
-        b.input("a", (768 * scale, 768 * scale)),
-        b.input("b", (8, 2048 * scale)),
-        b.input("c", (2048 * scale, 2048 * scale)),
+        b.input("a", (768, 768)),
+        b.input("b", (8, 2048)),
+        b.input("c", (2048, 2048)),
     )
     chain = wide
     for _ in range(8):
@@ -64,12 +84,7 @@ def _kernels(group: DeviceGroup, hardware: Hardware) -> Hardware:
     with b.scope("plain", basic=True):
         outputs |= {"add": wide + chain, "tiny": -b.input("d", (1,))}
     graph = fuse_kernels(b.finish(outputs)) if backend.library == "numpy" else b.finish(outputs)
-    load_replicated(group, graph, (max(1, round(hardware.devices / hardware.devices_per_core)),))
-    runs = [[each.node_seconds for each in group.profile()] for _ in range(_REPEATS)]
-    times = dict(
-        zip((n.outputs[0] for n in graph.nodes), np.min(runs, axis=0).mean(axis=0), strict=True)
-    )
-    seconds = {name: float(times[value]) for name, value in graph.outputs.items()}
+    seconds = _time_outputs(group, hardware, graph)
     work = {name: graph.producers[graph.outputs[name].name] for name in ("square", "thin")}
     (flops, streamed), (thin_flops, thin_streamed) = (n.op.work(n) for n in work.values())
     packing = thin_streamed / max(seconds["thin"] - thin_flops * seconds["square"] / flops, 1e-5)
@@ -86,26 +101,109 @@ def _kernels(group: DeviceGroup, hardware: Hardware) -> Hardware:
     if backend.library == "numpy":
         return measured
     # PyTorch fuses no chains, and has a single kernel for each composite operator.
-    measured = replace(measured, cache_bandwidth=None, kernel_overhead=seconds["tiny"])
-    if backend.has_gpus:  # a GPU streams a product's operands while it multiplies
-        return replace(measured, flops=flops / seconds["square"], packing_bandwidth=None)
-    return measured
+    return replace(measured, cache_bandwidth=None, kernel_overhead=seconds["tiny"])
+
+
+def _gpu_probes(width: int) -> Graph:
+    """Each output is named for the figure that sets its time."""
+    b = Builder()
+    wide = b.input("x", (width, width))
+    x, half = wide.cast("bfloat16"), width // 2
+
+    def corner(matrix: Tensor, size: int) -> Tensor:
+        rows = matrix.apply("Slice", axis=0, start=0, count=size)
+        return -rows.apply("Slice", axis=1, start=0, count=size)
+
+    small, odd = corner(wide, half), corner(x, half - 1)
+    heads = x.reshape((1, width // 128, width, 128))
+    return b.finish(
+        {
+            "flops": x @ x,
+            # It is launched while the product runs, so the host does not delay it.
+            "kernel_overhead": -b.input("tiny", (1,)),
+            "float32_flops": small @ small,
+            "unaligned_flops": odd @ odd,
+            "attention_flops": heads.apply("Attention", heads, heads, causal=True)[0],
+            "indexed_bandwidth": x.cast("float32"),
+            "memory_bandwidth": -wide,
+        }
+    )
+
+
+def _launch_cost(group: DeviceGroup) -> float:
+    """A chain of kernels on one element takes as long as the host needs to launch them."""
+    b = Builder()
+    x = b.input("x", (1,))
+    for _ in range(_LAUNCHES):
+        x = -x
+    load_replicated(group, b.finish({"y": x}), (1,))
+    return min(summarize(group.time(_REPEATS)).steps) / _LAUNCHES
+
+
+def _gpu_kernels(group: DeviceGroup, hardware: Hardware, width: int) -> Hardware:
+    """Scale each of a preset's figures until the model of its probe takes the measured time."""
+    graph = _gpu_probes(width)
+    seconds = _time_outputs(group, hardware, graph)
+    named = [name for name in PRESETS if name.split("-")[0] in group.pool.processor.lower()]
+    like = preset(named[0] if named else PRESETS[0])
+    assert like.gpu
+    gpu = replace(like.gpu, name="", time_error=None, memory_error=None)
+    if not named:
+        gpu = replace(gpu, multiprocessors=_USUAL_MULTIPROCESSORS, peak_flops=None)
+    overhead = min(seconds.pop("kernel_overhead"), min(seconds.values()) / 20)
+    hardware = replace(hardware, flops=like.flops, kernel_overhead=overhead)
+    for name in ["memory_bandwidth", *seconds, *seconds]:  # every kernel depends on the first
+        node = graph.producers[graph.outputs[name].name]
+        ratio = kernel_seconds(hardware, gpu, node) / seconds[name]
+        if hasattr(gpu, name):
+            gpu = replace(gpu, **{name: getattr(gpu, name) * ratio})
+        else:
+            hardware = replace(hardware, **{name: getattr(hardware, name) * ratio})
+    return replace(
+        hardware,
+        flops=hardware.flops * SUSTAINED,
+        gpu=replace(gpu, attention_flops=gpu.attention_flops * SUSTAINED),
+        software=Software(launch_cost=_launch_cost(group)),
+    )
+
+
+def _all_reduce_seconds(group: DeviceGroup, hardware: Hardware, axis: int, elements: int) -> float:
+    """Along one axis of the mesh of hosts and their devices."""
+    b, mesh = Builder(), (hardware.hosts, hardware.devices_per_host)
+    x = b.input("x", (elements,))
+    box = _whole(x.value, mesh).box
+    y = x.apply("AllReduce", axes=(axis,), reduction="sum", have=box, want=box)
+    load_replicated(group, b.finish({"y": y}), mesh)
+    return min(summarize(group.time(_REPEATS)).steps) / hardware.devices_per_core
 
 
 def _link(group: DeviceGroup, hardware: Hardware, axis: int) -> LinkSpeed:
-    """Fit the cost model's formula for an AllReduce along one axis of the hosts x devices mesh."""
-    mesh = (hardware.hosts, hardware.devices_per_host)
-    seconds, large = [], _LARGE * (_GPU_SCALE**2 if group.pool.backend.has_gpus else 1)
-    for elements in (_SMALL, large):
-        b = Builder()
-        x = b.input("x", (elements,))
-        box = _whole(x.value, mesh).box
-        y = x.apply("AllReduce", axes=(axis,), reduction="sum", have=box, want=box)
-        load_replicated(group, b.finish({"y": y}), mesh)
-        seconds.append(min(summarize(group.time(_REPEATS)).steps) / hardware.devices_per_core)
-    members, size = mesh[axis], 4 * large
+    """Fit the cost model's formula for an AllReduce."""
+    seconds = [_all_reduce_seconds(group, hardware, axis, n) for n in (_SMALL, _LARGE)]
+    members, size = (hardware.hosts, hardware.devices_per_host)[axis], 4 * _LARGE
     moving = max(seconds[1] - seconds[0] - size / hardware.memory_bandwidth, seconds[1] / 4)
     return LinkSpeed(seconds[0] / (members - 1), 2 * size * (1 - 1 / members) / moving)
+
+
+def _gpu_link(group: DeviceGroup, hardware: Hardware, axis: int, width: int) -> LinkSpeed:
+    """Fit NCCL's formula to three sizes. Contention is not measured, but taken from a preset."""
+    counts = width**2 // 16, width**2
+    least, *longer = (_all_reduce_seconds(group, hardware, axis, n) for n in (_SMALL, *counts))
+    members = (hardware.hosts, hardware.devices_per_host)[axis]
+    sizes = 8 * (1 - 1 / members) * np.array(counts)
+    moving = np.maximum(np.array(longer) - least, np.array(longer) / 4)
+    linear, root = np.linalg.solve(np.stack([sizes, np.sqrt(sizes)], axis=1), moving).tolist()
+    if min(linear, root) <= 0:
+        linear, root = float(moving[1] / sizes[1]), 0.0
+    steps = 2 * (members - 1 if axis else log2(members))
+    launching = hardware.software.launch_cost + hardware.kernel_overhead
+    like = preset(PRESETS[0])
+    return replace(
+        like.within_host if axis else like.between_hosts,
+        latency=max(least - launching, least / 10) / steps,
+        bandwidth=1 / linear,
+        half_rate_bytes=(root / linear) ** 2,
+    )
 
 
 def layout_of(group: DeviceGroup) -> Hardware:
@@ -120,13 +218,23 @@ def layout_of(group: DeviceGroup) -> Hardware:
     )
 
 
-def calibrate(group: DeviceGroup) -> Hardware:
-    hardware = _kernels(group, layout_of(group))
+def _with_links(hardware: Hardware, link: Callable[[int], LinkSpeed]) -> Hardware:
     if hardware.devices_per_host > 1:
-        hardware = replace(hardware, within_host=_link(group, hardware, 1))
-    if hardware.hosts > 1:
-        hardware = replace(hardware, between_hosts=_link(group, hardware, 0))
-    return hardware
+        hardware = replace(hardware, within_host=link(1))
+    return replace(hardware, between_hosts=link(0)) if hardware.hosts > 1 else hardware
+
+
+def calibrate_gpus(group: DeviceGroup, width: int = _GPU_WIDTH) -> Hardware:
+    """The figures of a preset. `width` is the size of the probes, a multiple of 128."""
+    hardware = _gpu_kernels(group, layout_of(group), width)
+    return _with_links(hardware, partial(_gpu_link, group, hardware, width=width))
+
+
+def calibrate(group: DeviceGroup) -> Hardware:
+    if group.pool.backend.has_gpus:
+        return calibrate_gpus(group)
+    hardware = _kernels(group, layout_of(group))
+    return _with_links(hardware, partial(_link, group, hardware))
 
 
 def calibrate_cached(group: DeviceGroup, transport: str) -> Hardware:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from functools import cache
-from math import prod
+from math import log2, prod, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
-from strategy.cost.hardware import Hardware
+from strategy.cost.hardware import Hardware, LinkSpeed
 from strategy.layouts.layout import Axes, Mesh
 
 
@@ -65,6 +65,8 @@ def collective_seconds(
     hardware: Hardware, op: str, group: Group, have: float, want: float, kept: float
 ) -> float:
     """Latency per peer plus bytes over bandwidth, within and between hosts, and the final copy."""
+    if hardware.gpu:
+        return _nccl_seconds(hardware, op, group, have, want, kept)
     peers = group.per_host - 1, group.hosts - 1
     if op == "Receive":
         peers = (1, 0) if group.hosts == 1 else (0, 1)
@@ -72,3 +74,31 @@ def collective_seconds(
     legs = zip(links, peers, traffic(op, group, have, want, kept), strict=True)
     copying = want / hardware.memory_bandwidth
     return copying + sum(link.latency * count + size / link.bandwidth for link, count, size in legs)
+
+
+def transfer_seconds(link: LinkSpeed, size: float) -> float:
+    """The time that bytes take on a link, without its latency. Smaller messages get less of the
+    bandwidth: a fraction 1 / (1 + sqrt(half_rate_bytes / size))."""
+    return (size + sqrt(size * link.half_rate_bytes)) / link.bandwidth
+
+
+def _nccl_seconds(
+    hardware: Hardware, op: str, group: Group, have: float, want: float, kept: float
+) -> float:
+    """NCCL streams a message through both kinds of link at once, so the slower one sets the time.
+
+    Gathers and scatters go round a ring of all members. An AllReduce crosses hosts along a tree.
+    """
+    near, far = hardware.within_host, hardware.between_hosts
+    within, between = traffic(op, group, have, want, kept)
+    members, hosts = group
+    if op == "AllReduce":
+        latency = 2 * ((group.per_host - 1) * near.latency + log2(hosts) * far.latency)
+    elif op in ("AllGather", "ReduceScatter", "Broadcast"):
+        latency = (members - hosts) * near.latency + (hosts - 1) * far.latency
+        passed_on = want if op == "Broadcast" else max(have, want) * (1 - 1 / members)
+        within, between = passed_on * (members > hosts), passed_on * (hosts > 1) / group.per_host
+    else:
+        latency = far.latency if hosts > 1 else (members - 1) * near.latency
+    moving = max(transfer_seconds(near, within), transfer_seconds(far, between))
+    return hardware.kernel_overhead + latency + moving

@@ -18,6 +18,46 @@ class LinkSpeed:
     contention: float | None = None
     """While a collective on this link overlaps with kernels, both take 1 + `contention` times as
     long. So at 0 the overlap is free, and at 1 it gains nothing. `Hardware` has the defaults."""
+    half_rate_bytes: float = 0.0
+    """Between GPUs, the size of a collective that reaches half of that bandwidth."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What a GPU has beside the figures of any device. `gpu_kernels.py` prices with these."""
+
+    multiprocessors: int
+    float32_flops: float
+    """Per second, in products that use no tensor cores."""
+    unaligned_flops: float
+    """Per second, in 16-bit products whose rows are not multiples of 16 bytes."""
+    attention_flops: float
+    """Per second, in 16-bit attention over long sequences, with heads of size 128."""
+    indexed_bandwidth: float
+    """Bytes per second in elementwise kernels that convert, broadcast or rearrange. Their time
+    goes by elements, each of which counts as 4 bytes."""
+    peak_flops: float | None = None
+    """The datasheet's dense 16-bit rate, on which utilisation (MFU) is based."""
+    name: str = ""
+    """The preset that the figures come from, if any."""
+    time_error: float | None = None
+    """The preset's mean relative error in step time, on published runs left out of its fit."""
+    memory_error: float | None = None
+    """Its median relative error in peak memory, on such runs."""
+
+
+@dataclass(frozen=True)
+class Software:
+    """How the framework on the GPUs runs a job. The defaults are those of plain PyTorch."""
+
+    fused_kernels: bool = False
+    """Runs of elementwise work are one kernel each, as with `torch.compile` or in Megatron."""
+    tensor_overlap: bool = False
+    """A product and the collective on its activations run in pieces, and so overlap each other."""
+    recomputes_whole_layers: bool = False
+    """A recomputed layer runs to its end, as in Megatron. PyTorch stops at the last saved value."""
+    launch_cost: float = 10e-6
+    """Seconds of the host's time for each kernel. The host runs ahead of the device."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +84,10 @@ class Hardware:
     """Above 1, devices take turns, and a step lasts as long as the work of all that share."""
     overlaps: bool = True
     """False for software that never computes while it communicates."""
+    gpu: Gpu | None = None
+    """With this, the devices are GPUs, and `flops` is the rate of 16-bit products."""
+    software: Software = Software()
+    """Only GPUs are priced by it."""
 
     @property
     def devices(self) -> int:

@@ -16,6 +16,8 @@ from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
 from opgraph.ops.fused import FUSED
 from opgraph.ops.micro_batches import ACCUMULATE, is_repeated
 from opgraph.ops.packing import PACK
+from strategy.cost.gpu_memory import LIBRARY_BYTES, as_pytorch_holds
+from strategy.cost.hardware import Hardware
 
 _SCRATCH_BLOCKS = 4
 """About how many blocks fused kernels and their temporaries take."""
@@ -59,12 +61,12 @@ class Footprint:
         return dict(zip(Use, self.curve[self.curve.sum(axis=1).argmax()].tolist(), strict=True))
 
 
-def footprints(job: Job, link_bytes: int = 0) -> list[Footprint]:
+def footprints(job: Job, link_bytes: int = 0, hardware: Hardware | None = None) -> list[Footprint]:
     """For each stage, on its first rank, which has the largest shards.
 
     `link_bytes` is what a device sets aside for talking to one peer.
     """
-    return [_footprint(stage, link_bytes * (job.devices - 1)) for stage in job.stages]
+    return [_footprint(stage, link_bytes * (job.devices - 1), hardware) for stage in job.stages]
 
 
 def _gradient_values(graph: Graph) -> set[str]:
@@ -119,7 +121,7 @@ def _sending_bytes(graph: Graph, plan: MemoryPlan) -> int:
     return max((prod(plan.shapes[v.name]) * v.dtype.itemsize for v in sent), default=0)
 
 
-def _footprint(stage: Stage, link_bytes: int) -> Footprint:
+def _footprint(stage: Stage, link_bytes: int, hardware: Hardware | None) -> Footprint:
     """Replays the actions. A block is new in every micro-batch, or else it is allocated only once
     and freed by the last micro-batch."""
     graph = stage.program.graph
@@ -129,9 +131,13 @@ def _footprint(stage: Stage, link_bytes: int) -> Footprint:
     level[_COLUMN[Use.BUFFERS]] = (
         link_bytes + _scratch_bytes(graph, plan) + _sending_bytes(graph, plan)
     )
+    uses = _uses(graph, plan)
+    if hardware and hardware.gpu:
+        uses |= dict.fromkeys(as_pytorch_holds(graph, plan, hardware.software), Use.TEMPORARIES)
+        level[_COLUMN[Use.BUFFERS]] += LIBRARY_BYTES
     # Indexed by the micro-batches that do it, then by node and use.
     allocated, freed = np.zeros((2, 3, count + 2, len(Use)), np.int64)
-    for block, use in _uses(graph, plan).items():
+    for block, use in uses.items():
         if block.argument or block.first < 0:
             level[_COLUMN[use]] += block.nbytes
             continue

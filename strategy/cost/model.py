@@ -19,6 +19,8 @@ from opgraph.ops.fused import FUSED
 from opgraph.ops.record import nbytes
 from strategy.cost.collectives import Group, Traffic, collective_seconds, traffic, widest_group
 from strategy.cost.corrections import Corrections, NodeCost
+from strategy.cost.gpu_job import in_context
+from strategy.cost.gpu_kernels import is_streaming, kernel_seconds
 from strategy.cost.hardware import Hardware, LinkSpeed
 from strategy.cost.simulate import simulate
 from strategy.layouts.device_profiles import conversion_bytes
@@ -116,6 +118,8 @@ class CostModel:
         inputs, outputs = local(node.inputs, sharding.inputs), local(node.outputs, sharding.outputs)
         node = replace(node, inputs=inputs, outputs=outputs)
         seconds = self._kernel(node, sizes) * self._crowding(sharding.outputs[0].mesh)
+        if self.hardware.gpu and is_streaming(node):
+            return seconds * (_UNFUSED_SHARE if self.hardware.software.fused_kernels else 1)
         if node.op.view or has_body(node):
             return seconds
         if node.op.blockwise:
@@ -173,9 +177,9 @@ class CostModel:
         sizes = {**program.graph.sizes, **coordinates(program.mesh, 0)}
         costs = []
         crowding = self._crowding((job.devices,))
-        for symbolic in program.graph.nodes:
-            node = _bound(symbolic, sizes)
-            if node.op is SEND or node.origin.once:
+        nodes = [_bound(node, sizes) for node in program.graph.nodes]
+        for node in nodes:
+            if node.op is SEND or node.origin.once or (node.op.view and self.hardware.gpu):
                 costs.append(NodeCost("", 0, 0.0))
                 continue
             kind, key = _kind(node), _key(node)
@@ -191,6 +195,19 @@ class CostModel:
             else:
                 seconds = self._kernel(node, sizes)
             costs.append(NodeCost(kind, key, seconds * crowding, job.repeats(node)))
+        return self._on_gpus(job, nodes, costs) if self.hardware.gpu else costs
+
+    def _on_gpus(self, job: Job, nodes: Sequence[Node], alone: list[NodeCost]) -> list[NodeCost]:
+        """The costs of the job's bound `nodes` beside each other, given what each takes alone."""
+        costs: list[NodeCost] = []
+        for stage in job.stages:
+            graph = stage.program.graph
+            own = slice(len(costs), len(costs) + len(graph.nodes))
+            seconds = in_context(self.hardware, graph, nodes[own], [c.modelled for c in alone[own]])
+            costs += (
+                NodeCost(cost.kind, cost.key, each, cost.repeats)
+                for cost, each in zip(alone[own], seconds, strict=True)
+            )
         return costs
 
     def stage_link(self, mesh: Mesh, *stages: int) -> LinkSpeed:
@@ -228,6 +245,8 @@ class CostModel:
         hardware = self.hardware
         if node.op.view:
             return _VIEW_SHARE * self._bytes(node.outputs) / hardware.memory_bandwidth
+        if hardware.gpu:
+            return kernel_seconds(hardware, hardware.gpu, node)
         if has_body(node):
             return self._model_fused(node, sizes)
         flops, streamed = node.op.work(node)

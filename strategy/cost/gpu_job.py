@@ -1,0 +1,196 @@
+"""What a GPU's kernels cost within a job, where a node's time depends on the nodes around it.
+
+The solver prices each node alone. In a job, a bias is added inside its product, software may fuse
+runs of elementwise work, and the device waits whenever the host has not launched the next kernel.
+`Software` says what the framework does.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from opgraph.ir.graph import Graph, Node, Phase, Value
+from opgraph.layers import layer_paths
+from opgraph.ops.collectives import ALL_GATHER, COMMUNICATION, REDUCE_SCATTER, STAGE_TRANSFERS
+from opgraph.ops.micro_batches import ACCUMULATE
+from opgraph.ops.record import nbytes
+from strategy.cost.gpu_kernels import (
+    fused_seconds,
+    is_product,
+    is_streaming,
+    streamed_bytes,
+)
+from strategy.cost.hardware import Hardware
+
+TENSOR_OVERLAP = 0.6
+"""The share of a collective that is hidden if it runs in pieces between those of its product."""
+
+
+def in_context(
+    hardware: Hardware, graph: Graph, nodes: Sequence[Node], seconds: Sequence[float]
+) -> list[float]:
+    """The seconds of one call of each of a stage's `nodes`, given what each takes alone.
+
+    `nodes` are those of `graph`, with their sizes bound.
+    """
+    stage = _Stage(hardware, graph, nodes, seconds)
+    software = hardware.software
+    stage.join_products()
+    if software.fused_kernels:
+        stage.fuse()
+    if software.tensor_overlap:
+        stage.hide_tensor_collectives()
+    if software.recomputes_whole_layers:
+        stage.finish_recomputed_layers()
+    stage.wait_for_host()
+    return stage.seconds
+
+
+def _lane(node: Node) -> Hashable:
+    """Equal for nodes that run in one go. A training loop runs the update after everything else."""
+    return node.origin.when, node.origin.phase == Phase.UPDATE
+
+
+class _Stage:
+    def __init__(
+        self, hardware: Hardware, graph: Graph, nodes: Sequence[Node], seconds: Sequence[float]
+    ) -> None:
+        self._hardware, self._graph, self._nodes = hardware, graph, nodes
+        self.seconds = list(seconds)
+        self._launches = [float(each > 0) for each in seconds]
+        self._stored: dict[str, Value] = {}
+        """For each view, the value whose memory it shows."""
+        self._in_products: set[int] = set()
+        self._makers: dict[str, int] = {}
+        for index, node in enumerate(nodes):
+            for value in node.outputs:
+                if node.op.view and node.inputs:
+                    self._stored[value.name] = self._source(node.inputs[0])
+                else:
+                    self._makers[value.name] = index
+
+    def _source(self, value: Value) -> Value:
+        return self._stored.get(value.name, value)
+
+    def _maker(self, value: Value) -> Node | None:
+        index = self._makers.get(self._source(value).name)
+        return None if index is None else self._nodes[index]
+
+    def _follows_product(self, node: Node) -> bool:
+        return (maker := self._maker(node.inputs[0])) is not None and is_product(maker)
+
+    def join_products(self) -> None:
+        """A product adds a bias as it writes its result. With fused kernels, it also adds a
+        weight's gradient to the sum over micro-batches."""
+        hardware = self._hardware
+        for index, node in enumerate(self._nodes):
+            if node.op.name == "Add" and node.inputs[1].rank == 1 and self._follows_product(node):
+                self.seconds[index] = 0.0
+            elif (
+                node.op is ACCUMULATE
+                and hardware.software.fused_kernels
+                and self._follows_product(node)
+            ):
+                self.seconds[index] = nbytes(node.outputs[0]) / hardware.memory_bandwidth
+            else:
+                continue
+            self._launches[index] = 0.0
+            self._in_products.add(index)
+
+    def _runs(self) -> list[int]:
+        """A number for each node, which streaming kernels share if nothing stands between them."""
+        numbers, latest = [], {}
+        for index, node in enumerate(self._nodes):
+            lane = _lane(node)
+            if node.op.view or (is_streaming(node) and index not in self._in_products):
+                numbers.append(latest.setdefault(lane, index))
+            else:
+                numbers.append(index)
+                latest.pop(lane, None)
+        return numbers
+
+    def fuse(self) -> None:
+        """A run reads each operand once, and writes only the results that others read."""
+        nodes, runs = self._nodes, self._runs()
+        stored = {self._source(value).name for value in self._graph.results}
+        for node, run in zip(nodes, runs, strict=True):
+            for value in () if node.op.view else map(self._source, node.inputs):
+                if value.name in self._makers and runs[self._makers[value.name]] != run:
+                    stored.add(value.name)
+        read: dict[tuple[int, str], int] = defaultdict(int)
+        for index, (node, run) in enumerate(zip(nodes, runs, strict=True)):
+            if not (self._launches[index] and is_streaming(node)):
+                continue
+            spared = sum(nbytes(value) for value in node.outputs if value.name not in stored)
+            for value in node.inputs:
+                source, size = self._source(value), nbytes(value)
+                maker = self._makers.get(source.name)
+                if maker is not None and runs[maker] == run:
+                    self._launches[index], unread = 0.0, 0
+                else:
+                    unread = max(0, nbytes(source) - read[run, source.name])
+                    read[run, source.name] += size
+                spared += max(0, size - unread)
+            traffic = max(0.0, streamed_bytes(node) - spared)
+            overhead = self._launches[index] * self._hardware.kernel_overhead
+            self.seconds[index] = fused_seconds(self._hardware, node, traffic) + overhead
+
+    def hide_tensor_collectives(self) -> None:
+        """Those that gather a product's activations or scatter its result, up to its own time."""
+        of_weights, chosen = set(self._graph.weights), defaultdict(list)
+        products: dict[Hashable, float] = defaultdict(float)
+        for index, node in enumerate(self._nodes):
+            if node.inputs and all(value.name in of_weights for value in node.inputs):
+                of_weights.update(value.name for value in node.outputs)
+            elif is_product(node):
+                products[_lane(node)] += self.seconds[index]
+            elif node.op in (ALL_GATHER, REDUCE_SCATTER) and node.outputs[0].rank == 3:
+                chosen[_lane(node)].append(index)
+        for lane, indices in chosen.items():
+            total = sum(self.seconds[index] for index in indices)
+            hidden = TENSOR_OVERLAP * min(total, products[lane])
+            for index in indices:
+                self.seconds[index] *= 1 - hidden / total
+
+    def finish_recomputed_layers(self) -> None:
+        """Charge twice for the end of each recomputed layer, which the job does not run again."""
+        nodes = self._nodes
+        again = [node for node in nodes if node.origin.phase == Phase.RECOMPUTE]
+        paths = layer_paths({node.origin.scope for node in nodes}) if again else {}
+        # A product with a weight, which is a matrix, is recomputed only if the whole layer is.
+        layers = {
+            paths[node.origin.scope].layer
+            for node in again
+            if is_product(node) and node.inputs[1].rank == 2
+        } - {""}
+        copied, passed = {node.origin.forward for node in again}, set()
+        for index in reversed(range(len(nodes) if layers else 0)):
+            node = nodes[index]
+            layer = paths[node.origin.scope].layer
+            if node.origin.phase != Phase.FORWARD or layer not in layers or layer in passed:
+                continue
+            if node.origin.planned in copied:
+                passed.add(layer)
+            elif node.op is not ALL_GATHER and node.op not in STAGE_TRANSFERS:
+                self.seconds[index] *= 2
+                self._launches[index] *= 2
+
+    def wait_for_host(self) -> None:
+        """Add to each kernel the time for which the device waits until the host has launched it.
+
+        An optimizer updates many weights with each kernel, so the update has neither that wait
+        nor a cost for each kernel.
+        """
+        hardware = self._hardware
+        lead: dict[Hashable, float] = defaultdict(float)
+        """By how much the device's queue of work is ahead of the host."""
+        for index, node in enumerate(self._nodes):
+            if not (launches := self._launches[index]):
+                lead[node.origin.when] += self.seconds[index] * (node.origin.phase != Phase.UPDATE)
+            elif node.origin.phase != Phase.UPDATE:
+                queued = lead[node.origin.when] - launches * hardware.software.launch_cost
+                lead[node.origin.when] = max(queued, 0) + self.seconds[index]
+                self.seconds[index] -= min(queued, 0) * (node.op not in COMMUNICATION)
+            elif node.op not in COMMUNICATION:
+                self.seconds[index] = max(0.0, self.seconds[index] - hardware.kernel_overhead)
