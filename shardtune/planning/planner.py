@@ -170,7 +170,7 @@ class Planner:
         if len(counts := self.micro_batch_counts(rewrites)) == 1:
             return counts[0]
         saving = tuple(name for name in rewrites.passes if name in SAVE_MEMORY)
-        key = mesh, saving, rewrites.stages, rewrites.chunks
+        key = mesh, saving, rewrites.stages, rewrites.chunks, rewrites.schedule
 
         def fit(count: int) -> Fitted:
             asked = replace(rewrites, micro_batches=count)

@@ -21,7 +21,6 @@ from shardtune.planning.recipes import RecipePlanner
 from shardtune.planning.resuming import ResumingTPESampler
 from shardtune.planning.samplers import Params, direct, grid, guided, nudged, solver_defaults
 from shardtune.store.trials import Record
-from strategy.layouts.layout import Mesh
 
 _DRAWS = 4
 """Fresh proposals to draw for a guided trial, unless one is promising."""
@@ -104,7 +103,7 @@ class Study:
         if is_new and self._done <= {"single", "data_parallel", "recipe"}:
             yield replace(self._waiting.pop(0), origin="solver")
         if self._kind == "tpe":
-            yield from self._guided(best.plan.mesh if best else planner.meshes[0], optima)
+            yield from self._guided(best, optima)
             while self._waiting:
                 yield self._waiting.pop(0)
         while self._waiting:
@@ -135,12 +134,24 @@ class Study:
         self._waiting.sort(key=self._promise)
         return min(found, key=self._planner.rating, default=None)
 
-    def _guided(self, mesh: Mesh, optima: list[Params]) -> Iterator[Proposal]:
+    def _with_best_schedule(self, best: Candidate, start: Params) -> Params:
+        """Queue `best` under the other schedules, and go on from one that is clearly faster.
+
+        On a slow link 1F1B waits for each gradient's round trip, which GPipe hides.
+        """
+        other = self._solve([{**start, "schedule": name} for name in ("interleaved", "gpipe")])
+        excess, seconds = self._planner.rating(best)
+        if other and self._planner.rating(other) < (excess, seconds / _PROMISING):
+            return {**start, "schedule": other.plan.rewrites.schedule}
+        return start
+
+    def _guided(self, best: Candidate | None, optima: list[Params]) -> Iterator[Proposal]:
         """First each pass switched on its own, then Optuna's choices; the likeliest go first."""
-        start = solver_defaults(self._planner, mesh)
+        start = solver_defaults(self._planner, best.plan.mesh if best else self._planner.meshes[0])
+        is_free = start["stages"] > 1 and not self._planner.bounds.schedule
+        if best and is_free and time.monotonic() < self.deadline:
+            start = self._with_best_schedule(best, start)
         switched = [{**start, name: not start[name]} for name in self._planner.free_passes]
-        if start["stages"] > 1 and not self._planner.bounds.schedule:
-            switched += [{**start, "schedule": name} for name in ("interleaved", "gpipe")]
         for params in (*switched, *optima):
             if time.monotonic() < self.deadline and (proposal := self._draw(guided, params)):
                 self._waiting.append(proposal)
