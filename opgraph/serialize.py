@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from opgraph.ops.record import Operator
 from opgraph.ops.user import stand_in
 
 Json = dict[str, Any]
+
+_ORIGIN_FIELDS = [field.name for field in fields(Origin)]
 
 
 def encode(value: Any) -> Any:
@@ -61,7 +63,7 @@ def _node(node: Node) -> Json:
         "inputs": [value.name for value in node.inputs],
         "outputs": [_value(value) for value in node.outputs],
         "attrs": {name: encode(value) for name, value in node.attrs.items()},
-        "origin": {key: value for key, value in asdict(node.origin).items() if value},
+        "origin": {key: value for key in _ORIGIN_FIELDS if (value := getattr(node.origin, key))},
     }
 
 
@@ -84,8 +86,8 @@ def _operator(name: str) -> Operator:
     return stand_in(name) if "." in name and name not in ADDED_OPERATORS else lookup(name)
 
 
-def _origin(phase: str, section: str = "", **fields: Any) -> Origin:
-    return Origin(phase=Phase(phase), section=Section(section), **fields)
+def _origin(phase: str, section: str = "", layers: Any = (), **others: Any) -> Origin:
+    return Origin(phase=Phase(phase), section=Section(section), layers=tuple(layers), **others)
 
 
 def _role(entry: Json) -> Role:

@@ -14,7 +14,7 @@ from importlib import import_module
 from numpy.typing import ArrayLike
 
 from opgraph.errors import Error, InvalidOnnxError, OutOfTimeError
-from opgraph.serialize import Json
+from opgraph.serialize import Json, graph_to_json
 from opgraph.training.weight_sharing import sharing_warnings
 from runtime.group import Backend, DeviceGroup
 from shardtune.common.files import PathLike, read_arrays, user_path
@@ -37,6 +37,7 @@ from shardtune.searching.loop import Loop
 from shardtune.store.identity import default_folder, describe
 from shardtune.store.migrations import first_format
 from shardtune.store.reader import RunFolder
+from shardtune.store.trials import WHOLE_MODEL
 from shardtune.store.writer import RunWriter, check_outlives_job, writing
 from shardtune.workload.earlier_runs import as_in_stored_run, continuing
 from shardtune.workload.model import Given
@@ -217,6 +218,8 @@ def _begin(
         writer.begin()
         return None
     writer.begin(hardware=facts | asdict(hardware))
+    if workload.deep and writer.history:
+        writer.history.set_note(WHOLE_MODEL, graph_to_json(workload.imported))
     return planner, groups
 
 

@@ -84,9 +84,9 @@ class Run:
     @cached_property
     def operators(self) -> pd.DataFrame:
         """A row per trial and operator."""
-        history = self._folder.history
-        trials = self._folder.results["trial"]
-        frames = [operators_frame(t, history.plan(t), history.operators(t)) for t in trials]
+        folder = self._folder
+        trials = folder.results["trial"]
+        frames = [operators_frame(t, folder.plan(t), folder.operators(t)) for t in trials]
         return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
 
     @property

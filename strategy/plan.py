@@ -12,6 +12,7 @@ from opgraph.ir.graph import Graph
 from opgraph.ir.job import Action
 from opgraph.ir.schedules import in_flight, schedule
 from opgraph.serialize import Json, decode, encode
+from opgraph.training.recompute import Recomputation, recomputed_name, with_recomputation
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.redistribution import is_local
 from strategy.layouts.sharding import Sharding
@@ -44,6 +45,8 @@ class Rewrites:
     schedule: str = "1f1b"
     cuts: tuple[str, ...] = ()
     """The forward nodes at which the chunks of a pipeline begin, but for the first."""
+    layer_cuts: tuple[int, ...] = ()
+    """For a folded model, the same cuts as numbers of its layers."""
     virtual: int = 2
     """The chunks of each stage under the interleaved schedule."""
     recipe: str = ""
@@ -100,6 +103,11 @@ class Plan:
         return prod(self.mesh) * self.rewrites.stages
 
     @property
+    def is_folded(self) -> bool:
+        """Whether some of its layers stand for several. It can then be priced, but not run."""
+        return any(node.origin.copies > 1 for node in self.graph.nodes)
+
+    @property
     def layouts(self) -> list[Layout]:
         each = (
             layout for sharding in self.shardings for layout in sharding.inputs + sharding.outputs
@@ -122,6 +130,21 @@ class Plan:
             layouts.update(zip((v.name for v in node.outputs), sharding.outputs, strict=True))
         routes += [(layouts[v.name], self.held[name]) for name, v in self.graph.updates.items()]
         return not all(is_local(*route) for route in set(routes))
+
+
+def recomputing(
+    graph: Graph,
+    recomputed: Recomputation,
+    mesh: Mesh,
+    shardings: Mapping[str, Sharding],
+    held: Mapping[str, Layout],
+    rewrites: Rewrites,
+) -> Plan:
+    """The plan in which a recomputed node is split as its original is, and held alike."""
+    shardings = {**shardings, **{recomputed_name(n): shardings[n] for n in recomputed.nodes}}
+    held = {**held, **{recomputed_name(n): held[n] for n in held if n in recomputed.values}}
+    graph = with_recomputation(graph, recomputed)
+    return Plan(graph, mesh, tuple(shardings[node.name] for node in graph.nodes), held, rewrites)
 
 
 def plan_to_json(plan: Plan) -> Json:

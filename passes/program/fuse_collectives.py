@@ -76,6 +76,7 @@ def _key(node: Node) -> Hashable:
         _fusion_id(node),
         forward,
         node.origin.when,
+        node.origin.layers,
     )
 
 

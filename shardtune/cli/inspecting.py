@@ -58,7 +58,7 @@ def show(
         return plan_text.print_tensors(run.plan(number), tensor)
     if not csv:
         return plan_text.print_nodes(run.plan(number), node)
-    frame = operators_frame(number, run.plan(number), run.history.operators(number))
+    frame = operators_frame(number, run.plan(number), run.operators(number))
     chosen = plan_text.select(list(frame["node"]), node, "--node")
     return click.echo(to_csv(frame[frame["node"].isin(chosen)]), nl=False)
 

@@ -9,7 +9,7 @@ from opgraph.ir.graph import Graph
 from shardtune.planning.fitting import Fitted
 from shardtune.planning.predict import Predictor
 from strategy.layouts.batch import batch_size
-from strategy.space.usage import Usage, lifetimes
+from strategy.space.usage import Usage, lifetimes, outlives_layer
 
 _MOST = 1024
 _PER_STAGE = 4
@@ -37,8 +37,9 @@ def least_without_recomputing(step: Graph, devices: int, limit: int) -> float:
         return evaluate(step.values[name].size, step.sizes) * step.values[name].dtype.itemsize
 
     spans = {name: span for name, span in lifetimes(step).items() if name in step.producers}
-    usage = Usage([[size(name)] for name in spans], list(spans.values()))  # type: ignore[misc]
-    room = limit * devices - sum(map(size, step.weights))
+    copies = {n: step.copies(n) if outlives_layer(step, n, at) else 1 for n, at in spans.items()}
+    usage = Usage([[size(name) * copies[name]] for name in spans], list(spans.values()))  # type: ignore[misc]
+    room = limit * devices - sum(size(name) * step.copies(name) for name in step.weights)
     return usage.over_time([0] * len(spans)).max() / room if spans and room > 0 else 1
 
 

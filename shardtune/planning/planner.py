@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
 from opgraph.ir.graph import Graph
 from opgraph.training.recompute import POLICIES
+from passes.depths import DeepModel
 from passes.graph.micro_batch import MixesRows
 from passes.variants import StepVariants
 from shardtune.planning.fitting import Fitted, Fitter
+from shardtune.planning.folded_space import FoldedSpace
 from shardtune.planning.micro_batches import (
     best_count,
     best_pipeline_count,
@@ -72,14 +74,16 @@ class Planner:
     """
 
     def __init__(
-        self, variants: StepVariants, bounds: Bounds, cost: CostModel, link_bytes: int
+        self, variants: StepVariants | DeepModel, bounds: Bounds, cost: CostModel, link_bytes: int
     ) -> None:
-        """`link_bytes` is what a device sets aside for talking to one peer."""
+        """`link_bytes` is what a device sets aside for talking to one peer. The plans of a deep
+        model are folded."""
         self.bounds, self.cost = bounds, cost
         self._variants = variants
         self._predictor = Predictor(cost, link_bytes, bounds.memory_limit)
         self.assess, self.rating = self._predictor.assess, self._predictor.rating
-        step = variants.graph(Variant())
+        self._pinned: dict[str, Strategy] = {}
+        step = self._graph(Variant())
         self.node_count = len(step.nodes)
         self.is_training = bool(step.probes)
         self._pinned = resolve_pins(step, bounds.pins)
@@ -98,6 +102,11 @@ class Planner:
             spaces = [self.space_for(Rewrites(), m) for m in self._all_meshes(self.stage_counts[0])]
             raise impossible_pins(spaces, self._pinned)
 
+    def _graph(self, variant: Variant) -> Graph:
+        if isinstance(self._variants, DeepModel):
+            return self._variants.shallowest(variant)
+        return self._variants.graph(variant, self._pinned)
+
     def meshes_for(self, stages: int) -> list[Mesh]:
         """The meshes of one stage on which the pins can hold, the most promising first."""
 
@@ -110,14 +119,15 @@ class Planner:
         return self._meshes[stages]
 
     def _all_meshes(self, stages: int) -> list[Mesh]:
-        step, per_host = self._variants.graph(Variant()), self.cost.hardware.devices_per_host
+        step, per_host = self._graph(Variant()), self.cost.hardware.devices_per_host
         return meshes(step, self.bounds.devices // stages, per_host)
 
     def screen_stages(self, best: Candidate) -> None:
         """Note which pipelines could beat the best plan that has none."""
         excess, seconds = self.rating(best)
         space = self.space_for(best.plan.rewrites, best.plan.mesh)
-        unsplit = sum(costs[0] for costs in space.node_costs) * best.job.micro_batches
+        pairs = zip(space.graph.nodes, space.node_costs, strict=True)
+        unsplit = best.job.micro_batches * sum(n.origin.copies * costs[0] for n, costs in pairs)
         exposed = 0 if best.error else best.predict(self.cost).simulation.exposed_comm
         ideal = min(unsplit, (seconds - exposed) * best.job.devices) / self.bounds.devices
         rows = self.bounds.micro_batches or self.rows
@@ -142,7 +152,7 @@ class Planner:
         return Rewrites(passes, device_profile=self.bounds.device_profile, **others)
 
     def factored(self, rewrites: Rewrites) -> FactoredGraph:
-        graph = self._variants.graph(rewrites.variant, self._pinned)
+        graph = self._graph(rewrites.variant)
         if graph not in self._factored:
             self._factored[graph] = FactoredGraph.of(graph)
         return self._factored[graph]
@@ -153,7 +163,9 @@ class Planner:
         key = factored, mesh, recipe and (recipe.degrees, recipe.zero, recipe.sp)
         if key not in self._spaces:
             limits = recipe_limits(factored, recipe) if recipe else None
-            self._spaces[key] = Space(
+            model = self._variants
+            make = partial(FoldedSpace, model) if isinstance(model, DeepModel) else Space
+            self._spaces[key] = make(
                 factored, mesh, self.cost, self.bounds.expressible, rewrites.micro_batches, limits
             )
         return self._spaces[key]
@@ -182,7 +194,7 @@ class Planner:
                 return best_pipeline_count(
                     counts, rewrites.stages, per_device, lambda n: self.rating(fit(n).candidate)
                 )
-            whole = self._variants.graph(rewrites.variant, self._pinned)
+            whole = self._graph(rewrites.variant)
             least = least_without_recomputing(whole, prod(mesh), self.bounds.memory_limit or 0)
             return best_count(counts, least, per_device, fit, self._predictor)
 
@@ -249,7 +261,11 @@ class Planner:
         policies = [request.rewrites.recompute]
         if policies == ["none"] and not self.bounds.recompute:
             variants = (replace(request.rewrites, recompute=policy) for policy in POLICIES)
-            policies += [each.recompute for each in variants if any(space.recomputable(each))]
+            policies += [
+                each.recompute
+                for each in variants
+                if any(space.recomputing_all(each).recomputed_layers)
+            ]
         fewest = int(bool(self.bounds.recompute))
         return Fitter(space, self._predictor, limit).fit(request, policies, fewest)
 

@@ -97,6 +97,8 @@ class Predictor:
         counts = sorted(collective_counts(job).items())
         rewrites = plan.rewrites
         pipeline = f" {rewrites.schedule} {rewrites.cuts}" * rewrites.is_pipelined
+        if plan.is_folded:
+            pipeline += f" {rewrites.layer_cuts} {rewrites.recomputed_layers}"
         key = _key(f"{plan.digest()} {compiled.passes} {counts}{pipeline}")
         costs = self.cost.node_costs(job)
         memory = footprints(job, self.link_bytes, self.cost.hardware)

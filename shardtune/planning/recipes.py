@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
 
 from opgraph.errors import OptionError, StrategyError
 from shardtune.planning.planner import Planner
 from shardtune.planning.predict import Candidate
-from shardtune.planning.stages import with_cuts
+from shardtune.planning.stages import with_even_cuts
 from strategy.plan import Rewrites
 from strategy.recipe import Recipe
-from strategy.space.cutting import even_shares, layer_starts
+from strategy.space.cutting import layer_starts
 from strategy.space.recipes import head_counts, position_counts, recipe_holding
 from strategy.space.space import Request
 
@@ -33,7 +32,7 @@ class RecipePlanner:
 
     @cached_property
     def layers(self) -> int:
-        return len(layer_starts(self._factored.graph))
+        return sum(node.origin.copies for node in layer_starts(self._factored.graph))
 
     @cached_property
     def heads(self) -> set[int]:
@@ -117,11 +116,8 @@ class RecipePlanner:
         allowed = planner.within_pins(space, recipe_holding(space, recipe))
         if allowed is None:
             raise RecipeClash(f"--recipe '{recipe}': it contradicts a --pin.")
-        if rewrites.is_pipelined and (starts := layer_starts(space.graph)):
-            firsts = accumulate(even_shares(len(starts), rewrites.chunks)[:-1])
-            rewrites = replace(rewrites, cuts=tuple(starts[first].name for first in firsts))
         try:
-            request = with_cuts(space, Request(allowed, rewrites), None)
+            request = with_even_cuts(space, Request(allowed, rewrites))
         except StrategyError as error:
             raise RecipeClash(f"--recipe '{recipe}': {error}") from None
         most = space.recomputing_all(request.rewrites).recomputed_layers

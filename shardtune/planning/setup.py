@@ -55,4 +55,4 @@ def make_planner(
         recipes=tuple(map(Recipe.parse, settings.recipes)),
     )
     cost = CostModel(hardware, settings.device_profile, settings.devices)
-    return Planner(workload.variants, bounds, cost, link_bytes)
+    return Planner(workload.deep or workload.variants, bounds, cost, link_bytes)

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import accumulate
 from math import inf
 
 from opgraph.errors import OptionError, StrategyError
 from opgraph.ir.graph import Graph
+from shardtune.planning.folded_space import FoldedSpace
 from strategy.plan import Rewrites
-from strategy.space.cutting import choose_cuts, cut_places
+from strategy.space.cutting import (
+    choose_cuts,
+    choose_layer_cuts,
+    cut_places,
+    even_shares,
+    layer_starts,
+)
 from strategy.space.space import Request, Space
 
 _MOST_STAGES = 32
@@ -16,8 +24,14 @@ _MOST_STAGES = 32
 _WORTHWHILE = 0.97
 
 
+def most_chunks(step: Graph) -> int:
+    """A folded graph is cut only between layers."""
+    folded = [node.origin.copies for node in layer_starts(step) if node.origin.layers]
+    return sum(folded) or len(cut_places(step))
+
+
 def check_stages(step: Graph, rewrites: Rewrites) -> None:
-    if rewrites.is_pipelined and rewrites.chunks > (most := len(cut_places(step))):
+    if rewrites.is_pipelined and rewrites.chunks > (most := most_chunks(step)):
         each = f", and the {rewrites.schedule} schedule needs {rewrites.chunks} parts"
         raise OptionError(
             f"--stages is {rewrites.stages}{each * (rewrites.chunks > rewrites.stages)}, but the "
@@ -26,7 +40,7 @@ def check_stages(step: Graph, rewrites: Rewrites) -> None:
 
 
 def stage_counts(step: Graph, devices: int) -> list[int]:
-    most = min(_MOST_STAGES, len(cut_places(step)))
+    most = min(_MOST_STAGES, most_chunks(step))
     return [1, *(count for count in range(2, most + 1) if devices % count == 0)]
 
 
@@ -41,12 +55,28 @@ def could_win(stages: int, rows: int, ideal_seconds: float, best_seconds: float)
 def with_cuts(space: Space, request: Request, limit: int | None) -> Request:
     """Solve the whole graph on one stage's mesh, and cut it by that plan's times and bytes."""
     rewrites = request.rewrites
-    if not rewrites.is_pipelined or rewrites.cuts:
+    if not rewrites.is_pipelined or rewrites.cuts or rewrites.layer_cuts:
         return request
-    if rewrites.chunks > len(cut_places(space.graph)):
+    if rewrites.chunks > most_chunks(space.graph):
         raise StrategyError(f"the model cannot be cut into {rewrites.chunks} parts.")
     whole = replace(rewrites, stages=1, recompute="none", recomputed_layers=())
     picks = space.solve(replace(request, rewrites=whole), track_memory=False).picks
     per_stage = rewrites.chunks // rewrites.stages
-    cuts = choose_cuts(space, picks, rewrites.in_flight * per_stage, (limit or inf) / per_stage)
-    return replace(request, rewrites=replace(rewrites, cuts=cuts))
+    bounds = rewrites.in_flight * per_stage, (limit or inf) / per_stage
+    if isinstance(space, FoldedSpace):
+        rewrites = replace(rewrites, layer_cuts=choose_layer_cuts(space, picks, *bounds))
+    else:
+        rewrites = replace(rewrites, cuts=choose_cuts(space, picks, *bounds))
+    return replace(request, rewrites=rewrites)
+
+
+def with_even_cuts(space: Space, request: Request) -> Request:
+    """Give every chunk about as many layers, as frameworks do, if the model has layers."""
+    rewrites, starts = request.rewrites, layer_starts(space.graph)
+    if not (rewrites.is_pipelined and starts):
+        return with_cuts(space, request, None)
+    layers = sum(node.origin.copies for node in starts)
+    firsts = tuple(accumulate(even_shares(layers, rewrites.chunks)[:-1]))
+    if isinstance(space, FoldedSpace):
+        return replace(request, rewrites=replace(rewrites, layer_cuts=firsts))
+    return replace(request, rewrites=replace(rewrites, cuts=tuple(starts[n].name for n in firsts)))

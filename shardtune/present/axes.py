@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
+from opgraph.folding import modules_stood_for
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase, Section, Value
 from opgraph.ops.micro_batches import ACCUMULATE
@@ -74,7 +75,7 @@ def _splits(layout: Layout, axis: int) -> bool:
 
 
 def _elements(value: Value, graph: Graph) -> int:
-    return evaluate(value.size, graph.sizes)
+    return evaluate(value.size, graph.sizes) * graph.copies(value.name)
 
 
 def _readings(plan: Plan) -> Iterator[_Reading]:
@@ -106,6 +107,7 @@ class _Analysis:
     def __init__(self, plan: Plan, modules: Mapping[str, str], words: SplitWords) -> None:
         self._plan, self._graph, self._modules, self._words = plan, plan.graph, modules, words
         self._shardings = dict(zip(plan.graph.nodes, plan.shardings, strict=True))
+        self._stood_for = modules_stood_for(plan.graph)
         self._readings = list(_readings(plan))
 
     def role(self, axis: int) -> AxisRole:
@@ -127,7 +129,8 @@ class _Analysis:
         work = self._work(axis)
         modules: dict[Kind, list[str]] = {}
         for node, kind, _ in work:
-            modules.setdefault(kind, []).append(self._modules[node.name])
+            name = self._modules[node.name]
+            modules.setdefault(kind, []).extend(self._stood_for.get(name, [name]))
         shares = _shares((kind, amount) for _, kind, amount in work)
         return AxisRole(axis, self._plan.mesh[axis], shares, modules, sharded, next(iter(between)))
 

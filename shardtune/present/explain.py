@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
+from opgraph.folding import modules_stood_for
 from opgraph.ir.box import coordinates
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase
@@ -131,7 +132,13 @@ def explain(
     for (name, kind, cause), sizes in sent.items():
         count = f"{len(sizes)} x {kind}, in all" if sizes[1:] else f"{kind} of"
         found[name].lines.append(f"{count} {format_bytes(sum(sizes))} {cause}")
-    return dict(found)
+    whole = modules_stood_for(graph)
+    return {
+        each: Module(module.lines, module.ms / len(members))
+        for name, module in found.items()
+        for members in [whole.get(name, [name])]
+        for each in members
+    }
 
 
 def _ranges(numbers: Sequence[int]) -> str:

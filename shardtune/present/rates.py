@@ -22,7 +22,7 @@ def flops_of(node: Node, graph: Graph, micro_batch: int = 0) -> float:
         return 0.0
     sizes = {**graph.sizes, MICRO: micro_batch}
     inputs, outputs = (tuple(v.at(sizes) for v in side) for side in (node.inputs, node.outputs))
-    return node.op.work(replace(node, inputs=inputs, outputs=outputs)).flops
+    return node.origin.copies * node.op.work(replace(node, inputs=inputs, outputs=outputs)).flops
 
 
 def model_flops(plan: Plan) -> float:

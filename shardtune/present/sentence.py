@@ -129,8 +129,12 @@ class PlanWords:
         if not again:
             return
         paths = layer_paths({node.origin.scope for node in graph.nodes})
-        layers, every = ({paths[scope].layer for scope in each} - {""} for each in (again, paths))
-        where = f"{len(layers)} of {counted(len(every), 'layer')}"
+        copies = {paths[node.origin.scope].layer: node.origin.copies for node in graph.nodes}
+        layers, every = (
+            sum(copies[layer] for layer in {paths[scope].layer for scope in each} - {""})
+            for each in (again, paths)
+        )
+        where = f"{layers} of {counted(every, 'layer')}"
         if any(not paths[scope].layer for scope in again):  # The model names no layers.
             where = counted(sum(rewrites.recomputed_layers), "segment")
         what = _RECOMPUTED.get(rewrites.recompute)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from math import prod
 
 from opgraph.chunks import main_nodes
+from opgraph.folding import modules_stood_for
 from opgraph.ir.graph import Phase
 from opgraph.layers import layer_paths
 from opgraph.serialize import Json
@@ -21,11 +22,13 @@ def stage_modules(plan: Plan, modules: Mapping[str, str]) -> list[str]:
     """
     graph, count = plan.graph, plan.rewrites.stages
     main, paths = main_nodes(graph), layer_paths(set(modules.values()))
+    whole = modules_stood_for(graph)
     stages_of: dict[str, set[int]] = {}
     for node in graph.nodes:
         if node in main and node.origin.phase == Phase.FORWARD and not node.op.view:
             unit = paths[modules[node.name]].layer or modules[node.name]
-            stages_of.setdefault(unit, set()).add(node.origin.chunk % count)
+            for each in whole.get(unit, [unit]):
+                stages_of.setdefault(each, set()).add(node.origin.chunk % count)
     texts = []
     for stage in range(count):
         is_shared = {unit: len(each) > 1 for unit, each in stages_of.items() if stage in each}

@@ -170,7 +170,7 @@ def _speed_up(base: float, time: float) -> str:
 
 
 def _print_trained(run: RunFolder, trial: int) -> None:
-    graph, training = run.plan(trial).graph, run.training
+    graph, training = run.priced_plan(trial).graph, run.training
     if training:
         for line in describe_trained(graph, training.optimizer):
             print_text(line)

@@ -19,7 +19,8 @@ def describe_trained(step: Graph, optimizer: str) -> Iterator[str]:
         return some_of(list(dict.fromkeys(known)), most) or "none"
 
     size = sum(
-        math.prod(
+        step.copies(name)
+        * math.prod(
             evaluate(dim, {})
             for axis, dim in enumerate(step.weights[name].value.shape)
             if axis not in roles[name].repeated
@@ -31,8 +32,9 @@ def describe_trained(step: Graph, optimizer: str) -> Iterator[str]:
         (name for name in roles if name not in step.probes),
         key=lambda name: (not roles[name].trained, name not in step.weights),
     )
+    count = sum(map(step.copies, step.probes))
     yield (
-        f"Trained with {optimizer}: {len(step.probes)} weights, {size:,} parameters "
+        f"Trained with {optimizer}: {count} weights, {size:,} parameters "
         f"({listed(sorted(step.probes), 3)}). Not trained: {listed(fixed)}."
     )
     parameters = [name for name in sorted(step.probes) if roles[name].guessed]

@@ -18,7 +18,7 @@ class TrialView:
 
     def __init__(self, run: RunFolder, number: int) -> None:
         self.run, self.number = run, number
-        self.row, self.plan = run.results.iloc[number], run.plan(number)
+        self.row, self.plan = run.results.iloc[number], run.priced_plan(number)
         self.operators = run.history.operators(number)
         self.source = "measured" if "measured" in self.operators else "predicted"
         self.step_ms: float = self.row["step_ms" if self.source == "measured" else "predicted_ms"]

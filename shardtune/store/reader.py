@@ -13,8 +13,10 @@ from pathlib import Path
 import pandas as pd
 
 from opgraph.errors import RunError
-from opgraph.serialize import Json
+from opgraph.folding import Stack
+from opgraph.serialize import Json, graph_from_json
 from opgraph.training.step import Training
+from passes.depths import DeepModel
 from shardtune.common.files import PathLike, user_path
 from shardtune.options.values import whole
 from shardtune.store.database import Database, newer_format
@@ -23,7 +25,7 @@ from shardtune.store.migrations import FORMAT
 from shardtune.store.over_memory import nothing_fits
 from shardtune.store.remote import RemoteFolder, is_uri
 from shardtune.store.results import ranked, results_frame
-from shardtune.store.trials import RETIMED, History, Record
+from shardtune.store.trials import RETIMED, WHOLE_MODEL, History, Record
 from strategy.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -51,6 +53,7 @@ class RunFolder:
         self.identity: Json = with_defaults(self.description["identity"])
         """The hashes of the model and the inputs, and every setting, defaults included."""
         self._plans: dict[int, Plan] = {}
+        self._unfolded: dict[int, Plan] = {}
 
     def _read_description(self) -> None:
         path, where = self.path, self.location
@@ -115,10 +118,33 @@ class RunFolder:
             logger.warning("trial %d has the status %s: %s", number, status, cause)
         return number
 
-    def plan(self, trial: int) -> Plan:
+    def priced_plan(self, trial: int) -> Plan:
+        """The plan as it was stored. That of a deep model may be folded, and then cannot run."""
         if trial not in self._plans:
             self._plans = {trial: self.history.plan(trial)}
         return self._plans[trial]
+
+    def plan(self, trial: int) -> Plan:
+        """The plan for all of the model's layers."""
+        plan = self.priced_plan(trial)
+        if plan.is_folded and trial not in self._unfolded:
+            self._unfolded = {trial: self._deep_model.unfolded(plan)}
+        return self._unfolded.get(trial, plan)
+
+    def operators(self, trial: int) -> Json:
+        """The times of the nodes of `plan`. A folded node's time is shared among its copies."""
+        times, priced = self.history.operators(trial), self.priced_plan(trial)
+        if not priced.is_folded:
+            return times
+        places = self._deep_model.counterparts(priced.graph, self.plan(trial).graph)
+        copies = [node.origin.copies for node in priced.graph.nodes]
+        parts = times["predicted"].items()
+        return times | {"predicted": {k: [ms[at] / copies[at] for at in places] for k, ms in parts}}
+
+    @cached_property
+    def _deep_model(self) -> DeepModel:
+        stack = Stack(graph_from_json(self.history.note(WHOLE_MODEL)))
+        return DeepModel(stack, self.training, self.identity["dtype"])
 
 
 def frame_of(records: list[Record], retimed: Json) -> pd.DataFrame:

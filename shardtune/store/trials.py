@@ -23,6 +23,8 @@ from strategy.repair import reduce_unsafe_sums
 
 RETIMED = "retimed"
 """The note with the columns that replace those of a trial's row, by its number as text."""
+WHOLE_MODEL = "whole-model"
+"""The note with the graph of the model as it was imported, if the run's plans are folded."""
 RETIMING = "retiming"
 """The note that says how many `trials` there were at the last retiming, and its `winner`."""
 

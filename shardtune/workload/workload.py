@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from opgraph.build.rewrite import without_dead_code
 from opgraph.errors import InputError, ModelError, OptionError
 from opgraph.evaluate import Arrays
+from opgraph.folding import Stack
 from opgraph.frontends.builtin import SWITCHES
 from opgraph.inputs import bind_sizes, check_names, conform, index_bound, make_up, size_names
 from opgraph.ir.dims import concrete
@@ -22,6 +23,7 @@ from opgraph.names import some_of
 from opgraph.ops.losses import IGNORED
 from opgraph.training.selection import with_unfrozen
 from opgraph.training.step import LABELS, Training, predictions
+from passes.depths import DeepModel
 from passes.variants import StepVariants
 from shardtune.common.quantities import format_bytes
 from shardtune.options.settings import Settings
@@ -33,6 +35,8 @@ from strategy.plan import Variant
 
 logger = logging.getLogger(__name__)
 
+_FOLDED_FROM = 7
+"""Layers."""
 _MOST_BYTES = 1 << 58
 """Of all a step's tensors. Sums of sizes then fit 64 bits, with room for copies."""
 
@@ -51,6 +55,8 @@ class Workload:
     """None if plans are only predicted."""
     inputs_digest: str | None
     """None if the data is made up."""
+    deep: DeepModel | None = None
+    """If plans are folded. `variants` and `step` are then those of the model at its shallowest."""
 
 
 def accept(graph: Graph, given: Mapping[str, ArrayLike], training: Training | None) -> Arrays:
@@ -155,6 +161,15 @@ def _for_inference(model: Graph) -> Graph:
     return without_dead_code(replace(model, updates=updates))
 
 
+def _deep_model(model: Graph, training: Training | None, settings: Settings) -> DeepModel | None:
+    """Plans that are only predicted are folded, unless an option may treat layers differently."""
+    by_name = settings.pins or (training and (training.freeze or training.unfreeze))
+    if not settings.predict_only or by_name or not (stack := Stack(model)).can_fold:
+        return None
+    fits = len(stack) >= max(_FOLDED_FROM, 2 * (settings.stages or 1))
+    return DeepModel(stack, training, settings.dtype) if fits else None
+
+
 def make_workload(
     model: Model, settings: Settings, given: Mapping[str, ArrayLike] | None
 ) -> Workload:
@@ -174,7 +189,10 @@ def make_workload(
         imported = _for_inference(imported)
     elif given is not None and LABELS in given:
         training = _with_class_axis(training, imported, given[LABELS])
-    variants = StepVariants(imported, training, settings.dtype)
+    if deep := _deep_model(imported, training, settings):
+        variants = deep.variants(len(deep.stack.groups()))
+    else:
+        variants = StepVariants(imported, training, settings.dtype)
     step = variants.graph(Variant())
     variants.graph(Variant(micro_batches=settings.micro_batches or 1))  # refuses a bad count
     inputs = None if given is None else accept(step, given, training)
@@ -190,4 +208,4 @@ def make_workload(
             f"the model's tensors take {format_bytes(total)}; the limit is "
             f"{format_bytes(_MOST_BYTES)}. Use smaller sizes."
         )
-    return Workload(imported, variants, step, training, sizes, inputs, digest)
+    return Workload(imported, variants, step, training, sizes, inputs, digest, deep)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from enum import StrEnum
 from math import prod
@@ -18,6 +19,7 @@ from opgraph.ops.micro_batches import ACCUMULATE, is_repeated
 from opgraph.ops.packing import PACK
 from strategy.cost.gpu_memory import LIBRARY_BYTES, as_pytorch_holds
 from strategy.cost.hardware import Hardware
+from strategy.cost.unfolding import unfolded
 
 _SCRATCH_BLOCKS = 4
 """About how many blocks fused kernels and their temporaries take."""
@@ -135,34 +137,43 @@ def _footprint(stage: Stage, link_bytes: int, hardware: Hardware | None) -> Foot
     if hardware and hardware.gpu:
         uses |= dict.fromkeys(as_pytorch_holds(graph, plan, hardware.software), Use.TEMPORARIES)
         level[_COLUMN[Use.BUFFERS]] += LIBRARY_BYTES
+    copies = {block: graph.copies(name) for name, block in reversed(plan.own.items())}
+    # Where a folded layer frees what a single one made, or the reverse, a micro-batch would leave
+    # some bytes over. These go when its backward pass ends.
+    left_over: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(Use), np.int64))
     # Indexed by the micro-batches that do it, then by node and use.
     allocated, freed = np.zeros((2, 3, count + 2, len(Use)), np.int64)
     for block, use in uses.items():
         if block.argument or block.first < 0:
-            level[_COLUMN[use]] += block.nbytes
+            level[_COLUMN[use]] += block.nbytes * copies[block]
             continue
         maker = graph.nodes[block.first]
         once = _LAST if maker.origin.section == Section.LAST_BACKWARD else _FIRST
         begins, ends = (_EACH, _EACH) if is_repeated(maker) else (once, _LAST)
         allocated[begins, block.first, _COLUMN[use]] += block.nbytes
         freed[ends, block.last, _COLUMN[use]] += block.nbytes
+        if begins == _EACH:
+            surplus = maker.origin.copies - graph.nodes[min(block.last, count - 1)].origin.copies
+            left_over[maker.origin.chunk][_COLUMN[use]] += surplus * block.nbytes
     position = {node: index for index, node in enumerate(graph.nodes)}
-    stride = max(1, sum(len(stage.nodes(action)) for action in stage.actions) // _CURVE_POINTS)
+    sections_run = {id(nodes): nodes for nodes in map(stage.nodes, stage.actions)}
+    orders = {key: [position[n] for n in unfolded(nodes)] for key, nodes in sections_run.items()}
+    stride = max(1, sum(len(orders[id(stage.nodes(a))]) for a in stage.actions) // _CURVE_POINTS)
     sections: dict[tuple[int, int, int], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
     rows, moments, done = [level[None]], [np.zeros(1)], 0
     for action in stage.actions:
-        if not (nodes := stage.nodes(action)):
-            continue
         is_last = action.micro_batch == stage.last_micro_batch or not action.section.is_repeated
         first, last = _EACH if action.micro_batch else _FIRST, _LAST if is_last else _EACH
-        if (key := (id(nodes), first, last)) not in sections:
-            at = [position[node] for node in nodes]
-            span = slice(first, last + 1), at
-            sections[key] = _section(allocated[span].sum(0), freed[span].sum(0), stride)
-        indices, levels, change = sections[key]
-        rows.append(level + levels)
-        moments.append(done + indices + 1)
-        level, done = level + change, done + len(nodes)
+        if order := orders[id(stage.nodes(action))]:
+            if (key := (id(order), first, last)) not in sections:
+                more, less = (each[first : last + 1].sum(0)[order] for each in (allocated, freed))
+                sections[key] = _section(more, less, stride)
+            indices, levels, change = sections[key]
+            rows.append(level + levels)
+            moments.append(done + indices + 1)
+            level, done = level + change, done + len(order)
+        if action.section == Section.BACKWARD:
+            level = level - left_over[action.chunk]
     return Footprint(np.concatenate(rows), np.concatenate(moments) / max(done, 1))
 
 

@@ -28,6 +28,7 @@ from opgraph.ops.collectives import (
 )
 from strategy.cost.collectives import widest_group
 from strategy.cost.hardware import Hardware
+from strategy.cost.unfolding import unfolded
 from strategy.layouts.layout import Axes
 
 _COLLECTIVES = frozenset(COLLECTIVES)
@@ -160,7 +161,7 @@ class _Streams:
                 for stream in self._streams(node.attrs["axes"]):
                     self._wait(*self._latest.get(stream, _FREE))
             elif op is WAIT and background:
-                self._wait(*ends[node.inputs[0].name])
+                self._wait(*ends.get(node.inputs[0].name, _FREE))
             self._clock += seconds
             self._real += seconds
             if op in _COMMUNICATING:
@@ -212,7 +213,7 @@ class _Player:
         sections: dict[int, list[_Run]] = {}
         for action in self._stage.actions:
             if id(nodes := self._stage.nodes(action)) not in sections:
-                sections[id(nodes)] = list(self._streams.runs(nodes))
+                sections[id(nodes)] = list(self._streams.runs(unfolded(nodes)))
             start = None
             for seconds, comm, hidden, is_empty, transfer in sections[id(nodes)]:
                 start = self.now if start is None and not is_empty else start

@@ -125,6 +125,19 @@ def choose_cuts(
     return tuple(places[kept[piece]].name for piece in best_cuts(merged, in_flight, limit))
 
 
+def choose_layer_cuts(
+    space: Space, picks: Sequence[int], in_flight: Sequence[float], limit: float
+) -> tuple[int, ...]:
+    """The same for a folded graph, which is cut only between layers. Gives their numbers."""
+    starts = layer_starts(space.graph)
+    pieces = _pieces(space, picks, starts)
+    copies = np.array([node.origin.copies for node in starts])
+    each = (pieces.seconds / copies, pieces.state, pieces.saved)
+    crossing = np.append(np.repeat(pieces.crossing[:-1], copies), 0)
+    whole = Pieces(*(np.repeat(part, copies) for part in each), crossing)  # type: ignore[call-arg]
+    return tuple(best_cuts(whole, in_flight, limit))
+
+
 def _pieces(space: Space, picks: Sequence[int], places: Sequence[Node]) -> Pieces:
     graph, main = space.graph, main_nodes(space.graph)
     piece = chunk_numbers(graph, [node.name for node in places[1:]])

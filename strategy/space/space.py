@@ -21,15 +21,13 @@ from opgraph.ops.micro_batches import is_repeated
 from opgraph.training.recompute import (
     Recomputation,
     recomputable_layers,
-    recomputed_name,
-    with_recomputation,
 )
 from strategy.cost.model import CostModel
 from strategy.layouts.factoring import FactoredGraph
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.redistribution import is_local
 from strategy.layouts.sharding import Sharding, candidates
-from strategy.plan import Plan, Rewrites
+from strategy.plan import Plan, Rewrites, recomputing
 from strategy.solver import Memory, Problem, solve
 from strategy.space.factor_kinds import Limit
 from strategy.space.meshes import axis_roles
@@ -172,7 +170,7 @@ class Space:
         memory = Memory(held.sizes, held.spans, limit) if held and limit is not None else None
         problem = Problem(costs, self._edges(request, recomputed), memory)
         shared: Sequence[int] = range(len(costs))
-        if len(costs) > _TIED_ABOVE:
+        if self._ties_layers:
             problem, shared = tie(
                 problem, self._stage_roles(request.rewrites), held.window if held else 0
             )
@@ -182,15 +180,11 @@ class Space:
         return Solved(picks, solution.cost, peak)
 
     def plan(self, picks: Sequence[int], rewrites: Rewrites) -> Plan:
-        """A recomputed node is split as its original is, and its results are held alike."""
-        recomputed = self.recomputed(rewrites)
         chosen = zip(self.graph.nodes, self.choices, picks, strict=False)
         shardings = {node.name: choices[pick] for node, choices, pick in chosen}
-        shardings |= {recomputed_name(name): shardings[name] for name in recomputed.nodes}
         held = {name: end.port.layouts[picks[end.variable]] for name, end in self.held.items()}
-        held |= {recomputed_name(name): held[name] for name in held if name in recomputed.values}
-        graph = with_recomputation(self.in_chunks(rewrites), recomputed)
-        return Plan(graph, self.mesh, tuple(shardings[n.name] for n in graph.nodes), held, rewrites)
+        graph, recomputed = self.in_chunks(rewrites), self.recomputed(rewrites)
+        return recomputing(graph, recomputed, self.mesh, shardings, held, rewrites)
 
     def node_seconds(self, picks: Sequence[int]) -> list[float]:
         """Each node's time in one micro-batch, with the redistributions that it causes.
@@ -206,10 +200,17 @@ class Space:
                 seconds[node] += price * route.repeats
         return [each / self._micro_batches for each in seconds]
 
+    @property
+    def _ties_layers(self) -> bool:
+        return len(self.choice_counts) > _TIED_ABOVE
+
     def _usage(self, rewrites: Rewrites) -> Usage:
         if (key := replace(rewrites, passes=(), bucket_bytes=0)) not in self._usages:
-            self._usages[key] = usage(self, rewrites)
+            self._usages[key] = self._usage_anew(rewrites)
         return self._usages[key]
+
+    def _usage_anew(self, rewrites: Rewrites) -> Usage:
+        return usage(self, rewrites)
 
     def _stage_roles(self, rewrites: Rewrites) -> list[Hashable]:
         """Layers are tied only within a stage, so that each stage can have its own sharding."""
@@ -226,7 +227,9 @@ class Space:
     def _variable_costs(self, recomputed: Recomputation) -> list[np.ndarray]:
         costs = [np.zeros(count) for count in self.choice_counts[len(self.choices) :]]
         runs = (
-            self._repeats(node.origin.section.is_repeated) * (1 + (node.name in recomputed.nodes))
+            self._repeats(node.origin.section.is_repeated)
+            * node.origin.copies
+            * (1 + (node.name in recomputed.nodes))
             for node in self.graph.nodes
         )
         return [each * count for each, count in zip(self.node_costs, runs, strict=True)] + costs
@@ -360,9 +363,9 @@ class Space:
         ends = [self.graph.producers.get(value.name), *map(self._node_of, readers)]
         names = frozenset(node.name if node else "" for node in ends)
         is_state = self.graph.is_state(value.name)
-        self.routes.append(
-            Route(source, target, value.dtype, is_state, self._repeats(repeated), names)
-        )
+        copies = ends[-1].origin.copies if ends[-1] else self.graph.copies(value.name)
+        count = self._repeats(repeated) * copies
+        self.routes.append(Route(source, target, value.dtype, is_state, count, names))
 
     def _hub(self, value: Value, ends: Sequence[End], settled: bool) -> End:
         """Add a variable for a layout: any that a neighbour can have, or replicated.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from opgraph.ir.graph import Graph, Node
+from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ops.micro_batches import is_repeated
 from opgraph.training.recompute import recomputed_name, with_recomputation
 
@@ -75,11 +75,19 @@ def chunk_of(graph: Graph, name: str) -> int:
     return node.origin.chunk if node else 0
 
 
-def usage(space: Space, rewrites: Rewrites) -> Usage:
+def outlives_layer(graph: Graph, name: str, span: Span) -> bool:
+    """Whether a value is still held when the next layers make theirs."""
+    first, last = (graph.nodes[min(time, len(graph.nodes) - 1)] for time in (span[0], span[1] - 1))
+    is_saved = first.origin.phase == Phase.FORWARD != last.origin.phase
+    return name in graph.weights or is_saved or first.origin.section != last.origin.section
+
+
+def usage(space: Space, rewrites: Rewrites, shares: tuple[float, float] = (1.0, 1.0)) -> Usage:
     """A value that is recomputed counts while its copy lives, since the peak comes then.
 
     The stages of a pipeline have their times one after another, so that one limit serves them all.
-    What a stage saves for the backward pass counts once for each micro-batch in flight.
+    What a stage saves for the backward pass counts once for each micro-batch in flight. A folded
+    layer counts for `shares` of those for which it stands: one for state, one for activations.
     """
     graph, recomputed = space.in_chunks(rewrites), space.recomputed(rewrites)
     whole = with_recomputation(graph, recomputed)
@@ -104,6 +112,10 @@ def usage(space: Space, rewrites: Rewrites) -> Usage:
             first, last = (whole.nodes[min(time, window - 2)] for time in (life[0], life[1] - 1))
             is_saved = is_repeated(first) and first.origin.section != last.origin.section
             copies = in_flight[stage] if is_saved and name in graph.producers else 1
+            is_kept = name not in recomputed.values and outlives_layer(whole, name, life)
+            if is_kept and (count := graph.copies(name)) > 1:
+                is_activation = name in graph.producers and is_repeated(graph.producers[name])
+                copies *= count * shares[is_activation]
             sizes[variable] = sizes[variable] + (size(name, port) * copies).astype(np.int64)
             life = stage * window + life[0], stage * window + life[1]
             if variable in counted:  # another result of the same node
