@@ -21,7 +21,9 @@ _MOST_UNLIKE = 4
 """Numbered layers outside the run of identical ones. A model with more is not folded."""
 
 
-class Group(NamedTuple):
+class LayerGroup(NamedTuple):
+    """Consecutive identical layers, for which one layer of a folded graph stands."""
+
     first: int
     layers: int
 
@@ -66,10 +68,10 @@ class Stack:
     def can_fold(self) -> bool:
         return len(self.run) > 2 and len(self) - len(self.run) <= _MOST_UNLIKE
 
-    def groups(self, firsts: Collection[int] = ()) -> list[Group]:
+    def groups(self, firsts: Collection[int] = ()) -> list[LayerGroup]:
         """The fewest groups, if one must begin at each of the layers `firsts`."""
         alone = (number for number in range(len(self) + 1) if number not in self.run[1:-1])
-        return [Group(low, high - low) for low, high in pairwise(sorted({*alone, *firsts}))]
+        return [LayerGroup(low, high - low) for low, high in pairwise(sorted({*alone, *firsts}))]
 
     def folded(self, depth: int) -> Graph:
         """The model with `depth` layers. Those left out come just before the last of the run."""
@@ -95,7 +97,7 @@ class Stack:
         last = self.run[-1]
         return self.names[: last - (len(self) - depth)] + self.names[last:]
 
-    def marked(self, step: Graph, groups: Sequence[Group]) -> Graph:
+    def marked(self, step: Graph, groups: Sequence[LayerGroup]) -> Graph:
         """A step of the model folded to these groups, with each node's group in its origin.
 
         The node's module becomes that of the group's first layer.

@@ -48,6 +48,8 @@ def optional_passes() -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Compiled:
+    """The job of a plan, and what the passes did on the way to it."""
+
     job: Job
     history: list[PassResult]
     """Each stage's graph after lowering, and after each pass."""

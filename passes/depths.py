@@ -9,7 +9,7 @@ from functools import cache
 from itertools import pairwise
 
 from opgraph.chunks import in_chunks
-from opgraph.folding import Group, Stack
+from opgraph.folding import LayerGroup, Stack
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.training.recompute import Recomputation, recomputable_layers
 from opgraph.training.step import Training
@@ -83,7 +83,7 @@ class DeepModel:
         pairs = zip(self.stage_layers(rewrites), rewrites.recomputed_layers, strict=False)
         return {layer for layers, count in pairs for layer in layers[:count]}
 
-    def _at_depth(self, source: Plan, rewrites: Rewrites, groups: Sequence[Group]) -> Plan:
+    def _at_depth(self, source: Plan, rewrites: Rewrites, groups: Sequence[LayerGroup]) -> Plan:
         graph = self.stack.marked(self.variants(len(groups)).graph(rewrites.variant), groups)
         starts = layer_starts(graph) if rewrites.layer_cuts else ()
         cuts = tuple(node.name for node in starts if node.origin.layers[0] in rewrites.layer_cuts)

@@ -20,6 +20,8 @@ class When(Enum):
 
 @dataclass(frozen=True)
 class Pass:
+    """A named function from graph to graph, with when it runs and what it is given."""
+
     name: str
     when: When
     function: Callable[..., Graph]

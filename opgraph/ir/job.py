@@ -24,6 +24,8 @@ _NO_NODES: list[Node] = []
 
 
 class Action(NamedTuple):
+    """One section of one chunk, run for one micro-batch."""
+
     section: Section = Section.WHOLE
     micro_batch: int = 0
     chunk: int = 0
@@ -71,6 +73,8 @@ class Message(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """Everything that the devices do in one step: a program and its actions for each stage."""
+
     stages: tuple[Stage, ...]
     """All have the same mesh. Stage s has the ranks from s times the mesh's size on."""
 

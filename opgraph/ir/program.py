@@ -12,6 +12,8 @@ from opgraph.ir.graph import Graph
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A lowered graph, with the part of each argument and result that a rank holds."""
+
     mesh: tuple[int, ...]
     graph: Graph
     """Its sizes are symbolic in the dynamic sizes and in the rank's mesh coordinates."""

@@ -20,6 +20,8 @@ Operand: TypeAlias = "Tensor | float | Dim"
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """A value together with its builder. It holds no data: `a @ b` adds a MatMul node."""
+
     builder: Builder
     value: Value
 

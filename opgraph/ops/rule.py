@@ -25,6 +25,8 @@ outermost first, for a dimension that is their product."""
 
 @dataclass(frozen=True)
 class Rule:
+    """The factor of each dimension of an operator's inputs and outputs."""
+
     inputs: Sequence[Labels]
     outputs: Sequence[Labels]
     sizes: Mapping[Hashable, Dim] = field(default_factory=dict)

@@ -52,6 +52,8 @@ def spatial_labels(*images: Shape) -> list[str | None]:
 
 
 class Window(NamedTuple):
+    """The shape of a sliding window and how it moves, along each spatial axis."""
+
     kernel: Ints
     strides: Ints
     dilations: Ints

@@ -30,6 +30,8 @@ _SMALL_BYTES = 32 << 10
 
 
 class Endpoint(NamedTuple):
+    """One rank's view of its group: its own number, and a link to each peer."""
+
     rank: int
     links: Mapping[int, Link]
     hosts: Sequence[str] = ()

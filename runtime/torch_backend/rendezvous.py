@@ -40,7 +40,7 @@ def _interface(address: str) -> str:
 
 
 class Rendezvous:
-    """One device's side of the meeting. It must be kept for as long as the device runs."""
+    """One device's side of the rendezvous. It must be kept for as long as the device runs."""
 
     def __init__(self, host: str | None) -> None:
         """`host` is this host's address, or None if all the devices are on this host."""

@@ -78,6 +78,8 @@ def link_bytes(address: Address) -> int:
 
 
 class Ring:
+    """The slots in shared memory through which one device sends to one other."""
+
     def __init__(self, address: Address, create: bool) -> None:
         self.address = address
         flags = os.O_RDWR | (os.O_CREAT | os.O_EXCL if create else 0)
@@ -119,6 +121,8 @@ class Ring:
 
 
 class SharedLink(Link):
+    """A link between two devices of one host, made of a ring for each direction."""
+
     def __init__(
         self, peer: int, incoming: Ring, outgoing: Ring, own_core: bool, alive: Callable[[], bool]
     ) -> None:

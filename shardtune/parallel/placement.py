@@ -19,6 +19,8 @@ from shardtune.checkpoints.format import Piece, whole_box
 
 @dataclass(frozen=True)
 class Placement:
+    """The part of one tensor that each rank holds."""
+
     boxes: tuple[Box | None, ...]
     """Of each rank of the world. None for one that is idle, or in another pipeline stage."""
 

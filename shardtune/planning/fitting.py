@@ -28,6 +28,8 @@ class Fitted(NamedTuple):
 
 @dataclass(frozen=True)
 class Fitter:
+    """Finds the fastest plan of one space whose predicted peak is within the limit."""
+
     space: Space
     predictor: Predictor
     limit: int

@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 
 class Prediction(NamedTuple):
+    """The predicted time of a job, for each node and for the whole step."""
+
     node_seconds: list[float]
     """For each node of the job's program, over all micro-batches."""
     simulation: Simulation

@@ -1,7 +1,7 @@
 """What to try next. Optuna drives, by ask and tell, in a study that lives in memory.
 
-Only finished trials reach the study on disk (see `history`), so duplicates, proposals that were
-passed over and interrupted trials leave nothing there.
+Only finished trials reach the study on disk (see `store/optuna_study.py`), so duplicates, proposals
+that were passed over and interrupted trials leave nothing there.
 """
 
 from __future__ import annotations
@@ -42,12 +42,16 @@ Sampler = Callable[[Trial, Planner], Candidate]
 
 @dataclass(frozen=True)
 class Proposal:
+    """A compiled plan to try next, and where it came from."""
+
     origin: str
     candidate: Candidate
     trial: Trial | None = None
 
 
 class Study:
+    """Proposes the plans of a search in turn, and tells Optuna what they cost."""
+
     def __init__(
         self, planner: Planner, sampler: str, seed: int, history: Sequence[Record]
     ) -> None:

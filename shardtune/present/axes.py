@@ -24,7 +24,7 @@ from strategy.layouts.sharding import Sharding
 from strategy.plan import Plan
 
 
-class Kind(StrEnum):
+class AxisKind(StrEnum):
     DATA = "data"
     CONTEXT = "context"
     TENSOR = "tensor"
@@ -45,13 +45,13 @@ class Zero(IntEnum):
 class AxisRole:
     number: int
     size: int
-    work: Mapping[Kind, float]
+    work: Mapping[AxisKind, float]
     """Each kind's share of the arithmetic, the largest first."""
-    modules: Mapping[Kind, Sequence[str]]
+    modules: Mapping[AxisKind, Sequence[str]]
     """The modules whose products are of each kind."""
     sharded: Mapping[Zero, float]
     """Of the weights that products read whole along this axis, the share at each level or above."""
-    between_products: Kind
+    between_products: AxisKind
     """How it mostly splits the norms and biases whose weights it leaves whole."""
 
     @property
@@ -95,12 +95,12 @@ def _readings(plan: Plan) -> Iterator[_Reading]:
             weight_of |= {value.name: read[0][0] for value in node.outputs}
 
 
-def _shares(amounts: Iterable[tuple[Kind, float]]) -> dict[Kind, float]:
-    totals: dict[Kind, float] = {}
+def _shares(amounts: Iterable[tuple[AxisKind, float]]) -> dict[AxisKind, float]:
+    totals: dict[AxisKind, float] = {}
     for kind, amount in amounts:
         totals[kind] = totals.get(kind, 0) + amount
     whole, ordered = sum(totals.values()), sorted(totals.items(), key=lambda pair: -pair[1])
-    return {kind: amount / whole for kind, amount in ordered if amount} or {Kind.REPEATED: 1.0}
+    return {kind: amount / whole for kind, amount in ordered if amount} or {AxisKind.REPEATED: 1.0}
 
 
 class _Analysis:
@@ -127,33 +127,37 @@ class _Analysis:
             if level
         }
         work = self._work(axis)
-        modules: dict[Kind, list[str]] = {}
+        modules: dict[AxisKind, list[str]] = {}
         for node, kind, _ in work:
             name = self._modules[node.name]
             modules.setdefault(kind, []).extend(self._stood_for.get(name, [name]))
         shares = _shares((kind, amount) for _, kind, amount in work)
         return AxisRole(axis, self._plan.mesh[axis], shares, modules, sharded, next(iter(between)))
 
-    def _work(self, axis: int) -> list[tuple[Node, Kind, float]]:
+    def _work(self, axis: int) -> list[tuple[Node, AxisKind, float]]:
         """In a model that multiplies by no weight, every forward node counts by its size."""
         graph = self._graph
         products = [(r.node, self._kind(r, axis), r.flops) for r in self._readings if r.flops]
         return products or [
-            (node, self._of_activations(node, axis, Kind.TENSOR), _elements(node.outputs[0], graph))
+            (
+                node,
+                self._of_activations(node, axis, AxisKind.TENSOR),
+                _elements(node.outputs[0], graph),
+            )
             for node in graph.nodes
             if node.origin.phase == Phase.FORWARD
         ]
 
-    def _kind(self, reading: _Reading, axis: int) -> Kind:
+    def _kind(self, reading: _Reading, axis: int) -> AxisKind:
         if _splits(reading.layout, axis):
-            return Kind.TENSOR
-        return self._of_activations(reading.node, axis, Kind.CONTEXT)
+            return AxisKind.TENSOR
+        return self._of_activations(reading.node, axis, AxisKind.CONTEXT)
 
-    def _of_activations(self, node: Node, axis: int, otherwise: Kind) -> Kind:
+    def _of_activations(self, node: Node, axis: int, otherwise: AxisKind) -> AxisKind:
         sharding = self._shardings[node]
         if not any(_splits(layout, axis) for layout in sharding.inputs + sharding.outputs):
-            return Kind.REPEATED
-        return Kind.DATA if self._words.splits_batch(node, sharding, axis) else otherwise
+            return AxisKind.REPEATED
+        return AxisKind.DATA if self._words.splits_batch(node, sharding, axis) else otherwise
 
     def _zero(self, weight: str, axis: int) -> Zero:
         graph = self._graph

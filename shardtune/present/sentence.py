@@ -8,7 +8,7 @@ from math import prod
 
 from opgraph.ir.graph import Phase
 from opgraph.layers import layer_paths
-from shardtune.present.axes import AxisRole, Kind, Zero
+from shardtune.present.axes import AxisKind, AxisRole, Zero
 from shardtune.present.explain import fold
 from strategy.cost.collectives import widest_group
 from strategy.plan import Plan
@@ -17,12 +17,12 @@ _NEGLIGIBLE = 0.1
 """A kind of parallelism with a smaller share of an axis's work is left out of the sentence."""
 _MOST_NAMED = 3
 _SPLITS = {
-    Kind.DATA: "splits the batch",
-    Kind.CONTEXT: "splits positions",
-    Kind.TENSOR: "splits features",
-    Kind.REPEATED: "repeats the work",
+    AxisKind.DATA: "splits the batch",
+    AxisKind.CONTEXT: "splits positions",
+    AxisKind.TENSOR: "splits features",
+    AxisKind.REPEATED: "repeats the work",
 }
-_BETWEEN = {Kind.CONTEXT: "sequence parallelism", Kind.DATA: "norms split by batch"}
+_BETWEEN = {AxisKind.CONTEXT: "sequence parallelism", AxisKind.DATA: "norms split by batch"}
 _SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B"}
 _RECOMPUTED = {"attention": "attention scores", "cheap": "cheap operators"}
 
@@ -75,13 +75,15 @@ class PlanWords:
     def _name(self, role: AxisRole) -> tuple[str, str]:
         """What comes before the count of devices, and what after."""
         kinds = [kind for kind, share in role.work.items() if share >= _NEGLIGIBLE]
-        useful = [kind for kind in kinds if kind != Kind.REPEATED]
+        useful = [kind for kind in kinds if kind != AxisKind.REPEATED]
         if not useful:
             return "work repeated", ""
-        is_fsdp = Kind.DATA in useful and role.zero == Zero.WEIGHTS
-        name = listed(["FSDP" if is_fsdp and k == Kind.DATA else f"{k} parallel" for k in useful])
+        is_fsdp = AxisKind.DATA in useful and role.zero == Zero.WEIGHTS
+        name = listed(
+            ["FSDP" if is_fsdp and k == AxisKind.DATA else f"{k} parallel" for k in useful]
+        )
         name = "a mix of " * (len(useful) > 1) + name if useful == kinds else f"partly {name}"
-        if useful == [Kind.TENSOR]:
+        if useful == [AxisKind.TENSOR]:
             between = _BETWEEN.get(role.between_products)
             return name, f" with {between}" if between else ""
         return name, f" with ZeRO {role.zero:d}" if role.zero and not is_fsdp else ""
@@ -107,7 +109,7 @@ class PlanWords:
             labels = [label for label, _ in fold(dict.fromkeys(role.modules[kind]))]
             more = [f"{len(labels) - _MOST_NAMED} more"] * (len(labels) > _MOST_NAMED)
             yield f"{_SPLITS[kind]} for {_percent(share)}, in {listed(labels[:_MOST_NAMED] + more)}"
-        if role.work.get(Kind.TENSOR, 0) > 1 - _NEGLIGIBLE:
+        if role.work.get(AxisKind.TENSOR, 0) > 1 - _NEGLIGIBLE:
             if role.between_products in _BETWEEN:
                 yield f"{_SPLITS[role.between_products]} in the norms"
         elif sharded := list(self._sharded(role)):

@@ -135,7 +135,7 @@ def caveats(run: RunFolder) -> list[str]:
     if last and last["trials"] == len(run.results) and last["winner"] != run.trial(None):
         found.append(
             f"Timings were unsteady: trial {run.trial(None)} has the least time, but trial "
-            f"{last['winner']} won when the leaders were last timed in turns."
+            f"{last['winner']} won when the fastest plans were last timed in turns."
         )
     if wrong := int(run.results["status"].eq("mismatch").sum()):
         found.append(

@@ -1,4 +1,4 @@
-"""Schedules a search: runs proposals on idle groups of devices, then times the leaders again."""
+"""Schedules a search: runs proposals on idle groups of devices, then times the fastest again."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from shardtune.store.writer import RunWriter
 from shardtune.workload.workload import Workload
 
 _RETIMING_SHARE = 0.1
-"""The share of a timeout that is kept for timing the leaders again."""
+"""The share of a timeout that is kept for timing the fastest plans again."""
 
 logger = logging.getLogger(__name__)
 
@@ -149,6 +149,6 @@ class Loop:
                     profiles = group.profile()
                 self._recorder.keep_timeline(best["trial"], job.program, profiles)
         except TimeIsUp:
-            logger.info("there was no time to time the leaders again")
+            logger.info("there was no time to time the fastest plans again")
         except DeviceFault as error:
-            logger.warning("the leaders could not be timed again: %s", error)
+            logger.warning("the fastest plans could not be timed again: %s", error)

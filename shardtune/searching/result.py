@@ -43,6 +43,8 @@ class Measured:
 
 @dataclass(frozen=True)
 class TrialResult:
+    """How a trial ended and, if its plan ran, what was measured."""
+
     status: Status
     error: str | None = None
     """Why the plan cannot be chosen."""

@@ -47,7 +47,7 @@ def in_context(
     return stage.seconds
 
 
-def _lane(node: Node) -> Hashable:
+def _part(node: Node) -> Hashable:
     """Equal for nodes that run in one go. A training loop runs the update after everything else."""
     return node.origin.when, node.origin.phase == Phase.UPDATE
 
@@ -102,12 +102,12 @@ class _Stage:
         """A number for each node, which streaming kernels share if nothing stands between them."""
         numbers, latest = [], {}
         for index, node in enumerate(self._nodes):
-            lane = _lane(node)
+            part = _part(node)
             if node.op.view or (is_streaming(node) and index not in self._in_products):
-                numbers.append(latest.setdefault(lane, index))
+                numbers.append(latest.setdefault(part, index))
             else:
                 numbers.append(index)
-                latest.pop(lane, None)
+                latest.pop(part, None)
         return numbers
 
     def fuse(self) -> None:
@@ -144,12 +144,12 @@ class _Stage:
             if node.inputs and all(value.name in of_weights for value in node.inputs):
                 of_weights.update(value.name for value in node.outputs)
             elif is_product(node):
-                products[_lane(node)] += self.seconds[index]
+                products[_part(node)] += self.seconds[index]
             elif node.op in (ALL_GATHER, REDUCE_SCATTER) and node.outputs[0].rank == 3:
-                chosen[_lane(node)].append(index)
-        for lane, indices in chosen.items():
+                chosen[_part(node)].append(index)
+        for part, indices in chosen.items():
             total = sum(self.seconds[index] for index in indices)
-            hidden = TENSOR_OVERLAP * min(total, products[lane])
+            hidden = TENSOR_OVERLAP * min(total, products[part])
             for index in indices:
                 self.seconds[index] *= 1 - hidden / total
 

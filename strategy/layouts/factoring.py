@@ -30,6 +30,8 @@ Operand = tuple[tuple[Part, ...], ...]
 
 
 class Factor(NamedTuple):
+    """An index of an operator along which its work can be split, such as a MatMul's rows."""
+
     size: Dim
     contiguous: bool = False
     sliding: bool = False

@@ -23,17 +23,18 @@ _AT_MOST_ONE = {"Cos", "Erf", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh"}
 _SAME_MAGNITUDES = {"Abs", "Expand", "FillV2", "Neg", "Reshape", "Slice", "Transpose"}
 
 
-class Bounds(NamedTuple):
+class Magnitudes(NamedTuple):
     """What is known of the absolute values in a tensor, whatever the inputs and weights are."""
 
     least: float = 0.0
     most: float = inf
 
 
-def known_bounds(graph: Graph) -> dict[str, Bounds]:
+def known_bounds(graph: Graph) -> dict[str, Magnitudes]:
     """The bounds of every value."""
     bounds = {
-        name: Bounds(0, 1) if v.dtype == bool else Bounds() for name, v in graph.values.items()
+        name: Magnitudes(0, 1) if v.dtype == bool else Magnitudes()
+        for name, v in graph.values.items()
     }
     for node in graph.nodes:
         if found := _bounds_of(node, [bounds[value.name] for value in node.inputs]):
@@ -41,7 +42,7 @@ def known_bounds(graph: Graph) -> dict[str, Bounds]:
     return bounds
 
 
-def may_pass(node: Node, pending: Sequence[int], bounds: Mapping[str, Bounds]) -> bool:
+def may_pass(node: Node, pending: Sequence[int], bounds: Mapping[str, Magnitudes]) -> bool:
     """Whether it is safe to leave the operands `pending` unreduced, if `node` is linear in them."""
     others = [
         bounds[value.name]
@@ -53,7 +54,7 @@ def may_pass(node: Node, pending: Sequence[int], bounds: Mapping[str, Bounds]) -
     return all(factor.most <= _MOST_GROWTH for factor in others)
 
 
-def _bounds_of(node: Node, operands: Sequence[Bounds]) -> Bounds | None:
+def _bounds_of(node: Node, operands: Sequence[Magnitudes]) -> Magnitudes | None:
     name = node.op.name
     if not (node.outputs and node.outputs[0].is_float):
         return None
@@ -61,11 +62,11 @@ def _bounds_of(node: Node, operands: Sequence[Bounds]) -> Bounds | None:
         values = node.attrs["values"]
         if all(isinstance(value, int | float) for value in values):  # else they hold dynamic sizes
             sizes = np.abs(np.array(values, float))
-            return Bounds(float(sizes.min(initial=inf)), float(sizes.max(initial=0)))
+            return Magnitudes(float(sizes.min(initial=inf)), float(sizes.max(initial=0)))
     elif name in _AT_MOST_ONE:
-        return Bounds(0, 1)
+        return Magnitudes(0, 1)
     elif name in _SAME_MAGNITUDES or name == "Cast":
         return operands[0]
     elif name == "Mul" and all(each.most <= _MOST_GROWTH for each in operands):
-        return Bounds(0, operands[0].most * operands[1].most)
+        return Magnitudes(0, operands[0].most * operands[1].most)
     return None

@@ -17,6 +17,8 @@ LOCAL = ("LocalSlice", "KeepFirst")
 
 
 class Step(NamedTuple):
+    """One collective or local slice on the way from a layout to another."""
+
     op: str
     """The operator that does it. `Receive` stands for a Send and its Receive."""
     axes: Axes

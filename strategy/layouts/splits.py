@@ -18,6 +18,8 @@ Strategy = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True)
 class Policy:
+    """The rules by which split counts are accepted. The default allows uneven splits."""
+
     strict: bool = False
     """MindSpore's rules and order: counts divide their dimensions and are powers of two."""
     all_devices: bool = False

@@ -20,7 +20,7 @@ from strategy.layouts.layout import Axes
 from strategy.layouts.sharding import Sharding
 
 
-class Kind(Enum):
+class FactorKind(Enum):
     BATCH = auto()
     POSITION = auto()
     """Of a token in its sequence, or of a pixel in its image."""
@@ -40,7 +40,7 @@ class Limit(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def factor_kinds(factored: FactoredGraph) -> list[Sequence[Kind]]:
+def factor_kinds(factored: FactoredGraph) -> list[Sequence[FactorKind]]:
     """For each node, the kind of each of its factors."""
     graph = factored.graph
 
@@ -53,12 +53,12 @@ def factor_kinds(factored: FactoredGraph) -> list[Sequence[Kind]]:
     features = linked(name for name, w in graph.weights.items() if w.value.rank in (2, 4))
     width = linked(_between_layers(graph))
 
-    def kind(places: list[Place]) -> Kind:
+    def kind(places: list[Place]) -> FactorKind:
         if places and places[0] in batch:
-            return Kind.BATCH
+            return FactorKind.BATCH
         if places and places[0] not in features:
-            return Kind.POSITION
-        return Kind.WIDTH if places and places[0] in width else Kind.INNER
+            return FactorKind.POSITION
+        return FactorKind.WIDTH if places and places[0] in width else FactorKind.INNER
 
     return [tuple(map(kind, factor_places(factored, index))) for index in range(len(graph.nodes))]
 

@@ -15,18 +15,18 @@ from opgraph.ir.graph import Graph
 from strategy.layouts.batch import batch_size, batched_inputs
 from strategy.layouts.factoring import FactoredGraph
 from strategy.layouts.layout import Axes, Mesh
-from strategy.space.factor_kinds import Kind, Limit, factor_kinds
+from strategy.space.factor_kinds import FactorKind, Limit, factor_kinds
 
 _FREE_AXES_UP_TO = 100
 """Nodes. In a larger graph, the axes of a three-axis mesh have roles."""
 _DATA, _CONTEXT, _TENSOR = range(3)
 
 _OF_FEATURES = ((), (_TENSOR,))
-_OF_KIND: dict[Kind, tuple[Axes, ...]] = {
-    Kind.BATCH: ((), (_DATA,)),
-    Kind.POSITION: ((), (_CONTEXT,), (_CONTEXT, _TENSOR)),  # the last is sequence parallelism
-    Kind.WIDTH: _OF_FEATURES,
-    Kind.INNER: _OF_FEATURES,
+_OF_KIND: dict[FactorKind, tuple[Axes, ...]] = {
+    FactorKind.BATCH: ((), (_DATA,)),
+    FactorKind.POSITION: ((), (_CONTEXT,), (_CONTEXT, _TENSOR)),  # the last is sequence parallelism
+    FactorKind.WIDTH: _OF_FEATURES,
+    FactorKind.INNER: _OF_FEATURES,
 }
 _OF_STATE = (*_OF_FEATURES, (_DATA, _CONTEXT), (_TENSOR, _DATA, _CONTEXT))
 """Weights, gradients and optimizer state may be sharded among the devices that repeat them."""
@@ -72,8 +72,8 @@ def axis_roles(factored: FactoredGraph, mesh: Mesh) -> list[Limit]:
     if len(mesh) < 3 or count <= _FREE_AXES_UP_TO:
         return [Limit()] * count
 
-    def limit(kinds: Sequence[Kind]) -> Limit:
-        is_of_weights = {Kind.BATCH, Kind.POSITION}.isdisjoint(kinds)
+    def limit(kinds: Sequence[FactorKind]) -> Limit:
+        is_of_weights = {FactorKind.BATCH, FactorKind.POSITION}.isdisjoint(kinds)
         return Limit(tuple(_OF_STATE if is_of_weights else _OF_KIND[kind] for kind in kinds))
 
     return list(map(limit, factor_kinds(factored)))

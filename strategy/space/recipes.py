@@ -19,7 +19,7 @@ from strategy.layouts.factoring import FactoredGraph
 from strategy.layouts.layout import Axes
 from strategy.layouts.sharding import Sharding
 from strategy.recipe import Recipe
-from strategy.space.factor_kinds import Kind, Limit, factor_kinds
+from strategy.space.factor_kinds import FactorKind, Limit, factor_kinds
 from strategy.space.space import Space
 
 
@@ -59,26 +59,26 @@ def recipe_limits(factored: FactoredGraph, recipe: Recipe) -> list[Limit]:
     graph, roles = factored.graph, _Roles.of(recipe)
     of_data = _depending_on_data(graph)
 
-    def of_activations(node: Node, kinds: Sequence[Kind]) -> Limit:
-        is_sequential = recipe.sp and Kind.INNER not in kinds
+    def of_activations(node: Node, kinds: Sequence[FactorKind]) -> Limit:
+        is_sequential = recipe.sp and FactorKind.INNER not in kinds
         options = {
-            Kind.BATCH: [roles.data],
-            Kind.POSITION: [roles.context, *[roles.context + roles.tensor] * is_sequential],
-            Kind.WIDTH: [],
-            Kind.INNER: [roles.tensor],
+            FactorKind.BATCH: [roles.data],
+            FactorKind.POSITION: [roles.context, *[roles.context + roles.tensor] * is_sequential],
+            FactorKind.WIDTH: [],
+            FactorKind.INNER: [roles.tensor],
         }
         is_bound = node in of_data and any(value.is_float for value in node.outputs)
         is_free = not is_bound or (node.op.view and node.origin.phase == Phase.BACKWARD)
         return Limit(tuple(((), *options[kind]) for kind in kinds), None if is_free else _spread)
 
-    def of_weights(node: Node, kinds: Sequence[Kind]) -> Limit:
+    def of_weights(node: Node, kinds: Sequence[FactorKind]) -> Limit:
         spread = roles.replicas if recipe.zero >= (2 if node.op is ACCUMULATE else 1) else ()
         inner = (), spread, roles.tensor, roles.tensor + spread
-        axes = tuple(inner if kind is Kind.INNER else inner[:2] for kind in kinds)
+        axes = tuple(inner if kind is FactorKind.INNER else inner[:2] for kind in kinds)
         return Limit(axes, _parts if _is_state(node) else None)
 
-    def limit(node: Node, kinds: Sequence[Kind]) -> Limit:
-        has_rows = not {Kind.BATCH, Kind.POSITION}.isdisjoint(kinds)
+    def limit(node: Node, kinds: Sequence[FactorKind]) -> Limit:
+        has_rows = not {FactorKind.BATCH, FactorKind.POSITION}.isdisjoint(kinds)
         return (of_activations if has_rows and not _is_state(node) else of_weights)(node, kinds)
 
     return list(map(limit, graph.nodes, factor_kinds(factored)))
@@ -125,7 +125,9 @@ def head_counts(factored: FactoredGraph) -> set[int]:
             counts.add(node.inputs[1].shape[1])
         elif "Softmax" in (node.op.name, node.origin.composite) and node in of_data:
             sizes = [
-                f.size for f, k in zip(factoring.factors, kinds, strict=True) if k is Kind.INNER
+                f.size
+                for f, k in zip(factoring.factors, kinds, strict=True)
+                if k is FactorKind.INNER
             ]
             counts.update(sizes[:1] if node.outputs[0].rank > 3 else ())
     return {count for count in counts if isinstance(count, int)}
@@ -139,5 +141,5 @@ def position_counts(factored: FactoredGraph) -> set[int]:
     ):
         if node.op.name in ("MatMul", "Conv") and node.origin.phase == Phase.FORWARD:
             pairs = zip(factoring.factors, kinds, strict=True)
-            counts.add(prod(f.size for f, kind in pairs if kind is Kind.POSITION))
+            counts.add(prod(f.size for f, kind in pairs if kind is FactorKind.POSITION))
     return {evaluate(count, factored.graph.sizes) for count in counts}

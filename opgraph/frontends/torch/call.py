@@ -18,12 +18,12 @@ from opgraph.ir.tensor import Operand, Tensor
 from opgraph.ops.shapes import wrap_axis
 
 Converters: TypeAlias = dict[str, Callable[..., Any]]
-"""By operator (`add`) or by one overload of it (`max.dim`). A converter is given the `Call`, then
-the operator's arguments in the order of its schema, with defaults filled in."""
+"""By operator (`add`) or by one overload of it (`max.dim`). A converter is given the `AtenCall`,
+then the operator's arguments in the order of its schema, with defaults filled in."""
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenCall:
     """The builder to add nodes to, and what PyTorch inferred about the call's result."""
 
     builder: TorchBuilder

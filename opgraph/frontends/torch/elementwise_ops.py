@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.frontends.torch.call import Call, Converters, along
+from opgraph.frontends.torch.call import AtenCall, Converters, along
 from opgraph.ir.tensor import Operand, Tensor
 from opgraph.ops.shapes import require
 
@@ -26,7 +26,7 @@ def _rounding(op: str) -> Callable[..., Tensor]:
 
 
 def _comparison(op: str) -> Callable[..., Tensor]:
-    def convert(call: Call, a: Operand, b: Operand) -> Tensor:
+    def convert(call: AtenCall, a: Operand, b: Operand) -> Tensor:
         dtype = call.compared_dtype
         return call.tensor(a, dtype).apply(op, call.tensor(b, dtype))
 
@@ -34,7 +34,7 @@ def _comparison(op: str) -> Callable[..., Tensor]:
 
 
 def _logical(op: str) -> Callable[..., Tensor]:
-    def convert(call: Call, *operands: Operand) -> Tensor:
+    def convert(call: AtenCall, *operands: Operand) -> Tensor:
         require(call.dtype == bool, "bitwise operators are supported on bool tensors only.")
         return call.builder.apply(op, *map(call.tensor, operands))
 
@@ -45,23 +45,23 @@ def _is(operand: Operand, number: int) -> bool:
     return not isinstance(operand, Tensor) and operand == number
 
 
-def _add(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
+def _add(call: AtenCall, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
     if _is(b, 0):
         return call.tensor(a)
     return call.tensor(a).apply("Or" if call.dtype == bool else "Add", _mul(call, b, alpha))
 
 
-def _sub(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
+def _sub(call: AtenCall, a: Operand, b: Operand, alpha: Operand = 1) -> Tensor:
     return call.tensor(a) if _is(b, 0) else call.tensor(a) - _mul(call, b, alpha)
 
 
-def _mul(call: Call, a: Operand, b: Operand) -> Tensor:
+def _mul(call: AtenCall, a: Operand, b: Operand) -> Tensor:
     if _is(b, 1):
         return call.tensor(a)
     return call.tensor(a).apply("And" if call.dtype == bool else "Mul", call.tensor(b))
 
 
-def _div(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
+def _div(call: AtenCall, a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
     a, b = call.tensor(a), call.tensor(b)
     if rounding_mode is None:
         return a / b
@@ -74,7 +74,7 @@ def _truncated(x: Tensor) -> Tensor:
     return x.apply("Sign") * x.apply("Abs").apply("Floor") if x.value.is_float else x
 
 
-def _pow(call: Call, base: Operand, exponent: Operand) -> Tensor:
+def _pow(call: AtenCall, base: Operand, exponent: Operand) -> Tensor:
     """Small powers are products, which are several times faster."""
     x = call.tensor(base)
     if _is(exponent, 2) or _is(exponent, 3):
@@ -82,7 +82,7 @@ def _pow(call: Call, base: Operand, exponent: Operand) -> Tensor:
     return x.apply("Pow", call.tensor(exponent))
 
 
-def _clamp(call: Call, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+def _clamp(call: AtenCall, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
     x = call.tensor(x)
     for upper, bound in ((False, low), (True, high)):
         if bound is not None:
@@ -96,7 +96,7 @@ def _hardtanh(x: Tensor, low: float, high: float) -> Tensor:
     return x.apply("Clamp", high, upper=True, slope_at_bound=False)
 
 
-def _where(call: Call, condition: Tensor, a: Operand, b: Operand) -> Tensor:
+def _where(call: AtenCall, condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return condition.cast(bool).apply("Where", call.tensor(a), call.tensor(b))
 
 
@@ -107,7 +107,7 @@ def _is_infinite(x: Tensor) -> Tensor:
 
 
 def _nan_to_num(
-    call: Call, x: Tensor, nan: float | None, posinf: float | None, neginf: float | None
+    call: AtenCall, x: Tensor, nan: float | None, posinf: float | None, neginf: float | None
 ) -> Tensor:
     if not x.value.is_float:
         return x

@@ -14,7 +14,7 @@ from torch import fx
 from opgraph.build.rewrite import as_tuple, without_dead_code
 from opgraph.errors import Error, ModelError
 from opgraph.frontends.torch.builder import TorchBuilder
-from opgraph.frontends.torch.call import Call
+from opgraph.frontends.torch.call import AtenCall
 from opgraph.frontends.torch.converters import added_converter, check_supported, converter
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.sizes import ARITHMETIC, compute
@@ -33,7 +33,7 @@ _LARGEST_CONSTANT = 8192
 no more elements than this. A run then needs the model for nothing but its state dict."""
 
 _PLACEMENT = {"device", "dtype", "generator", "layout", "memory_format", "names", "pin_memory"}
-"""Keyword arguments that converters are spared. `Call.dtype` has the result's dtype."""
+"""Keyword arguments that converters are spared. `AtenCall.dtype` has the result's dtype."""
 
 
 def import_program(exported: Exported, static: Sizes, dynamic: Sizes) -> Graph:
@@ -125,12 +125,12 @@ class _Importer:
             )
         try:
             with self._builder.within(scope):
-                return self._call(Call(self._builder, node), args, kwargs)
+                return self._call(AtenCall(self._builder, node), args, kwargs)
         except (Error, ValueError, TypeError) as error:  # the last two: an unusual argument
             where = scope or "forward"
             raise ModelError(f"cannot import {node.target} in '{where}': {error}") from error
 
-    def _call(self, call: Call, args: Any, kwargs: Any) -> Any:
+    def _call(self, call: AtenCall, args: Any, kwargs: Any) -> Any:
         target = call.node.target
         if target in ARITHMETIC:
             return compute(call, *args)

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from opgraph.frontends.torch.call import Call, Converters, along, axis_of, without_axes
+from opgraph.frontends.torch.call import AtenCall, Converters, along, axis_of, without_axes
 from opgraph.frontends.torch.shape_ops import cut
 from opgraph.ir.dims import Shape
 from opgraph.ir.tensor import Operand, Tensor
@@ -16,7 +16,7 @@ from opgraph.ops.shapes import broadcast, require
 Indices = Sequence[Tensor | None]
 
 
-def _embedding(call: Call, table: Tensor, ids: Tensor, padding: int, *flags: bool) -> Tensor:
+def _embedding(call: AtenCall, table: Tensor, ids: Tensor, padding: int, *flags: bool) -> Tensor:
     """The row of the padding index is read like any other, but is not trained."""
     require(not flags[0], "`scale_grad_by_freq` is not supported.")
     rows = table.apply("Gather", ids, axis=0)
@@ -26,7 +26,7 @@ def _embedding(call: Call, table: Tensor, ids: Tensor, padding: int, *flags: boo
 
 
 def _embedding_bag(
-    call: Call,
+    call: AtenCall,
     table: Tensor,
     ids: Tensor,
     starts: Tensor,
@@ -58,7 +58,7 @@ def _embedding_bag(
     return [total / pooled(share).apply("Max", 1) if mode else total]
 
 
-def _take(call: Call, x: Tensor, axis: int, index: Tensor) -> Tensor:
+def _take(call: AtenCall, x: Tensor, axis: int, index: Tensor) -> Tensor:
     """Reading every position in order needs no node, and so leaves the axis free to split."""
     size = x.shape[axis]
     if index.value.size == size and call.builder.stride_from_zero(index) == 1:
@@ -79,7 +79,7 @@ def _arranged(x: Tensor, indices: Indices) -> tuple[list[int], list[Tensor], Sha
     return axes, given, shape, axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
 
 
-def _tuples(call: Call, given: Sequence[Tensor], shape: Shape) -> Tensor:
+def _tuples(call: AtenCall, given: Sequence[Tensor], shape: Shape) -> Tensor:
     columns = [index.cast("int64").expand(shape).reshape((*shape, 1)) for index in given]
     return columns[0] if len(given) == 1 else call.builder.apply("Concat", *columns, axis=-1)
 
@@ -95,7 +95,7 @@ def _is_outer_product(given: Sequence[Tensor], rank: int) -> bool:
     return all(a < b for a, b in pairwise(varying))
 
 
-def _index(call: Call, x: Tensor, indices: Indices) -> Tensor:
+def _index(call: AtenCall, x: Tensor, indices: Indices) -> Tensor:
     axes, given, shape, place = _arranged(x, indices)
     others = [axis for axis in range(x.rank) if axis not in axes]
     if len(axes) == 1:
@@ -121,7 +121,9 @@ def _written(x: Tensor, values: Tensor, scatter: Any, accumulate: bool) -> Tenso
     return writes.apply("Greater", 0).apply("Where", mean.cast(x.dtype), x)
 
 
-def _index_put(call: Call, x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> Tensor:
+def _index_put(
+    call: AtenCall, x: Tensor, indices: Indices, values: Tensor, accumulate: bool
+) -> Tensor:
     values = call.tensor(values)
     *skipped, mask = indices
     if mask is not None and mask.dtype == bool and not any(skipped):
@@ -147,7 +149,7 @@ def _index_put(call: Call, x: Tensor, indices: Indices, values: Tensor, accumula
 
 
 def _scatter(
-    call: Call, x: Tensor, dim: int, index: Tensor, source: Operand, accumulate: bool = False
+    call: AtenCall, x: Tensor, dim: int, index: Tensor, source: Operand, accumulate: bool = False
 ) -> Tensor:
     values = call.tensor(source)
     for axis in range(values.rank):
@@ -159,11 +161,11 @@ def _scatter(
     return _written(x, values.expand(index.shape), scatter, accumulate)
 
 
-def _one_hot(call: Call, x: Tensor, classes: int) -> Tensor:
+def _one_hot(call: AtenCall, x: Tensor, classes: int) -> Tensor:
     return x.reshape((*x.shape, 1)).apply("Equal", call.positions(classes)).cast(call.dtype)
 
 
-def _sort(call: Call, x: Tensor, dim: int, descending: bool, stable: bool = True) -> Any:
+def _sort(call: AtenCall, x: Tensor, dim: int, descending: bool, stable: bool = True) -> Any:
     return x.apply("TopK", k=x.shape[dim], axis=dim, largest=descending)
 
 

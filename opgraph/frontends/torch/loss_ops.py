@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from opgraph.frontends.torch.call import Call, Converters, moved, with_axis
+from opgraph.frontends.torch.call import AtenCall, Converters, moved, with_axis
 from opgraph.frontends.torch.elementwise_ops import softplus
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.losses import IGNORED
@@ -24,7 +24,7 @@ def _classes_last(x: Tensor) -> Tensor:
 class _Labels:
     """Class labels with a last axis of size 1, and how much each counts in a mean."""
 
-    def __init__(self, call: Call, target: Tensor, weight: Tensor | None, ignored: int) -> None:
+    def __init__(self, call: AtenCall, target: Tensor, weight: Tensor | None, ignored: int) -> None:
         self._shape = target.shape
         labels = with_axis(target.cast("int64"), target.rank)
         self.skipped = labels.apply("Equal", ignored)
@@ -42,7 +42,7 @@ class _Labels:
 
 
 def _cross_entropy(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -73,7 +73,7 @@ def _cross_entropy(
 
 
 def _negative_log_likelihood(
-    call: Call, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
+    call: AtenCall, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> Tensor:
     labels = _Labels(call, target, weight, ignored)
     picked = _classes_last(x).apply("GatherElements", labels.index, axis=-1)
@@ -81,7 +81,7 @@ def _negative_log_likelihood(
 
 
 def _binary_cross_entropy(
-    call: Call, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+    call: AtenCall, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
     def log(p: Tensor) -> Tensor:
         """PyTorch keeps it above -100."""
@@ -93,7 +93,7 @@ def _binary_cross_entropy(
 
 
 def _binary_cross_entropy_with_logits(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -107,7 +107,7 @@ def _binary_cross_entropy_with_logits(
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
-def _squared_error(call: Call, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+def _squared_error(call: AtenCall, x: Tensor, target: Tensor, reduction: int) -> Tensor:
     return _reduced(call.tensor(x).apply("SquaredError", call.tensor(target)), reduction)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.build.batch_norm import batch_norm_inference, batch_norm_training, per_channel
-from opgraph.frontends.torch.call import Call, Converters
+from opgraph.frontends.torch.call import AtenCall, Converters
 from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.normalization import inverse_deviation
@@ -18,13 +18,13 @@ def _softmax(op: str) -> Callable[..., Tensor]:
     return lambda call, x, dim, *ignored: call.tensor(x).apply(op, axis=dim)
 
 
-def _safe_softmax(call: Call, x: Tensor, dim: int, *ignored: Any) -> Tensor:
+def _safe_softmax(call: AtenCall, x: Tensor, dim: int, *ignored: Any) -> Tensor:
     y = call.tensor(x).apply("Softmax", axis=dim)
     return y.apply("IsNaN").apply("Where", 0, y)
 
 
 def _layer_norm(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     shape: Sequence[Dim],
     weight: Tensor | None,
@@ -39,7 +39,7 @@ def _layer_norm(
 
 
 def _rms_norm(
-    call: Call, x: Tensor, shape: Sequence[Dim], weight: Tensor | None, epsilon: float | None
+    call: AtenCall, x: Tensor, shape: Sequence[Dim], weight: Tensor | None, epsilon: float | None
 ) -> Tensor:
     epsilon = float(np.finfo(x.dtype).eps) if epsilon is None else epsilon
     y = x * inverse_deviation((x * x).mean(range(-len(shape), 0)), epsilon)
@@ -47,7 +47,7 @@ def _rms_norm(
 
 
 def _group_norm(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     groups: int,
     weight: Tensor | None,
@@ -62,7 +62,7 @@ def _group_norm(
 
 
 def _batch_norm(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,

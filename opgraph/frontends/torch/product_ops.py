@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from opgraph.frontends.torch.call import Call, Converters, along, with_axis, without_axes
+from opgraph.frontends.torch.call import AtenCall, Converters, along, with_axis, without_axes
 from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import require, wrap_axes
 
 
-def _matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+def _matmul(call: AtenCall, a: Tensor, b: Tensor) -> Tensor:
     """A vector counts as a row on the left and as a column on the right."""
     y = (with_axis(a, 0) if a.rank == 1 else a) @ (with_axis(b, 1) if b.rank == 1 else b)
     added = [axis for axis, operand in ((-2, a), (-1, b)) if operand.rank == 1]
     return without_axes(y, wrap_axes(added, y.rank))
 
 
-def _linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _linear(call: AtenCall, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.rank == 1 or weight.rank == 1:
         y = _matmul(call, x, weight.transpose(range(weight.rank)[::-1]))
     else:
@@ -26,20 +26,22 @@ def _linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     return y if bias is None else y + bias
 
 
-def _add_product(call: Call, x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+def _add_product(
+    call: AtenCall, x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float
+) -> Tensor:
     y = _matmul(call, a, b)
     y = y if alpha == 1 else y * alpha
     return y if beta == 0 else y + (x if beta == 1 else x * beta)
 
 
-def _bilinear(call: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _bilinear(call: AtenCall, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     pairs = with_axis(a, a.rank) * with_axis(b, b.rank - 1)
     flat = weight.reshape((weight.shape[0], -1))
     return _linear(call, pairs.reshape((*a.shape[:-1], flat.shape[1])), flat, bias)
 
 
 def _grouped_product(
-    call: Call, x: Tensor, weights: Tensor, ends: Tensor, bias: None = None, *ignored: Any
+    call: AtenCall, x: Tensor, weights: Tensor, ends: Tensor, bias: None = None, *ignored: Any
 ) -> Tensor:
     """Rows that are sorted by expert, each times its expert's matrix. A graph's sizes cannot depend
     on the data, so every expert multiplies every row, and one product per row is kept."""
@@ -57,7 +59,7 @@ def _for_each_query_head(x: Tensor, heads: Dim) -> Tensor:
 
 
 def _attention(
-    call: Call,
+    call: AtenCall,
     query: Tensor,
     key: Tensor,
     value: Tensor,

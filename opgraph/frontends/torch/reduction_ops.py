@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opgraph.frontends.torch.call import Call, Converters, axis_of, without_axes
+from opgraph.frontends.torch.call import AtenCall, Converters, axis_of, without_axes
 from opgraph.ir.dims import product
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.reductions import Axes
@@ -57,7 +57,7 @@ def _product(x: Tensor, axes: Axes) -> Tensor:
 
 
 def _position(op: str) -> Callable[..., Tensor]:
-    def convert(call: Call, x: Tensor, dim: int | None, keep: bool) -> Tensor:
+    def convert(call: AtenCall, x: Tensor, dim: int | None, keep: bool) -> Tensor:
         if dim is None:
             found = x.reshape((x.value.size,)).apply(op, axis=0)
             return found.reshape([1] * x.rank if keep else ())
@@ -69,7 +69,7 @@ def _position(op: str) -> Callable[..., Tensor]:
 def _extremum(op: str) -> Callable[..., Any]:
     """The value and its position. Among equal values the one found takes the whole gradient."""
 
-    def convert(call: Call, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
+    def convert(call: AtenCall, x: Tensor, dim: int, keep: bool) -> list[Tensor]:
         found = x.apply(op, axis=dim)
         results = [x.apply("GatherElements", found, axis=dim), found]
         return results if keep else [without_axes(y, _axes(x, dim)) for y in results]
@@ -78,7 +78,7 @@ def _extremum(op: str) -> Callable[..., Any]:
 
 
 def _variance(
-    call: Call, x: Tensor, dims: Dims, correction: float | None, keepdim: bool
+    call: AtenCall, x: Tensor, dims: Dims, correction: float | None, keepdim: bool
 ) -> list[Tensor]:
     """The variance and the mean."""
     axes = _axes(x, dims)
@@ -89,7 +89,7 @@ def _variance(
     return [y if keepdim else without_axes(y, axes) for y in (variance, mean)]
 
 
-def _vector_norm(call: Call, x: Tensor, order: float, dims: Dims, keep: bool) -> Tensor:
+def _vector_norm(call: AtenCall, x: Tensor, order: float, dims: Dims, keep: bool) -> Tensor:
     def norm(x: Tensor, axes: Axes) -> Tensor:
         if order == 0:
             return _count(x, axes).cast(x.dtype)
@@ -106,7 +106,7 @@ def _vector_norm(call: Call, x: Tensor, order: float, dims: Dims, keep: bool) ->
     return _reduced(call.tensor(x), dims, keep, norm)
 
 
-def _histogram(call: Call, x: Tensor, bins: int, low: float, high: float) -> Tensor:
+def _histogram(call: AtenCall, x: Tensor, bins: int, low: float, high: float) -> Tensor:
     require(low < high, "it needs the limits of its bins.")
     values = x.reshape((x.value.size, 1)).cast(x.dtype if x.value.is_float else "float32")
     place = ((values - low) * bins / (high - low)).apply("Floor")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opgraph.frontends.torch.call import (
-    Call,
+    AtenCall,
     Converters,
     along,
     axis_of,
@@ -22,12 +22,12 @@ _UNBOUNDED = 2**62
 """PyTorch writes the largest int64 for "to the end"."""
 
 
-def _copy(call: Call, x: Tensor, *ignored: Any, **named: Any) -> Tensor:
+def _copy(call: AtenCall, x: Tensor, *ignored: Any, **named: Any) -> Tensor:
     """Strides and devices mean nothing in a graph, so only a change of dtype is left."""
     return x.cast(call.dtype)
 
 
-def _full(call: Call, shape: Sequence[Dim], value: Operand) -> Tensor:
+def _full(call: AtenCall, shape: Sequence[Dim], value: Operand) -> Tensor:
     return call.tensor(value).expand(shape)
 
 
@@ -39,12 +39,12 @@ def _filling(word: str, value: int) -> Converters:
     }
 
 
-def _steps(call: Call, start: Dim, stop: Dim, step: int) -> Dim:
+def _steps(call: AtenCall, start: Dim, stop: Dim, step: int) -> Dim:
     span = stop - start if step > 0 else start - stop
     return (span + abs(step) - 1) // abs(step) if call.builder.at_most(0, span) else 0
 
 
-def _arange(call: Call, *bounds: Any) -> Tensor:
+def _arange(call: AtenCall, *bounds: Any) -> Tensor:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if any(isinstance(bound, float) for bound in bounds):
         count = max(0, math.ceil((stop - start) / step))
@@ -55,40 +55,40 @@ def _arange(call: Call, *bounds: Any) -> Tensor:
     )
 
 
-def _squeeze(call: Call, x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
+def _squeeze(call: AtenCall, x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
     named = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
     axes = (axis_of(x, dim) for dim in named)
     return without_axes(x, tuple(a for a in axes if x.rank and call.builder.equal(x.shape[a], 1)))
 
 
-def _flatten(call: Call, x: Tensor, first: int, last: int) -> Tensor:
+def _flatten(call: AtenCall, x: Tensor, first: int, last: int) -> Tensor:
     start, end = axis_of(x, first), axis_of(x, last) + 1
     return x.reshape((*x.shape[:start], product(x.shape[start:end]), *x.shape[end:]))
 
 
-def _unflatten(call: Call, x: Tensor, dim: int, sizes: Sequence[Dim]) -> Tensor:
+def _unflatten(call: AtenCall, x: Tensor, dim: int, sizes: Sequence[Dim]) -> Tensor:
     axis = axis_of(x, dim)
     return x.reshape((*x.shape[:axis], *sizes, *x.shape[axis + 1 :]))
 
 
-def _swap(call: Call, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+def _swap(call: AtenCall, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
     a, b = axis_of(x, first), axis_of(x, second)
     return x if a == b else x.transpose([{a: b, b: a}.get(axis, axis) for axis in range(x.rank)])
 
 
-def _expand(call: Call, x: Tensor, sizes: Sequence[Dim], implicit: bool = False) -> Tensor:
+def _expand(call: AtenCall, x: Tensor, sizes: Sequence[Dim], implicit: bool = False) -> Tensor:
     old = (1,) * (len(sizes) - x.rank) + x.shape
     return x.expand([kept if size == -1 else size for kept, size in zip(old, sizes, strict=True)])
 
 
-def _repeat(call: Call, x: Tensor, counts: Sequence[Dim]) -> Tensor:
+def _repeat(call: AtenCall, x: Tensor, counts: Sequence[Dim]) -> Tensor:
     pairs = list(zip(counts, (1,) * (len(counts) - x.rank) + x.shape, strict=True))
     spaced = x.reshape([dim for _, size in pairs for dim in (1, size)])
     repeated = spaced.expand([dim for pair in pairs for dim in pair])
     return repeated.reshape([count * size for count, size in pairs])
 
 
-def _bound(call: Call, index: Dim, size: Dim) -> Dim:
+def _bound(call: AtenCall, index: Dim, size: Dim) -> Dim:
     """A bound of a slice, counted from the start and kept within the axis."""
     at_most = call.builder.at_most
     if isinstance(index, int) and abs(index) >= _UNBOUNDED:
@@ -98,7 +98,9 @@ def _bound(call: Call, index: Dim, size: Dim) -> Dim:
     return index + size if at_most(0, index + size) else 0
 
 
-def _range(call: Call, size: Dim, start: Dim | None, end: Dim | None, step: int) -> tuple[Dim, Dim]:
+def _range(
+    call: AtenCall, size: Dim, start: Dim | None, end: Dim | None, step: int
+) -> tuple[Dim, Dim]:
     """The first position and the length of a slice."""
     first = _bound(call, start or 0, size)
     return first, _steps(call, first, size if end is None else _bound(call, end, size), step)
@@ -111,19 +113,19 @@ def cut(x: Tensor, axis: int, start: Dim, count: Dim, step: int = 1) -> Tensor:
 
 
 def _slice(
-    call: Call, x: Tensor, dim: int, start: Dim | None, end: Dim | None, step: int
+    call: AtenCall, x: Tensor, dim: int, start: Dim | None, end: Dim | None, step: int
 ) -> Tensor:
     axis = axis_of(x, dim)
     return cut(x, axis, *_range(call, x.shape[axis], start, end, step), step)
 
 
-def _select(call: Call, x: Tensor, dim: int, index: Dim) -> Tensor:
+def _select(call: AtenCall, x: Tensor, dim: int, index: Dim) -> Tensor:
     axis = axis_of(x, dim)
     return without_axes(cut(x, axis, _bound(call, index, x.shape[axis]), 1), (axis,))
 
 
 def _slice_scatter(
-    call: Call, x: Tensor, part: Tensor, dim: int, start: Dim | None, end: Dim | None, step: int
+    call: AtenCall, x: Tensor, part: Tensor, dim: int, start: Dim | None, end: Dim | None, step: int
 ) -> Tensor:
     axis = axis_of(x, dim)
     size = x.shape[axis]
@@ -137,33 +139,35 @@ def _slice_scatter(
     return along(covered, axis, x.rank).apply("Where", spread, x)
 
 
-def _select_scatter(call: Call, x: Tensor, part: Tensor, dim: int, index: Dim) -> Tensor:
+def _select_scatter(call: AtenCall, x: Tensor, part: Tensor, dim: int, index: Dim) -> Tensor:
     axis = axis_of(x, dim)
     start = _bound(call, index, x.shape[axis])
     return _slice_scatter(call, x, with_axis(part, axis), axis, start, start + 1, 1)
 
 
-def _split_with_sizes(call: Call, x: Tensor, sizes: Sequence[Dim], dim: int) -> Sequence[Tensor]:
+def _split_with_sizes(
+    call: AtenCall, x: Tensor, sizes: Sequence[Dim], dim: int
+) -> Sequence[Tensor]:
     return [x] if len(sizes) == 1 else x.apply("Split", axis=dim, sizes=sizes)
 
 
-def _split(call: Call, x: Tensor, each: Dim, dim: int) -> Sequence[Tensor]:
+def _split(call: AtenCall, x: Tensor, each: Dim, dim: int) -> Sequence[Tensor]:
     whole_parts = len(call.node.meta["val"]) - 1
     sizes = [*[each] * whole_parts, x.shape[dim] - each * whole_parts]
     return _split_with_sizes(call, x, sizes, dim)
 
 
-def _chunk(call: Call, x: Tensor, chunks: int, dim: int) -> Sequence[Tensor]:
+def _chunk(call: AtenCall, x: Tensor, chunks: int, dim: int) -> Sequence[Tensor]:
     size = x.shape[dim]
     even = size // chunks * chunks == size
     return _split(call, x, (size if even else size + chunks - 1) // chunks, dim)
 
 
-def _unbind(call: Call, x: Tensor, dim: int) -> Sequence[Tensor]:
+def _unbind(call: AtenCall, x: Tensor, dim: int) -> Sequence[Tensor]:
     return [without_axes(part, (axis_of(x, dim),)) for part in _split(call, x, 1, dim)]
 
 
-def _cat(call: Call, parts: Sequence[Tensor], dim: int) -> Tensor:
+def _cat(call: AtenCall, parts: Sequence[Tensor], dim: int) -> Tensor:
     """PyTorch passes over an empty vector, whatever the rank of the other parts."""
     kept = [call.tensor(x) for x in parts if x.shape != (0,) and x.shape[dim] != 0]
     if len(kept) <= 1:
@@ -171,7 +175,7 @@ def _cat(call: Call, parts: Sequence[Tensor], dim: int) -> Tensor:
     return call.builder.apply("Concat", *kept, axis=dim)
 
 
-def _stack(call: Call, parts: Sequence[Tensor], dim: int) -> Tensor:
+def _stack(call: AtenCall, parts: Sequence[Tensor], dim: int) -> Tensor:
     axis = wrap_axis(dim, parts[0].rank + 1)
     return _cat(call, [with_axis(part, axis) for part in parts], axis)
 
@@ -182,7 +186,7 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x
 
 
-def _roll(call: Call, x: Tensor, shifts: Sequence[Dim], dims: Sequence[int]) -> Tensor:
+def _roll(call: AtenCall, x: Tensor, shifts: Sequence[Dim], dims: Sequence[int]) -> Tensor:
     if not dims:
         return _roll(call, x.reshape((x.value.size,)), shifts, [0]).reshape(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
@@ -196,7 +200,7 @@ def _roll(call: Call, x: Tensor, shifts: Sequence[Dim], dims: Sequence[int]) -> 
 
 
 def _triangle(relation: str) -> Callable[..., Tensor]:
-    def convert(call: Call, x: Tensor, diagonal: Dim) -> Tensor:
+    def convert(call: AtenCall, x: Tensor, diagonal: Dim) -> Tensor:
         rows, columns = map(call.positions, x.shape[-2:])
         rows = along(rows if diagonal == 0 else rows + diagonal, 0, 2)
         return columns.apply(relation, rows).apply("Where", x, 0)
@@ -204,7 +208,7 @@ def _triangle(relation: str) -> Callable[..., Tensor]:
     return convert
 
 
-def _margin(call: Call, x: Tensor, axis: int, start: Dim, width: Dim, mode: str) -> Tensor:
+def _margin(call: AtenCall, x: Tensor, axis: int, start: Dim, width: Dim, mode: str) -> Tensor:
     """`width` elements from position `start` on, all of which lie outside the axis."""
     size = x.shape[axis]
     before = start != size
@@ -216,7 +220,7 @@ def _margin(call: Call, x: Tensor, axis: int, start: Dim, width: Dim, mode: str)
 
 
 def pad(
-    call: Call, x: Tensor, widths: Sequence[Dim], mode: str = "constant", value: Any = None
+    call: AtenCall, x: Tensor, widths: Sequence[Dim], mode: str = "constant", value: Any = None
 ) -> Tensor:
     """`widths` has a pair for each axis, from the last axis back. A negative width cuts."""
     for index in range(len(widths) // 2):
@@ -233,14 +237,14 @@ def pad(
     return x
 
 
-def _unfold(call: Call, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+def _unfold(call: AtenCall, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     axis = axis_of(x, dim)
     starts = call.positions((x.shape[axis] - size) // step + 1) * step
     windows = x.apply("Gather", along(starts, 0, 2) + call.positions(size), axis=axis)
     return windows.transpose([*range(axis + 1), *range(axis + 2, x.rank + 1), axis + 1])
 
 
-def _diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+def _diagonal(call: AtenCall, x: Tensor, offset: int, first: int, second: int) -> Tensor:
     axes = axis_of(x, first), axis_of(x, second)
     rows, columns = (x.shape[axis] for axis in axes)
     matrices = x.transpose([*(axis for axis in range(x.rank) if axis not in axes), *axes])

@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opgraph.errors import ModelError
-from opgraph.frontends.torch.call import Call
+from opgraph.frontends.torch.call import AtenCall
 from opgraph.ir.dims import Dim, Expr, minimum, never_negative, product
 from opgraph.ir.graph import Guard
 from opgraph.ir.tensor import Tensor
@@ -41,7 +41,7 @@ ARITHMETIC = frozenset(
 """The Python functions that a program may call on sizes."""
 
 
-def compute(call: Call, *operands: Any) -> Any:
+def compute(call: AtenCall, *operands: Any) -> Any:
     """The result of one of `ARITHMETIC`. A float that depends on a dynamic size is a tensor."""
     function: Any = call.node.target
     if all(isinstance(each, int | float) for each in operands):

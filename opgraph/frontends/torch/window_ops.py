@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from opgraph.errors import ModelError
-from opgraph.frontends.torch.call import Call, Converters, moved, with_axis, without_axes
+from opgraph.frontends.torch.call import AtenCall, Converters, moved, with_axis, without_axes
 from opgraph.frontends.torch.shape_ops import flip, pad
 from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
@@ -26,7 +26,7 @@ def _per_axis(values: Ints, spatial: int) -> tuple[int, ...]:
 def _batched(convert: Callable[..., Tensor], spatial: int) -> Callable[..., Tensor]:
     """PyTorch also takes a single image, without the axis of the batch."""
 
-    def with_batch(call: Call, x: Tensor, *others: Any) -> Tensor:
+    def with_batch(call: AtenCall, x: Tensor, *others: Any) -> Tensor:
         if x.rank == spatial + 2:
             return convert(call, x, *others)
         return without_axes(convert(call, with_axis(x, 0), *others), (0,))
@@ -35,7 +35,7 @@ def _batched(convert: Callable[..., Tensor], spatial: int) -> Callable[..., Tens
 
 
 def _conv(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -57,7 +57,7 @@ def _conv(
 
 
 def _conv_transpose(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -86,7 +86,9 @@ def _conv_transpose(
     return _conv(call, pad(call, x, widths), mirrored, bias, [1], [0], dilation, groups)
 
 
-def _convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+def _convolution(
+    call: AtenCall, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
+) -> Tensor:
     stride, padding, dilation, transposed, added, groups = rest
     if transposed:
         return _conv_transpose(call, x, weight, bias, stride, padding, added, groups, dilation)
@@ -94,7 +96,7 @@ def _convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, *re
 
 
 def _window(
-    call: Call, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil: bool
+    call: AtenCall, x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil: bool
 ) -> dict[str, Any]:
     """A pool's attributes. Rounding the number of windows up becomes more padding at the end."""
     kernel, stride, padding, dilation = (
@@ -109,12 +111,12 @@ def _window(
     return {"kernel": kernel, "strides": stride, "dilations": dilation, "pads": (*padding, *ends)}
 
 
-def _max_pool(call: Call, x: Tensor, *window: Any) -> Tensor:
+def _max_pool(call: AtenCall, x: Tensor, *window: Any) -> Tensor:
     return x.apply("MaxPool", **_window(call, x, *window))
 
 
 def _average_pool(
-    call: Call,
+    call: AtenCall,
     x: Tensor,
     kernel: Ints,
     stride: Ints,
@@ -152,7 +154,7 @@ def _resampled(x: Tensor, axis: int, resize: Callable[[torch.Tensor], torch.Tens
     return moved(moved(x, axis, last) @ x.builder.constant(matrix, x.dtype), last, axis)
 
 
-def _adaptive_average_pool(call: Call, x: Tensor, sizes: Ints) -> Tensor:
+def _adaptive_average_pool(call: AtenCall, x: Tensor, sizes: Ints) -> Tensor:
     axes = range(x.rank - len(sizes), x.rank)
     if all(size == 1 for size in sizes):
         return x.mean(axes)
@@ -161,7 +163,7 @@ def _adaptive_average_pool(call: Call, x: Tensor, sizes: Ints) -> Tensor:
     return x
 
 
-def _adaptive_max_pool(call: Call, x: Tensor, sizes: Ints) -> list[Tensor]:
+def _adaptive_max_pool(call: AtenCall, x: Tensor, sizes: Ints) -> list[Tensor]:
     spatial = x.shape[x.rank - len(sizes) :]
     kernel: Any = [old // new for old, new in zip(spatial, sizes, strict=True)]
     if all(size == 1 for size in sizes) and not all(isinstance(n, int) for n in kernel):
@@ -172,7 +174,7 @@ def _adaptive_max_pool(call: Call, x: Tensor, sizes: Ints) -> list[Tensor]:
 
 
 def _upsample(mode: str) -> Callable[..., Tensor]:
-    def convert(call: Call, x: Tensor, sizes: Ints | None, *rest: Any) -> Tensor:
+    def convert(call: AtenCall, x: Tensor, sizes: Ints | None, *rest: Any) -> Tensor:
         corners, factors = rest[0] if len(rest) == 2 else None, rest[-1]
         for index in range(x.rank - 2):
             how = {"size": (1, sizes[index])} if sizes else {"scale_factor": (1, factors[index])}

@@ -21,7 +21,7 @@ _SCORE_OPERANDS = {
 the scores."""
 
 
-class Step(NamedTuple):
+class ScoreOp(NamedTuple):
     """A node that changes the scores, which are its operand number `side`."""
 
     node: Node
@@ -30,9 +30,11 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class WrittenOut:
+    """The nodes of one attention that a model spells out as products and a softmax."""
+
     product: Node
     """The MatMul of the queries and the keys."""
-    steps: tuple[Step, ...]
+    steps: tuple[ScoreOp, ...]
     softmax: Node
     dropout: Node | None
     mixing: Node
@@ -130,17 +132,17 @@ def _tested_bias(b: Rewriter, node: Node) -> Value | None:
     return largest.inputs[0] if largest and along_keys else None
 
 
-def _path_from_product(b: Rewriter, value: Value, scores: Value) -> list[Step] | None:
+def _path_from_product(b: Rewriter, value: Value, scores: Value) -> list[ScoreOp] | None:
     node = b.producer(value)
     if not node or len(b.graph.consumers.get(value.name, ())) != 1:
         return None
     if not _keeps_order(node) and not _alike(value, scores):
         return None
     if node.op.name == "MatMul":
-        return [Step(node, 0)] if node.inputs[1].rank > 2 else None
+        return [ScoreOp(node, 0)] if node.inputs[1].rank > 2 else None
     for side in (0,) if _keeps_order(node) else _SCORE_OPERANDS.get(node.op.name, ()):
         if path := _path_from_product(b, node.inputs[side], scores):
-            return [*path, Step(node, side)]
+            return [*path, ScoreOp(node, side)]
     return None
 
 

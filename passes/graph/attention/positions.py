@@ -55,6 +55,8 @@ def _varying_axes(shape: Shape) -> list[int]:
 
 
 class Positions:
+    """Works out which values of a graph are linear functions of their elements' positions."""
+
     def __init__(self, b: Rewriter, known: Callable[[Value], np.ndarray | None]) -> None:
         """`known` gives the elements of a value that is the same at every step."""
         self._b, self._known = b, known

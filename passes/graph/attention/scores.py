@@ -12,7 +12,7 @@ from opgraph.ir.tensor import Tensor
 from opgraph.ops.attention_kernels import LARGEST_FILL
 from passes.graph.attention.conditions import ALWAYS, Condition
 from passes.graph.attention.masks import Masks
-from passes.graph.attention.pattern import Step
+from passes.graph.attention.pattern import ScoreOp
 from passes.graph.attention.views import reshaped
 
 
@@ -33,7 +33,7 @@ class _Hiding(NamedTuple):
 class ScoreChanges:
     """The scale, biases and masks of one attention, all broadcasting to `shape`, of rank 4."""
 
-    def __init__(self, masks: Masks, shape: Shape, steps: tuple[Step, ...]) -> None:
+    def __init__(self, masks: Masks, shape: Shape, steps: tuple[ScoreOp, ...]) -> None:
         self._masks, self._b, self._shape = masks, masks.b, shape
         self.scale = 1.0
         self.factors: list[Tensor] = []
