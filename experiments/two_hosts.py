@@ -79,7 +79,7 @@ def pipeline(hosts: Hosts, trials: int, rate: str, dims: dict[str, int]) -> None
     [single] = results.index[results["origin"] == "single"]
     plans["one device"] = stored_plan(run.path, single)
     with start_group(2, ADDRESS, "auto") as group:
-        seconds = in_turns({name: plan_timer(group, plan) for name, plan in plans.items()}, 3, 3)
+        seconds = in_turns({name: plan_timer(group, plan) for name, plan in plans.items()}, 3, 2)
     best, *others = seconds.values()
     for name, each in seconds.items():
         print(f"{name:24}{each * 1e3:7.0f} ms, {each / best:.2f} times the first")
@@ -114,7 +114,7 @@ def gloo(hosts: Hosts, devices: int, python: str) -> bool:
                 "default": partial(theirs, os.SCHED_OTHER, op, kib * 256),
                 "batch": partial(theirs, os.SCHED_BATCH, op, kib * 256),
             }
-            ours, *variants = in_turns(timers, 4, int(np.clip(16384 // kib, 2, 10))).values()
+            ours, *variants = in_turns(timers, 4, int(np.clip(16384 // kib, 2, 30))).values()
             ratios.append(ours / (peer := min(variants)))
             times = f"{ours * 1e3:7.3f} ms, Gloo {peer * 1e3:7.3f} ms, ratio {ratios[-1]:.2f}"
             print(f"{devices} devices, {op:14}{kib:6} KiB: {times}", flush=True)

@@ -37,6 +37,10 @@ _REPEATS = 7
 """The quickest counts: a disturbance only ever slows a probe, and trials correct the rest."""
 _SMALL, _LARGE = 256, 1 << 20
 """Elements in the two messages that give a link's latency and bandwidth."""
+_OVERLAP_SECONDS = 0.04
+"""About how long the collective takes that is timed beside kernels."""
+_OVERLAP_WIDTH, _MOST_PRODUCTS = 384, 200
+"""The side of the matrices that those kernels multiply, and the most products."""
 _GPU_WIDTH = 8192
 """The side of a matrix that fills a GPU and overflows its cache."""
 _LAUNCHES = 200
@@ -167,14 +171,30 @@ def _gpu_kernels(group: DeviceGroup, hardware: Hardware, width: int) -> Hardware
     )
 
 
-def _all_reduce_seconds(group: DeviceGroup, hardware: Hardware, axis: int, elements: int) -> float:
-    """Along one axis of the mesh of hosts and their devices."""
+def _all_reduce_seconds(
+    group: DeviceGroup, hardware: Hardware, axis: int, elements: int, products: int = 0
+) -> float:
+    """Along one axis of the mesh of hosts and their devices, while `products` MatMuls run."""
     b, mesh = Builder(), (hardware.hosts, hardware.devices_per_host)
     x = b.input("x", (elements,))
     box = _whole(x.value, mesh).box
     y = x.apply("AllReduce", axes=(axis,), reduction="sum", have=box, want=box)
-    load_replicated(group, b.finish({"y": y}), mesh)
+    outputs = {"y": y}
+    if products:
+        square = b.input("a", (_OVERLAP_WIDTH, _OVERLAP_WIDTH))
+        outputs = {f"product{number}": square @ square for number in range(products)}
+        outputs["y"] = y.apply("Wait", x)
+    load_replicated(group, b.finish(outputs), mesh)
     return min(summarize(group.time(_REPEATS)).steps) / hardware.devices_per_core
+
+
+def _contention(group: DeviceGroup, hardware: Hardware) -> float:
+    """Time an AllReduce between hosts and kernels that take as long, apart and together."""
+    elements = int(np.clip(hardware.between_hosts.bandwidth * _OVERLAP_SECONDS / 4, _SMALL, _LARGE))
+    comm = _all_reduce_seconds(group, hardware, 0, elements)
+    products = int(np.clip(comm * hardware.flops / (2 * _OVERLAP_WIDTH**3), 1, _MOST_PRODUCTS))
+    compute, both = (_all_reduce_seconds(group, hardware, 0, n, products) for n in (1, elements))
+    return float(np.clip((both - max(comm, compute)) / min(comm, compute), 0, 1))
 
 
 def _link(group: DeviceGroup, hardware: Hardware, axis: int) -> LinkSpeed:
@@ -234,7 +254,11 @@ def calibrate(group: DeviceGroup) -> Hardware:
     if group.pool.backend.has_gpus:
         return calibrate_gpus(group)
     hardware = _kernels(group, layout_of(group))
-    return _with_links(hardware, partial(_link, group, hardware))
+    hardware = _with_links(hardware, partial(_link, group, hardware))
+    if hardware.hosts == 1:
+        return hardware
+    link = replace(hardware.between_hosts, contention=_contention(group, hardware))
+    return replace(hardware, between_hosts=link)
 
 
 def calibrate_cached(group: DeviceGroup, transport: str) -> Hardware:
