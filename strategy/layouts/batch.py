@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 
 from opgraph.ir.dims import Dim
 from opgraph.ir.graph import Graph, Value
@@ -25,13 +26,15 @@ def factor_places(factored: FactoredGraph, index: int) -> list[list[Place]]:
     return places
 
 
-def linked_places(factored: FactoredGraph, starts: Iterable[Place]) -> set[Place]:
-    """Everywhere that these factors reappear."""
+def linked_places(
+    factored: FactoredGraph, starts: Iterable[Place], also: Iterable[list[Place]] = ()
+) -> set[Place]:
+    """Everywhere that these factors reappear. `also` has further places that belong together."""
     links: dict[Place, list[list[Place]]] = {}
-    for index in range(len(factored.graph.nodes)):
-        for places in factor_places(factored, index):
-            for place in places:
-                links.setdefault(place, []).append(places)
+    of_nodes = (factor_places(factored, index) for index in range(len(factored.graph.nodes)))
+    for places in chain(*of_nodes, also):
+        for place in places:
+            links.setdefault(place, []).append(places)
     linked = set(starts)
     waiting = list(linked)
     while waiting:

@@ -6,7 +6,7 @@ are found by following the factor rules, so they need no knowledge of the archit
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from functools import lru_cache
 from typing import NamedTuple
@@ -44,14 +44,15 @@ def factor_kinds(factored: FactoredGraph) -> list[Sequence[FactorKind]]:
     """For each node, the kind of each of its factors."""
     graph = factored.graph
 
-    def linked(names: Iterator[str]) -> set[Place]:
+    def linked(names: Iterator[str], also: Iterable[list[Place]] = ()) -> set[Place]:
         sizes = ((name, sum(map(len, factored.shapes[name]))) for name in names)
-        return linked_places(factored, ((name, n) for name, count in sizes for n in range(count)))
+        starts = ((name, n) for name, count in sizes for n in range(count))
+        return linked_places(factored, starts, also)
 
     rows = [*batched_inputs(graph), *(n.outputs[0] for n in graph.nodes if n.op is MICRO_BATCH)]
     batch = linked_places(factored, ((value.name, 0) for value in rows))
     features = linked(name for name, w in graph.weights.items() if w.value.rank in (2, 4))
-    width = linked(_between_layers(graph))
+    width = linked(_between_layers(graph), _kept_whole(factored))
 
     def kind(places: list[Place]) -> FactorKind:
         if places and places[0] in batch:
@@ -61,6 +62,15 @@ def factor_kinds(factored: FactoredGraph) -> list[Sequence[FactorKind]]:
         return FactorKind.WIDTH if places and places[0] in width else FactorKind.INNER
 
     return [tuple(map(kind, factor_places(factored, index))) for index in range(len(graph.nodes))]
+
+
+def _kept_whole(factored: FactoredGraph) -> Iterator[list[Place]]:
+    """The factors that a node cannot split but hands on, as a normalisation does the width."""
+    for node, factoring in zip(factored.graph.nodes, factored.factorings, strict=True):
+        if node.inputs and not node.op.view and factoring.inputs[0] == factoring.outputs[0]:
+            for number, part in enumerate(part for dim in factoring.inputs[0] for part in dim):
+                if part.factor is None:
+                    yield [(node.inputs[0].name, number), (node.outputs[0].name, number)]
 
 
 def _between_layers(graph: Graph) -> Iterator[str]:

@@ -88,6 +88,17 @@ def test_tensor_parallelism_has_the_collectives_that_megatron_has(tmp_path):
     }
 
 
+def test_tensor_parallelism_keeps_the_width_whole_behind_a_norm(tmp_path):
+    """With as many rows as features, gathering a split width would otherwise look cheaper."""
+    dims = {"batch": 4, "sequence": 2048, "width": 8192, "heads": 64, "layers": 3}
+    options = {"train": True, "dtype": "bfloat16", "predict_only": True, "trials": 1}
+    shardtune.search(
+        "gpt", out=tmp_path, dims=dims, cluster="h100:1x8", recipes=["tp=8"], **options
+    )
+    nodes = collectives(compile_plan(RunFolder(tmp_path).plan(0)).program)
+    assert {n.op.name for n in nodes if "layers.1" in n.origin.scope} == {"AllReduce"}
+
+
 def test_each_zero_level_shards_one_more_kind_of_state(tmp_path):
     recipes = [f"zero={level},micro_batch=1" for level in range(4)]
     results, _ = priced(tmp_path, *recipes, sequence=256, vocab=256, layers=3)
