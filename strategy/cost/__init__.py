@@ -1,4 +1,5 @@
 """Predicts time and memory from a description of the hardware.
 
-Start with `model.py`, which prices one kernel or collective. A new cost term goes there.
+Start with `model.py`, which prices one kernel or collective. `simulate.py` turns those prices into
+the time of a step, and `memory.py` predicts its peak.
 """
