@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from math import prod
 
-from opgraph.ir.graph import Graph, Node, Phase, Value
+from opgraph.ir.graph import Graph, Node, Phase, Section, Value
 from opgraph.memory_plan import Block, MemoryPlan
 from opgraph.ops.micro_batches import ACCUMULATE
 from strategy.cost.gpu_kernels import is_streaming
@@ -54,7 +54,11 @@ def _accumulator(graph: Graph, gradient: Value) -> Node | None:
 def _keep_gradients(graph: Graph, plan: MemoryPlan, software: Software) -> None:
     """Each weight has a float32 gradient at all times. Autograd also keeps the 16-bit gradients
     until the backward pass ends, whereas fused products add them to the float32 ones at once."""
-    ends = {node.origin.when: index for index, node in enumerate(graph.nodes)}
+    ends = {
+        node.origin.when: index
+        for index, node in enumerate(graph.nodes)
+        if node.origin.section != Section.LAST_BACKWARD  # Not every micro-batch gets there.
+    }
     for gradient in graph.probes.values():
         total, maker = _behind_views(graph, gradient)
         if accumulator := _accumulator(graph, gradient):
