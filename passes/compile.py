@@ -11,6 +11,7 @@ from opgraph.ir.program import Program
 from opgraph.ops.attention import ATTENTION
 from opgraph.ops.collectives import STAGE_SEND
 from opgraph.ops.user import missing_plugin
+from passes.deal_chunks import dealt
 from passes.graph.expand import expand_updates
 from passes.lower import lower
 from passes.manager import Pass, PassResult, When, checked, run_passes
@@ -79,18 +80,21 @@ def compile_plan(plan: Plan, backend: str | None = None, *, update: bool = True)
     program = lower(plan) if update else drop_update(lower(plan), plan.graph)
     context = {"mesh": plan.mesh, **vars(plan.rewrites)}
     wanted = [each for each in _passes_of(plan) if each.backend in (None, backend)]
-    stages, history = [], []
-    parts = split_stages(program, plan.rewrites.stages)
-    for part, actions in zip(parts, plan.rewrites.actions, strict=True):
+    history: list[PassResult] = []
+
+    def optimized(part: Program) -> Program:
         graph = checked("lower", _keeping_sends(part.graph))
-        results = [PassResult("lower", graph, True), *run_passes(graph, wanted, context)]
-        last = results[-1].graph
+        history.extend([PassResult("lower", graph, True), *run_passes(graph, wanted, context)])
+        last = history[-1].graph
         nodes = tuple(sorted(last.nodes, key=lambda node: node.origin.when))
-        graph = replace(
-            last, nodes=nodes, outputs={name: last.outputs[name] for name in part.outputs}
-        )
-        stages.append(Stage(replace(part, graph=graph), actions))
-        history += results
+        outputs = {name: last.outputs[name] for name in part.outputs}
+        return replace(part, graph=replace(last, nodes=nodes, outputs=outputs))
+
+    if len(plan.rewrites.cuts) < len(plan.rewrites.layer_cuts):
+        parts = dealt(plan, program, optimized)
+    else:
+        parts = list(map(optimized, split_stages(program, plan.rewrites.stages)))
+    stages = map(Stage, parts, plan.rewrites.actions)
     changed = {result.name for result in history if result.changed} | _changed_before(plan)
     passes = tuple(name for name in optional_passes() if name in changed)
     return Compiled(Job(tuple(stages)), history, passes)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
-from opgraph.chunks import in_chunks
+from opgraph.chunks import in_chunks, main_nodes
 from opgraph.folding import LayerGroup, Stack
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.training.recompute import Recomputation, recomputable_layers
@@ -56,8 +56,14 @@ class DeepModel:
         again = self._recomputed(rewrites)
         changes = [n for n in range(1, len(self.stack)) if (n in again) != (n - 1 in again)]
         cuts = rewrites.layer_cuts
-        beside = [cut + side for cut in cuts for side in (-1, 1)] * (len(cuts) <= _FEW_CUTS)
-        return self._at_depth(source, rewrites, self.stack.groups([*cuts, *beside, *changes]))
+        if len(cuts) <= _FEW_CUTS:
+            cuts = tuple(cut + side for cut in cuts for side in (-1, 0, 1))
+        elif _is_chain(source.graph):
+            # Neighbouring chunks within one group become one. See `deal_chunks.py`.
+            firsts = [group.first for group in self.stack.groups(changes)]
+            around = zip((0, *cuts), cuts, (*cuts[1:], len(self.stack)), strict=False)
+            cuts = tuple(cut for a, cut, b in around if any(a < first < b for first in firsts))
+        return self._at_depth(source, rewrites, self.stack.groups([*cuts, *changes]))
 
     def unfolded(self, plan: Plan) -> Plan:
         return self._at_depth(plan, plan.rewrites, self.stack.groups(range(len(self.stack))))
@@ -112,6 +118,21 @@ class DeepModel:
         chosen = {node.name for node in graph.nodes if _is_among(node, again)}
         layers = recomputable_layers(graph, rewrites.recompute)
         return Recomputation.of_all([layer for layer in layers if layer.nodes <= chosen])
+
+
+def _is_chain(graph: Graph) -> bool:
+    """Whether the folded layers share no trained weight, and get what depends on both the data
+    and a weight only from the layers beside them."""
+    main = main_nodes(graph)
+    for node in (node for node in main if node.origin.copies > 1):
+        first, count = node.origin.layers
+        for value in node.inputs:
+            if (maker := graph.producers.get(value.name)) in main and maker:
+                start, length = maker.origin.layers or (-1, 0)
+                if start > first + count or start + length < first:
+                    return False
+    readers = ({node.origin.layers for node in graph.consumers[name]} for name in graph.probes)
+    return not any(len(each) > 1 and any(each) for each in readers)
 
 
 def _is_among(node: Node, layers: set[int]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Mapping
 from math import prod
 
@@ -10,6 +11,7 @@ from opgraph.folding import modules_stood_for
 from opgraph.ir.graph import Phase
 from opgraph.layers import layer_paths
 from opgraph.serialize import Json
+from passes.deal_chunks import chunks_stood_for
 from shardtune.common.quantities import format_bytes, format_number
 from shardtune.present.explain import fold
 from strategy.plan import Plan
@@ -22,13 +24,15 @@ def stage_modules(plan: Plan, modules: Mapping[str, str]) -> list[str]:
     """
     graph, count = plan.graph, plan.rewrites.stages
     main, paths = main_nodes(graph), layer_paths(set(modules.values()))
-    whole = modules_stood_for(graph)
+    whole, chunks = modules_stood_for(graph), chunks_stood_for(plan)
     stages_of: dict[str, set[int]] = {}
     for node in graph.nodes:
         if node in main and node.origin.phase == Phase.FORWARD and not node.op.view:
             unit = paths[modules[node.name]].layer or modules[node.name]
-            for each in whole.get(unit, [unit]):
-                stages_of.setdefault(each, set()).add(node.origin.chunk % count)
+            for number, each in enumerate(whole.get(unit, [unit])):
+                if (chunk := chunks[node.origin.chunk].start) and node.origin.copies > 1:
+                    chunk = bisect(plan.rewrites.layer_cuts, node.origin.layers[0] + number)
+                stages_of.setdefault(each, set()).add(chunk % count)
     texts = []
     for stage in range(count):
         is_shared = {unit: len(each) > 1 for unit, each in stages_of.items() if stage in each}

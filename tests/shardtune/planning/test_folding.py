@@ -32,6 +32,8 @@ RECIPES = [
     "tp=2,pp=2,micro_batch=128",
     "pp=2,zero=2,micro_batch=64,recompute=layers",
     "pp=4,virtual=2,micro_batch=128",
+    "pp=4,virtual=5,micro_batch=128",
+    "pp=2,virtual=6,zero=1,micro_batch=64,recompute=layers,recompute_layers=4",
 ]
 
 
@@ -69,6 +71,7 @@ def test_a_folded_plan_is_described_for_all_layers(deep):
     assert "5 of 24 layers recomputed" in TrialView(folder, 1).words.sentence()
     stages = TrialView(folder, 2).stages
     assert [stage["modules"] for stage in stages] == ["layers.{0-11}", "layers.{12-23}, loss"]
+    assert TrialView(folder, 4).stages[1]["modules"] == "layers.{3-5,15-17}"
     rows = run.operators.query("trial == 0 and phase == 'forward' and op == 'MatMul'")
     assert len(rows) == 48
     assert rows["predicted_ms"].max() < 1.1 * rows["predicted_ms"].min()
