@@ -92,7 +92,7 @@ class WidenedKernel:
 
     def _read_rule(self, rule: Rule) -> None:
         """Find the factors that can be cut without telling the kernel through its attributes."""
-        fixed = {None, *rule.whole, *rule.contiguous, *rule.sizes}
+        fixed = {None, *rule.whole, *rule.contiguous, *rule.sliding, *rule.sizes}
         sizes: dict[Hashable, int] = {}
         labels: list[list[Hashable]] = []
         for dims, array in zip((*rule.inputs, *rule.outputs), self._arrays, strict=True):
