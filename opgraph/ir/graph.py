@@ -238,7 +238,7 @@ class Graph:
         """For how many values of the whole model a value stands. It is 1 unless that is folded."""
         if maker := self.producers.get(name):
             return maker.origin.copies
-        readers = self.consumers[name] if name in self.weights else ()
+        readers = self.consumers[name] if name in self.weights else []
         return readers[0].origin.copies if len({n.origin.layers for n in readers}) == 1 else 1
 
     def is_state(self, name: str) -> bool:

@@ -267,7 +267,8 @@ class _Scheduler:
 
     def _written_out(self, early: Mapping[Node, int]) -> Iterable[Node]:
         """The nodes in their new order. A collective with nothing to overlap stays whole."""
-        kernels, at_start, split = 0, {}, set()
+        kernels, split = 0, set()
+        at_start: dict[Node, int] = {}
         for node, is_end in self._events:
             kernels += not _only_moves_data(node)
             if is_end and at_start[node] < kernels:

@@ -75,7 +75,7 @@ class TcpLink(Link):
                 array = staged
             header = _HEADER.pack(array.nbytes)
             try:
-                written = connection.sendmsg((header, array))
+                written = connection.sendmsg((header, array))  # type: ignore[arg-type]
             except BlockingIOError:
                 written = 0
         except OSError as error:

@@ -100,7 +100,8 @@ class _Stage:
 
     def _runs(self) -> list[int]:
         """A number for each node, which streaming kernels share if nothing stands between them."""
-        numbers, latest = [], {}
+        numbers = []
+        latest: dict[Hashable, int] = {}
         for index, node in enumerate(self._nodes):
             part = _part(node)
             if node.op.view or (is_streaming(node) and index not in self._in_products):
