@@ -84,7 +84,7 @@ def check_supported(nodes: Iterable[fx.Node], scope_of: Callable[[fx.Node], str]
     raise ModelError(
         "the model uses operators that are not supported:\n" + "\n".join(lines) + "\n"
         f'Write the model without them, or add each with shardtune.add_converter("{min(missing)}", '
-        "convert), as docs/pytorch-models.md shows."
+        "convert), as docs/pytorch.md shows."
     )
 
 

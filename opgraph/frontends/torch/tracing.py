@@ -185,7 +185,7 @@ def _why_not_exported(module: nn.Module, error: Exception) -> str:
         cause = "it branches on, or takes a size from, the values of a tensor"
     return (
         f"{type(module).__name__} does not export: {cause}{place}\n"
-        "A model must pass torch.export.export with these inputs; see docs/pytorch-models.md."
+        "A model must pass torch.export.export with these inputs; see docs/pytorch.md."
     )
 
 
