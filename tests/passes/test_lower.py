@@ -1,5 +1,6 @@
 import numpy as np
 
+from opgraph.build.builder import Builder
 from opgraph.build.rewrite import with_sizes
 from opgraph.frontends.builtin import mlp
 from opgraph.ir.graph import Phase
@@ -35,6 +36,29 @@ def test_a_gathered_frozen_weight_is_not_kept_for_the_backward_pass():
     assert backward_gathers(job) == 14
     held = 2 + 14 / 4
     assert footprints(job)[0].peak < (held + 5) * weight
+
+
+def test_a_gathered_activation_is_not_kept_for_the_backward_pass():
+    """Every product splits its weight's columns, so it gathers its input, as does its gradient."""
+    rows, width, layers = 1024, 32, 8
+    b = Builder()
+    x = b.input("x", (rows, width))
+    for layer in range(layers):
+        x = (x @ b.weight(f"w{layer}", (width, width))).apply("Tanh")
+    step = prepare(b.finish({"y": x}), Training("mse"))[-1].graph
+    space = make_space(step, (4,))
+    by_columns = {
+        variable: [int(np.argmax([each.outputs[0].splits[-1] for each in options]))]
+        for variable, options in enumerate(space.choices)
+        if options[0].outputs[0].splits
+    }
+    for end in space.held.values():
+        by_columns[end.variable] = [
+            int(np.argmax([x.splits[-1:] or [0] for x in end.port.layouts]))
+        ]
+    job, whole = compile_plan(space.complete(Request(by_columns))).job, rows * width * 4
+    assert backward_gathers(job) >= layers - 1
+    assert footprints(job)[0].peak < (layers / 4 + 5) * whole
 
 
 def test_a_small_gathered_copy_is_kept():
