@@ -32,9 +32,8 @@ def python_without_shardtune(folder):
         if "shardtune" not in each.name:
             (packages / each.name).symlink_to(each)
     python = folder / "bin/python"
-    assert subprocess.run(
-        [python, "-c", "import shardtune"], cwd=folder, capture_output=True
-    ).returncode
+    command = [python, "-E", "-c", "import shardtune"]  # the head gets no PYTHONPATH either
+    assert subprocess.run(command, cwd=folder, capture_output=True).returncode
     return python
 
 
