@@ -154,8 +154,9 @@ def schedule(stages: Sequence[Json]) -> str:
                 axes.text((start + end) / 2, number, str(micro_batch), place)
     for label, each in sorted(bars.items(), key=lambda pair: (pair[0] != "forward", pair[0])):
         shapes, colors = map(list, zip(*each, strict=True))
-        style = {"fc": colors, "ec": "white", "lw": 0 if many else 0.5, "rasterized": many}
-        axes.add_collection(PolyCollection(shapes, label=label, **style))
+        collection = PolyCollection(shapes, label=label, fc=colors, ec="white", rasterized=many)
+        collection.set_linewidth(0 if many else 0.5)
+        axes.add_collection(collection)
     axes.set(yticks=range(0, len(stages), 1 + len(stages) // 17), ylim=(len(stages) - 0.5, -0.5))
     axes.set_xlim(0, step)
     return _svg(axes)
