@@ -19,11 +19,12 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
+from math import ceil, lcm, prod
 from pathlib import Path
 from typing import Any
 
 import shardtune
-from strategy.cost.presets import FLASH2_ON_H100, preset
+from strategy.cost.presets import preset
 
 Row = Mapping[str, str]
 DESCRIBING = (
@@ -39,17 +40,26 @@ RECOMPUTE = {
     "none": "none",
     "attention": "attention",
     "selective": "attention",
-    "selective-op": "cheap",
+    "selective-op": "layers",  # on half of them: it saves every second product
     "full": "layers",
 }
-USUAL_VOCABULARY = {"swiglu": 128_256, "gelu": 50_257}
-DATASHEET = {"TB/s": 3.35, "W": 700}
+USUAL_VOCABULARY = {"llama": 128_256, "gpt": 50_257}
+H100_DATASHEET = {"TB/s": 3.35, "W": 700}
 """Of the usual H100, for rows that name a slower kind."""
-FRAMEWORK_LAUNCH_COST = "10 us"
+POWER_EXPONENT = 0.7
+"""Below the usual limit, an H100's arithmetic goes as this power of its watts."""
+FIRST_FLASH = 0.5
+"""The rate of the first FlashAttention kernels, relative to that of FlashAttention-2."""
+FLASH2_ON_H100 = 0.61
+"""The rate of FlashAttention-2 on an H100, relative to the preset's, which is that of cuDNN."""
 
 
 def number(row: Row, column: str, default: float = 0) -> int:
     return round(float(row[column] or default))
+
+
+def degree(row: Row, column: str) -> int:
+    return max(1, number(row, column))
 
 
 def has_own_kernels(row: Row) -> bool:
@@ -57,101 +67,146 @@ def has_own_kernels(row: Row) -> bool:
     return not row["compile"]
 
 
+def stores_scores(row: Row) -> bool:
+    return bool(row["attention"]) and not row["attention"].startswith("flash")
+
+
+def devices_of(row: Row) -> int:
+    return number(row, "gpus", prod(degree(row, name) for name in ("dp", "tp", "pp", "cp")))
+
+
+def batch_of(row: Row) -> tuple[int, int, int]:
+    """The data-parallel degree, the rows of a micro-batch, and the micro-batches of a step."""
+    data = max(1, devices_of(row) // prod(degree(row, name) for name in ("tp", "pp", "cp")))
+    own = number(row, "global_batch") / data
+    if not own:
+        return data, degree(row, "micro_batch"), degree(row, "micro_batches")
+    # Where neither is stated, frameworks run one row at a time in a pipeline, and else all at once.
+    count = number(row, "micro_batches", own if degree(row, "pp") > 1 else 1)
+    rows = number(row, "micro_batch") or ceil(own / max(count, 1))
+    return data, rows, ceil(own / rows)
+
+
 def model_of(row: Row) -> tuple[str, dict[str, int]]:
-    is_llama = row["activation"] == "swiglu"
-    vocabulary = number(row, "vocab", USUAL_VOCABULARY["swiglu" if is_llama else "gelu"])
+    model, tensor = "llama" if row["activation"].endswith("glu") else "gpt", degree(row, "tp")
+    vocabulary = number(row, "vocab", USUAL_VOCABULARY[model])
     if has_own_kernels(row):  # They pad it, so that each device's part is aligned.
-        vocabulary += -vocabulary % (64 * number(row, "tp", 1))
+        vocabulary += -vocabulary % (64 * tensor)
     sizes = {name: number(row, name) for name in ("layers", "width", "heads", "sequence", "tied")}
-    sizes |= {"batch": number(row, "global_batch"), "vocab": vocabulary}
-    sizes["hidden"] = number(row, "ffn", 4 * sizes["width"])
-    if is_llama:  # A device with less than one key head has a copy of it.
-        sizes["kv_heads"] = max(number(row, "kv_heads", sizes["heads"]), number(row, "tp", 1))
-    return "llama" if is_llama else "gpt", sizes
+    sizes |= {"batch": prod(batch_of(row)), "vocab": vocabulary}
+    sizes["hidden"] = number(row, "ffn", sizes["width"] * (8 / 3 if model == "llama" else 4))
+    if model == "llama":  # A device with less than one key head has a copy of it.
+        sizes["kv_heads"] = lcm(number(row, "kv_heads", sizes["heads"]), tensor)
+    return model, sizes
 
 
 def recipe_of(row: Row) -> str:
-    parts: dict[str, object] = {name: number(row, name, 1) for name in ("tp", "pp", "cp")}
-    data = number(row, "gpus") // (
-        number(row, "tp", 1) * number(row, "pp", 1) * number(row, "cp", 1)
-    )
-    rows = number(row, "global_batch") // data // number(row, "micro_batches", 1)
+    (data, rows, _), stages = batch_of(row), degree(row, "pp")
+    layers = ceil(number(row, "layers") / stages)
+    virtual = number(row, "virtual_stages", 2 if row["schedule"] == "interleaved" else 1)
+    parts: dict[str, object] = {name: degree(row, name) for name in ("tp", "pp", "cp")}
     parts |= {
         "dp": data,
         "zero": number(row, "zero"),
         "sp": "on" if number(row, "sequence_parallel") and parts["tp"] != 1 else "off",
-        "micro_batch": number(row, "micro_batch", rows),
-        "virtual": number(row, "virtual_stages", 1) if parts["pp"] != 1 else 1,
+        "micro_batch": rows,
+        # Some frameworks count the embedding and the head as layers, and so have more chunks.
+        "virtual": max(1, min(virtual, number(row, "layers") // stages)) if stages > 1 else 1,
         "recompute": RECOMPUTE[row["recompute"]],
     }
+    if row["recompute"] == "selective-op":
+        parts["recompute_layers"] = ceil(layers / 2)
     return ",".join(f"{name}={value}" for name, value in parts.items())
 
 
-def _slower_h100(row: Row) -> tuple[list[str], list[str]]:
-    """The lines above the first section and under [gpu]. Power grows as the clock's cube."""
-    stated = {unit: re.search(rf"([\d.]+) ?{unit}\b", row["gpu"]) for unit in ("TB/s", "W")}
-    share = {unit: float(x[1]) / DATASHEET[unit] if x else 1 for unit, x in stated.items()}
-    usual, clock = preset("h100"), share["W"] ** (1 / 3)
+def device_of(row: Row) -> str:
+    """The A800 and the H800 have the same chips, and slower NVLinks."""
+    if not (chip := re.search(r"([ah])[18]00", row["gpu"])):
+        raise ValueError(f"there is no preset for the GPU '{row['gpu']}'")
+    is_small = number(row, "gpu_memory_gb", 40 if re.search(r"40 ?g", row["gpu"]) else 80) <= 42
+    return "h100" if chip[1] == "h" else "a100-40gb" if is_small else "a100-80gb"
+
+
+def attention_share(row: Row) -> float:
+    """The rate of the row's attention kernel, relative to the preset's.
+
+    Without a version, it is the one of the runs that were fitted: the first FlashAttention on an
+    A100, and cuDNN's on an H100.
+    """
+    is_h100 = device_of(row) == "h100"
+    stated = re.match(r"flash\D{0,12}([123])", row["attention"])
+    version = int(stated[1]) if stated else 3 if is_h100 else 1
+    return (FLASH2_ON_H100 if is_h100 and version < 3 else 1) * (FIRST_FLASH if version == 1 else 1)
+
+
+def _figures(row: Row) -> list[str]:
+    """The lines of a cluster file in which the row's GPU and its kernels differ from the preset."""
+    usual, share = preset(device_of(row)), dict.fromkeys(H100_DATASHEET, 1.0)
     assert usual.gpu
-    kernel = FLASH2_ON_H100 if row["attention"] in ("flash1", "flash2") else 1
-    top = [
+    for unit, figure in H100_DATASHEET.items() if usual.gpu.name == "h100" else ():
+        if stated := re.search(rf"([\d.]+) ?{unit.lower()}\b", row["gpu"]):
+            share[unit] = float(stated[1]) / figure
+    clock = min(1, share["W"]) ** POWER_EXPONENT
+    attention = usual.gpu.attention_flops * clock * attention_share(row)
+    lines = [
         f'flops = "{usual.flops * clock:.6g} FLOP/s"',
         f'memory_bandwidth = "{usual.memory_bandwidth * share["TB/s"]:.6g} B/s"',
+        "[gpu]",
+        f'attention_flops = "{attention:.6g} FLOP/s"',
     ]
-    return top, [f'attention_flops = "{usual.gpu.attention_flops * clock * kernel:.6g} FLOP/s"']
+    if "800" in row["gpu"]:  # 400 GB/s in both directions together
+        nominal = 900 if usual.gpu.name == "h100" else 600
+        rate = usual.within_host.bandwidth * 400 / nominal
+        lines += ["[within_host]", f'bandwidth = "{rate:.6g} B/s"']
+    return lines
 
 
 def cluster_of(row: Row) -> str:
     """The text of a cluster file."""
-    name, memory = row["gpu"].lower(), number(row, "gpu_memory_gb", 80)
-    if "h100" not in name and "a100" not in name:
-        raise ValueError(f"there is no preset for the GPU '{row['gpu']}'")
-    device = "h100" if "h100" in name else "a100-40gb" if memory <= 40 else "a100-80gb"
-    per_host = min(number(row, "gpus_per_host", 8), number(row, "gpus"))
-    network = row["network"].lower()
+    per_host = min(number(row, "gpus_per_host", 8), devices_of(row))
+    is_ethernet = re.search("roce|efa|ethernet|rdma", row["network"])
     lines = [
-        f'device = "{device}"',
-        f"hosts = {-(-number(row, 'gpus') // per_host)}",
+        f'device = "{device_of(row)}"',
+        f"hosts = {ceil(devices_of(row) / per_host)}",
         f"devices_per_host = {per_host}",
-        f'network = "{"roce" if re.search("roce|efa|ethernet|rdma", network) else "infiniband"}"',
+        f'network = "{"roce" if is_ethernet else "infiniband"}"',
     ]
     if row["network_gbps_per_gpu"]:
         lines.append(f'port = "{row["network_gbps_per_gpu"]} Gb/s"')
-    top, gpu = _slower_h100(row) if device == "h100" else ([], [])
     switches = {
         "fused_kernels": has_own_kernels(row) or bool(number(row, "compile")),
         # Megatron first overlapped its data-parallel collectives when it sharded the optimizer.
         "overlap": not has_own_kernels(row) or number(row, "zero") > 0,
         "tensor_overlap": bool(number(row, "tp_overlap")),
         "recomputes_whole_layers": has_own_kernels(row),
+        # Loss scaling keeps gradients in float16, and FSDP reduces them in the weights' type.
+        "narrow_gradients": row["precision"] == "fp16" or number(row, "zero") > 1,
     }
     software = [f"{key} = {str(on).lower()}" for key, on in switches.items()]
-    if switches["fused_kernels"]:
-        software.append(f'launch_cost = "{FRAMEWORK_LAUNCH_COST}"')
-    return "\n".join([*lines, *top, "[gpu]", *gpu, "[software]", *software, ""])
+    return "\n".join([*lines, *_figures(row), "[software]", *software, ""])
 
 
 def search_options(row: Row) -> dict[str, Any]:
     """The arguments of `shardtune.search`, but for `cluster` and `out`."""
     model, sizes = model_of(row)
-    stores_scores = not row["attention"].startswith("flash")
     options = {
         "model": model,
-        "devices": number(row, "gpus"),
+        "devices": devices_of(row),
         "dims": sizes,
         "train": True,
         "optimizer": "adamw",
         "dtype": "float32" if row["precision"] == "fp32" else "bfloat16",
         "recipes": [recipe_of(row)],
-        "without_passes": ["fuse-attention"] * stores_scores,
+        "without_passes": ["fuse-attention"] * stores_scores(row),
         "predict_only": True,
         "trials": 1,
     }
-    return options | ({"schedule": "gpipe"} if row["schedule"] in ("gpipe", "afab") else {})
+    is_gpipe = row["schedule"] in ("gpipe", "afab") and degree(row, "virtual_stages") == 1
+    return options | ({"schedule": "gpipe"} if is_gpipe else {})
 
 
 def described(row: Mapping[str, Any]) -> Row:
-    return {column: (row.get(column) or "").strip() for column in DESCRIBING.split()}
+    return {column: (row.get(column) or "").strip().lower() for column in DESCRIBING.split()}
 
 
 def predict(row: Row) -> tuple[float, float] | str:

@@ -117,6 +117,7 @@ _SECTIONS = {
         "overlap": _SWITCH,
         "tensor_overlap": _SWITCH,
         "recomputes_whole_layers": _SWITCH,
+        "narrow_gradients": _SWITCH,
         "launch_cost": _time("10 us", False),
     },
     "within_host": _LINK,

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 
 from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.layers import layer_paths
@@ -22,9 +23,12 @@ from strategy.cost.gpu_kernels import (
     streamed_bytes,
 )
 from strategy.cost.hardware import Hardware
+from strategy.cost.unfolding import unfolded
 
 TENSOR_OVERLAP = 0.6
 """The share of a collective that is hidden if it runs in pieces between those of its product."""
+_RECOMPUTED_LAUNCHES = 2
+"""In a recomputed layer, the host takes this many times as long over each forward kernel."""
 
 
 def in_context(
@@ -154,22 +158,29 @@ class _Stage:
             for index in indices:
                 self.seconds[index] *= 1 - hidden / total
 
-    def finish_recomputed_layers(self) -> None:
-        """Charge twice for the end of each recomputed layer, which the job does not run again."""
+    @cached_property
+    def _layers(self) -> list[str]:
+        """Each node's layer if that is recomputed whole, and otherwise nothing."""
         nodes = self._nodes
         again = [node for node in nodes if node.origin.phase == Phase.RECOMPUTE]
-        paths = layer_paths({node.origin.scope for node in nodes}) if again else {}
+        if not again:
+            return [""] * len(nodes)
+        paths = layer_paths({node.origin.scope for node in nodes})
         # A product with a weight, which is a matrix, is recomputed only if the whole layer is.
-        layers = {
+        whole = {
             paths[node.origin.scope].layer
             for node in again
             if is_product(node) and node.inputs[1].rank == 2
-        } - {""}
-        copied, passed = {node.origin.forward for node in again}, set()
-        for index in reversed(range(len(nodes) if layers else 0)):
-            node = nodes[index]
-            layer = paths[node.origin.scope].layer
-            if node.origin.phase != Phase.FORWARD or layer not in layers or layer in passed:
+        }
+        return [layer * (layer in whole) for layer in (paths[n.origin.scope].layer for n in nodes)]
+
+    def finish_recomputed_layers(self) -> None:
+        """Charge twice for the end of each recomputed layer, which the job does not run again."""
+        nodes, passed = self._nodes, {""}
+        copied = {node.origin.forward for node in nodes if node.origin.phase == Phase.RECOMPUTE}
+        for index in reversed(range(len(nodes))):
+            node, layer = nodes[index], self._layers[index]
+            if node.origin.phase != Phase.FORWARD or layer in passed:
                 continue
             if node.origin.planned in copied:
                 passed.add(layer)
@@ -183,15 +194,29 @@ class _Stage:
         An optimizer updates many weights with each kernel, so the update has neither that wait
         nor a cost for each kernel.
         """
-        hardware = self._hardware
-        lead: dict[Hashable, float] = defaultdict(float)
-        """By how much the device's queue of work is ahead of the host."""
+        hardware, sections = self._hardware, defaultdict(list)
         for index, node in enumerate(self._nodes):
-            if not (launches := self._launches[index]):
-                lead[node.origin.when] += self.seconds[index] * (node.origin.phase != Phase.UPDATE)
-            elif node.origin.phase != Phase.UPDATE:
-                queued = lead[node.origin.when] - launches * hardware.software.launch_cost
-                lead[node.origin.when] = max(queued, 0) + self.seconds[index]
-                self.seconds[index] -= min(queued, 0) * (node.op not in COMMUNICATION)
-            elif node.op not in COMMUNICATION:
+            if node.origin.phase != Phase.UPDATE:
+                sections[node.origin.when].append(node)
+            elif self._launches[index] and node.op not in COMMUNICATION:
                 self.seconds[index] = max(0.0, self.seconds[index] - hardware.kernel_overhead)
+        work = {}
+        for index, node in enumerate(self._nodes):
+            is_wrapped = self._layers[index] and node.origin.phase != Phase.BACKWARD
+            launches = self._launches[index] * (_RECOMPUTED_LAUNCHES if is_wrapped else 1)
+            is_kernel = launches and node.op not in COMMUNICATION
+            work[node] = (
+                index,
+                launches * hardware.software.launch_cost,
+                self.seconds[index],
+                is_kernel,
+            )
+        for nodes in sections.values():
+            lead = 0.0  # By how much the device's queue of work is ahead of the host.
+            for node in unfolded(nodes):
+                index, launching, running, is_kernel = work[node]
+                lead -= launching
+                if is_kernel and lead < 0:
+                    self.seconds[index] -= lead / node.origin.copies
+                    lead = 0.0
+                lead += running

@@ -27,6 +27,9 @@ _ALIGNMENT = 16
 """Bytes. The fast kernels need every row of every matrix to start at a multiple of this."""
 _FUSED_PASSES = 1.2
 """A fused kernel that reduces rows does not quite reach the bandwidth of a plain one."""
+SCORE_PASSES = 3.0
+"""Frameworks that fuse kernels but store attention's scores still pass over these this many times
+for a softmax or its gradient. That includes the dropout which their published runs apply."""
 
 
 class ProductShape(NamedTuple):
@@ -236,6 +239,8 @@ def streaming_seconds(hardware: Hardware, gpu: Gpu, node: Node) -> float:
 
 def fused_seconds(hardware: Hardware, node: Node, traffic: float) -> float:
     """A node's part of a fused kernel, for which it moves `traffic` bytes to or from memory."""
+    if node.op.name in ("Softmax", "SoftmaxGrad"):
+        return streamed_bytes(node) * SCORE_PASSES / hardware.memory_bandwidth
     passes = min(PASSES.get(node.op.name, 1), _FUSED_PASSES)
     return traffic * passes / hardware.memory_bandwidth
 

@@ -56,6 +56,8 @@ class Software:
     """A product and the collective on its activations run in pieces, and so overlap each other."""
     recomputes_whole_layers: bool = False
     """A recomputed layer runs to its end, as in Megatron. PyTorch stops at the last saved value."""
+    narrow_gradients: bool = False
+    """Gradients that were summed in float32 are reduced between devices in 16 bits."""
     launch_cost: float = 10e-6
     """Seconds of the host's time for each kernel. The host runs ahead of the device."""
 

@@ -12,9 +12,17 @@ import numpy as np
 from opgraph.build.composites import body_of, has_body
 from opgraph.ir.box import coordinates
 from opgraph.ir.dims import concrete
-from opgraph.ir.graph import Node, Value
+from opgraph.ir.graph import Node, Phase, Value
 from opgraph.ir.job import Job
-from opgraph.ops.collectives import ALL_TO_ALL_V, COLLECTIVES, SEND, STAGE_RECEIVE, awaited
+from opgraph.ops.collectives import (
+    ALL_REDUCE,
+    ALL_TO_ALL_V,
+    COLLECTIVES,
+    REDUCE_SCATTER,
+    SEND,
+    STAGE_RECEIVE,
+    awaited,
+)
 from opgraph.ops.fused import FUSED
 from opgraph.ops.record import nbytes
 from strategy.cost.collectives import Group, Traffic, collective_seconds, traffic, widest_group
@@ -71,6 +79,12 @@ def _key(node: Node) -> int:
     """Equal for bound nodes that should take equally long."""
     types = tuple(value.type for value in node.inputs + node.outputs)
     return hash((node.op.name, types, _settings(node)))
+
+
+def _reduces_float32(node: Node) -> bool:
+    """Whether a collective adds up float32 gradients."""
+    is_sum = node.op in (ALL_REDUCE, REDUCE_SCATTER) and node.outputs[0].dtype.itemsize == 4
+    return is_sum and node.origin.phase in (Phase.BACKWARD, Phase.UPDATE)
 
 
 def _kept_share(node: Node, mesh: Mesh, sizes: Mapping[str, int]) -> float:
@@ -227,7 +241,8 @@ class CostModel:
         self, node: Node, mesh: Mesh, sizes: Mapping[str, int]
     ) -> tuple[float, float, float]:
         """The bytes that a rank has, that it wants, and of those, that it has already."""
-        have, want = (self._bytes(side) for side in (node.inputs, node.outputs))
+        share = 0.5 if self.hardware.software.narrow_gradients and _reduces_float32(node) else 1
+        have, want = (share * self._bytes(side) for side in (node.inputs, node.outputs))
         return have, want, want * _kept_share(node, mesh, sizes) if node.op is ALL_TO_ALL_V else 0
 
     def _crowding(self, mesh: Mesh) -> float:
