@@ -1,21 +1,27 @@
-"""Fits the presets' figures that only whole training steps show, and reports the errors.
+"""Fits the figures that only whole training steps show, and reports the errors.
 
-    python experiments/fit_runs.py runs.csv CACHE [--fit] [--only DATASET] [--output OUT.csv]
+    python experiments/fit_runs.py runs.csv CACHE [--fit] [--only PATTERN] [--output OUT.csv]
 
-Each run of a seeded sample is compiled once, as `predict_runs.py` describes it, and its job is kept
-in the folder CACHE. Trying other figures then only prices and simulates the jobs again. `--fit`
-prints by what factor each figure should change to suit the sources in FITTED.
+Each run of the sample in `score_runs.py` is compiled once, as `predict_runs.py` describes it, and
+its job is kept in the folder CACHE. Trying other figures then only prices and simulates the jobs
+again. `--fit` prints the values that suit the sources in FITTED. CACHE holds pickles, so name only
+a folder of your own, and empty it when the compiler has changed.
 """
 
 from __future__ import annotations
 
 import argparse
+import gc
+import hashlib
 import inspect
 import pickle
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -32,6 +38,7 @@ from shardtune.planning.recipes import RecipePlanner
 from shardtune.planning.setup import make_planner
 from shardtune.workload.model_kinds import open_model
 from shardtune.workload.workload import make_workload
+from strategy.cost import gpu_job, gpu_kernels, presets
 from strategy.cost.hardware import Hardware
 from strategy.cost.memory import footprints
 from strategy.cost.model import CostModel
@@ -39,8 +46,30 @@ from strategy.cost.simulate import simulate
 
 _STEP = 1.1
 """The factor by which a figure is changed, to see how each prediction depends on it."""
-_PRIOR = 0.05
+_PRIOR = 0.02
 """How strongly the fit holds each figure to its present value."""
+_OUTLIER = 0.03
+"""Beyond this relative error, a run's pull on the fit grows no further."""
+
+
+class Figure(NamedTuple):
+    module: ModuleType
+    name: str
+    applies: Callable[[Row], bool] | None = None
+    """To which runs. By default, to those whose hardware changes with it."""
+
+
+FIGURES = (
+    Figure(presets, "SUSTAINED"),
+    Figure(presets, "A100_FLOPS"),
+    Figure(presets, "LAUNCH_COST"),
+    Figure(presets, "CONTENTION", lambda row: predict_runs.number(row, "zero") > 0),
+    Figure(presets, "BUSY_NETWORK", lambda row: hardware_of(row).hosts > 1),
+    Figure(gpu_kernels, "SCORE_PASSES", predict_runs.stores_scores),
+    Figure(gpu_job, "TENSOR_OVERLAP", lambda row: hardware_of(row).software.tensor_overlap),
+    Figure(predict_runs, "FIRST_FLASH"),
+    Figure(predict_runs, "POWER_EXPONENT"),
+)
 
 
 def hardware_of(row: Row) -> Hardware:
@@ -60,9 +89,17 @@ def compile_run(row: Row) -> Job:
     return RecipePlanner(planner).follow(planner.bounds.recipes[0]).job
 
 
-def cached_job(row: Row, path: Path) -> Job:
-    if not path.exists():
-        path.write_bytes(pickle.dumps(compile_run(row)))
+def cache_file(row: Row, folder: Path) -> Path:
+    hardware = hardware_of(row)
+    identity = predict_runs.search_options(row), hardware.devices_per_host, hardware.overlaps
+    return folder / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.pickle"
+
+
+def cached_job(row: Row, folder: Path) -> Job:
+    if not (path := cache_file(row, folder)).exists():
+        without_indexes = compile_run(row).map_graphs(replace)
+        path.with_suffix(".part").write_bytes(pickle.dumps(without_indexes))
+        path.with_suffix(".part").replace(path)
     return pickle.loads(path.read_bytes())
 
 
@@ -71,55 +108,31 @@ def step_seconds(job: Job, hardware: Hardware) -> float:
     return simulate(job, cost.predict(cost.node_costs(job)), hardware).step
 
 
-def _is(hardware: Hardware, name: str) -> bool:
-    return bool(hardware.gpu and hardware.gpu.name.startswith(name))
-
-
-def _scaled(part: str, *names: str) -> Callable[[Hardware], Hardware]:
-    """Multiplies figures of a part of the hardware, or of itself, by `_STEP`."""
-
-    def scale(hardware: Hardware) -> Hardware:
-        owner = getattr(hardware, part) if part else hardware
-        changed = replace(owner, **{name: getattr(owner, name) * _STEP for name in names})
-        return replace(hardware, **{part: changed}) if part else changed
-
-    return scale
-
-
-_flops, _attention = _scaled("", "flops"), _scaled("gpu", "attention_flops")
-_launch_cost = _scaled("software", "launch_cost")
-FIGURES: dict[str, Callable[[Hardware], Hardware | None]] = {
-    "SUSTAINED": lambda h: _attention(_flops(h)) if _is(h, "h100") else None,
-    "A100 flops": lambda h: _flops(h) if _is(h, "a100") else None,
-    "A100 attention_flops": lambda h: _attention(h) if _is(h, "a100") else None,
-    "launch_cost": lambda h: None if h.software.fused_kernels else _launch_cost(h),
-    "contention": lambda h: _scaled("within_host", "contention")(
-        _scaled("between_hosts", "contention")(h)
-    ),
-    "share of a port": lambda h: _scaled("between_hosts", "bandwidth")(h) if h.hosts > 1 else None,
-}
-"""Each gives the hardware with one figure changed, or None if that figure does not apply."""
-
-
-def slopes(job: Job, hardware: Hardware, seconds: float) -> list[float]:
-    """The change of the time's logarithm with that of each figure."""
-    changed = (change(hardware) for change in FIGURES.values())
-    return [
-        np.log(step_seconds(job, each) / seconds) / np.log(_STEP) if each else 0 for each in changed
-    ]
+def slope(figure: Figure, row: Row, job: Job, seconds: float) -> float:
+    """The change of the time's logarithm with that of a figure."""
+    before = hardware_of(row)
+    with patch.object(figure.module, figure.name, getattr(figure.module, figure.name) * _STEP):
+        hardware = hardware_of(row)
+        if not (figure.applies(row) if figure.applies else hardware != before):
+            return 0.0
+        return float(np.log(step_seconds(job, hardware) / seconds) / np.log(_STEP))
 
 
 def fit(runs: pd.DataFrame) -> None:
-    """One step of Gauss and Newton's method, in which each data set has the same weight."""
+    """One step of Gauss and Newton's method, in which each source has the same weight."""
     missed = np.log(runs.predicted_step_s / runs.step_s).to_numpy()
-    weights = (runs.groupby("dataset").id.transform("size") ** -0.5).to_numpy()
+    weights = 1 / runs.groupby("dataset").id.transform("size").to_numpy()
     jacobian = np.array(runs.slopes.tolist())
-    found = least_squares(
-        lambda x: np.concatenate([weights * (missed + jacobian @ x), _PRIOR * x]),
-        np.zeros(len(FIGURES)),
-    )
-    for name, factor in zip(FIGURES, np.exp(found.x), strict=True):
-        print(f"{name}: times {factor:.3f}")
+
+    def residuals(changes: np.ndarray) -> np.ndarray:
+        errors = missed + jacobian @ changes
+        softened = errors * np.sqrt(2 * weights / (1 + np.hypot(1, errors / _OUTLIER)))
+        return np.concatenate([softened, _PRIOR * changes])
+
+    found = least_squares(residuals, np.zeros(len(FIGURES)))
+    for (module, name, _), factor in zip(FIGURES, np.exp(found.x), strict=True):
+        now = getattr(module, name)
+        print(f"{module.__name__}.{name} = {now * factor:.3g}  # now {now:.3g}")
 
 
 def main() -> None:
@@ -130,18 +143,21 @@ def main() -> None:
     parser.add_argument("--only", help="a regular expression for the ids of the runs")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
+    gc.set_threshold(predict_runs.RARE_COLLECTIONS)
     arguments.cache.mkdir(parents=True, exist_ok=True)
     runs = sample(pd.read_csv(arguments.runs))
     runs = runs[runs.dataset.isin(FITTED)] if arguments.fit else runs
     runs = runs[runs.id.str.fullmatch(arguments.only)] if arguments.only else runs
     texts = pd.read_csv(arguments.runs, dtype=str, keep_default_na=False).set_index("id")
     found = []
-    for name in runs.id:
+    for name, measured_peak in zip(runs.id, runs.peak_memory_gib, strict=True):
         row = predict_runs.described(texts.loc[name])
-        job, hardware = cached_job(row, arguments.cache / f"{name}.pickle"), hardware_of(row)
-        seconds = step_seconds(job, hardware)
-        peak = max(each.peak for each in footprints(job, 0, hardware)) / 2**30
-        found.append((name, seconds, peak, arguments.fit and slopes(job, hardware, seconds)))
+        job, hardware = cached_job(row, arguments.cache), hardware_of(row)
+        seconds, peak = step_seconds(job, hardware), np.nan
+        if not (arguments.fit or np.isnan(measured_peak)):
+            peak = max(each.peak for each in footprints(job, 0, hardware)) / 2**30
+        slopes = [slope(each, row, job, seconds) for each in FIGURES if arguments.fit]
+        found.append((name, seconds, peak, slopes))
     columns = ["id", "predicted_step_s", "predicted_peak_gib"]
     runs = runs.merge(pd.DataFrame(found, columns=[*columns, "slopes"]))
     if arguments.output:

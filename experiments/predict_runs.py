@@ -13,7 +13,9 @@ from __future__ import annotations
 
 import argparse
 import csv
+import gc
 import logging
+import os
 import re
 import sys
 import tempfile
@@ -52,6 +54,8 @@ FIRST_FLASH = 0.5
 """The rate of the first FlashAttention kernels, relative to that of FlashAttention-2."""
 FLASH2_ON_H100 = 0.61
 """The rate of FlashAttention-2 on an H100, relative to the preset's, which is that of cuDNN."""
+RARE_COLLECTIONS = 200_000
+"""Planning makes many objects and few cycles, so garbage is collected seldom."""
 
 
 def number(row: Row, column: str, default: float = 0) -> int:
@@ -212,6 +216,7 @@ def described(row: Mapping[str, Any]) -> Row:
 def predict(row: Row) -> tuple[float, float] | str:
     """Seconds for a step and GiB at the peak, or why there is no prediction."""
     logging.getLogger("shardtune").setLevel(logging.ERROR)
+    gc.set_threshold(RARE_COLLECTIONS)
     with tempfile.TemporaryDirectory() as folder:
         try:
             (cluster := Path(folder, "cluster.toml")).write_text(cluster_of(row))
@@ -228,7 +233,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path)
     parser.add_argument("predictions", type=Path)
-    parser.add_argument("--jobs", type=int, default=1, help="how many rows to predict at once")
+    cores = min(8, os.cpu_count() or 1)
+    parser.add_argument("--jobs", type=int, default=cores, help="how many rows to predict at once")
     arguments = parser.parse_args()
     with arguments.runs.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))

@@ -17,7 +17,7 @@ import pandas as pd
 FITTED = ("one-h100", "megatron-sc21", "llm-foundry", "torchtitan")
 """The sources to which the presets were fitted. The others are held out."""
 _SWEEPS = {"vtrain-single": 3, "bloom": 2}
-_ROWS = {"llm-foundry": 36, "playbook": 24}
+_ROWS = {"llm-foundry": 30, "playbook": 16}
 """How many whole sweeps, or single runs, the sample takes of the large data sets."""
 
 
