@@ -157,7 +157,7 @@ def own_rows(batch: Batch) -> Batch:
 
 
 def ddp(model: nn.Module, batch: Batch) -> Step:
-    options = {"gradient_as_bucket_view": True, "static_graph": True, "broadcast_buffers": False}
+    options = {"gradient_as_bucket_view": True, "static_graph": True, "forward_sync_buffers": False}
     return by_autograd(nn.parallel.DistributedDataParallel(model, **options), own_rows(batch))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -108,8 +109,11 @@ def search(
         with _reading_until(deadline + _READING_SECONDS):
             source = open_model(model, settings.dims, settings.predict_only)
             settings = settings.with_default_loss(source.loss)
-            if inputs is not None and not isinstance(inputs, Mapping):
+            if isinstance(inputs, str | os.PathLike):
                 inputs = read_arrays(user_path(inputs))
+            elif not isinstance(inputs, Mapping | None):
+                kind = type(inputs).__name__
+                raise OptionError(f"give the inputs as a dict by name, or as a path, not a {kind}.")
             source, inputs = source.called_with(inputs, settings.training)
             workload = _workload(source, settings, inputs, out)
             description = describe(source, settings, workload)

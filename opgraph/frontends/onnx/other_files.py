@@ -9,7 +9,7 @@ from opgraph.errors import ModelError
 from opgraph.names import some_of
 
 _LFS_POINTER = b"version https://git-lfs"
-_EXPORT = "Export the model with torch.onnx.export."
+_EXPORT = "Give hf:FOLDER, a file.py:function that returns the module, or an ONNX export."
 _FORMATS = {
     rb"(?s).{4}\0{4}\s*\{": f"a safetensors file, which holds weights but no graph. {_EXPORT}",
     rb"PK\x03\x04|\x80[\x02-\x05]": (

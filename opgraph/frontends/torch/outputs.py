@@ -57,16 +57,18 @@ def wanted(tensors: Mapping[str, torch.Tensor], training: Training | None) -> li
         return names
     if training.loss_output:
         found = [name for name in names if name == training.loss_output]
-    elif len(names) == 1:
+    elif len(names) == 1 and (training.loss or names != ["logits"]):
         found = names
     elif training.loss:
         found = [name for name in names if name == "logits"]
     else:
         scalars = [name for name, x in tensors.items() if x.ndim == 0 and x.is_floating_point()]
         found = [LOSS] if LOSS in names else scalars
-    if len(found) != 1:
+    if not found and not training.loss and not training.loss_output:
         raise OptionError(
-            f"--loss-output must name one of the outputs {some_of(names)}. A Hugging Face model "
-            "returns its loss only if the inputs hold `labels`."
+            f"the model returns {some_of(names)}, but no scalar loss. A Hugging Face model returns "
+            "its loss only if the inputs hold `labels`. Otherwise choose one with --loss."
         )
+    if len(found) != 1:
+        raise OptionError(f"--loss-output must name one of the outputs {some_of(names)}.")
     return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import io
+import logging
 import os
 import traceback
 import warnings
@@ -144,6 +145,8 @@ def _ready_for_export(module: nn.Module, training: bool) -> Iterator[None]:
                         table[name] = stand_ins.setdefault(id(tensor), _stand_in(tensor, fake))
         # Noting each node's stack would take a good part of export's time.
         change(torch.fx.config, "do_not_emit_stack_traces", True)
+        # Without those stacks, export warns that it cannot find the line that our own error gives.
+        change(logging.getLogger("torch.fx.experimental.symbolic_shapes"), "disabled", True)
         # In eval mode, nn.TransformerEncoderLayer would call a kernel of its own.
         mha = torch.backends.mha
         undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())

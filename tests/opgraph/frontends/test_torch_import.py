@@ -110,7 +110,7 @@ def test_a_named_loss_takes_the_logits_and_keeps_the_labels_from_the_model():
     loss = run_graph(training_step(imported(model, batch, training), training), batch).outputs
     assert_close(loss["loss"], F.cross_entropy(model(batch["x"])["logits"].mT, batch["labels"]))
     with pytest.raises(OptionError, match="--loss-output must name one of the outputs"):
-        imported(model, sample(), Training())
+        imported(model, sample(), Training("mse", "absent"))
 
 
 def test_a_transformer_with_a_causal_mask_is_dynamic():
@@ -180,3 +180,7 @@ def test_bad_models_and_arguments_name_the_cause():
         imported(nn.Linear(6, 6), {"x": [torch.ones(6)]})
     with pytest.raises(InputError, match="needs a sample of the keyword arguments"):
         imported(nn.Linear(6, 6), None)
+    with pytest.raises(OptionError, match=r"'logits', but no scalar loss.*hold `labels`"):
+        imported(Around(lambda self, x: {"logits": x}), sample(), Training())
+    with pytest.raises(OptionError, match="as a dict by name.*not a tuple"):
+        shardtune.search(nn.Linear(6, 6), 1, inputs=(torch.ones(2, 6),), predict_only=True)
