@@ -14,7 +14,7 @@ from importlib import import_module
 
 from numpy.typing import ArrayLike
 
-from opgraph.errors import Error, InvalidOnnxError, OutOfTimeError
+from opgraph.errors import Error, InvalidOnnxError, OptionError, OutOfTimeError
 from opgraph.serialize import Json, graph_to_json
 from opgraph.training.weight_sharing import sharing_warnings
 from runtime.group import Backend, DeviceGroup

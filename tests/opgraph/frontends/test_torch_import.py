@@ -182,5 +182,5 @@ def test_bad_models_and_arguments_name_the_cause():
         imported(nn.Linear(6, 6), None)
     with pytest.raises(OptionError, match=r"'logits', but no scalar loss.*hold `labels`"):
         imported(Around(lambda self, x: {"logits": x}), sample(), Training())
-    with pytest.raises(OptionError, match="as a dict by name.*not a tuple"):
+    with pytest.raises(OptionError, match=r"as a dict by name.*not a tuple"):
         shardtune.search(nn.Linear(6, 6), 1, inputs=(torch.ones(2, 6),), predict_only=True)
