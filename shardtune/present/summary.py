@@ -125,10 +125,22 @@ def speed_ups(run: RunFolder) -> list[dict[str, str]]:
     ]
 
 
+def _errors_seen(run: RunFolder) -> str:
+    """A run stores the errors with its preset, so they are those of the figures that it used."""
+    gpu = (run.identity["cluster"] or {}).get("gpu") or {}
+    if not gpu.get("time_error"):
+        return ""
+    return (
+        f" On published Transformer runs that they were not fitted to, the GPU presets miss the "
+        f"step time by {gpu['time_error']:.0%} on average, and the peak memory by "
+        f"{gpu['memory_error']:.0%} at the median."
+    )
+
+
 def caveats(run: RunFolder) -> list[str]:
     found = []
     if run.identity["predict_only"]:
-        found.append("These figures are predicted: no plan was run.")
+        found.append(f"These figures are predicted: no plan was run.{_errors_seen(run)}")
     if run.results["oversubscribed"].any():
         found.append("Devices outnumbered cores, so times are total work, not the critical path.")
     last = run.history.note(RETIMING)

@@ -29,6 +29,8 @@ class TrialView:
     def peak_flops(self) -> float | None:
         """Only a cluster's description has one. Calibration finds a rate, which is no peak."""
         cluster = self.run.identity["cluster"]
+        if cluster and cluster.get("gpu"):
+            return cluster["gpu"].get("peak_flops")
         return cluster and cluster["flops"]
 
     @cached_property

@@ -8,7 +8,7 @@ from runtime.group import DeviceGroup
 from shardtune.options.cluster_file import format_cluster, open_cluster, read_cluster
 from shardtune.searching.calibration import calibrate_gpus
 from strategy.cost.presets import PRESETS, preset
-from tests.support.cli import refusal
+from tests.support.cli import invoke, refusal
 from tests.support.torch_pool import TorchPool
 
 
@@ -88,6 +88,18 @@ def test_a_bad_short_form_names_the_cause(text, cause):
 def test_a_search_for_gpus_prices_the_job_for_pytorch(tmp_path):
     run = shardtune.search("mlp", cluster="h100:1x2", predict_only=True, trials=2, out=tmp_path)
     assert set(run.results["backend"]) == {"torch"} and run.results["predicted_ms"].min() > 0
+
+
+def test_a_prediction_comes_with_the_presets_error_and_its_datasheets_rate(tmp_path):
+    rows, width = 65_536, 8192
+    dims = [f"--dim={name}" for name in (f"batch={rows}", f"width={width}", f"hidden={width}")]
+    options = "--cluster", "h100:1x1", "--predict-only", "--dtype", "bfloat16", "--trials", 1
+    summary = invoke("search", "mlp", *dims, *options, "--out", tmp_path).stdout
+    shown, gpu = invoke("show", tmp_path).stdout, preset("h100").gpu
+    for text in (summary, shown, (tmp_path / "report.html").read_text()):
+        assert f"step time by {gpu.time_error:.0%} on average" in " ".join(text.split())
+    seconds = shardtune.load(tmp_path).results["predicted_ms"][0] / 1e3
+    assert f"MFU {4 * 2 * rows * width**2 / seconds / gpu.peak_flops:.1%}" in shown
 
 
 def test_the_calibration_of_gpus_writes_a_presets_figures(ranks, tmp_path):

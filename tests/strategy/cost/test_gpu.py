@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+import shardtune
 from opgraph.build.builder import Builder
 from opgraph.frontends.builtin import llama
+from opgraph.ir.graph import Phase
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import StepVariants
@@ -101,6 +103,26 @@ def test_the_host_matters_only_if_it_is_slower_than_the_device(job):
     free, quick, slow, slower = (seconds(job, Software(launch_cost=s)) for s in (0, 1e-6, 1, 2))
     assert quick == pytest.approx(free, rel=0.01)
     assert slower == pytest.approx(2 * slow, rel=0.01) and 100 < slow < len(job.program.graph.nodes)
+
+
+def test_the_host_is_slower_in_recomputed_layers(job):
+    """Each forward kernel is launched twice, and takes the host twice as long each time."""
+    slow = Software(launch_cost=1)
+    recomputing = llama_job(512, 8192, "layers")
+    again = sum(n.origin.phase == Phase.RECOMPUTE for n in recomputing.program.graph.nodes)
+    assert again < seconds(recomputing, slow) - seconds(job, slow) < 3 * again
+
+
+def test_narrow_gradients_halve_the_bytes_of_their_reductions(tmp_path):
+    def exposed(narrow):
+        text = f'device = "h100"\n[software]\noverlap = false\nnarrow_gradients = {narrow}'
+        (cluster := tmp_path / f"{narrow}.toml").write_text(text)
+        options = {"train": True, "dtype": "bfloat16", "predict_only": True, "trials": 1}
+        options |= {"dims": {"width": 16_384, "hidden": 32_768}, "recipes": ["micro_batch=4"]}
+        run = shardtune.search("mlp", 2, cluster=cluster, out=tmp_path / narrow, **options)
+        return run.results["predicted_exposed_comm_ms"][0]
+
+    assert exposed("true") == pytest.approx(exposed("false") / 2, rel=0.05)
 
 
 def test_a_whole_layer_is_recomputed_if_the_software_does_so(job):
