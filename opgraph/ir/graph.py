@@ -110,6 +110,8 @@ class Origin:
     once: bool = False
     """In a lowered program, the node depends on constant weights alone, with no collective on the
     way. It runs when the program is bound, and its result is kept."""
+    on_one_stage: bool = False
+    """In a pipeline, only the stage of its chunk runs this part of the update."""
     basic: bool = False
     """The node is to stay as it is: never expanded before sharding, never fused."""
     layers: tuple[int, ...] = ()
