@@ -40,7 +40,7 @@ def _with_graph(program: Program, graph: Graph) -> Program:
 class _Splitter:
     def __init__(self, graph: Graph, stages: int) -> None:
         self._graph, self._stages = graph, stages
-        self._main = main_nodes(graph)
+        self._main = main_nodes(graph) | {n for n in graph.nodes if n.origin.on_one_stage}
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._nodes: list[list[tuple[float, Node]]] = [[] for _ in range(stages)]
         """Each stage's nodes, with their positions within their sections."""

@@ -50,7 +50,7 @@ def training_step(model: Graph, training: Training) -> Graph:
         b.keep(node)
     with b.naming(LOSS, Origin(LOSS)):
         loss = _loss(b, Tensor(b, predictions(model, training)), training)
-    optimizer = _Optimizer(b, training)
+    optimizer = Optimizer(b, training)
     probes = {}
     for name, gradient in gradients(b, b.result().nodes, loss, trained):
         probes[name] = gradient.value
@@ -106,14 +106,26 @@ def _loss(b: Rewriter, y: Tensor, training: Training) -> Tensor:
     return (y.apply("CrossEntropy", labels).sum() / counted).reshape(())
 
 
-class _Optimizer:
+class Optimizer:
     """Adds the nodes that update a weight, and the weights that hold the optimizer's state."""
 
-    def __init__(self, b: Rewriter, training: Training) -> None:
+    def __init__(
+        self,
+        b: Rewriter,
+        training: Training,
+        rate: Tensor | None = None,
+        weight_decay: float | None = None,
+    ) -> None:
+        """`rate` replaces the training's own. As in PyTorch, AdamW decays the weight itself, and
+        the other optimizers add the decay to the gradient."""
         self._b, self._training = b, training
+        self._rate = training.lr if rate is None else rate
+        usual = _WEIGHT_DECAY if training.optimizer == "adamw" else 0.0
+        self._decay = usual if weight_decay is None else weight_decay
         self.updates: dict[str, Value] = {}
 
-    def update(self, weight: Tensor, gradient: Tensor) -> None:
+    def update(self, weight: Tensor, gradient: Tensor, name: str = "") -> Tensor:
+        """Gives the new weight. Its state is named after `name`, or else after the weight."""
         rules: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
             "sgd": (self._sgd, ()),
             "momentum": (self._momentum, ("momentum",)),
@@ -122,20 +134,26 @@ class _Optimizer:
             "adamw": (self._adamw, ("m", "v")),
         }
         rule, slots = rules[self._training.optimizer]
-        name = weight.value.name
+        name = name or weight.value.name
         state = [weight, *(self._state(f"{name}/{slot}", weight.shape, weight) for slot in slots)]
-        for old, new in zip(state, as_tuple(rule(*state, gradient)), strict=True):
-            self.updates[old.value.name] = new.value
+        if self._decay and self._training.optimizer != "adamw":
+            gradient = gradient + weight * self._decay
+        news = as_tuple(rule(*state, gradient))
+        self.updates |= {old.value.name: new.value for old, new in zip(state, news, strict=True)}
+        return news[0]
+
+    def _rate_for(self, weight: Tensor) -> Tensor | float:
+        return self._rate.cast(weight.dtype) if isinstance(self._rate, Tensor) else self._rate
 
     def _state(self, name: str, shape: Shape, like: Tensor | None, start: float = 0.0) -> Tensor:
         return self._b.state(name, shape, like.dtype if like else "float32", start)
 
     def _sgd(self, weight: Tensor, gradient: Tensor) -> Tensor:
-        return weight.apply("SGD", self._training.lr, gradient)
+        return weight.apply("SGD", self._rate_for(weight), gradient)
 
     def _momentum(self, weight: Tensor, accum: Tensor, gradient: Tensor) -> Tensor:
         nesterov = self._training.optimizer == "nesterov"
-        operands = accum, self._training.lr, gradient, _MOMENTUM
+        operands = accum, self._rate_for(weight), gradient, _MOMENTUM
         return weight.apply("ApplyMomentum", *operands, use_nesterov=nesterov, with_accum=True)
 
     @cached_property
@@ -157,11 +175,11 @@ class _Optimizer:
         with self._b.naming("optimizer", Origin("optimizer", phase=Phase.UPDATE)):
             root = (1 - second).apply("Sqrt")
             correction = root / (1 - first)
-            return correction * self._training.lr, root * _EPSILON, _WEIGHT_DECAY / correction
+            return correction * self._rate, root * _EPSILON, self._decay / correction
 
     def _adam(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor) -> Tensor:
         first, second, epsilon = (x.cast(weight.dtype) for x in (*self._powers, self._corrected[1]))
-        lr = self._training.lr
+        lr = self._rate_for(weight)
         return weight.apply("Adam", m, v, first, second, lr, *_BETAS, epsilon, gradient)
 
     def _adamw(self, weight: Tensor, m: Tensor, v: Tensor, gradient: Tensor) -> Tensor:
