@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import Protocol, Self, TypeVar, TypeVarTuple
@@ -12,17 +13,17 @@ import numpy as np
 from opgraph.evaluate import Arrays
 from opgraph.ir.box import Box, coordinates
 from opgraph.ir.dims import concrete
-from opgraph.ir.dtypes import stored_as
 from opgraph.ir.graph import Weight
 from opgraph.ir.job import Job
 from opgraph.ir.program import Program
+from opgraph.ir.region import Region
+from opgraph.ir.sources import Pieced
+from runtime.dispatch import Dispatcher, OnDevice
 from runtime.execution.protocol import DeviceProtocol, StepProfile
+from runtime.execution.tasks import Read
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
-
-_BATCH_BYTES = 64 << 20
-"""Weights travel in batches of about this size, so that the object store can be small."""
 
 
 class DeviceFault(RuntimeError):
@@ -126,6 +127,10 @@ def assemble(shards: Shards) -> np.ndarray:
     return whole
 
 
+_Loaded = list[dict[str, tuple | None]]
+"""Each rank's weights, with what they were read from, or None for those that steps change."""
+
+
 class DeviceGroup:
     """Runs jobs on a pool. It cuts whole tensors into shards, and labels results with boxes."""
 
@@ -133,7 +138,8 @@ class DeviceGroup:
         self.pool = pool
         self.closed = self._broken = False
         self.job: Job | None = None
-        self._loaded: list[dict[str, tuple]] = [{} for _ in range(pool.size)]
+        self.dispatcher = Dispatcher(pool.call, pool.size)
+        self._loaded: _Loaded = [{} for _ in range(pool.size)]
         self._sizes: Mapping[str, int] = {}
 
     def __enter__(self) -> Self:
@@ -158,13 +164,14 @@ class DeviceGroup:
         if self._broken:
             self.job, self._loaded = None, [{} for _ in range(self.pool.size)]
             self.pool.restart()
+            self.dispatcher = Dispatcher(self.pool.call, self.pool.size)  # hosts may be others
             self._broken = False
 
     def load(self, job: Job | Program, weights: Mapping[str, Weight]) -> None:
-        """Send a job, and those shards of its weights that the devices do not have yet.
+        """Send a job, and have the devices read those shards of its weights that they lack.
 
         A bare program is a job that runs it once. Training writes over the weights that it trains,
-        so those are sent anew each time.
+        so those are read anew each time.
         """
         self.job = job = job if isinstance(job, Job) else Job.of(job)
         program, self._sizes = job.program, {}
@@ -173,13 +180,29 @@ class DeviceGroup:
             for rank, box in self._holders(name).items():
                 wanted[rank][name] = weights[name].source, weight.value.dtype, box
         self._loaded = [
-            dict(old.items() & new.items()) for old, new in zip(self._loaded, wanted, strict=True)
+            {name: new[name] for name in new if old.get(name) == new[name]}
+            for old, new in zip(self._loaded, wanted, strict=True)
         ]
         self.pool.call(DeviceProtocol.load, [(job, list(kept)) for kept in self._loaded])
-        for batch in self._missing_shards(program, weights):
-            self.pool.call(DeviceProtocol.store, [(shards,) for shards in batch])
+        self.dispatcher.store(self._missing_shards(weights))
         trained = program.graph.updates
-        self._loaded = [{n: x for n, x in each.items() if n not in trained} for each in wanted]
+        self._loaded = [{n: None if n in trained else x[n] for n in x} for x in wanted]
+
+    def switch(self, job: Job) -> None:
+        """Go on with the same weights in a job that holds them alike. It need not read them all."""
+        if job is not self.job:
+            self.job = job
+            self.pool.call(DeviceProtocol.load, [(job, list(held)) for held in self._loaded])
+
+    @contextmanager
+    def setting_aside(self) -> Iterator[None]:
+        """The block may load other weights. After it, `switch` goes on with those from before."""
+        loaded, everyone = self._loaded, [()] * self.pool.size
+        self.pool.call(DeviceProtocol.set_aside, everyone)
+        self._loaded = [{} for _ in loaded]
+        yield
+        self.pool.call(DeviceProtocol.take_back, everyone)
+        self.job, self._loaded = None, loaded
 
     def run(
         self, inputs: Arrays, sizes: Mapping[str, int], steps: int = 1, probe: bool = False
@@ -208,6 +231,22 @@ class DeviceGroup:
         held = [[n for n in names if n in program.arguments] for program in self._programs]
         ranks = self.pool.call(DeviceProtocol.state, [(each,) for each in held])
         return self._collect(self.program.arguments, ranks)
+
+    def replicas(self, name: str) -> dict[Box, list[int]]:
+        """The distinct shards of a weight, and the ranks that hold each."""
+        found: dict[Box, list[int]] = {}
+        for rank, box in self._holders(name).items():
+            found.setdefault(box, []).append(rank)
+        filled = {box: ranks for box, ranks in found.items() if 0 not in box.extents}
+        return filled or dict([found.popitem()])
+
+    def source(self, name: str) -> Pieced:
+        """A weight as it is on the devices, from which the driver can fetch any region."""
+        pieces = (
+            (Region.of(box), OnDevice(self.dispatcher, ranks[0], name))
+            for box, ranks in self.replicas(name).items()
+        )
+        return Pieced(tuple(pieces), self.program.graph.weights[name].value.dtype)
 
     def time(self, steps: int) -> np.ndarray:
         """Timings of steps on the last batch, for `summarize`."""
@@ -259,20 +298,9 @@ class DeviceGroup:
                 found.setdefault(name, []).append((self._box(boxes[name], rank), array))
         return found
 
-    def _missing_shards(
-        self, program: Program, weights: Mapping[str, Weight]
-    ) -> Iterator[list[dict[str, np.ndarray]]]:
-        batch: list[dict[str, np.ndarray]] = [{} for _ in self._programs]
-        for name, weight in program.graph.weights.items():
-            boxes = self._holders(name)
-            lacking = [rank for rank in boxes if name not in self._loaded[rank]]
-            if not lacking:
-                continue
-            whole = weights[name].load()
-            for rank in lacking:
-                batch[rank][name] = stored_as(boxes[rank].take(whole), weight.value.dtype, "C")
-            if sum(array.nbytes for shards in batch for array in shards.values()) > _BATCH_BYTES:
-                yield batch
-                batch = [{} for _ in batch]
-        if any(batch):
-            yield batch
+    def _missing_shards(self, weights: Mapping[str, Weight]) -> Iterator[tuple[int, str, Read]]:
+        for name, local in self.program.graph.weights.items():
+            source, shape = weights[name].source, concrete(weights[name].value.shape, {})
+            for rank, box in self._holders(name).items():
+                if name not in self._loaded[rank]:
+                    yield rank, name, Read(source, shape, Region.of(box), local.value.dtype)

@@ -12,16 +12,18 @@ from opgraph.evaluate import Arrays, Results
 from opgraph.ir.job import Job
 from runtime.collectives.flat import Endpoint, barrier
 from runtime.execution.executor import Executable, Timing
-from runtime.execution.protocol import DeviceProtocol, StepProfile
+from runtime.execution.holdings import Holdings
+from runtime.execution.protocol import StepProfile
+from runtime.execution.tasks import Read
 from runtime.transport.link import Call
 
 
-class Device(DeviceProtocol):
+class Device(Holdings[np.ndarray]):
     """The device that computes with numpy kernels."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__()
         self._endpoint = endpoint
-        self._weights: dict[str, np.ndarray] = {}
         self._job: Job | None = None
         self._executable: Executable | None = None
         self._barrier: list[Call] = []
@@ -32,9 +34,12 @@ class Device(DeviceProtocol):
         self._job = job if self._endpoint.rank < job.devices else None
         self._barrier = barrier(self._endpoint, job.devices) if self._job else []
 
-    def store(self, weights: Arrays) -> None:
+    def store(self, weights: Mapping[str, np.ndarray | Read]) -> None:
         """Copied, so that the object store can let go and the kernel can use huge pages."""
-        self._weights |= {name: np.array(array, order="C") for name, array in weights.items()}
+        for name, each in weights.items():
+            self._weights[name] = (
+                each.array() if isinstance(each, Read) else np.array(each, order="C")
+            )
 
     def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
         assert self._job

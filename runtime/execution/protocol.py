@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from opgraph.evaluate import Arrays, Results
 from opgraph.ir.job import Job
 from runtime.execution.executor import Timing
+from runtime.execution.tasks import Read, Task
 
 
 class StepProfile(NamedTuple):
@@ -32,8 +35,14 @@ class DeviceProtocol(Protocol):
         All devices are called at once, also those that the job leaves idle.
         """
 
-    def store(self, weights: Arrays) -> None:
-        """Keep copies of these weights."""
+    def store(self, weights: Mapping[str, np.ndarray | Read]) -> None:
+        """Keep copies of these weights, or read them."""
+
+    def set_aside(self) -> None:
+        """Put the weights out of reach of `load`, and hold none."""
+
+    def take_back(self) -> None:
+        """Drop the weights, and hold those that were set aside. A job must be loaded next."""
 
     def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
         """Set the batch of the following steps, and the dynamic sizes that it has."""
@@ -45,6 +54,9 @@ class DeviceProtocol(Protocol):
 
     def state(self, names: Collection[str]) -> Arrays:
         """These weights, as the steps so far have left them."""
+
+    def perform(self, tasks: Sequence[Task]) -> list[Any]:
+        """The result of each task. Tasks do not communicate."""
 
     def time(self, steps: int) -> list[Timing]:
         """Time steps on the last batch. All ranks begin each step together."""

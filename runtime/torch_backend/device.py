@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -14,7 +15,9 @@ from opgraph.evaluate import Arrays, Results
 from opgraph.ir.job import Job
 from opgraph.ops.collectives import COLLECTIVES, STAGE_RECEIVE, STAGE_SEND
 from runtime.execution.executor import Timing
-from runtime.execution.protocol import DeviceProtocol, StepProfile
+from runtime.execution.holdings import Holdings
+from runtime.execution.protocol import StepProfile
+from runtime.execution.tasks import Read
 from runtime.torch_backend.groups import create_groups, process_group
 from runtime.torch_backend.peak_memory import peak_bytes
 from runtime.torch_backend.runner import Runner, StepResults, Tensors
@@ -59,12 +62,12 @@ def _copies(tensors: Tensors) -> Arrays:
     return {name: to_numpy(tensor).copy() for name, tensor in tensors.items()}
 
 
-class TorchDevice(DeviceProtocol):
+class TorchDevice(Holdings[torch.Tensor]):
     """One rank of `torch.distributed`, which must have been initialised, on a CPU or a GPU."""
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__()
         self._device, self._rank = device, dist.get_rank()
-        self._weights: Tensors = {}
         self._inputs: Tensors = {}
         self._sizes: Mapping[str, int] = {}
         self._loaded: _Loaded | None = None
@@ -79,8 +82,10 @@ class TorchDevice(DeviceProtocol):
             self._loaded = _Loaded(job, self._rank, self._device, ranks)
 
     @_naming_faults()
-    def store(self, weights: Arrays) -> None:
-        self._weights |= {name: from_numpy(x).to(self._device) for name, x in weights.items()}
+    def store(self, weights: Mapping[str, np.ndarray | Read]) -> None:
+        for name, each in weights.items():
+            array = each.array() if isinstance(each, Read) else each
+            self._weights[name] = from_numpy(array).to(self._device)
 
     @_naming_faults()
     def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:

@@ -1,0 +1,111 @@
+"""Keeps arrays in temporary files, for work that must not depend on fitting into memory.
+
+The files have no names, so they go with their process, however that ends. They are in the folder
+that TMPDIR names.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import resource
+import tempfile
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from math import prod
+from typing import IO
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from runtime.blocks import blocks
+
+_LEAST_MAPPED = 256 << 10
+_WRITTEN_AT_ONCE = 1 << 21
+
+
+@contextmanager
+def _naming_the_folder() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            f"cannot write a temporary file in '{tempfile.gettempdir()}': {error.strerror}. "
+            "Set TMPDIR to a folder with more room."
+        ) from error
+
+
+def append(file: IO[bytes], array: np.ndarray) -> int:
+    """Write an array at the end of a file, in row-major order. Gives its offset."""
+    with _naming_the_folder():
+        offset = file.seek(0, os.SEEK_END)
+        for index in blocks(array.shape, _WRITTEN_AT_ONCE):
+            file.write(np.ascontiguousarray(array[index]).reshape(-1).view(np.uint8))
+        file.flush()
+    return offset
+
+
+class Spool:
+    """Copies of arrays by key. Those that come after the first `budget` bytes go to a file."""
+
+    def __init__(self, budget: int = 32 << 20) -> None:
+        self._budget = budget
+        self._file: IO[bytes] | None = None
+        self._entries: dict[Hashable, np.ndarray | tuple[np.dtype, int, tuple[int, ...]]] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
+    def __setitem__(self, key: Hashable, array: np.ndarray) -> None:
+        if array.nbytes <= self._budget:
+            self._budget -= array.nbytes
+            self._entries[key] = array.copy()
+            return
+        if self._file is None:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self._entries[key] = array.dtype, append(self._file, array), array.shape
+
+    def __getitem__(self, key: Hashable) -> np.ndarray:
+        entry = self._entries[key]
+        if isinstance(entry, np.ndarray):
+            return entry
+        dtype, offset, shape = entry
+        assert self._file
+        return np.asarray(np.memmap(self._file, dtype, "r", offset, shape))
+
+
+class Allocator:
+    """Like `np.empty`, but while `budget` bytes are in use, large arrays are mapped from files.
+
+    The system can write the pages of such an array out whenever it needs the memory.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self._free = budget
+
+    def __call__(self, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+        size = prod(shape) * np.dtype(dtype).itemsize
+        if size < _LEAST_MAPPED:
+            return np.empty(shape, dtype)
+        if size > self._free:
+            return np.ndarray(shape, dtype, _mapped(size))
+        array = np.empty(shape, dtype)
+        self._free -= size
+        weakref.finalize(array, self._release, size)
+        return array
+
+    def _release(self, size: int) -> None:
+        self._free += size
+
+
+def _mapped(size: int) -> mmap.mmap:
+    with suppress(ValueError, OSError):  # each mapping keeps a file open
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with _naming_the_folder(), tempfile.TemporaryFile() as file:
+        if hasattr(os, "posix_fallocate"):  # a full disk is then an error, and not a crash
+            os.posix_fallocate(file.fileno(), 0, size)
+        file.truncate(size)
+        return mmap.mmap(file.fileno(), size)
