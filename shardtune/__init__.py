@@ -21,6 +21,7 @@ from shardtune import shadowing as _shadowing
 if TYPE_CHECKING:
     from opgraph.build.builder import Builder
     from shardtune.api import search
+    from shardtune.executing.training import TrainingStep
     from shardtune.extending import add_converter, add_operator, add_pass
     from shardtune.parallel.parallelize import parallelize
     from shardtune.run import Run, load, load_results
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "Builder": "opgraph.build.builder",
     "Run": "shardtune.run",
+    "TrainingStep": "shardtune.executing.training",
     "add_converter": "shardtune.extending",
     "add_operator": "shardtune.extending",
     "add_pass": "shardtune.extending",
@@ -49,6 +51,7 @@ __all__ = [
     "Run",
     "RunError",
     "StrategyError",
+    "TrainingStep",
     "add_converter",
     "add_operator",
     "add_pass",

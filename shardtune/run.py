@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from operator import length_hint
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from opgraph.errors import InputError, ModelError, OptionError, RunError
+from opgraph.training.step import Training
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.memory import explaining_memory_errors
+from shardtune.executing.checkpointing import Checkpoints
 from shardtune.executing.outputs import check_output
 from shardtune.executing.saving import model_saver, with_copies
 from shardtune.executing.session import Batch, Session, Sessions
+from shardtune.executing.training import Regimen, TrainingStep
+from shardtune.present.progress import training_display
 from shardtune.store.migrations import first_format
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import operators_frame
@@ -59,6 +64,7 @@ class Run:
         # Sessions do not refer to the run, so dropping the run frees its devices at once.
         self._model = cache(partial(_model_of, self._folder, model))
         self._sessions = Sessions(partial(Session, self._folder, self._model, address))
+        self._has_trained = False
 
     def __repr__(self) -> str:
         return f"<Run '{self.location}' with {len(self.results)} trials>"
@@ -108,42 +114,90 @@ class Run:
     def execute(self, inputs: Batch, trial: int | None = None) -> dict[str, np.ndarray]:
         """The model's outputs, computed on the devices with the best plan or that of `trial`.
 
-        For a training run this takes one step from the model's own weights, and gives `losses`.
+        For a training run it gives `losses`: that of a first step from the model's own weights.
+        `evaluate` uses the trained ones.
         """
-        if self._folder.training:
-            return {"losses": self.train([inputs], trial)}
         number = self._runnable(trial)
         with self._sessions.borrow() as session:
+            if self._folder.training:
+                return {"losses": np.array([session.first_loss(number, inputs)])}
             return session.step(number, inputs)
 
     @explaining_memory_errors()
     def train(
-        self, batches: Iterable[Batch], trial: int | None = None, save_model: PathLike | None = None
+        self,
+        batches: Iterable[Batch],
+        trial: int | None = None,
+        save_model: PathLike | None = None,
+        *,
+        lr: float | Callable[[int], float] | None = None,
+        weight_decay: float | None = None,
+        clip_norm: float | None = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_every: int | None = None,
+        callback: Callable[[TrainingStep], object] | None = None,
+        progress: bool = False,
     ) -> np.ndarray:
         """Take a step on each batch, from the model's own weights. Gives the loss before each.
 
-        The trained weights are kept only in `save_model`: an ONNX file or, for a PyTorch model, its
-        state dict as safetensors. A generator of batches may use this run too: its calls get a
-        second group of devices, and training is unaffected.
+        If `checkpoint` holds n steps, training continues from it and passes over the first n
+        batches. `lr` may be a function of the step's number, from 0. `save_model` is an ONNX file
+        or, for a PyTorch model, its state dict as safetensors. docs/training.md has the details.
+
+        The callback and a generator of batches may use this run too. `evaluate` then sees the
+        current weights. Other calls get a second group of devices, and training is unaffected.
         """
-        if not self._folder.training:
-            raise OptionError(
-                f"'{self.location}' is an inference run. Search with --train to train."
-            )
+        training = self._training()
         if isinstance(batches, Mapping):
             raise InputError("`train` takes an iterable of batches. For one, pass [batch].")
+        regimen = Regimen(lr, weight_decay, clip_norm, checkpoint_every, callback)
+        if checkpoint_every and checkpoint is None:
+            raise OptionError("--checkpoint-every needs --checkpoint, which names the folder.")
+        checkpoints = None if checkpoint is None else Checkpoints(checkpoint, self._folder)
         number = self._runnable(trial)
         save = None
         if save_model is not None:
             check_output("--save-model", user_path(save_model), self._folder, self._model_spec)
             save = model_saver(self._model(), self._folder.identity, user_path(save_model))
         step = self._folder.plan(number).graph
-        warn_if_outdated(step, self._model, self._folder.training, self._folder.identity["dims"])
-        with self._sessions.borrow() as session:
-            losses = session.train(number, batches)
+        warn_if_outdated(step, self._model, training, self._folder.identity["dims"])
+        self._has_trained = True
+        with (
+            self._sessions.borrow() as session,
+            training_display(length_hint(batches) or None, progress) as show,
+        ):
+            losses = session.train(
+                number, batches, regimen, checkpoints, lambda each: show(each.step, each.loss)
+            )
             if save:
-                save(with_copies(session.trained_weights(), step.roles))
+                session.export(lambda trained: save(with_copies(trained, step.roles)))
         return losses
+
+    @explaining_memory_errors()
+    def evaluate(self, batch: Batch, *, checkpoint: PathLike | None = None) -> float:
+        """The loss on a batch in eval mode, without a step, during or after `train`.
+
+        It uses the weights of `checkpoint` if that is given, and the model's own before training.
+        """
+        self._training()
+        if checkpoint is None and (session := self._sessions.training):
+            return session.evaluate(batch)
+        if checkpoint is None and self._has_trained:
+            raise RunError(
+                "the trained weights went with the devices, which were closed or failed. "
+                "Evaluate before closing the run, or give a `checkpoint`."
+            )
+        checkpoints = None if checkpoint is None else Checkpoints(checkpoint, self._folder)
+        number = self._runnable(None)
+        with self._sessions.borrow() as session:
+            return session.evaluate_stored(number, batch, checkpoints)
+
+    def _training(self) -> Training:
+        if not self._folder.training:
+            raise OptionError(
+                f"'{self.location}' is an inference run. Search with --train to train."
+            )
+        return self._folder.training
 
     def _runnable(self, trial: int | None) -> int:
         number, idle = self._folder.trial(trial), self._sessions.idle

@@ -12,24 +12,25 @@ A piece is a box of its tensor, and the pieces of a tensor do not overlap. Each 
 from __future__ import annotations
 
 import json
-import os
 import re
 import secrets
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from opgraph.errors import RunError
 from opgraph.ir.box import Box
 from opgraph.ir.dims import concrete
 from opgraph.serialize import Json
-from shardtune.common.files import write_atomically
+from shardtune.checkpoints.location import Location, locate
+from shardtune.checkpoints.safetensors_file import encoded
+from shardtune.common.files import Chunk
+
+Folder = Path | Location
 
 MANIFEST = "checkpoint.json"
 VERSION = 1
@@ -61,58 +62,83 @@ def new_parts() -> str:
     return f"parts-{secrets.token_hex(8)}"
 
 
-def file_of(folder: Path, parts: str, rank: int) -> Path:
-    return folder / parts / f"rank-{rank:05}.safetensors"
+def file_of(folder: Folder, parts: str, rank: int) -> Location:
+    return locate(folder) / parts / f"rank-{rank:05}.safetensors"
 
 
-def check_destination(folder: Path) -> None:
+def has_manifest(folder: Folder) -> bool:
+    try:
+        return (locate(folder) / MANIFEST).size() is not None
+    except OSError as error:
+        raise RunError(f"cannot read the checkpoint '{folder}': {error}.") from error
+
+
+def check_destination(folder: Folder) -> None:
     """Refuse to write over a `checkpoint.json` that is not ours, or is from a newer version."""
-    if (folder / MANIFEST).exists():
+    if has_manifest(folder):
         read_manifest(folder)
 
 
-def write_pieces(folder: Path, parts: str, rank: int, arrays: Mapping[str, np.ndarray]) -> None:
-    """The first half of a save, which every rank that has pieces does."""
-    path = file_of(folder, parts, rank)
+@contextmanager
+def writing(folder: Folder) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path)
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"cannot write the checkpoint '{folder}': {error}") from error
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise RunError(f"cannot write the checkpoint '{folder}': {cause}.") from error
 
 
-def commit(folder: Path, manifest: Manifest) -> None:
+def write_file(folder: Folder, parts: str, rank: int, chunks: Iterable[Chunk]) -> None:
+    """The first half of a save, which every rank that has pieces does."""
+    with writing(folder):
+        (locate(folder) / parts).make_folder()
+        file_of(folder, parts, rank).write(chunks)
+
+
+def write_pieces(folder: Folder, parts: str, rank: int, arrays: Mapping[str, np.ndarray]) -> None:
+    types = {name: (array.dtype, array.shape) for name, array in arrays.items()}
+    write_file(folder, parts, rank, encoded(types, lambda name: [arrays[name]]))
+
+
+def commit(folder: Folder, manifest: Manifest) -> None:
     """The second half, which one rank does once all have written. It removes older parts."""
-    for rank in sorted({piece.rank for pieces in manifest.tensors.values() for piece in pieces}):
-        if not file_of(folder, manifest.parts, rank).is_file():
-            raise RunError(
-                f"rank {rank}'s file is not in '{folder}'. Save to a folder that all ranks share."
-            )
+    ranks = {piece.rank for pieces in manifest.tensors.values() for piece in pieces}
     tensors = {
         name: [[rank, box.factors, box.starts, box.extents] for rank, box in pieces]
         for name, pieces in manifest.tensors.items()
     }
     content = {"kind": _KIND, "version": VERSION, "parts": manifest.parts}
     text = json.dumps(content | {"data": manifest.data, "tensors": tensors})
-    try:
-        write_atomically(folder / MANIFEST, text.encode())
-    except OSError as error:
-        raise RunError(f"cannot write the checkpoint '{folder}': {error}") from error
-    for other in folder.iterdir():
-        if _PARTS.fullmatch(other.name) and other.name != manifest.parts:
-            discard(folder, other.name)
+    with writing(folder):
+        for rank in sorted(ranks):
+            if file_of(folder, manifest.parts, rank).size() is None:
+                raise RunError(
+                    f"rank {rank}'s file is not in '{folder}'. Save to a folder that all ranks "
+                    "share."
+                )
+        (locate(folder) / MANIFEST).replace(text.encode())
+    discard_unused(folder)
 
 
-def discard(folder: Path, parts: str) -> None:
-    shutil.rmtree(folder / parts, ignore_errors=True)
+def discard(folder: Folder, parts: str) -> None:
+    (locate(folder) / parts).remove_folder()
 
 
-def read_manifest(folder: Path) -> Manifest:
+def discard_unused(folder: Folder) -> None:
+    """Remove the parts of earlier saves, and of saves that were interrupted."""
+    with suppress(OSError, RunError):
+        used = read_manifest(folder).parts if has_manifest(folder) else None
+        for name in locate(folder).names():
+            if _PARTS.fullmatch(name) and name != used:
+                discard(folder, name)
+
+
+def read_manifest(folder: Folder) -> Manifest:
     damaged = RunError(f"{MANIFEST} in '{folder}' is damaged, or is not shardtune's.")
     try:
-        content = json.loads((folder / MANIFEST).read_bytes())
+        if (size := (file := locate(folder) / MANIFEST).size()) is None:
+            raise RunError(f"'{folder}' is not a checkpoint: it has no {MANIFEST}.")
+        content = json.loads(file.read(0, size))
         if content["kind"] != _KIND:
             raise damaged
         if content["version"] > VERSION:
@@ -125,7 +151,7 @@ def read_manifest(folder: Path) -> Manifest:
         tensors = {name: _pieces(entries) for name, entries in content["tensors"].items()}
         return Manifest(content["parts"], tensors, dict(content["data"]))
     except OSError as error:
-        raise RunError(f"'{folder}' is not a checkpoint: it has no {MANIFEST}.") from error
+        raise RunError(f"cannot read the checkpoint '{folder}': {error}.") from error
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged from error
 

@@ -69,9 +69,9 @@ def show(
 @plugin_option
 def report(folder: str, output: Path | None) -> None:
     """Write report.html, and the best plan's timeline as trace.json."""
+    from shardtune.common.uris import is_uri
     from shardtune.present.report import write_report
     from shardtune.store.reader import RunFolder
-    from shardtune.store.remote import is_uri
 
     if is_uri(folder) and not output:
         raise OptionError("the run is not a local folder. Say where to write, with --output.")

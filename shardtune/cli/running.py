@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -27,6 +28,18 @@ _FILE = click.Path(path_type=Path)
     metavar="FILE",
     help="Keep the trained weights, as .onnx or, for PyTorch, .safetensors.",
 )
+@click.option("--lr", type=float, help="The learning rate.  [default: the search's]")
+@click.option("--weight-decay", type=float, help="[default: 0.01 for adamw, and otherwise 0]")
+@click.option("--clip-norm", type=float, help="Scale the whole gradient down to this length.")
+@click.option(
+    "--checkpoint", metavar="FOLDER", help="Save training in this folder or URI, and continue it."
+)
+@click.option(
+    "--checkpoint-every",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Steps between checkpoints.  [default: every 10 minutes]",
+)
 @click.option("--address", help="Join this Ray cluster instead of starting a private one.")
 @plugin_option
 def run(
@@ -38,6 +51,7 @@ def run(
     steps: int | None,
     save_model: Path | None,
     address: str | None,
+    **training: Any,
 ) -> None:
     """Run a plan on the devices. Writes the model's outputs or, for training, `losses`."""
     from opgraph.ir.dims import format_shape
@@ -53,8 +67,10 @@ def run(
     if save_model:
         check_output("--save-model", save_model, stored, model, {"--inputs": inputs})
     with Run(stored, model=model, address=address) as opened:
-        if steps or save_model:
-            results = {"losses": opened.train(repeat(batch, steps or 1), trial, save_model)}
+        if steps or save_model or any(value is not None for value in training.values()):
+            batches = repeat(batch, steps or 1)
+            losses = opened.train(batches, trial, save_model, progress=True, **training)
+            results = {"losses": losses}
         else:
             results = opened.execute(batch, trial)
     write_arrays(outputs, results)

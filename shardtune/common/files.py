@@ -6,7 +6,7 @@ import io
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,8 @@ import numpy as np
 from opgraph.errors import InputError, OptionError
 
 PathLike = str | os.PathLike[str]
+Chunk = bytes | memoryview
+"""A part of a file's content."""
 
 
 def user_path(path: PathLike) -> Path:
@@ -40,13 +42,18 @@ def same_file(first: Path, second: Path) -> bool:
     return os.path.realpath(first) == os.path.realpath(second)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def bytes_in(array: np.ndarray) -> memoryview:
+    """Its values in row-major order, without a copy if they lie that way."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def write_atomically(path: Path, data: bytes | Iterable[Chunk]) -> None:
     """Whatever happens, `path` has either its old content or the new."""
     path = _file_behind(path)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
 from importlib.util import find_spec
 
+import numpy as np
+
 from opgraph.errors import OptionError
-from runtime.group import NUMPY, Backend, DeviceGroup
+from opgraph.evaluate import Arrays
+from opgraph.inputs import bind_sizes
+from opgraph.ir.graph import Graph
+from opgraph.serialize import Json
+from runtime.group import NUMPY, Backend, DeviceGroup, assemble
 from runtime.system.host import usable_cores
 from shardtune.common.extras import needing_torch
 
@@ -60,3 +67,33 @@ def start_group(
     from runtime.ray_backend.pool import RayPool
 
     return DeviceGroup(RayPool(devices, address, transport, index, groups, backend))
+
+
+class Devices:
+    """The devices of a stored run. They start when they are first needed, so that bad input is
+    refused without them, and end when this object is closed or dropped."""
+
+    def __init__(self, identity: Json, address: str | None) -> None:
+        self._identity, self._address = identity, address
+        self.group: DeviceGroup | None = None
+
+    def started(self) -> DeviceGroup:
+        if not self.group:
+            count, transport = self._identity["devices"], self._identity["transport"]
+            backend = Backend(self._identity["backend"], self._identity["accelerator"])
+            check_device_count(count, self._address, backend)
+            self.group = start_group(count, self._address, transport, backend=backend)
+            weakref.finalize(self, self.group.close)
+        self.group.ensure_started()
+        return self.group
+
+    def close(self) -> None:
+        if self.group:
+            self.group.close()
+        self.group = None
+
+
+def outputs_of(group: DeviceGroup, step: Graph, batch: Arrays) -> dict[str, np.ndarray]:
+    """Take one step with the job that the group holds, which was compiled from `step`."""
+    [(outputs, _)] = group.run(batch, bind_sizes(step.inputs, batch))
+    return {name: assemble(shards) for name, shards in outputs.items()}

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from opgraph.errors import DivergedError, Error, InputError
 from opgraph.evaluate import Arrays
 from opgraph.ir.graph import Graph
+from opgraph.ops.micro_batches import ACCUMULATE, MICRO_BATCH
 from opgraph.training.divergence import first_not_finite
 from runtime.system.host import total_memory
 from shardtune.workload.fitting import bytes_of
@@ -25,10 +26,11 @@ class RecentSteps:
     State that is too large is never copied, so then only a failure in the first steps is traced.
     """
 
-    def __init__(self, step: Graph, read_state: Callable[[], Arrays]) -> None:
-        self._read_state = read_state
+    def __init__(self, step: Graph, read_state: Callable[[], Arrays], from_model: bool) -> None:
+        """`step` has the model's weights attached, and `from_model` says if those come first."""
+        self._step, self._read_state = step, read_state
         self._can_copy = bytes_of(step, step.updates.values()) <= _MOST_BYTES
-        self._state: Arrays | None = {}
+        self._state: Arrays | None = {} if from_model else None
         self._batches: list[Arrays] = []
 
     def add(self, batch: Arrays) -> None:
@@ -43,14 +45,18 @@ class RecentSteps:
         # A copy, since a generator of batches may fill the same arrays again.
         self._batches.append({name: array.copy() for name, array in batch.items()})
 
-    def error(self, step: Graph, losses: list[np.ndarray]) -> Error:
-        """Why the last loss is not finite. `step` must have the model's weights attached."""
+    def error(self, losses: Sequence[float], saved_steps: int = 0) -> Error:
+        """Why the last loss is not finite. `saved_steps` are those that a checkpoint holds."""
+        step = self._step
+        kept = f"The checkpoint holds {saved_steps} steps." if saved_steps else "Nothing was saved."
         what = f"the loss is not finite: it is {losses[-1]} at step {len(losses)}"
         for name, array in self._batches[-1].items():
             if np.isnan(array).any():
-                return InputError(f"{what}, where input '{name}' holds NaN. Nothing was saved.")
+                return InputError(f"{what}, where input '{name}' holds NaN. {kept}")
         number, first = len(losses), ""
-        can_repeat = bytes_of(step, step.values.values()) < total_memory()
+        # Only devices can run micro-batches.
+        is_whole = not any(node.op in (ACCUMULATE, MICRO_BATCH) for node in step.nodes)
+        can_repeat = is_whole and bytes_of(step, step.values.values()) < total_memory()
         if (
             self._state is not None
             and can_repeat
@@ -63,4 +69,4 @@ class RecentSteps:
                 f"{what}, before any training.{first} Look for huge values in the inputs."
             )
         advice = "A lower --lr will not help." if number == 1 else "A lower --lr may help."
-        return DivergedError(f"{what} after {losses[-2]:.6g}.{first} Nothing was saved. {advice}")
+        return DivergedError(f"{what} after {losses[-2]:.6g}.{first} {kept} {advice}")

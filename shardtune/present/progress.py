@@ -1,8 +1,9 @@
-"""Shows a search's progress on stderr: a bar on a terminal, and plain lines in a log."""
+"""Shows the progress of a search or of training on stderr: a bar, or in a log plain lines."""
 
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,6 +12,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from opgraph.serialize import Json
 from shardtune.store.trials import Record
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+def _bar(console: Console) -> Progress:
+    """Redrawing takes a core from the devices that are being timed, so it is done rarely."""
+    counts = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    text = TextColumn("{task.description}")
+    return Progress(*counts, text, console=console, refresh_per_second=1, transient=True)
 
 
 def _line(row: Json, trials: int) -> str:
@@ -32,13 +42,30 @@ def progress_display(
     elif not console.is_terminal:
         yield lambda row: print(_line(row, trials), file=sys.stderr, flush=True)
     else:
-        columns = (
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            TextColumn("{task.description}"),
-        )
-        # Redrawing takes a core from the devices that are being timed, so it is done rarely.
-        with Progress(*columns, console=console, refresh_per_second=1, transient=True) as bar:
+        with _bar(console) as bar:
             task = bar.add_task("starting the devices", total=trials, completed=len(earlier))
             yield lambda row: bar.update(task, advance=1, description=_line(row, trials))
+
+
+@contextmanager
+def training_display(steps: int | None, shown: bool) -> Iterator[Callable[[int, float], None]]:
+    """Yields what to call with the number, from 0, and the loss of each step that finishes."""
+    console, due = Console(stderr=True), 0.0
+
+    def write_line(step: int, loss: float) -> None:
+        nonlocal due
+        if time.monotonic() >= due or step + 1 == steps:
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            total = f"/{steps}" if steps else ""
+            print(f"step {step + 1}{total}: loss {loss:.6g}", file=sys.stderr, flush=True)
+
+    if not shown:
+        yield lambda step, loss: None
+    elif not console.is_terminal:
+        yield write_line
+    else:
+        with _bar(console) as bar:
+            task = bar.add_task("starting the devices", total=steps)
+            yield lambda step, loss: bar.update(
+                task, completed=step + 1, description=f"loss {loss:.6g}"
+            )

@@ -18,12 +18,13 @@ from opgraph.serialize import Json, graph_from_json
 from opgraph.training.step import Training
 from passes.depths import DeepModel
 from shardtune.common.files import PathLike, user_path
+from shardtune.common.uris import is_uri
 from shardtune.options.values import whole
 from shardtune.store.database import Database, newer_format
 from shardtune.store.identity import with_defaults
 from shardtune.store.migrations import FORMAT
 from shardtune.store.over_memory import nothing_fits
-from shardtune.store.remote import RemoteFolder, is_uri
+from shardtune.store.remote import RemoteFolder
 from shardtune.store.results import ranked, results_frame
 from shardtune.store.trials import RETIMED, WHOLE_MODEL, History, Record
 from strategy.plan import Plan

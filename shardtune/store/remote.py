@@ -14,26 +14,16 @@ from pathlib import Path
 from pyarrow import ArrowException, NativeFile, fs
 
 from opgraph.errors import RunError, RunFault
-from shardtune.common.files import PathLike
+from shardtune.common.uris import OBJECT_STORES, without_password
 
 _LEASE = ".lease"
 _DRAFT = re.compile(r"\..+\.([0-9a-f]{32})\.tmp")
 _RENEWAL_SECONDS = 2.0
 _LAPSE_SECONDS = 15.0
 """A lease that is not renewed for this long was a dead writer's."""
-_OBJECT_STORES = ("s3", "gcs", "abfs")
-"""These need no folders. Making one reads the bucket, which credentials for a prefix may not."""
 _READ_ATTEMPTS = 20
 
 logger = logging.getLogger(__name__)
-
-
-def is_uri(location: PathLike) -> bool:
-    return isinstance(location, str) and bool(re.match(r"[a-zA-Z][\w+.-]*://", location))
-
-
-def _without_password(text: str) -> str:
-    return re.sub(r"://[^\s:@/]*:[^\s@]*@", "://", text)
 
 
 def _version(file: NativeFile) -> object:
@@ -45,7 +35,7 @@ class RemoteFolder:
     """Reads and writes whole files at a URI, and holds the lease that allows one writer."""
 
     def __init__(self, uri: str) -> None:
-        self.name = _without_password(uri)
+        self.name = without_password(uri)
         """The URI as it may be shown."""
         with self._reporting("open"):
             self._system, root = fs.FileSystem.from_uri(uri)
@@ -74,7 +64,7 @@ class RemoteFolder:
         try:
             self._upload(files)
         except (OSError, ArrowException) as error:
-            raise OSError(_without_password(str(error))) from None
+            raise OSError(without_password(str(error))) from None
 
     def _upload(self, files: Sequence[Path]) -> None:
         if not self._holds_lease():
@@ -93,7 +83,7 @@ class RemoteFolder:
         No clocks are compared. If two take the lease at once, one finds out before it uploads.
         """
         with self._reporting("write to"):
-            if self._system.type_name not in _OBJECT_STORES:
+            if self._system.type_name not in OBJECT_STORES:
                 self._system.create_dir(self._root)
             self._wait_for_lapse()
             self._write(_LEASE, self._token)
@@ -172,7 +162,7 @@ class RemoteFolder:
         path, draft = f"{self._root}/{name}", f"{self._root}/.{name}.{self._token.decode()}.tmp"
         with self._system.open_output_stream(draft) as file:
             file.write(data)
-        if self._system.type_name not in _OBJECT_STORES:
+        if self._system.type_name not in OBJECT_STORES:
             with suppress(NotImplementedError):
                 self._system.move(draft, path)
                 return
@@ -193,6 +183,6 @@ class RemoteFolder:
             yield
         except (OSError, ArrowException) as error:
             raise RunError(
-                f"cannot {action} '{self.name}': {_without_password(str(error)).rstrip('.')}. "
+                f"cannot {action} '{self.name}': {without_password(str(error)).rstrip('.')}. "
                 "Check the URI and the credentials."
             ) from None

@@ -14,13 +14,13 @@ from pathlib import Path
 from opgraph.errors import OptionError, RunError, RunFault
 from opgraph.serialize import Json, graph_to_json
 from shardtune.common.files import PathLike, user_path, write_atomically
+from shardtune.common.uris import is_uri
 from shardtune.store.database import Database, connect
 from shardtune.store.identity import differences
 from shardtune.store.locks import locked
 from shardtune.store.migrations import FORMAT, create_tables, first_format
 from shardtune.store.optuna_study import OptunaCopy, open_study
 from shardtune.store.reader import BEST_PLAN, DESCRIPTION, RESULTS, STUDY, RunFolder, frame_of
-from shardtune.store.remote import is_uri
 from shardtune.store.results import ranked
 from shardtune.store.trials import RETIMED, RETIMING, History, Record
 from shardtune.store.uploads import WorkingCopy, working_copy

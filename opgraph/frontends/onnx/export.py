@@ -1,8 +1,8 @@
-"""Writes ONNX: a graph from the builder, and the values of a model's tensors."""
+"""Turns a graph from the builder into an ONNX model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,48 +13,8 @@ from opgraph.build.composites import body_of, has_body
 from opgraph.errors import ModelError
 from opgraph.ir.dims import Dim, Expr, Opaque, concrete, symbol_name
 from opgraph.ir.graph import Graph, Node, Value
-from opgraph.ir.sources import Source
 
 _OPSET, _IR_VERSION = 20, 9
-_SMALL_BYTES = 4096
-"""Tensors that may be shapes stay in the model, where shape inference can read them."""
-
-
-def store_tensors(
-    tensors: Mapping[str, TensorProto],
-    values: Mapping[str, np.ndarray],
-    sources: Mapping[str, Source],
-    largest: int,
-    write_data: Callable[[bytes], str],
-) -> None:
-    """Fill every tensor, from `values` or else from its source, keeping its element type.
-
-    If they take more than `largest` bytes, `write_data` stores them and gives the file's name.
-    """
-    raw = {}
-    for name, tensor in tensors.items():
-        if name in values or name in sources:
-            array = values[name] if name in values else sources[name].load(tuple(tensor.dims))
-            raw[name] = array.astype(helper.tensor_dtype_to_np_dtype(tensor.data_type)).tobytes()
-    outside = [name for name, data in raw.items() if len(data) > _SMALL_BYTES]
-    outside = outside if sum(map(len, raw.values())) > largest else []
-    location = write_data(b"".join(raw[name] for name in outside)) if outside else ""
-    offsets = dict(
-        zip(outside, np.cumsum([0, *(len(raw[name]) for name in outside)]), strict=False)
-    )
-    for name, data in raw.items():
-        tensor = tensors[name]
-        tensor.CopyFrom(TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type))
-        if name in offsets:
-            tensor.data_location = TensorProto.EXTERNAL
-            for key, value in (
-                ("location", location),
-                ("offset", offsets[name]),
-                ("length", len(data)),
-            ):
-                tensor.external_data.add(key=key, value=str(value))
-        else:
-            tensor.raw_data = data
 
 
 def _code(dtype: Any) -> int:
@@ -178,7 +138,7 @@ class _Exporter:
 
 
 def export_graph(graph: Graph) -> onnx.ModelProto:
-    """The graph as an ONNX model, whose weights `store_tensors` has yet to fill."""
+    """The graph as an ONNX model, whose weights `writer.py` has yet to fill."""
     exporter = _Exporter(graph)
     results = exporter.graph(graph, {value.name: value.name for value in graph.arguments})
     for name, result in zip(graph.outputs, results, strict=True):
