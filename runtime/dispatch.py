@@ -12,9 +12,9 @@ import numpy as np
 
 from opgraph.evaluate import Arrays
 from opgraph.ir.region import Region
-from opgraph.ir.sources import File, InMemory, Shape, Source
+from opgraph.ir.sources import File, InMemory, Shape, Source, resolved
 from runtime.execution.protocol import DeviceProtocol
-from runtime.execution.tasks import Operand, Own, Read, Task
+from runtime.execution.tasks import WEIGHTS, Operand, Own, Read, Task
 
 _BATCH_BYTES = 32 << 20
 """Operands travel in batches of about this size, so that the driver and the object store hold
@@ -70,9 +70,9 @@ class Dispatcher:
         def delivered(rank: int, operand: Operand) -> Operand:
             if not isinstance(operand, Read):
                 return operand
-            source, files = operand.source, operand.source.files
-            if files is not None and all(who_sees(file)[rank] for file in files):
-                return operand
+            source = resolved(operand.source)
+            if source.files is not None and all(who_sees(file)[rank] for file in source.files):
+                return operand._replace(source=source)
             if isinstance(source, InMemory):
                 source = InMemory(partial(np.asarray, loaded(source, operand.shape)))
             return operand._replace(source=source).array()
@@ -96,7 +96,8 @@ class OnDevice(Source):
     dispatcher: Dispatcher
     rank: int
     name: str
+    kind: str = WEIGHTS
 
     def read(self, shape: Shape, region: Region) -> np.ndarray:
-        task = Task(itemgetter("part"), {"part": Own(self.name, region)})
+        task = Task(itemgetter("part"), {"part": Own(self.name, region, self.kind)})
         return self.dispatcher.perform([(self.rank, task)])[0]

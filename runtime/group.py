@@ -20,7 +20,7 @@ from opgraph.ir.region import Region
 from opgraph.ir.sources import Pieced
 from runtime.dispatch import Dispatcher, OnDevice
 from runtime.execution.protocol import DeviceProtocol, StepProfile
-from runtime.execution.tasks import Read
+from runtime.execution.tasks import WEIGHTS, Read
 
 Args = TypeVarTuple("Args")
 Result = TypeVar("Result")
@@ -64,6 +64,8 @@ class Pool(Protocol):
     processor: str
     memory: int
     """Each device's share of its host's bytes, or its GPU's."""
+    room: int
+    """The bytes that a job may take on each device: what was free at the start, less a margin."""
     link_bytes: int
     """The most memory that a device sets aside for talking to one peer."""
 
@@ -128,7 +130,7 @@ def assemble(shards: Shards) -> np.ndarray:
 
 
 _Loaded = list[dict[str, tuple | None]]
-"""Each rank's weights, with what they were read from, or None for those that steps change."""
+"""Each rank's weights, with what they were read from, or None if no other job can use them."""
 
 
 class DeviceGroup:
@@ -167,11 +169,11 @@ class DeviceGroup:
             self.dispatcher = Dispatcher(self.pool.call, self.pool.size)  # hosts may be others
             self._broken = False
 
-    def load(self, job: Job | Program, weights: Mapping[str, Weight]) -> None:
+    def load(self, job: Job | Program, weights: Mapping[str, Weight], spill: bool = False) -> None:
         """Send a job, and have the devices read those shards of its weights that they lack.
 
         A bare program is a job that runs it once. Training writes over the weights that it trains,
-        so those are read anew each time.
+        so those are read anew each time. `spill` is for a job that may not fit in memory.
         """
         self.job = job = job if isinstance(job, Job) else Job.of(job)
         program, self._sizes = job.program, {}
@@ -183,16 +185,16 @@ class DeviceGroup:
             {name: new[name] for name in new if old.get(name) == new[name]}
             for old, new in zip(self._loaded, wanted, strict=True)
         ]
-        self.pool.call(DeviceProtocol.load, [(job, list(kept)) for kept in self._loaded])
+        self.pool.call(DeviceProtocol.load, [(job, list(kept), spill) for kept in self._loaded])
         self.dispatcher.store(self._missing_shards(weights))
-        trained = program.graph.updates
-        self._loaded = [{n: None if n in trained else x[n] for n in x} for x in wanted]
+        unfit = program.graph.weights if spill else program.graph.updates
+        self._loaded = [{n: None if n in unfit else x[n] for n in x} for x in wanted]
 
     def switch(self, job: Job) -> None:
         """Go on with the same weights in a job that holds them alike. It need not read them all."""
         if job is not self.job:
             self.job = job
-            self.pool.call(DeviceProtocol.load, [(job, list(held)) for held in self._loaded])
+            self.pool.call(DeviceProtocol.load, [(job, list(held), False) for held in self._loaded])
 
     @contextmanager
     def setting_aside(self) -> Iterator[None]:
@@ -221,6 +223,13 @@ class DeviceGroup:
             for step in zip(*ranks, strict=True)
         ]
 
+    @contextmanager
+    def recording(self, inputs: Arrays, sizes: Mapping[str, int]) -> Iterator[None]:
+        """Take a step. Within the block the devices hold its outputs and probes, for tasks."""
+        self.pool.call(DeviceProtocol.record, [(x, sizes) for x in self._place(inputs, sizes)])
+        yield
+        self._everywhere(DeviceProtocol.drop_record)
+
     def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
         self.pool.call(
             DeviceProtocol.feed, [(shards, sizes) for shards in self._place(inputs, sizes)]
@@ -232,10 +241,10 @@ class DeviceGroup:
         ranks = self.pool.call(DeviceProtocol.state, [(each,) for each in held])
         return self._collect(self.program.arguments, ranks)
 
-    def replicas(self, name: str) -> dict[Box, list[int]]:
-        """The distinct shards of a weight, and the ranks that hold each."""
+    def replicas(self, name: str, kind: str = WEIGHTS) -> dict[Box, list[int]]:
+        """The distinct shards of a weight, an output or a probe, and the ranks that hold each."""
         found: dict[Box, list[int]] = {}
-        for rank, box in self._holders(name).items():
+        for rank, box in self._holders(name, kind).items():
             found.setdefault(box, []).append(rank)
         filled = {box: ranks for box, ranks in found.items() if 0 not in box.extents}
         return filled or dict([found.popitem()])
@@ -275,13 +284,10 @@ class DeviceGroup:
         mesh = self.program.mesh
         return box.at({**self._sizes, **coordinates(mesh, rank % prod(mesh))})
 
-    def _holders(self, name: str) -> dict[int, Box]:
-        """The ranks that hold a part of an input or a weight, and their parts."""
-        return {
-            rank: self._box(program.arguments[name], rank)
-            for rank, program in enumerate(self._programs)
-            if name in program.arguments
-        }
+    def _holders(self, name: str, kind: str = WEIGHTS) -> dict[int, Box]:
+        """The ranks that hold a part of a tensor, and their parts. Inputs count as weights."""
+        each = (p.arguments if kind == WEIGHTS else getattr(p, kind) for p in self._programs)
+        return {rank: self._box(x[name], rank) for rank, x in enumerate(each) if name in x}
 
     def _place(self, inputs: Arrays, sizes: Mapping[str, int]) -> list[dict[str, np.ndarray]]:
         self._sizes = sizes

@@ -7,8 +7,8 @@ import math
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
 
@@ -41,6 +41,7 @@ from shardtune.store.reader import RunFolder
 from shardtune.store.trials import WHOLE_MODEL
 from shardtune.store.writer import RunWriter, check_outlives_job, writing
 from shardtune.workload.earlier_runs import as_in_stored_run, continuing
+from shardtune.workload.fitting import check_machine_can_hold, unsharded_bytes
 from shardtune.workload.model import Given
 from shardtune.workload.model_kinds import Model, ModelSpec, OnnxModel, open_model
 from shardtune.workload.workload import Workload, make_workload
@@ -120,7 +121,7 @@ def search(
         out = default_folder(description) if out is None else out
         checker = None
         with suppress(TimeIsUp), time_limit(deadline):
-            checker = _prepare(workload, settings)
+            checker = _prepare(stack, workload, settings, address)
         with _reading_until(deadline + _REPORT_SECONDS):
             writer = stack.enter_context(writing(out, description))
             if writer.history:
@@ -130,7 +131,7 @@ def search(
                 stored = writer.history.plan(0).graph
                 continued = continuing(stored, source, workload, settings.dtype)
                 if continued is not workload:
-                    workload, checker = continued, checker and Checker(continued)
+                    workload, checker = continued, checker and _checker(stack, continued)
         if time.monotonic() >= deadline or (len(writer.records) >= trials and writer.is_settled):
             writer.begin()
         else:
@@ -176,15 +177,25 @@ def _reading_until(deadline: float) -> Iterator[None]:
         ) from None
 
 
-def _prepare(workload: Workload, settings: Settings) -> Checker | None:
+def _checker(stack: ExitStack, workload: Workload) -> Checker:
+    return stack.enter_context(closing(Checker(workload)))
+
+
+def _prepare(
+    stack: ExitStack, workload: Workload, settings: Settings, address: str | None
+) -> Checker | None:
     """Compute the reference, and report what is wrong with the input before Ray starts."""
     if settings.pins or settings.stages or settings.recipes:
         hardware = settings.cluster or Hardware(devices_per_host=settings.devices)
         check_recipes(_planner(workload, settings, hardware, 0))
     if "shard-optimizer" in settings.with_passes and not settings.training:
         logger.warning("shard-optimizer has nothing to act on without --train.")
-    checker = None if settings.predict_only else Checker(workload)
-    if checker and settings.training:
+    if settings.predict_only:
+        return None
+    if not (device_groups.joins_a_cluster(address) or _backend(settings).has_gpus):
+        check_machine_can_hold(workload.step)
+    checker = _checker(stack, workload)
+    if settings.training:
         for warning in sharing_warnings(workload.imported, workload.step.probes):
             logger.warning(warning)
     return checker
@@ -217,6 +228,8 @@ def _begin(
             groups = start_groups()
             hardware, facts = _hardware(settings, groups)
             link_bytes = groups[0].pool.link_bytes if groups else 0
+            if groups and (limit := _default_limit(workload, settings, groups)):
+                settings, facts["memory_limit"] = replace(settings, memory_limit=limit), limit
             planner = _planner(workload, settings, hardware, link_bytes)
     except TimeIsUp:
         writer.begin()
@@ -225,6 +238,15 @@ def _begin(
     if workload.deep and writer.history:
         writer.history.set_note(WHOLE_MODEL, graph_to_json(workload.imported))
     return planner, groups
+
+
+def _default_limit(workload: Workload, settings: Settings, groups: Sequence[DeviceGroup]) -> int:
+    """What the devices have room for, unless the user gave a limit.
+
+    It is 0 if no plan could come near it, since planning under a limit takes longer.
+    """
+    room = min(group.pool.room for group in groups)
+    return room if not settings.memory_limit and 2 * unsharded_bytes(workload.step) > room else 0
 
 
 def _hardware(settings: Settings, groups: Sequence[DeviceGroup]) -> tuple[Hardware, Json]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Protocol
@@ -16,9 +17,11 @@ from typing import Protocol
 import numpy as np
 
 from opgraph.ir.dtypes import stored_as
-from opgraph.ir.region import Region
+from opgraph.ir.region import BLOCK_ELEMENTS, Region
 
 Shape = tuple[int, ...]
+Allocate = Callable[[Shape, np.dtype], np.ndarray]
+"""Gives an array to fill, as `np.empty` does."""
 
 _LONGEST_SKIPPED = 8192
 """Making this many random values takes about as long as jumping over them."""
@@ -61,16 +64,33 @@ class Source(Protocol):
 
 def read_into(out: np.ndarray, source: Source, shape: Shape, region: Region) -> np.ndarray:
     """Fill `out` with a region, in the dtype of `out`. It needs memory for just one more block."""
-    for block in region.blocks() if source.files is not None else [region]:
-        out[block.within(region).index] = stored_as(source.read(shape, block), out.dtype)
+    for block, values in _blocks(source, shape, region):
+        out[block.within(region).index] = stored_as(values, out.dtype)
     return out
+
+
+def is_mapped(source: Source, dtype: np.dtype) -> bool:
+    """Whether the whole tensor can be had in this dtype without reading it into memory."""
+    source = resolved(source)
+    return isinstance(source, FileRange) and source.dtype == dtype
+
+
+def whole_of(source: Source, shape: Shape, dtype: np.dtype, allocate: Allocate) -> np.ndarray:
+    """A whole tensor. If a large one must be made or converted, `allocate` gives the memory."""
+    if prod(shape) <= BLOCK_ELEMENTS or is_mapped(source, dtype):
+        return stored_as(source.load(shape), dtype)
+    return read_into(allocate(shape, dtype), source, shape, Region.whole(shape))
 
 
 def blocks_of(source: Source, shape: Shape) -> Iterator[np.ndarray]:
     """A whole tensor's values in row-major order, a block at a time."""
-    whole = source.load(shape) if isinstance(source, InMemory) else None
-    for block in Region.whole(shape).blocks():
-        yield source.read(shape, block) if whole is None else whole[block.index]
+    return (values for _, values in _blocks(source, shape, Region.whole(shape)))
+
+
+def _blocks(source: Source, shape: Shape, region: Region) -> Iterator[tuple[Region, np.ndarray]]:
+    whole = source.load(shape) if isinstance(resolved(source), InMemory) else None
+    for block in region.blocks():
+        yield block, source.read(shape, block) if whole is None else whole[block.index]
 
 
 def from_runs(
@@ -164,6 +184,31 @@ class Pieced(Source):
             if (common := region.overlap(piece)).size:
                 result[common.within(region).index] = source.read(piece.shape, common.within(piece))
         return result
+
+
+@dataclass(eq=False)
+class Deferred(Source):
+    """A source that is costly to find, so that this waits until it is needed."""
+
+    find: Callable[[], Source]
+
+    @cached_property
+    def found(self) -> Source:
+        return self.find()
+
+    @property
+    def files(self) -> Sequence[File] | None:
+        return self.found.files
+
+    def load(self, shape: Shape) -> np.ndarray:
+        return self.found.load(shape)
+
+    def read(self, shape: Shape, region: Region) -> np.ndarray:
+        return self.found.read(shape, region)
+
+
+def resolved(source: Source) -> Source:
+    return source.found if isinstance(source, Deferred) else source
 
 
 @dataclass(frozen=True)

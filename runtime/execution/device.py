@@ -5,16 +5,19 @@ from __future__ import annotations
 import time
 import tracemalloc
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from opgraph.evaluate import Arrays, Results
 from opgraph.ir.job import Job
+from opgraph.ir.sources import Allocate
 from runtime.collectives.flat import Endpoint, barrier
-from runtime.execution.executor import Executable, Timing
+from runtime.execution.executor import Executable, Timing, aligned_array
 from runtime.execution.holdings import Holdings
 from runtime.execution.protocol import StepProfile
 from runtime.execution.tasks import Read
+from runtime.system.spool import Allocator
 from runtime.transport.link import Call
 
 
@@ -27,9 +30,10 @@ class Device(Holdings[np.ndarray]):
         self._job: Job | None = None
         self._executable: Executable | None = None
         self._barrier: list[Call] = []
+        self._allocate: Allocate = aligned_array
 
-    def load(self, job: Job, keep: Collection[str]) -> None:
-        self._executable = None
+    def load(self, job: Job, keep: Collection[str], spill: bool) -> None:
+        self._executable, self._allocate = None, Allocator(0) if spill else aligned_array
         self._weights = {name: self._weights[name] for name in keep}
         self._job = job if self._endpoint.rank < job.devices else None
         self._barrier = barrier(self._endpoint, job.devices) if self._job else []
@@ -37,15 +41,19 @@ class Device(Holdings[np.ndarray]):
     def store(self, weights: Mapping[str, np.ndarray | Read]) -> None:
         """Copied, so that the object store can let go and the kernel can use huge pages."""
         for name, each in weights.items():
-            self._weights[name] = (
-                each.array() if isinstance(each, Read) else np.array(each, order="C")
-            )
+            if isinstance(each, Read):
+                self._weights[name] = each.array(self._allocate)
+            else:
+                self._weights[name] = self._allocate(each.shape, each.dtype)
+                self._weights[name][...] = each
 
     def feed(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
         assert self._job
         if self._executable is None or self._executable.sizes != sizes:
             self._executable = None  # free its arena first
-            self._executable = Executable(self._job, self._endpoint, sizes, self._weights)
+            self._executable = Executable(
+                self._job, self._endpoint, sizes, self._weights, self._allocate
+            )
         self._executable.feed(inputs)
 
     def run(
@@ -54,6 +62,11 @@ class Device(Holdings[np.ndarray]):
         self.feed(inputs, sizes)
         with np.errstate(all="ignore"):
             return [self._bound.step_for_results(probe) for _ in range(steps)]
+
+    def record(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
+        self.feed(inputs, sizes)
+        with np.errstate(all="ignore"):
+            self._bound.step_showing(self._keep, probe=True)
 
     def state(self, names: Collection[str]) -> Arrays:
         return {name: self._weights[name] for name in names}
@@ -79,6 +92,9 @@ class Device(Holdings[np.ndarray]):
         buffers = sum(link.buffer_bytes for link in peers)
         peak = sum(weights.values()) + buffers + executable.allocated_bytes + transient
         return StepProfile(node_seconds, executable.received_bytes, peak, weights)
+
+    def _as_array(self, tensor: np.ndarray, index: Any) -> np.ndarray:
+        return tensor[index]
 
     def _traced_step(self) -> int:
         """The most memory that a step has allocated at any time."""

@@ -5,19 +5,21 @@ Binding settles every shape, buffer and kernel argument. A step is then a flat l
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
+from math import prod
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.evaluate import Results
+from opgraph.evaluate import Keep, Results, result_names
 from opgraph.ir.box import coordinates
 from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import Job
+from opgraph.ir.sources import Allocate, Shape
 from opgraph.memory_plan import MemoryPlan, is_view, views_of
 from opgraph.ops.buffers import aligned_bytes
 from opgraph.ops.collectives import (
@@ -50,6 +52,10 @@ class Timing(NamedTuple):
     """Waiting for what other stages send."""
 
 
+def aligned_array(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    return np.ndarray(shape, dtype, aligned_bytes(prod(shape) * dtype.itemsize))
+
+
 class Executable:
     """One rank's part of a job, ready to take steps."""
 
@@ -59,6 +65,7 @@ class Executable:
         endpoint: Endpoint,
         sizes: Mapping[str, int],
         weights: Mapping[str, np.ndarray],
+        allocate: Allocate = aligned_array,
     ) -> None:
         """Each step writes the new state into those `weights` that the program updates."""
         size = job.stages[0].program.devices
@@ -79,7 +86,7 @@ class Executable:
         self._arrays = dict(weights)
         for value in program.graph.inputs:
             self._arrays[value.name] = np.zeros(self._storage.shapes[value.name], value.dtype)
-        self._arena = aligned_bytes(self._storage.place())
+        self._arena = allocate((self._storage.place(),), np.dtype(np.uint8))
         self._calls = [self._bind(node) for node in program.graph.nodes]
         self._run_once()
         self._write_back: list[Call] = [self._stage_links.flush]
@@ -115,26 +122,30 @@ class Executable:
 
     def step_for_results(self, probe: bool) -> Results:
         """A step that gives copies of the outputs, and of the probes if asked."""
+        found: dict[str, dict[str, np.ndarray]] = {"outputs": {}, "probes": {}}
+        self.step_showing(lambda kind, name, x: found[kind].update({name: x.copy()}), probe)
+        return Results(found["outputs"], {}, found["probes"])
+
+    def step_showing(self, keep: Keep, probe: bool) -> None:
+        """A step that hands `keep` its outputs and, if asked, its probes. A probe is handed over
+        as soon as it exists, since its memory is used again."""
         graph = self.program.graph
-        wanted: dict[str, list[str]] = {}
-        for name, value in graph.probes.items() if probe else ():
-            wanted.setdefault(value.name, []).append(name)
-        probes = {}
+        early = result_names(graph, ["probes"] if probe else [])
 
-        def capture(values: tuple[Value, ...]) -> None:
+        def show(values: Sequence[Value]) -> None:
             for value in values:
-                for name in wanted.get(value.name, ()):
-                    probes[name] = self._arrays[value.name].copy()
+                for kind, name in early.get(value.name, ()):
+                    keep(kind, name, self._arrays[value.name])
 
-        capture(graph.arguments)
+        show(graph.arguments)
         for node, calls in zip(graph.nodes, self._calls, strict=True):
             for call in calls:
                 call()
-            capture(node.outputs)
-        outputs = {name: self._arrays[value.name].copy() for name, value in graph.outputs.items()}
+            show(node.outputs)
+        for name, value in graph.outputs.items():
+            keep("outputs", name, self._arrays[value.name])
         for call in self._write_back:
             call()
-        return Results(outputs, {}, probes)
 
     def step_by_node(self) -> list[float]:
         """A step that gives the seconds of each node of the job, over all micro-batches.

@@ -26,13 +26,14 @@ class StepProfile(NamedTuple):
 class DeviceProtocol(Protocol):
     """All arrays are numpy arrays, and are this rank's shards.
 
-    `run`, `time` and `profile` communicate, so they must be called on all of a job's ranks at once.
+    `run`, `record`, `time` and `profile` communicate, so call them on all of a job's ranks at once.
     """
 
-    def load(self, job: Job, keep: Collection[str]) -> None:
+    def load(self, job: Job, keep: Collection[str], spill: bool) -> None:
         """Switch to `job`. Of the weights, only those in `keep` stay.
 
-        All devices are called at once, also those that the job leaves idle.
+        All devices are called at once, also those that the job leaves idle. With `spill`, a numpy
+        device maps the job's values from temporary files, so that they need not fit in memory.
         """
 
     def store(self, weights: Mapping[str, np.ndarray | Read]) -> None:
@@ -51,6 +52,12 @@ class DeviceProtocol(Protocol):
         self, inputs: Arrays, sizes: Mapping[str, int], steps: int, probe: bool
     ) -> list[Results]:
         """Feed a batch and take `steps` steps. Gives the outputs of each, and probes if asked."""
+
+    def record(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
+        """Feed a batch, take a step, and keep its outputs and probes for tasks. Large ones go to a
+        temporary file."""
+
+    def drop_record(self) -> None: ...
 
     def state(self, names: Collection[str]) -> Arrays:
         """These weights, as the steps so far have left them."""

@@ -13,7 +13,9 @@ import numpy as np
 
 from opgraph.evaluate import Arrays
 from opgraph.ir.region import Region
-from opgraph.ir.sources import Source, read_into
+from opgraph.ir.sources import Allocate, Source, read_into
+
+WEIGHTS = "weights"
 
 
 class Read(NamedTuple):
@@ -24,7 +26,7 @@ class Read(NamedTuple):
     region: Region
     dtype: np.dtype
 
-    def array(self, allocate: Callable[..., np.ndarray] = np.empty) -> np.ndarray:
+    def array(self, allocate: Allocate = np.empty) -> np.ndarray:
         out = allocate(self.region.shape, self.dtype)
         return read_into(out, self.source, self.shape, self.region)
 
@@ -34,6 +36,8 @@ class Own(NamedTuple):
 
     name: str
     region: Region | None = None
+    kind: str = WEIGHTS
+    """Or `outputs` or `probes`, of the step that was recorded."""
 
 
 Operand = np.ndarray | Read | Own
@@ -44,20 +48,20 @@ class Task(NamedTuple):
     """It must not keep or change its operands."""
     operands: Mapping[str, Operand]
 
-    def perform(self, shard: Callable[[str], np.ndarray]) -> Any:
+    def perform(self, shard: Callable[[Own], np.ndarray]) -> Any:
         return self.function(_Operands(self.operands, shard))
 
 
 class _Operands(Mapping[str, np.ndarray]):
     """Each operand is read when it is asked for, so a task may name more than fit in memory."""
 
-    def __init__(self, operands: Mapping[str, Operand], shard: Callable[[str], np.ndarray]) -> None:
+    def __init__(self, operands: Mapping[str, Operand], shard: Callable[[Own], np.ndarray]) -> None:
         self._operands, self._shard = operands, shard
 
     def __getitem__(self, name: str) -> np.ndarray:
         match self._operands[name]:
-            case Own(held, region):
-                return self._shard(held)[region.index if region else ...]
+            case Own() as own:
+                return self._shard(own)
             case Read() as read:
                 return read.array()
             case array:

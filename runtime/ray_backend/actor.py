@@ -17,7 +17,14 @@ from runtime.collectives.flat import Endpoint
 from runtime.execution.device import Device
 from runtime.execution.protocol import DeviceProtocol
 from runtime.system.allocator import keep_freed_memory, release_idle_memory
-from runtime.system.host import pin_to, processor, total_memory, usable_cores
+from runtime.system.host import (
+    free_memory,
+    pin_to,
+    process_allowance,
+    processor,
+    total_memory,
+    usable_cores,
+)
 from runtime.system.janitor import removing
 from runtime.transport.link import Link, MailLink
 from runtime.transport.shared_memory import Address, Ring, SharedLink, slot_bytes
@@ -30,6 +37,10 @@ class Whereabouts(NamedTuple):
     cores: int
     processor: str
     memory: int
+    free_memory: int
+    """Of the host, or of the device's GPU."""
+    allowance: int
+    """What this process may still take, if it has a cap of its own."""
 
 
 class _RayPost:
@@ -68,7 +79,12 @@ class BaseActor:
 
     def whereabouts(self) -> Whereabouts:
         return Whereabouts(
-            ray.get_runtime_context().get_node_id(), usable_cores(), processor(), total_memory()
+            ray.get_runtime_context().get_node_id(),
+            usable_cores(),
+            processor(),
+            total_memory(),
+            free_memory(),
+            process_allowance(),
         )
 
     def ping(self) -> None:
@@ -78,7 +94,7 @@ class BaseActor:
     def call(self, method: str, *arguments: Any) -> Any:
         """Run the device's method of this name, which is one of `DeviceProtocol`'s."""
         result = getattr(self._device, method)(*arguments)
-        if method in ("store", "feed", "profile"):
+        if method in ("load", "store", "feed", "drop_record", "profile"):
             release_idle_memory()
         return result
 

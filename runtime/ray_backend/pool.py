@@ -33,6 +33,10 @@ SILENCE_SECONDS = 20.0
 """A device that answers no ping for this long counts as hung."""
 _TOKEN_CPU = 0.001
 """What a device reserves of the private Ray, where devices may outnumber cores."""
+_USABLE_SHARE = 0.9
+"""Of the free memory. Ray kills workers when a host is 95% full, and peaks are only predicted."""
+_BESIDE_A_JOB = 128 << 20
+"""Bytes for BLAS's buffers, and for the blocks in which a device reads, compares and saves."""
 
 
 class RayPool:
@@ -52,7 +56,7 @@ class RayPool:
         self.size, self._transport, self.backend = size, transport, backend
         self.threads, self.devices_per_core = 1, 1.0
         self.hosts: list[str] = []
-        self.processor, self.memory, self.link_bytes = "", 0, 0
+        self.processor, self.memory, self.room, self.link_bytes = "", 0, 0, 0
         self._aborted = False
         self._actors: list[Any] = []
         self._group: Any = None
@@ -157,6 +161,7 @@ class RayPool:
         self.hosts, self.processor = [place.host for place in places], places[0].processor
         crowd = Counter(self.hosts * (self._pools if CONNECTION.private else 1))
         self.memory = min(place.memory // crowd[place.host] for place in places)
+        free = min(min(each.free_memory // crowd[each.host], each.allowance) for each in places)
         if CONNECTION.private:
             cores = usable_cores() // self._pools or usable_cores() / self._pools
             self.devices_per_core = max(1.0, self.size / cores)
@@ -166,6 +171,8 @@ class RayPool:
             self.devices_per_core = max(1.0, *(crowd[each.host] / each.cores for each in places))
         if self.backend.has_gpus:  # each has one to itself
             self.memory, self.devices_per_core = min(place.memory for place in places), 1.0
+            free = min(place.free_memory for place in places)
+        self.room = max(1, int(_USABLE_SHARE * free) - _BESIDE_A_JOB)
 
     def _connect_torch(self) -> None:
         on_one_host, actors = len(set(self.hosts)) == 1, self._actors

@@ -47,7 +47,8 @@ class TorchDeviceActor(BaseActor):
                 "it. Install a build with CUDA and NCCL on every node."
             )
         gpu = torch.cuda.get_device_properties(self._place)
-        return host._replace(processor=gpu.name, memory=gpu.total_memory)
+        free, _ = torch.cuda.mem_get_info(self._place)
+        return host._replace(processor=gpu.name, memory=gpu.total_memory, free_memory=free)
 
     @ray.method(concurrency_group="steps")
     def open_rendezvous(self, on_one_host: bool) -> Any:

@@ -5,13 +5,19 @@ from __future__ import annotations
 import os
 import platform
 import re
+import resource
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
+import psutil
+
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
+_NOT_RECLAIMABLE = ("anon", "shmem", "total_rss", "total_shmem")
+"""Keys of `memory.stat`: two of cgroup version 2, and two of version 1."""
 
 
 def usable_cores() -> int:
@@ -19,7 +25,9 @@ def usable_cores() -> int:
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    for quota, period in _limits("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+    for _, (quota, period) in _limits(
+        "cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    ):
         cores = min(cores, max(1, quota // period))
     return cores
 
@@ -74,25 +82,56 @@ def processor() -> str:
     return next(names, platform.machine())
 
 
-def _limits(controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:
-    """The numbers in these files of our cgroup, and of those above it, wherever a limit is set.
+def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of our cgroup and of those above it, and whether each is of version 1.
 
     A container sees its own cgroup as the root.
     """
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
         _, controllers, path = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
-            continue
-        root, names = (_CGROUPS / controller, v1) if controllers else (_CGROUPS, v2)
-        group = Path(path.lstrip("/"))
-        for each in (group, *group.parents):
-            with suppress(OSError):  # hidden
-                words = " ".join((root / each / name).read_text() for name in names).split()
-                if words[0].isdigit():  # not "max" or -1
-                    yield list(map(int, words))
+        if not controllers or controller in controllers.split(","):
+            root, group = _CGROUPS / controller if controllers else _CGROUPS, Path(path.lstrip("/"))
+            yield from ((root / each, bool(controllers)) for each in (group, *group.parents))
+
+
+def _limits(controller: str, v2: list[str], v1: list[str]) -> Iterator[tuple[Path, list[int]]]:
+    """Each of our cgroups in which these files set a limit, and the numbers in them."""
+    for folder, is_v1 in _cgroups(controller):
+        with suppress(OSError):  # hidden
+            words = " ".join((folder / name).read_text() for name in (v1 if is_v1 else v2)).split()
+            if words[0].isdigit():  # not "max" or -1
+                yield folder, list(map(int, words))
+
+
+def _memory_limits() -> dict[Path, int]:
+    found = _limits("memory", ["memory.max"], ["memory.limit_in_bytes"])
+    return {folder: limit for folder, [limit] in found}
 
 
 def total_memory() -> int:
     """The bytes that the machine and the cgroup's limit leave to this process."""
-    limits = (limit for [limit] in _limits("memory", ["memory.max"], ["memory.limit_in_bytes"]))
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+    return min(
+        [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_memory_limits().values()]
+    )
+
+
+def free_memory() -> int:
+    """What is not in use of those bytes. Cached files count as free, since they can be dropped."""
+    left = (limit - _used_in(folder) for folder, limit in _memory_limits().items())
+    return max(0, min([psutil.virtual_memory().available, *left]))
+
+
+def _used_in(cgroup: Path) -> int:
+    with suppress(OSError):
+        lines = map(str.split, (cgroup / "memory.stat").read_text().splitlines())
+        return sum(int(line[1]) for line in lines if line[0] in _NOT_RECLAIMABLE)
+    return 0
+
+
+def process_allowance() -> int:
+    """The bytes that `ulimit -d` and `ulimit -v` let this process take beyond what it has."""
+    used = psutil.Process().memory_info()
+    uses = {resource.RLIMIT_DATA: getattr(used, "data", 0), resource.RLIMIT_AS: used.vms}
+    caps = ((resource.getrlimit(kind)[0], size) for kind, size in uses.items())
+    left = (max(0, cap - size) for cap, size in caps if cap != resource.RLIM_INFINITY)
+    return min(left, default=sys.maxsize)

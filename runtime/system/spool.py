@@ -1,7 +1,6 @@
 """Keeps arrays in temporary files, for work that must not depend on fitting into memory.
 
-The files have no names, so they go with their process, however that ends. They are in the folder
-that TMPDIR names.
+The files are in the folder that TMPDIR names. They go with their process, however that ends.
 """
 
 from __future__ import annotations
@@ -9,18 +8,24 @@ from __future__ import annotations
 import mmap
 import os
 import resource
+import secrets
 import tempfile
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from math import prod
+from pathlib import Path
 from typing import IO
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from opgraph.ir.sources import FileRange, InMemory, Source
+from opgraph.ops.buffers import ALIGNMENT
 from runtime.blocks import blocks
+from runtime.system.janitor import removing
 
+IN_MEMORY_BYTES = 32 << 20
 _LEAST_MAPPED = 256 << 10
 _WRITTEN_AT_ONCE = 1 << 21
 
@@ -36,36 +41,36 @@ def _naming_the_folder() -> Iterator[None]:
         ) from error
 
 
-def append(file: IO[bytes], array: np.ndarray) -> int:
-    """Write an array at the end of a file, in row-major order. Gives its offset."""
-    with _naming_the_folder():
-        offset = file.seek(0, os.SEEK_END)
-        for index in blocks(array.shape, _WRITTEN_AT_ONCE):
-            file.write(np.ascontiguousarray(array[index]).reshape(-1).view(np.uint8))
-        file.flush()
+def _append(file: IO[bytes], array: np.ndarray) -> int:
+    """Write an array after the end of a file, in row-major order. Gives its offset."""
+    offset = file.seek(-file.seek(0, os.SEEK_END) % ALIGNMENT, os.SEEK_END)
+    for index in blocks(array.shape, _WRITTEN_AT_ONCE):
+        file.write(np.ascontiguousarray(array[index]).reshape(-1).view(np.uint8))
+    file.flush()
     return offset
 
 
 class Spool:
     """Copies of arrays by key. Those that come after the first `budget` bytes go to a file."""
 
-    def __init__(self, budget: int = 32 << 20) -> None:
+    def __init__(self, budget: int = IN_MEMORY_BYTES) -> None:
         self._budget = budget
         self._file: IO[bytes] | None = None
         self._entries: dict[Hashable, np.ndarray | tuple[np.dtype, int, tuple[int, ...]]] = {}
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._entries
+        self._opened = ExitStack()
+        self.close = weakref.finalize(self, self._opened.close)
 
     def __setitem__(self, key: Hashable, array: np.ndarray) -> None:
         if array.nbytes <= self._budget:
             self._budget -= array.nbytes
             self._entries[key] = array.copy()
             return
-        if self._file is None:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-        self._entries[key] = array.dtype, append(self._file, array), array.shape
+        with _naming_the_folder():
+            self._file = self._file or self._opened.enter_context(self._new_file())
+            self._entries[key] = array.dtype, _append(self._file, array), array.shape
+
+    def _new_file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()
 
     def __getitem__(self, key: Hashable) -> np.ndarray:
         entry = self._entries[key]
@@ -74,6 +79,23 @@ class Spool:
         dtype, offset, shape = entry
         assert self._file
         return np.asarray(np.memmap(self._file, dtype, "r", offset, shape))
+
+
+class SharedSpool(Spool):
+    """A spool whose file has a name, so that other processes on this host can read it."""
+
+    def source(self, key: Hashable) -> Source:
+        entry = self._entries[key]
+        if isinstance(entry, np.ndarray):
+            return InMemory(entry.view)
+        assert self._file
+        return FileRange(Path(self._file.name), entry[1], entry[0])
+
+    def _new_file(self) -> IO[bytes]:
+        path = Path(tempfile.gettempdir(), f"shardtune-{secrets.token_hex(8)}.spool")
+        self._opened.enter_context(removing([path]))
+        path.touch(mode=0o600, exist_ok=False)
+        return path.open("r+b")
 
 
 class Allocator:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -73,7 +74,7 @@ class TorchDevice(Holdings[torch.Tensor]):
         self._loaded: _Loaded | None = None
 
     @_naming_faults()
-    def load(self, job: Job, keep: Collection[str]) -> None:
+    def load(self, job: Job, keep: Collection[str], spill: bool) -> None:
         self._loaded, self._inputs = None, {}
         self._weights = {name: self._weights[name] for name in keep}
         create_groups(job, self._device)
@@ -104,6 +105,15 @@ class TorchDevice(Holdings[torch.Tensor]):
             taken = (self._step(probe=probe) for _ in range(steps))
             return [Results(_copies(each.outputs), {}, _copies(each.probes)) for each in taken]
 
+    @_naming_faults()
+    def record(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
+        self.feed(inputs, sizes)
+        with _without_tf32():
+            results = self._step(probe=True)
+        for kind, tensors in (("outputs", results.outputs), ("probes", results.probes)):
+            for name, tensor in tensors.items():
+                self._keep(kind, name, to_numpy(tensor))
+
     def state(self, names: Collection[str]) -> Arrays:
         return {name: to_numpy(self._weights[name]) for name in names}
 
@@ -126,6 +136,9 @@ class TorchDevice(Holdings[torch.Tensor]):
             peak,
             {name: tensor.nbytes for name, tensor in self._weights.items()},
         )
+
+    def _as_array(self, tensor: torch.Tensor, index: Any) -> np.ndarray:
+        return to_numpy(tensor[index])
 
     @property
     def _current(self) -> _Loaded:

@@ -22,15 +22,20 @@ _MOST_ON_A_CLUSTER = 256
 _MOST_ON_FEW_CORES = 16
 
 
+def joins_a_cluster(address: str | None) -> bool:
+    """If not, the devices will be on this machine."""
+    ray = sys.modules.get("ray")
+    address = address or os.environ.get("RAY_ADDRESS")
+    return bool((address and address != "local") or (ray and ray.is_initialized()))
+
+
 def check_device_count(devices: int, address: str | None, backend: Backend = NUMPY) -> None:
     """Refuse at once devices that could not run. Each is a process."""
     if backend.library == "torch":
         with needing_torch("--backend torch"):
             if not find_spec("torch"):  # importing it would take seconds
                 raise ModuleNotFoundError(name="torch")
-    ray = sys.modules.get("ray")
-    address = address or os.environ.get("RAY_ADDRESS")
-    if (address and address != "local") or (ray and ray.is_initialized()):
+    if joins_a_cluster(address):
         most, where = _MOST_ON_A_CLUSTER, "a cluster"
     else:
         most, where = max(_MOST_ON_FEW_CORES, usable_cores()), "this machine"

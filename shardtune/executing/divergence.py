@@ -11,8 +11,7 @@ from opgraph.evaluate import Arrays
 from opgraph.ir.graph import Graph
 from opgraph.ops.micro_batches import ACCUMULATE, MICRO_BATCH
 from opgraph.training.divergence import first_not_finite
-from runtime.system.host import total_memory
-from shardtune.workload.fitting import bytes_of
+from shardtune.workload.fitting import bytes_of, fits_this_process
 
 _STEPS_BETWEEN_COPIES = 64
 _MOST_BYTES = 256 << 20
@@ -56,7 +55,7 @@ class RecentSteps:
         number, first = len(losses), ""
         # Only devices can run micro-batches.
         is_whole = not any(node.op in (ACCUMULATE, MICRO_BATCH) for node in step.nodes)
-        can_repeat = is_whole and bytes_of(step, step.values.values()) < total_memory()
+        can_repeat = is_whole and fits_this_process(step)
         if (
             self._state is not None
             and can_repeat

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
-from math import hypot
 from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.build.rewrite import in_float64, without_dead_code
-from opgraph.compare import error_scale, is_exact, ordinary_magnitude, relative_error
+from opgraph.build.rewrite import in_float64
+from opgraph.compare import error_in, is_exact, magnitude_in, ordinary_magnitude
 from opgraph.errors import InputError
-from opgraph.evaluate import Arrays, evaluate
-from opgraph.ir.graph import Graph, Phase
 from opgraph.training.divergence import first_not_finite
 from opgraph.training.step import LOSS, training_step
-from runtime.group import DeviceGroup, Shards, assemble
+from runtime.group import DeviceGroup
+from shardtune.searching.comparing import Comparison
+from shardtune.searching.reference import Reference
+from shardtune.workload.fitting import fits_this_process
 from shardtune.workload.workload import Workload
 
 TOLERANCE = 1e-4
@@ -46,126 +44,85 @@ class Difference(NamedTuple):
     def __str__(self) -> str:
         if self.error == np.inf:
             return f"{self.where} differs from the unsharded model's in a NaN or an infinity"
-        return f"{self.where} is off by {self.error:.1e}, in float64 too"
+        return f"{self.where} is off by {self.error:.1e}"
 
 
-def _error(shards: Shards, want: np.ndarray, scale: np.ndarray) -> float:
-    """The error of the worst shard. Every rank's copy counts."""
-    return max(
-        relative_error(box.select(shard, box), box.select(want), box.select(scale))
-        for box, shard in shards
-    )
-
-
-def _length(array: np.ndarray) -> float:
-    return float(np.linalg.norm(array.ravel().astype(float)))
-
-
-class Reference:
-    """The unsharded results at one precision."""
-
-    def __init__(self, graph: Graph, inputs: Arrays, precision: str) -> None:
-        self._graph, self._inputs, self._noise = graph, inputs, _NOISE[precision]
-        forward_state = {
-            name: value
-            for name, value in graph.updates.items()
-            if name not in graph.probes and not graph.is_optimizer_state(name)
-        }
-        self.outputs, self._forward_state, self._gradients = evaluate(
-            without_dead_code(replace(graph, updates=forward_state)), inputs
-        )
-        # The second term keeps a zero gradient's noise tolerable when all the others are huge.
-        sizes = [ordinary_magnitude(array) for array in self._gradients.values()]
-        self._gradient_floor = max(
-            self._noise * ordinary_magnitude(sizes), _NOISE["float64"] * max(sizes, default=0)
-        )
-
-    def compare(self, group: DeviceGroup) -> Difference:
-        """Take a step with the program that is loaded, and find its worst result."""
-        [(outputs, gradients)] = group.run(self._inputs, self._graph.sizes, probe=True)
-        found = [
-            Difference(_error(outputs[name], want, error_scale(want)), f"output '{name}'")
-            for name, want in self.outputs.items()
-        ]
-        for name, want in self._gradients.items():
-            error = _error(gradients[name], want, error_scale(want, self._gradient_floor))
-            found.append(Difference(error, f"the gradient of '{name}'"))
-        found += self._compare_state(group, self._forward_state)
-        return max(found + self._compare_updates(group, gradients))
-
-    def precision_error(self, group: DeviceGroup) -> Difference:
-        """Take a step with a program in bfloat16, and find what its rounding costs.
-
-        Single elements of a gradient can be mostly noise at this precision, so the gradients count
-        as one vector, by the length of its error. Integer outputs are left out: rounding may
-        fairly change which of two close scores is the larger.
-        """
-        [(outputs, gradients)] = group.run(self._inputs, self._graph.sizes, probe=True)
-        found = [
-            Difference(_error(outputs[name], want, error_scale(want)), f"output '{name}'")
-            for name, want in self.outputs.items()
-            if not is_exact(want.dtype)
-        ]
-        pairs = self._gradients.items()
-        if length := hypot(*(_length(want) for _, want in pairs)):
-            error = hypot(*(_length(assemble(gradients[name]) - want) for name, want in pairs))
-            found.append(Difference(np.inf if np.isnan(error) else error / length, "a gradient"))
-        return max(found, default=Difference(0.0, ""))
-
-    def _compare_state(self, group: DeviceGroup, wanted: Arrays) -> list[Difference]:
-        """Compare weights that the step has changed, each relative to the size of its change."""
-        found = []
-        for name, want in wanted.items():
-            old = self._graph.weights[name].load()
-            with np.errstate(all="ignore"):
-                change = want if is_exact(want.dtype) else np.asarray(want - old)
-            scale = error_scale(change, self._noise * ordinary_magnitude(old))
-            error = _error(group.state([name])[name], want, scale)
-            found.append(Difference(error, f"the update of '{name}'"))
-        return found
-
-    def _compare_updates(
-        self, group: DeviceGroup, gradients: Mapping[str, Shards]
-    ) -> list[Difference]:
-        """New weights and optimizer state must follow from the devices' own gradients. Comparing
-        with the reference's would not do: Adam turns a tiny gradient's noise into a full step."""
-        graph, found = self._graph, []
-        updating = replace(
-            graph, nodes=tuple(n for n in graph.nodes if n.origin.phase == Phase.UPDATE)
-        )
-        for weight, gradient in graph.probes.items():
-            nodes = updating.needed_for([graph.updates[weight]])
-            made = {value.name for node in nodes for value in node.outputs}
-            news = {name: value for name, value in graph.updates.items() if value.name in made}
-            update = Graph((gradient,), graph.weights, nodes, news)
-            wanted = evaluate(update, {gradient.name: assemble(gradients[weight])}).outputs
-            found += self._compare_state(group, wanted)
-        return found
+def _worst(group: DeviceGroup, reference: Reference, noise: float) -> Difference:
+    """Take a step with the program that is loaded, and find its worst result."""
+    with group.recording(reference.inputs, reference.step.sizes):
+        comparison = Comparison(group, reference)
+        outputs, gradients = comparison.errors("outputs"), comparison.errors("probes")
+        changes = comparison.changes()
+    # The second term keeps a zero gradient's noise tolerable when all the others are huge.
+    sizes = list(map(magnitude_in, gradients.values()))
+    floor = max(noise * ordinary_magnitude(sizes), _NOISE["float64"] * max(sizes, default=0))
+    found = [Difference(error_in(x), f"output '{name}'") for name, x in outputs.items()]
+    for name, bands in gradients.items():
+        found.append(Difference(error_in(bands, floor), f"the gradient of '{name}'"))
+    for name, change in changes.items():
+        error = error_in(change.errors, noise * magnitude_in(change.before))
+        found.append(Difference(error, f"the update of '{name}'"))
+    return max(found)
 
 
 class Checker:
-    """The references for one workload: `plain` in float32, and `wide` in float64 on demand."""
+    """The references for one workload: one in float32, and one in float64 on demand.
+
+    Each method takes a step with the program that the group holds.
+    """
 
     def __init__(self, workload: Workload) -> None:
         """The reference comes from the model as it was imported, so the passes are checked too."""
         assert workload.inputs is not None
-        self._inputs = workload.inputs
-        self._graph = workload.imported
+        step, inputs = workload.imported, workload.inputs
         if workload.training:
-            self._graph = training_step(self._graph, workload.training)
-        self.plain = Reference(self._graph, self._inputs, "float32")
-        for name, array in self.plain.outputs.items():
-            if workload.training and not np.isfinite(self.plain.outputs[LOSS]):
-                found = first_not_finite(self._graph, {}, [self._inputs])
-                raise InputError(
-                    f"the loss is {array} before any training, so it is not finite."
-                    + (f" The first value that was not finite is {found[1]}." if found else "")
-                )
-            if array.dtype.kind == "f" and np.isnan(array).any():
+            step = training_step(step, workload.training)
+        self._plain = Reference(step, inputs)
+        if workload.training and not np.isfinite(loss := self._plain.output(LOSS)):
+            self.close()
+            found = first_not_finite(step, {}, [inputs]) if fits_this_process(step) else None
+            raise InputError(
+                f"the loss is {loss} before any training, so it is not finite."
+                + (f" The first value that was not finite is {found[1]}." if found else "")
+            )
+        for name, value in step.outputs.items():
+            if value.is_float and np.isnan(self._plain.output(name).max(initial=0)):
                 logger.warning(
                     "output '%s' has NaNs even unsharded; only their places are checked.", name
                 )
 
     @cached_property
-    def wide(self) -> Reference:
-        return Reference(in_float64(self._graph), self._inputs, "float64")
+    def _wide(self) -> Reference:
+        return Reference(in_float64(self._plain.step), self._plain.inputs)
+
+    def close(self) -> None:
+        """Remove the references' files."""
+        self._plain.close()
+        if "_wide" in vars(self):
+            self._wide.close()
+
+    def difference(self, group: DeviceGroup) -> Difference:
+        return _worst(group, self._plain, _NOISE["float32"])
+
+    def difference_in_float64(self, group: DeviceGroup) -> Difference:
+        return _worst(group, self._wide, _NOISE["float64"])
+
+    def precision_error(self, group: DeviceGroup) -> Difference:
+        """What the rounding of a program in bfloat16 costs.
+
+        Single elements of a gradient can be mostly noise at this precision, so the gradients count
+        as one vector, by the length of its error. Integer outputs are left out: rounding may
+        fairly change which of two close scores is the larger.
+        """
+        step = self._plain.step
+        with group.recording(self._plain.inputs, step.sizes):
+            comparison = Comparison(group, self._plain)
+            outputs, (error, length) = comparison.errors("outputs"), comparison.gradient_lengths()
+        found = [
+            Difference(error_in(bands), f"output '{name}'")
+            for name, bands in outputs.items()
+            if not is_exact(step.outputs[name].dtype)
+        ]
+        if length:
+            found.append(Difference(np.inf if np.isnan(error) else error / length, "a gradient"))
+        return max(found, default=Difference(0.0, ""))

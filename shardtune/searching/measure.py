@@ -55,13 +55,17 @@ def _measure(
     job, weights = candidate.job, candidate.plan.graph.weights
     graph = job.program.graph
     mixed = any(value.dtype == BFLOAT16 for value in graph.values.values())
+
+    def too_large(widening: int) -> bool:
+        return widening * candidate.peak_bytes > group.pool.room
+
     # Rounding to bfloat16 would hide a fault, so this very program is checked widened.
-    group.load(job.map_graphs(in_float32) if mixed else job, weights)
-    difference = checker.plain.compare(group)  # the step of a check also warms up
+    group.load(job.map_graphs(in_float32) if mixed else job, weights, mixed and too_large(2))
+    difference = checker.difference(group)  # the step of a check also warms up
     rounding = None
     if mixed:
         group.load(job, weights)
-        rounding = checker.plain.precision_error(group)
+        rounding = checker.precision_error(group)
     timings = group.time(_FEWEST)
     first = timings[..., 0].max(axis=0).min()
     slow = first > _CLEARLY_SLOW * best_seconds
@@ -71,14 +75,18 @@ def _measure(
     measured = Measured(summarize(timings), group.profile(), difference.error)
     if rounding:
         measured = replace(measured, precision_error=rounding.error)
-    if difference.may_be_rounding:
+    spill, remark = too_large(4 if mixed else 2), ""
+    if difference.may_be_rounding and spill and group.pool.backend.library == "torch":
+        remark = ", and the plan is too large to be checked in float64"
+    elif difference.may_be_rounding:
         # Another order of summation can flip a ReLU or a TopK. In float64 it does not.
         # The final program is widened: compiled anew, it might get other collectives.
-        group.load(job.map_graphs(in_float64), weights)
-        difference = checker.wide.compare(group)
+        group.load(job.map_graphs(in_float64), weights, spill)
+        difference = checker.difference_in_float64(group)
+        remark = ", in float64 too" if difference.may_be_rounding else ""
         measured = replace(measured, float64_error=difference.error)
     if difference.error > TOLERANCE:
-        return TrialResult(Status.MISMATCH, str(difference), measured)
+        return TrialResult(Status.MISMATCH, f"{difference}{remark}", measured)
     if rounding and rounding.error == np.inf:
         return TrialResult(Status.MISMATCH, f"in bfloat16, {rounding}", measured)
     return TrialResult(Status.OK, measured=measured)

@@ -92,9 +92,11 @@ class RunFolder:
 
     @property
     def memory_limit(self) -> int | None:
-        """Bytes per device. Plans that are only predicted must also fit the cluster's devices."""
+        """Bytes per device. By default it is what the devices had or, if plans are only predicted,
+        what those of the cluster file have."""
         cluster = self.identity["cluster"] if self.identity["predict_only"] else None
-        return self.identity["memory_limit"] or (cluster["memory"] if cluster else None)
+        found = self.description.get("hardware", {}).get("memory_limit")
+        return self.identity["memory_limit"] or (cluster["memory"] if cluster else found)
 
     def trial(self, trial: int | None) -> int:
         """The number of a trial that exists; by default, of the best."""

@@ -1,14 +1,16 @@
-"""Refuses a step that is too large for the driver, which runs it unsharded as the reference."""
+"""How much memory and disk a step needs, and the refusals when they are lacking."""
 
 from __future__ import annotations
 
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterable
 
 from opgraph.errors import OptionError
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Value
-from runtime.system.host import total_memory
+from runtime.system.host import free_memory, process_allowance, total_memory
 from shardtune.common.quantities import format_bytes
 
 
@@ -20,7 +22,7 @@ def peak_activation_bytes(step: Graph) -> int:
     """The most that the inputs and the nodes' results take at one time, in the graph's order.
 
     A view takes nothing, but keeps alive the value that it shows. Kernels' temporary arrays are
-    left out, so this is a lower bound, and no step that could run is refused.
+    left out, and so are results once they have been made.
     """
     owners = {value.name: value for value in step.inputs}
     last_use: dict[Value, int] = {}
@@ -32,9 +34,7 @@ def peak_activation_bytes(step: Graph) -> int:
         elif node.inputs and node.inputs[0].name in owners:
             owners |= {value.name: owners[node.inputs[0].name] for value in node.outputs}
         last_use |= {owners[v.name]: index for v in node.inputs + node.outputs if v.name in owners}
-    # The reference computes one update at a time, but keeps outputs and gradients to the end.
-    kept = (*step.inputs, *step.outputs.values(), *step.probes.values())
-    last_use |= {owners[value.name]: len(step.nodes) for value in kept if value.name in owners}
+    last_use |= dict.fromkeys(step.inputs, len(step.nodes))
     for value, index in last_use.items():
         changes[index + 1] -= bytes_of(step, [value])
     live = peak = 0
@@ -44,19 +44,47 @@ def peak_activation_bytes(step: Graph) -> int:
     return peak
 
 
-def check_fits(step: Graph) -> None:
-    memory = total_memory()
+def weight_bytes(step: Graph) -> int:
+    """With the optimizer's state."""
+    return bytes_of(step, (weight.value for weight in step.weights.values()))
+
+
+def unsharded_bytes(step: Graph) -> int:
+    """About the most that the step takes in one process that keeps all its results."""
+    return weight_bytes(step) + bytes_of(step, step.results) + peak_activation_bytes(step)
+
+
+def fits_this_process(step: Graph) -> bool:
+    return unsharded_bytes(step) < min(free_memory(), process_allowance()) / 2
+
+
+def _check_memory(what: str, size: int, advice: str) -> None:
+    if size > (memory := total_memory()):
+        raise OptionError(
+            f"{what} {format_bytes(size)}, and this machine has {format_bytes(memory)}. {advice}"
+        )
+
+
+def check_driver_can_hold(step: Graph) -> None:
+    """The driver holds the inputs, and computes the reference one operator at a time."""
+    advice = "Use smaller sizes, or --predict-only."
     largest = max(step.values.values(), key=lambda value: bytes_of(step, [value]))
-    held = [*(weight.value for weight in step.weights.values()), *step.probes.values()]
-    weights = "the weights, gradients and optimizer state" if step.probes else "the weights"
-    needs = {
-        f"'{largest.name}' alone takes": bytes_of(step, [largest]),
-        f"{weights} take": bytes_of(step, held),
-        "the activations that are needed at the same time take": peak_activation_bytes(step),
-    }
-    for what, size in needs.items():
-        if size > memory:
-            raise OptionError(
-                f"{what} {format_bytes(size)}, and this machine has {format_bytes(memory)}. "
-                "Use smaller sizes, or --predict-only."
-            )
+    _check_memory(f"'{largest.name}' alone takes", bytes_of(step, [largest]), advice)
+    _check_memory("the inputs take", bytes_of(step, step.inputs), advice)
+
+
+def check_machine_can_hold(step: Graph) -> None:
+    """For devices that all share this machine's memory."""
+    what = "the weights and optimizer state take" if step.probes else "the weights take"
+    advice = "Use a cluster with --address, smaller sizes, or --predict-only."
+    _check_memory(what, weight_bytes(step), advice)
+
+
+def check_disk(needed: int) -> None:
+    folder = tempfile.gettempdir()
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise OptionError(
+            f"checking plans against the unsharded model needs {format_bytes(needed)} of disk, "
+            f"and '{folder}' has {format_bytes(free)} free. Set TMPDIR to a folder with more "
+            "room, or use smaller sizes or --predict-only."
+        )

@@ -7,20 +7,24 @@ repository holds is run.
 from __future__ import annotations
 
 import json
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from huggingface_hub import snapshot_download
 
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.skeleton import skeleton
-from opgraph.frontends.torch.tensors import held_tensors, to_numpy
-from opgraph.ir.sources import InMemory
+from opgraph.frontends.torch.tensors import Held, held_tensors, to_numpy
+from opgraph.ir.sources import Deferred, InMemory, Source
+from shardtune.checkpoints.hugging_face_names import names_in_files
+from shardtune.checkpoints.reader import StoredTensors
+from shardtune.common.digests import remembered_digest
 from shardtune.common.files import user_path
 from shardtune.workload.torch_model import ModuleModel
 
@@ -39,7 +43,7 @@ class _Repository:
         self.config = self._read_config()
         self.kind = self._model_class()
 
-    def _folder(self, *patterns: str) -> Path:
+    def folder(self, *patterns: str) -> Path:
         if self._local:
             return Path(self.name)
         try:
@@ -52,7 +56,7 @@ class _Repository:
             ) from error
 
     def _read_config(self) -> Any:
-        path = self._folder() / _CONFIG
+        path = self.folder() / _CONFIG
         try:
             stored = json.loads(path.read_bytes(), object_hook=_without_code)
             kind = stored.get("model_type")
@@ -86,31 +90,78 @@ class _Repository:
                 return mapping[type(self.config)]
         raise ModelError(f"the {_CONFIG} of '{self.name}' names no class in `architectures`.")
 
+
+@dataclass(eq=False)
+class _Weights:
+    """A repository's tensors. Nothing is downloaded or opened until one of them is needed."""
+
+    repository: _Repository
+    module: Any
+    held: Mapping[str, Held]
+
     @cached_property
-    def _state(self) -> dict[str, torch.Tensor]:
-        """transformers renames a checkpoint's tensors as its class needs, and maps the files. It
-        draws the tensors that a checkpoint lacks, such as a new head, so the seed is fixed."""
-        folder = self._folder(_WEIGHTS, _INDEX, "model-*.safetensors")
+    def folder(self) -> Path:
+        folder = self.repository.folder(_WEIGHTS, _INDEX, "model-*.safetensors")
         if not (folder / _WEIGHTS).exists() and not (folder / _INDEX).exists():
             raise ModelError(
-                f"'{self.name}' has no {_WEIGHTS}. Weights in other files are pickles, which can "
-                "run code, so they are not read. Without weights, search with --predict-only."
+                f"'{self.repository.name}' has no {_WEIGHTS}. Weights in other files are pickles, "
+                "which can run code, so they are not read. Without weights, search with "
+                "--predict-only."
             )
-        try:
+        with self._reading():
             if (folder / _INDEX).exists():
                 shards = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
                 if not all(shard.endswith(".safetensors") for shard in shards):
                     raise ValueError(f"{_INDEX} lists files that are not safetensors")
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                return self.kind.from_pretrained(
-                    folder, config=self.config, use_safetensors=True, dtype="auto"
-                ).state_dict()
-        except Exception as error:  # safetensors and transformers have many kinds of error
-            raise ModelError(f"cannot read the weights of '{self.name}': {error}") from error
+        return folder
 
-    def read(self, name: str) -> np.ndarray:
-        return to_numpy(self._state[name])
+    @cached_property
+    def _in_files(self) -> dict[str, Source]:
+        """The tensors that lie in a file just as the module needs them, by their first names."""
+        folder, found = self.folder, {}
+        with self._reading():
+            stored = StoredTensors.open(folder)
+            for name, key in names_in_files(self.module, stored.shapes).items():
+                held = self.held.get(name)
+                is_wanted = held and (name == held.name or held.name not in found)
+                if held and is_wanted and stored.shapes[key] == held.shape:
+                    [(_, found[held.name])] = stored.source(key).pieces
+        return found
+
+    @cached_property
+    def _loaded(self) -> dict[str, torch.Tensor]:
+        """For the others. transformers rearranges tensors as its class needs them, and draws those
+        that a checkpoint lacks, such as a new head, so the seed is fixed."""
+        folder, repository = self.folder, self.repository
+        with self._reading(), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return repository.kind.from_pretrained(
+                folder, config=repository.config, use_safetensors=True, dtype="auto"
+            ).state_dict()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # safetensors and transformers have many kinds of error
+            name = self.repository.name
+            raise ModelError(f"cannot read the weights of '{name}': {error}") from error
+
+    def source(self, name: str) -> Source:
+        return self._in_files.get(name) or InMemory(lambda: to_numpy(self._loaded[name]))
+
+
+@dataclass(kw_only=True)
+class _HubModel(ModuleModel):
+    weights: _Weights
+
+    def digest(self) -> str:
+        if not self.hashes_values:
+            return super().digest()
+        folder = self.weights.folder
+        files = [folder / _CONFIG, *folder.glob(_INDEX), *folder.glob("*.safetensors")]
+        what = f"state dict under transformers {transformers.__version__}"
+        return remembered_digest(what, sorted(files), super().digest)
 
 
 def _without_code(stored: dict[str, Any]) -> dict[str, Any]:
@@ -125,11 +176,14 @@ def hub_model(name: str, predict_only: bool) -> ModuleModel:
     except Exception as error:
         kind = repository.kind.__name__
         raise ModelError(f"cannot build {kind} from the {_CONFIG} of '{name}': {error}") from error
+    weights = _Weights(repository, module, held_tensors(module))
     held = {
-        path: replace(each, source=InMemory(partial(repository.read, each.name)))
+        path: replace(each, source=Deferred(partial(weights.source, each.name)))
         if each.saved
         else each
-        for path, each in held_tensors(module).items()
+        for path, each in weights.held.items()
     }
     short, reference = Path(repository.name).name, f"hf:{repository.name}"
-    return ModuleModel(held, short, reference, module=module, hashes_values=not predict_only)
+    return _HubModel(
+        held, short, reference, module=module, hashes_values=not predict_only, weights=weights
+    )

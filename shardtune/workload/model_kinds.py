@@ -19,13 +19,15 @@ from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 from opgraph.build.rewrite import with_sizes, without_dead_code
 from opgraph.errors import Error, ModelError, OptionError
 from opgraph.frontends.builtin import BUILT_IN
+from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.guards import guarded
 from opgraph.ir.roles import Roles
-from opgraph.ir.sources import Seeded, Source
+from opgraph.ir.sources import Seeded, Source, blocks_of
 from opgraph.serialize import graph_to_json
+from shardtune.common.digests import digest_of_files
 from shardtune.common.extras import needing_torch
-from shardtune.common.files import PathLike, user_path
+from shardtune.common.files import PathLike, bytes_in, user_path
 from shardtune.workload.model import Model, Sizes
 
 if TYPE_CHECKING:
@@ -85,11 +87,7 @@ class OnnxModel(Model):
         return other
 
     def digest(self) -> str:
-        hashes = hashlib.sha256()
-        for path in self.file.files:
-            with path.open("rb") as file:
-                hashes.update(hashlib.file_digest(file, "sha256").digest())
-        return hashes.hexdigest()
+        return digest_of_files(self.file.files)
 
     def sources(self) -> Mapping[str, Source]:
         return {name: self.file.source(tensor) for name, tensor in self.file.tensors.items()}
@@ -133,8 +131,9 @@ class GraphModel(Model):
 
     def digest(self) -> str:
         hashes = hashlib.sha256(json.dumps(graph_to_json(self._graph)).encode())
-        for name in self.sources():
-            hashes.update(self._graph.weights[name].load().tobytes())
+        for name, source in self.sources().items():
+            for block in blocks_of(source, concrete(self._graph.weights[name].value.shape, {})):
+                hashes.update(bytes_in(block))
         return hashes.hexdigest()
 
     def sources(self) -> Mapping[str, Source]:

@@ -25,10 +25,11 @@ from opgraph.frontends.torch.skeleton import is_hugging_face
 from opgraph.frontends.torch.tensors import Held, compute_dtype, held_tensors
 from opgraph.frontends.torch.tracing import float_dtype, import_module
 from opgraph.ir.graph import Graph, Value
-from opgraph.ir.sources import Source
+from opgraph.ir.sources import Source, blocks_of
 from opgraph.names import some_of
 from opgraph.serialize import Json
 from opgraph.training.step import LABELS, Training
+from shardtune.common.files import bytes_in
 from shardtune.workload.model import Given, Model, Sizes
 from shardtune.workload.usual_inputs import usual_inputs
 
@@ -60,12 +61,13 @@ class _TorchModel(Model):
         return {name: held for name, held in self.held.items() if held.saved}
 
     def digest(self) -> str:
-        """Of the state dict, which is read one tensor at a time."""
+        """Of the state dict, which is read a block at a time."""
         hashes = hashlib.sha256()
         for name, held in self.state_dict.items():
             hashes.update(f"{name} {held.name} {held.shape}".encode())
             if self.hashes_values and held.has_values and name == held.name:
-                hashes.update(np.ascontiguousarray(held.load()).data)
+                for block in blocks_of(held.source, held.shape):
+                    hashes.update(bytes_in(np.asarray(block, compute_dtype(held.dtype))))
         return hashes.hexdigest()
 
     def sources(self) -> Mapping[str, Source]:

@@ -28,7 +28,7 @@ from passes.variants import StepVariants
 from shardtune.common.quantities import format_bytes
 from shardtune.options.settings import Settings
 from shardtune.options.values import whole
-from shardtune.workload.fitting import bytes_of, check_fits
+from shardtune.workload.fitting import bytes_of, check_driver_can_hold
 from shardtune.workload.model_kinds import Model, OnnxModel
 from strategy.cost.hardware import MAX_NODES
 from strategy.plan import Variant
@@ -201,7 +201,7 @@ def make_workload(
         if array.dtype.kind == "f" and np.isnan(array).any():
             raise InputError(f"input '{name}' holds NaN, so results could not be checked.")
     if not settings.predict_only:
-        check_fits(step)
+        check_driver_can_hold(step)
         inputs = inputs or make_up(step)
     elif (total := bytes_of(step, step.values.values())) > _MOST_BYTES:
         raise OptionError(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opgraph.compare import ordinary_magnitude
+from opgraph.compare import bands_of, error_in, error_scale, ordinary_magnitude, relative_error
 from tests.support.plans import assert_close
 
 WRONG = {
@@ -44,3 +44,26 @@ def test_rounding_is_allowed(got, want):
 def test_the_scale_is_the_largest_value_below_the_first_gap():
     assert ordinary_magnitude([2, -7, -1e4, -3.4e38, np.inf]) == 7
     assert ordinary_magnitude([2, 90, 5e3, 1e5, 1e9]) == 1e5
+
+
+def error_by_parts(got, want, parts, floor=0.0):
+    pairs = zip(*(np.array_split(each.ravel(), parts) for each in (got, want)), strict=True)
+    return error_in([band for pair in pairs for band in bands_of(*pair)], floor)
+
+
+@pytest.mark.parametrize("case", [*WRONG.values(), *((*each, "f") for each in RIGHT.values())])
+def test_the_parts_of_an_array_give_the_error_of_the_whole(case):
+    got, want = (np.array(each, case[2]) for each in case[:2])
+    whole = relative_error(got, want, error_scale(want))
+    for parts in (1, 2, 10):
+        assert error_by_parts(got, want, parts) == pytest.approx(whole, rel=1e-6)
+
+
+def test_parts_never_hide_an_error_at_any_magnitudes():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        want = rng.standard_normal(12) * 10.0 ** rng.choice(rng.integers(-6, 12, 3), 12)
+        got = want + rng.standard_normal(12) * 10.0 ** rng.integers(-8, 4, 12)
+        floor = rng.choice([0, 10.0 ** rng.uniform(-3, 9)])
+        whole = relative_error(got, want, error_scale(want, floor))
+        assert whole <= error_by_parts(got, want, 4, floor) <= whole * (2 if floor else 1)

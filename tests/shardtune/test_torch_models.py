@@ -205,6 +205,29 @@ def test_a_hugging_face_folder_in_bfloat16_is_read_as_float32(tmp_path):
     assert_same_step(imported(f"hf:{tmp_path}", batch, Training()), model.float(), batch)
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_devices_can_read_a_hugging_face_folder_for_themselves(name, tmp_path):
+    """GPT-2 is saved as the hub has it: without the prefix, and without its tied head."""
+    model = torch_models.build(name)
+    (model.transformer if name == "gpt2" else model).save_pretrained(tmp_path, max_shard_size="8KB")
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    sources = open_model(f"hf:{tmp_path}", {}).sources()
+    assert len({file for key in model.state_dict() for file in sources[key].files}) > 1
+    for key, tensor in model.state_dict().items():
+        np.testing.assert_array_equal(sources[key].load(tuple(tensor.shape)), tensor)
+
+
+def test_a_head_that_the_files_lack_is_drawn_by_transformers(tmp_path):
+    model = torch_models.build("llama")
+    model.model.save_pretrained(tmp_path)
+    model.config.update({"architectures": [type(model).__name__], "tie_word_embeddings": False})
+    model.config.save_pretrained(tmp_path)
+    sources = open_model(f"hf:{tmp_path}", {}).sources()
+    assert sources["model.norm.weight"].files
+    assert sources["lm_head.weight"].load(tuple(model.lm_head.weight.shape)).std() > 0
+
+
 def test_a_prediction_needs_only_the_configuration(tmp_path):
     torch_models.build("llama").config.save_pretrained(tmp_path)
     (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(_Touch(tmp_path / "ran")))

@@ -73,13 +73,13 @@ def close_links(links):
 
 class ThreadPool:
     threads, devices_per_core, processor = 1, 1.0, "threads"
-    memory, backend = 1 << 33, NUMPY
+    memory, room, backend = 1 << 33, 1 << 33, NUMPY
 
     def __init__(self, size, address=None, transport="auto", links=shared_links, capacity=1 << 16):
         self.size, self.hosts = size, ["here"] * size
         self.link_bytes = {shared_links: 4, tcp_links: 2}.get(links, 0) * capacity
         self._connect = lambda stop: links(size, lambda: not stop.is_set(), capacity)
-        self._workers = ThreadPoolExecutor(size)
+        self._workers = ThreadPoolExecutor(size, "device")
         self.restart()
 
     def restart(self):

@@ -28,7 +28,7 @@ def _call(method, arguments):
 
 class TorchPool:
     threads, devices_per_core, processor = 1, 1.0, "Gloo ranks"
-    memory, link_bytes, backend = 1 << 33, 0, Backend("torch")
+    memory, room, link_bytes, backend = 1 << 33, 1 << 33, 0, Backend("torch")
 
     def __init__(self, ranks, size):
         self._ranks, self.size, self.hosts = ranks, size, ["here"] * size

@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 
 from runtime.system import host
@@ -71,3 +73,15 @@ def test_devices_get_whole_cores_before_they_share_one(
     monkeypatch.setattr(host.os, "sched_getaffinity", lambda pid: set(allowed), raising=False)
     places = [(pool, pools, rank, devices) for pool in range(pools) for rank in range(devices)]
     assert [set(host.share_of_cores(*place)) for place in places] == expected
+
+
+def test_cached_files_count_as_free_memory(tmp_path, monkeypatch):
+    files = {"a/memory.max": 4096, "a/memory.stat": "anon 1000\nfile 3000\nshmem 96"}
+    pretend("0::/a", files, tmp_path, monkeypatch)
+    assert host.free_memory() == 3000
+
+
+def test_a_cap_on_the_process_leaves_what_it_does_not_use_yet(monkeypatch):
+    caps = {resource.RLIMIT_DATA: 1 << 40, resource.RLIMIT_AS: resource.RLIM_INFINITY}
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (caps[kind], caps[kind]))
+    assert 1 << 39 < host.process_allowance() < 1 << 40

@@ -8,7 +8,7 @@ import pytest
 import shardtune
 from runtime.collectives import flat as collectives
 from runtime.execution import executor
-from runtime.group import DeviceGroup
+from runtime.execution.device import Device
 
 pytestmark = pytest.mark.usefixtures("on_threads")
 
@@ -48,6 +48,30 @@ def test_an_overflow_is_not_excused_by_float64(split_trial):
     assert "output 'y' differs from the unsharded model's in a NaN or an infinity" in row["error"]
 
 
+def spoil_after_the_step(monkeypatch, name, amount):
+    """The second device is left with an error in the last element of a weight."""
+    record = Device.record
+
+    def spoiling(device, *arguments):
+        record(device, *arguments)
+        if device._endpoint.rank == 1:
+            device.state([name])[name].flat[-1] += amount
+
+    monkeypatch.setattr(Device, "record", spoiling)
+
+
+@pytest.mark.parametrize("passes", [[], ["shard-optimizer"]])
+@pytest.mark.parametrize("name", ["w", "w/m", "w/v", "optimizer/beta1_power"])
+def test_every_block_and_copy_of_an_update_is_checked(name, passes, split_trial, monkeypatch):
+    monkeypatch.setattr("shardtune.searching.comparing._BLOCK_ELEMENTS", 5)
+    spoil_after_the_step(monkeypatch, name, 1e-3)
+    b = shardtune.Builder()
+    graph = b.finish({"y": (b.input("x", (4, 6)) @ b.weight("w", (6, 4))).apply("Tanh").mean()})
+    row = split_trial(graph, None, train=True, optimizer="adam", with_passes=passes)
+    assert row["status"] == "mismatch"
+    assert f"the update of '{name}'" in row["error"]
+
+
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("fault", [0, 1])
 def test_state_that_the_forward_pass_changes_is_checked(train, fault, split_trial, monkeypatch):
@@ -56,15 +80,7 @@ def test_state_that_the_forward_pass_changes_is_checked(train, fault, split_tria
     total = seen + x.sum([0])
     graph = b.finish({"y": (x * b.weight("w", np.float32([1, 2, 3]))).mean(), "total": total})
     graph = replace(graph, outputs={"y": graph.outputs["y"]}, updates={"seen": total.value})
-    state = DeviceGroup.state
-
-    def last_rank_is_off(group, names):
-        found = state(group, names)
-        if len(shards := found.get("seen", [])) == 2:
-            shards[1] = shards[1][0], shards[1][1] + fault
-        return found
-
-    monkeypatch.setattr(DeviceGroup, "state", last_rank_is_off)
+    spoil_after_the_step(monkeypatch, "seen", fault)
     row = split_trial(graph, {"x": np.arange(12, dtype="f").reshape(4, 3)}, train=train)
     assert row["status"] == ("mismatch" if fault else "ok")
     assert not fault or "the update of 'seen'" in row["error"]
