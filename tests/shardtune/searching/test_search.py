@@ -172,12 +172,14 @@ def test_a_plan_that_cannot_be_compiled_fails_and_the_search_goes_on(tmp_path, m
 
 @pytest.mark.parametrize("optimizer", ["momentum", "adam"])
 def test_optimizer_state_that_is_not_kept_is_a_mismatch(optimizer, tmp_path, monkeypatch):
-    state = Device.state
+    record = Device.record
 
-    def forgetful(device, names):
-        return {n: x * ("/" not in n) for n, x in state(device, names).items()}
+    def forgetful(device, *arguments):
+        record(device, *arguments)
+        for name, array in device._weights.items():
+            array *= "/" not in name
 
-    monkeypatch.setattr(Device, "state", forgetful)
+    monkeypatch.setattr(Device, "record", forgetful)
     results = search_mlp(tmp_path, train=True, optimizer=optimizer, trials=2).results
     assert set(results["status"]) == {"mismatch"}
     assert results["error"].str.contains("the update of '.*/").all()
