@@ -115,10 +115,10 @@ def _onnx_saver(model: Model, identity: Json, path: Path) -> Callable[[Weights],
         sources = {name: weight.source for name, weight in graph.weights.items()}
 
     def save(trained: Weights) -> None:
-        def blocks(name: str, shape: Shape) -> Iterator[np.ndarray]:
+        def blocks(name: str, shape: Shape) -> Iterator[np.ndarray] | None:
             if name in trained:
                 return _finite_blocks(name, trained[name])
-            return blocks_of(sources[name], shape)
+            return blocks_of(sources[name], shape) if name in sources else None
 
         chunks = encoded_model(proto, blocks, _LARGEST_EMBEDDED, lambda data: _beside(path, data))
         write_atomically(path, map(_as_bytes, chunks))

@@ -16,13 +16,15 @@ from opgraph.ir.graph import Weight
 from opgraph.ir.job import Job
 from opgraph.training.step import LOSS
 from passes.compile import compile_plan
-from passes.controls import RATE
+from passes.controls import GRADIENT_NORM, RATE
 from passes.forward_only import forward_only
 from runtime.group import DeviceGroup, DeviceLost, assemble
 from runtime.system.spool import Spool
 from shardtune.common.interrupts import Interrupts
+from shardtune.common.quantities import format_bytes
 from shardtune.executing.checkpointing import Checkpoints
 from shardtune.executing.devices import Devices, outputs_of
+from strategy.cost.memory import footprints
 from strategy.plan import Plan
 
 Result = TypeVar("Result")
@@ -38,6 +40,18 @@ def digest_of(batch: Arrays) -> str:
     for name in sorted(batch.keys() - {RATE}):
         hashes.update(batch[name].tobytes())
     return hashes.hexdigest()[:16]
+
+
+def _warn_if_too_large(job: Job, group: DeviceGroup) -> None:
+    """The search did not count the gradients that clipping keeps."""
+    peak = max(each.peak for each in footprints(job, group.pool.link_bytes))
+    if peak > group.pool.room:
+        logger.warning(
+            "with --clip-norm this plan needs %s per device, and they have room for %s. If they "
+            "run out of memory, search again with a lower --memory-limit.",
+            format_bytes(peak),
+            format_bytes(group.pool.room),
+        )
 
 
 class Trainer:
@@ -163,6 +177,8 @@ class Trainer:
             assert self.checkpoints
             raise RunError(f"something else has changed '{self.checkpoints.folder}'.")
         group = self._devices.started()
+        if GRADIENT_NORM in self.graph.outputs:
+            _warn_if_too_large(self.job, group)
         group.load(self.job, self.graph.with_sources(saved.sources if saved else {}).weights)
         for number in range(taken, len(self.losses)):
             self._run(group, self.job, {name: self._unsaved[number, name] for name in self._names})

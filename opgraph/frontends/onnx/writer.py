@@ -48,12 +48,13 @@ def _emptied(tensor: TensorProto) -> TensorProto:
 
 def encoded_model(
     model: ModelProto,
-    blocks_of: Callable[[str, tuple[int, ...]], Iterable[np.ndarray]],
+    blocks_of: Callable[[str, tuple[int, ...]], Iterable[np.ndarray] | None],
     largest: int,
     write_data: Callable[[Iterable[np.ndarray]], str],
 ) -> Iterator[bytes | np.ndarray]:
     """The parts of the model's file. Initializers and Constant nodes keep their element types, and
-    get their values from `blocks_of(name, shape)`, in row-major order.
+    get their values from `blocks_of(name, shape)`, in row-major order. A Constant for which that
+    gives None keeps its own.
 
     If they take more than `largest` bytes, `write_data` stores them and gives the file's name.
     """
@@ -64,6 +65,7 @@ def encoded_model(
         for node in graph.node
         for attribute in node.attribute
         if (node.op_type, attribute.name) == ("Constant", "value")
+        if blocks_of(node.output[0], tuple(attribute.t.dims)) is not None
     }
     for tensor in constants.values():
         tensor.CopyFrom(_emptied(tensor))
@@ -71,6 +73,7 @@ def encoded_model(
 
     def values(name: str) -> Iterator[np.ndarray]:
         blocks = blocks_of(name, tuple(tensors[name].dims))
+        assert blocks is not None, f"initializer '{name}' has no values"
         return (block.astype(_dtype(tensors[name]), copy=False) for block in blocks)
 
     if sum(map(_nbytes, tensors.values())) > largest:

@@ -15,6 +15,7 @@ from opgraph.ir.sources import LocalFile
 from runtime.group import DeviceGroup, DeviceLost
 from shardtune.checkpoints.location import Local
 from tests.support.cli import invoke, refusal
+from tests.support.threads import ThreadPool
 
 pytestmark = pytest.mark.usefixtures("on_threads")
 
@@ -227,6 +228,14 @@ def test_a_checkpoint_of_another_training_is_refused(options, cause, train, sear
     train(BATCHES[:1])
     with pytest.raises(shardtune.RunError, match=cause):
         search(**options).train(BATCHES, checkpoint=tmp_path / "ck")
+
+
+def test_clipping_that_does_not_fit_gets_a_warning(train, monkeypatch, caplog):
+    train(BATCHES[:1], checkpoint=None)
+    assert not caplog.text
+    monkeypatch.setattr(ThreadPool, "room", 100)
+    train(BATCHES[:1], checkpoint=None)
+    assert "with --clip-norm this plan needs" in caplog.text
 
 
 def test_two_trainings_do_not_share_a_folder(train):
