@@ -1,4 +1,4 @@
-"""Searches every model and trap in tests/cases under random plans, and executes each plan.
+"""Searches every case that has expected outputs under random plans, and executes each plan.
 
     python experiments/sweep.py [--devices 2 3 4] [--trials 20] [--with-pass NAME]...
 
@@ -14,20 +14,32 @@ import numpy as np
 
 import shardtune
 from opgraph.compare import error_scale, relative_error
+from opgraph.frontends.onnx.file import OnnxFile
+from opgraph.inputs import bind_sizes
 from runtime.ray_backend.connection import CONNECTION
 
 CASES = Path(__file__).parent.parent / "tests" / "cases"
+RANDOM = CASES / "reports" / "dropout-in-training-mode.onnx"
+"""Its expected outputs have another generator's mask."""
 
 
 def worst_error(run: shardtune.Run, model: Path) -> float:
     """Of all plans, executed, against onnxruntime's outputs."""
-    inputs = dict(np.load(model.with_suffix(".inputs.npz")))
-    expected = dict(np.load(model.with_suffix(".expected.npz")))
     errors = []
-    for trial in run.results["trial"]:
-        outputs = run.execute(inputs, trial)
-        errors += [relative_error(outputs[k], v, error_scale(v)) for k, v in expected.items()]
+    for path in model.parent.glob(f"{model.stem}.*inputs.npz"):
+        expected = np.load(path.with_name(path.name.replace(".inputs.", ".expected.")))
+        for trial in run.results["trial"]:
+            outputs = run.execute(dict(np.load(path)), trial)
+            errors += [relative_error(outputs[k], v, error_scale(v)) for k, v in expected.items()]
     return float(np.max(errors))
+
+
+def varying_sizes(model: Path) -> list[str]:
+    """The sizes in which a case's other data differs from its sample."""
+    inputs = OnnxFile(model).inputs if model.with_suffix(".other.inputs.npz").exists() else []
+    paths = model.parent.glob(f"{model.stem}.*inputs.npz")
+    first, *others = (bind_sizes(inputs, np.load(path)) for path in paths)
+    return [name for name, size in first.items() if any(each[name] != size for each in others)]
 
 
 def main() -> int:
@@ -36,12 +48,14 @@ def main() -> int:
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--with-pass", action="append", default=[])
     parser.add_argument("--device-profile", default="cpu")
-    parser.add_argument("--only", default="*", help="a glob of the cases' names")
+    parser.add_argument("--only", nargs="+", default=["*"], help="globs of the cases' names")
     arguments = parser.parse_args()
     faults = 0
     CONNECTION.acquire(max(arguments.devices), None)  # one private Ray for all the searches
-    for model in sorted(CASES.glob(f"*/{arguments.only}.onnx")):
-        for devices in arguments.devices if model.stem != "dlrm-bag" else ():
+    models = {path for glob in arguments.only for path in CASES.glob(f"*/{glob}.onnx")}
+    models = {path for path in models if path.with_suffix(".expected.npz").exists()}
+    for model in sorted(models - {RANDOM}):
+        for devices in arguments.devices:
             with (
                 tempfile.TemporaryDirectory() as out,
                 shardtune.search(
@@ -49,6 +63,7 @@ def main() -> int:
                     devices,
                     out=out,
                     inputs=model.with_suffix(".inputs.npz"),
+                    dynamic=varying_sizes(model),
                     trials=arguments.trials,
                     sampler="random",
                     with_passes=arguments.with_pass,

@@ -11,7 +11,7 @@ from opgraph.errors import InputError, ShapeError
 from opgraph.ir.dims import concrete, evaluate, format_shape, symbol_name
 from opgraph.ir.dtypes import is_float
 from opgraph.ir.graph import Graph, Value
-from opgraph.ir.guards import check_guards
+from opgraph.ir.guards import check_guards, flag_values, may_be_zero
 
 
 def size_names(inputs: Sequence[Value]) -> list[str]:
@@ -63,9 +63,9 @@ def conform(graph: Graph, given: Mapping[str, ArrayLike]) -> dict[str, np.ndarra
     arrays = {value.name: _convert(np.asarray(given[value.name]), value) for value in graph.inputs}
     sizes = bind_sizes(graph.inputs, arrays)
     for name, size in sizes.items():
-        if size < 1:
+        if size < 1 and not may_be_zero(graph.guards, name):
             raise InputError(f"the size '{name}' is 0. A dynamic size must be at least 1.")
-    check_guards(graph.guards, sizes)
+    check_guards(graph.guards, sizes | flag_values(arrays))
     return arrays
 
 

@@ -18,7 +18,7 @@ from opgraph.build.builder import Builder
 from opgraph.evaluate import run_node
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import Dim, Expr, evaluate, never_negative
-from opgraph.ir.graph import Guard, Node
+from opgraph.ir.graph import Guard, Node, Value
 from opgraph.ir.tensor import Tensor
 
 _LONGEST_SHAPE = 64
@@ -49,6 +49,18 @@ class FoldingBuilder(Builder):
         values = node.attrs["values"]
         symbolic = any(isinstance(value, Expr) for value in values)
         return np.array(values, object if symbolic else tensor.dtype).reshape(node.attrs["shape"])
+
+    def producer(self, value: Value, *ops: str) -> Node | None:
+        """The node that makes a value, if it has one of these operators or none is named."""
+        node = self._producers.get(value.name)
+        return node if node and (not ops or node.op.name in ops) else None
+
+    def table(self, value: Value) -> np.ndarray | None:
+        """The values of a weight that no step changes."""
+        weight = self._weights.get(value.name)
+        if weight is None or weight.trainable or value.name in self._updates:
+            return None
+        return weight.load().astype(value.dtype)
 
     def frozen(self, tensor: Tensor) -> Tensor:
         """Mark the weight that `tensor` is, or shows, as one that training leaves alone."""
@@ -95,11 +107,12 @@ class FoldingBuilder(Builder):
         if size > min(max(allowed, sum(array.size for array in inputs)), _LARGEST_FOLDED):
             return None
         if any(map(_is_symbolic, inputs)):
-            return self._fold_symbolic(node, inputs)
+            return self.fold_symbolic(node, inputs)
         with np.errstate(all="ignore"):
             return run_node(node, inputs, {})
 
-    def _fold_symbolic(self, node: Node, inputs: list[np.ndarray]) -> list[np.ndarray] | None:
+    def fold_symbolic(self, node: Node, inputs: list[np.ndarray]) -> list[np.ndarray] | None:
+        """The results of a node on integers, of which some are dynamic sizes."""
         name = node.op.name
         if node.outputs[0].is_float:
             return None
@@ -108,23 +121,23 @@ class FoldingBuilder(Builder):
                 return None
             objects = [array.astype(object) for array in inputs]
             return [np.asarray(np.frompyfunc(function, len(inputs), 1)(*objects), object)]
-        moves = node.op.view or name in ("Concat", "FillV2")
-        if moves or (name == "Gather" and not _is_symbolic(inputs[1])):
+        takes_objects = node.op.view or name in ("Concat", "FillV2", "ReduceProd")
+        if takes_objects or (name == "Gather" and not _is_symbolic(inputs[1])):
             outputs = tuple(replace(value, dtype=np.dtype(object)) for value in node.outputs)
             return run_node(replace(node, outputs=outputs), inputs, {})
         return None
 
-    def _truncated(self, a: Dim, b: Dim) -> Dim:
+    def truncated(self, a: Dim, b: Dim) -> Dim:
         return a // b if self.at_most(0, a * b) else -(-a // b)
 
     def _scalar_functions(self, node: Node) -> dict[str, Callable[..., Any]]:
-        quotient = self._truncated if node.attrs.get("fmod") else operator.floordiv
+        quotient = self.truncated if node.attrs.get("fmod") else operator.floordiv
         return {
             "Add": operator.add,
             "Sub": operator.sub,
             "Mul": operator.mul,
             "Neg": operator.neg,
-            "Div": self._truncated,
+            "Div": self.truncated,
             "Mod": lambda a, b: a - quotient(a, b) * b,
             "Cast": lambda a: a,
             "Where": lambda condition, a, b: a if condition else b,

@@ -103,6 +103,10 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     return Expr(tuple(kept))
 
 
+class MayBeZero(str):
+    """The name of a size that may be 0, as a decoder's cache is at first. Others are at least 1."""
+
+
 def symbol(name: str) -> Expr:
     return Expr((((name,), 1),))
 
@@ -156,7 +160,15 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """Replace the symbols that `sizes` names; others stay."""
     if not isinstance(dim, Expr):
         return dim
-    return _substituted(dim, tuple(sizes.items()))
+    bindings = tuple(sizes.items())
+    value = _substituted(dim, bindings)
+    if isinstance(value, Expr) and any(map(_may_vanish, (dim, *sizes.values()))):
+        return _substituted.__wrapped__(dim, bindings)  # The cache takes a MayBeZero for a str.
+    return value
+
+
+def _may_vanish(dim: Dim) -> bool:
+    return any(isinstance(atom, MayBeZero) for monomial, _ in _terms(dim) for atom in monomial)
 
 
 _Bindings: TypeAlias = tuple[tuple[str, Dim], ...]
@@ -200,14 +212,15 @@ def symbol_name(dim: Dim) -> str | None:
 
 
 def never_negative(dim: Dim) -> bool:
-    """Whether `dim >= 0` can be proved, given that every named size is at least 1."""
+    """Whether `dim >= 0` can be proved, with every named size at its least."""
     terms = _terms(dim)
     grows = all(
         factor > 0 and all(isinstance(atom, str) for atom in monomial)
         for monomial, factor in terms
         if monomial
     )
-    return grows and sum(factor for _, factor in terms) >= 0
+    least = (n for monomial, n in terms if not any(isinstance(a, MayBeZero) for a in monomial))
+    return grows and sum(least) >= 0
 
 
 def format_shape(shape: Iterable[Dim]) -> str:

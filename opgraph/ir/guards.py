@@ -1,4 +1,7 @@
-"""What a graph needs of its dynamic sizes, which type rules can only check on numbers."""
+"""What a graph needs of its dynamic sizes, which type rules can only check on numbers.
+
+A guard may also be about a *flag*: an input that is one boolean or integer, and chose a branch.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,10 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from opgraph.errors import InputError
-from opgraph.ir.dims import Expr, evaluate, never_negative, polynomial
+from opgraph.ir.dims import Expr, evaluate, never_negative, polynomial, symbol
 from opgraph.ir.graph import Graph, Guard, Node
 
 _RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
@@ -38,6 +43,24 @@ _NEEDS: dict[str, Callable[[Graph, Node], Iterator[Guard]]] = {
     "Gather": _positions,
     "TopK": _top_k,
 }
+
+
+def flag_name(input_name: str) -> str:
+    """The symbol for a flag's value."""
+    return f"the value of '{input_name}'"
+
+
+def flag_values(inputs: Mapping[str, np.ndarray]) -> dict[str, int]:
+    return {
+        flag_name(name): int(array.item())
+        for name, array in inputs.items()
+        if array.shape in ((), (1,)) and array.dtype.kind in "biu"
+    }
+
+
+def may_be_zero(guards: Iterable[Guard], name: str) -> bool:
+    """A dynamic size is at least 1, unless a guard asks only that it be at least 0."""
+    return any((guard.size, guard.relation) == (symbol(name), ">=") for guard in guards)
 
 
 def guarded(graph: Graph, sizes: Mapping[str, int]) -> Graph:

@@ -175,7 +175,11 @@ def _gradient(g: Tensor, y: Tensor, x: Tensor, w: Tensor, **attrs: Any) -> tuple
 def _input_grad_gradient(
     g: Tensor, y: Tensor, x: Tensor, w: Tensor, shape: Shape, **attrs: Any
 ) -> tuple[Tensor, Tensor]:
-    return g.apply("Conv", w, **attrs), x.apply("ConvWeightGrad", g, shape=w.shape, **attrs)
+    slope = g.apply("Conv", w, **attrs)
+    for axis, size in enumerate(x.shape):
+        if slope.shape[axis] != size:  # A dynamic size, in another form: (2n + 1) // 2 for n.
+            slope = slope.apply("Slice", axis=axis, start=0, count=size)
+    return slope, x.apply("ConvWeightGrad", g, shape=w.shape, **attrs)
 
 
 _STRIDED: dict[str, Any] = {"strides": (2,), "dilations": (1,), "pads": (1, 0)}

@@ -7,7 +7,7 @@ linear, so the gradient is the same operator, `transposed`.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -197,6 +197,21 @@ def _gradient(g: Tensor, y: Tensor, x: Tensor, transposed: bool, rows: Dim, **at
 def _work(node: Node) -> Work:
     taps = 1 if node.attrs["mode"] == "nearest" else 2 * _RADII[node.attrs["mode"]]
     return Work(streamed=4 * taps * max(map(nbytes, node.inputs + node.outputs)))
+
+
+def resampled(x: Tensor, steps: Mapping[int, Mapping[str, Any]]) -> Tensor:
+    """`x` with each of these axes resampled by its attributes.
+
+    Taps along the last axis are the slowest to read, so it has its turn while the tensor is small.
+    """
+
+    def shrinks(axis: int) -> bool:
+        gain = steps[axis]["count"] - x.shape[axis]
+        return isinstance(gain, int) and gain < 0
+
+    for axis in sorted(steps, key=lambda axis: (0, axis) if shrinks(axis) else (1, -axis)):
+        x = x.apply("Resample", axis=axis, **steps[axis])
+    return x
 
 
 RESAMPLE = Operator(

@@ -25,10 +25,11 @@ from opgraph.ir.guards import guarded
 from opgraph.ir.roles import Roles
 from opgraph.ir.sources import Seeded, Source, blocks_of
 from opgraph.serialize import graph_to_json
+from opgraph.training.step import Training
 from shardtune.common.digests import digest_of_files
 from shardtune.common.extras import needing_torch
 from shardtune.common.files import PathLike, bytes_in, user_path
-from shardtune.workload.model import Model, Sizes
+from shardtune.workload.model import Given, Model, Sizes
 
 if TYPE_CHECKING:
     from torch import nn
@@ -58,6 +59,11 @@ class OnnxModel(Model):
         self.name = path.stem
         self.reference: str | None = str(path.absolute())
         self.sizes: Sizes = {}
+
+    def called_with(self, given: Given, training: Training | None) -> tuple[Model, Given]:
+        other = copy.copy(self)
+        other.file = self.file.with_sample(given or {})
+        return other, given
 
     @property
     def inputs(self) -> Sequence[Value]:

@@ -135,7 +135,7 @@ def _sizes(
                 f"the size '{name}' is 0, which leaves every input empty. Give it at least 1, "
                 f"in --inputs or --dim {name}."
             )
-        if name in settings.dynamic:
+        if name in settings.dynamic and not isinstance(model, OnnxModel):
             raise InputError(
                 f"the size '{name}' is 0, but a dynamic size is at least 1. Drop --dynamic {name}, "
                 "or give a larger sample."

@@ -24,7 +24,7 @@ from strategy.space.space import FactoredGraph, Request, Space
 from tests.support.threads import ThreadPool
 
 CASES = Path(__file__).parent.parent / "cases"
-MODELS = [path for path in sorted(CASES.glob("models/*.onnx")) if path.stem != "dlrm-bag"]
+MODELS = sorted(CASES.glob("models/*.onnx"))
 TRAPS = sorted(CASES.glob("traps/*.onnx"))
 
 
@@ -34,7 +34,7 @@ def arrays(model, kind):
 
 
 def load_case(model, dynamic=False):
-    file = OnnxFile(model)
+    file = OnnxFile(model).with_sample(arrays(model, "inputs"))
     sizes = bind_sizes(file.inputs, arrays(model, "inputs"))
     return import_onnx(file, {} if dynamic else sizes, sizes if dynamic else {})
 

@@ -2,4 +2,5 @@
 
 Start with `importer.py`. Each `*_ops.py` holds the converters of one family of ONNX operators.
 `support.py` refuses what they cannot read, and `roles.py` decides which tensors are parameters.
+`file.py` opens a file, with `functions.py`, `tidying.py` and `sample.py`.
 """

@@ -40,6 +40,25 @@ def _elu(x: Tensor, alpha: float) -> Tensor:
     return _if_negative(x, (negative.apply("Exp") - 1) * alpha)
 
 
+def _shrink(x: Tensor, bias: float, threshold: float) -> Tensor:
+    wide = x if x.value.is_float else x.cast("float64")
+    moved = wide - wide.apply("Sign") * bias
+    return wide.apply("Abs").apply("Greater", threshold).apply("Where", moved, 0).cast(x.dtype)
+
+
+def _gelu(call: OnnxNode, x: Tensor) -> Tensor:
+    return x.apply("Gelu", approximate=call.attr("approximate", "none"))
+
+
+def _gated_gelu(call: OnnxNode) -> Tensor:
+    """In float32, 1 + erf keeps fewer digits of a negative gate than ONNX's tests ask for."""
+    return _gelu(call, call[0].cast("float64")).cast(call[0].dtype) * call[1]
+
+
+def _swish(call: OnnxNode) -> Tensor:
+    return call[0] * (call[0] * call.attr("alpha", 1.0)).apply("Sigmoid")
+
+
 def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
     return (x * alpha + beta).apply("Relu").apply("Clamp", 1, upper=True, slope_at_bound=False)
 
@@ -49,10 +68,12 @@ def _softplus(x: Tensor) -> Tensor:
 
 
 CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
+    "Celu": lambda call: _elu(call[0] / (alpha := call.attr("alpha", 1.0)), 1) * alpha,
     "Clip": _clip,
     "Dropout": _dropout,
     "Elu": lambda call: _elu(call[0], call.attr("alpha", 1.0)),
-    "Gelu": lambda call: call[0].apply("Gelu", approximate=call.attr("approximate", "none")),
+    "GeGLU": _gated_gelu,
+    "Gelu": lambda call: _gelu(call, call[0]),
     "HardSigmoid": lambda call: _hard_sigmoid(
         call[0], call.attr("alpha", 0.2), call.attr("beta", 0.5)
     ),
@@ -60,7 +81,15 @@ CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
     "LeakyRelu": lambda call: _if_negative(call[0], call[0] * call.attr("alpha", 0.01)),
     "Mish": lambda call: call[0] * _softplus(call[0]).apply("Tanh"),
     "PRelu": lambda call: _if_negative(call[0], call[0] * call[1]),
+    "Selu": lambda call: (
+        _elu(call[0], call.attr("alpha", 1.6732632)) * call.attr("gamma", 1.050701)
+    ),
+    "Shrink": lambda call: _shrink(call[0], call.attr("bias", 0.0), call.attr("lambd", 0.5)),
     "Softplus": lambda call: _softplus(call[0]),
     "Softsign": lambda call: call[0] / (call[0].apply("Abs") + 1),
-    "Swish": lambda call: call[0] * (call[0] * call.attr("alpha", 1.0)).apply("Sigmoid"),
+    "SwiGLU": lambda call: _swish(call) * call[1],
+    "Swish": _swish,
+    "ThresholdedRelu": lambda call: (
+        call[0].apply("Greater", call.attr("alpha", 1.0)).apply("Where", call[0], 0)
+    ),
 }

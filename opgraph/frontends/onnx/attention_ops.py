@@ -15,19 +15,26 @@ from opgraph.ops.shapes import require
 _SWAP_HEADS = (0, 2, 1, 3)
 
 
+def in_heads(x: Tensor, heads: Dim) -> Tensor:
+    return x if x.rank == 4 else x.reshape((*x.shape[:2], heads, -1)).transpose(_SWAP_HEADS)
+
+
+def without_heads(y: Tensor) -> Tensor:
+    batch, heads, length, size = y.shape
+    return y.transpose(_SWAP_HEADS).reshape((batch, length, heads * size))
+
+
 def _in_heads(call: OnnxNode, index: int, count: str) -> Tensor:
-    x = call[index]
-    if x.rank == 4:
-        return x
-    require(x.rank == 3 and call.attr(count), f"input {index} needs rank 4, or 3 with {count}.")
-    return x.reshape((*x.shape[:2], call.attr(count), -1)).transpose(_SWAP_HEADS)
+    fits = call[index].rank == 4 or (call[index].rank == 3 and call.attr(count))
+    require(fits, f"input {index} needs rank 4, or 3 with {count}.")
+    return in_heads(call[index], call.attr(count))
 
 
 def _like_first_input(call: OnnxNode, y: Tensor) -> Tensor:
-    return y if call[0].rank == 4 else y.transpose(_SWAP_HEADS).reshape((*call[0].shape[:2], -1))
+    return y if call[0].rank == 4 else without_heads(y)
 
 
-def _repeated(x: Tensor, heads: Dim) -> Tensor:
+def repeated_heads(x: Tensor, heads: Dim) -> Tensor:
     """Each key or value head, once for every query head of its group."""
     batch, groups, *rest = x.shape
     repeats = divide(heads, groups)
@@ -68,16 +75,20 @@ def _biases(call: OnnxNode, queries: Dim, keys: Dim) -> Iterator[Tensor]:
         yield visible.apply("Where", zero, never)
 
 
+def attention_scores(call: OnnxNode, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """The scaled products of queries and keys, before and after the node's `softcap`."""
+    scale = call.attr("scale") or call.builder.constant(q.shape[3], q.dtype).apply("Pow", -0.5)
+    scores = (q * scale).apply("MatMul", repeated_heads(k, q.shape[1]), transpose_b=True)
+    cap = call.attr("softcap", 0)
+    return scores, (scores / cap).apply("Tanh") * cap if cap > 0 else scores
+
+
 def _attention(call: OnnxNode) -> list[Tensor]:
     q = _in_heads(call, 0, "q_num_heads")
     k, v = (_in_heads(call, index, "kv_num_heads") for index in (1, 2))
     if call.optional(4) or call.optional(5):
         k, v = call[4].apply("Concat", k, axis=2), call[5].apply("Concat", v, axis=2)
-    _, heads, queries, size = q.shape
-    scale = call.attr("scale") or call.builder.constant(size, q.dtype).apply("Pow", -0.5)
-    scores = capped = (q * scale).apply("MatMul", _repeated(k, heads), transpose_b=True)
-    if (cap := call.attr("softcap", 0)) > 0:
-        capped = (scores / cap).apply("Tanh") * cap
+    (_, heads, queries, _), (scores, capped) = q.shape, attention_scores(call, q, k)
     biases = list(_biases(call, queries, k.shape[2]))
     bias = reduce(Tensor.__add__, biases) if biases else None
     biased = capped + bias if bias else capped
@@ -87,30 +98,32 @@ def _attention(call: OnnxNode) -> list[Tensor]:
         sees_no_key = (bias.max([-1]) if bias.rank else bias).apply("Equal", -math.inf)
         if (known := call.builder.known(sees_no_key)) is None or known.any():
             weights = sees_no_key.apply("Where", 0, weights)
-    y = weights @ _repeated(v, heads).cast(q.dtype)
+    y = weights @ repeated_heads(v, heads).cast(q.dtype)
     shown = (scores, capped, biased, weights)[call.attr("qk_matmul_output_mode", 0)]
     return [_like_first_input(call, y), k, v, shown]
 
 
-def _angles(call: OnnxNode, index: int, pair_axis: int) -> Tensor:
-    """A table's rows for each position, shaped to broadcast over heads. Tables are not trained."""
-    table, positions = call.builder.frozen(call[index]), call.optional(3)
-    rows = table.apply("Gather", positions) if positions else table
-    batch, length, half = rows.shape
-    return rows.reshape((batch, 1, length, *((half, 1) if pair_axis == -1 else (1, half))))
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool | int) -> Tensor:
+    """Turn pairs of elements by the angles, which are [batch, sequence, pairs]. The elements of a
+    head beyond those pairs stay as they are."""
+    (batch, length, half), rest = cos.shape, []
+    if 2 * half != x.shape[3]:
+        x, *rest = x.apply("Split", axis=3, sizes=(2 * half, x.shape[3] - 2 * half))
+    axis, pair, angle = (-1, (half, 2), (half, 1)) if interleaved else (-2, (2, half), (1, half))
+    a, b = x.reshape((*x.shape[:3], *pair)).apply("Split", axis=axis, sizes=(1, 1))
+    cos, sin = (table.reshape((batch, 1, length, *angle)) for table in (cos, sin))
+    y = (a * cos - b * sin).apply("Concat", a * sin + b * cos, axis=axis).reshape(x.shape)
+    return y.apply("Concat", *rest, axis=3) if rest else y
 
 
 def _rotary_embedding(call: OnnxNode) -> Tensor:
-    x, rest = _in_heads(call, 0, "num_heads"), []
+    """Its tables are not trained."""
+    x, positions = _in_heads(call, 0, "num_heads"), call.optional(3)
+    tables = (call.builder.frozen(call[index]) for index in (1, 2))
+    cos, sin = (table.apply("Gather", positions) if positions else table for table in tables)
     turned = call.attr("rotary_embedding_dim") or x.shape[3]
-    if turned != x.shape[3]:
-        x, *rest = x.apply("Split", axis=3, sizes=(turned, x.shape[3] - turned))
-    axis = -1 if call.attr("interleaved") else -2
-    pairs = x.reshape((*x.shape[:3], *((-1, 2) if axis == -1 else (2, -1))))
-    a, b = pairs.apply("Split", axis=axis, sizes=(1, 1))
-    cos, sin = _angles(call, 1, axis), _angles(call, 2, axis)
-    y = (a * cos - b * sin).apply("Concat", a * sin + b * cos, axis=axis).reshape(x.shape)
-    return _like_first_input(call, y.apply("Concat", *rest, axis=3) if rest else y)
+    require(turned == 2 * cos.shape[-1], f"its tables do not have an angle for {turned} elements.")
+    return _like_first_input(call, rotated(x, cos, sin, call.attr("interleaved")))
 
 
 CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {

@@ -1,20 +1,21 @@
 """Replaces each call of a model's local functions with the function's body.
 
-ONNX's inliner does that, but it ignores a function's default attributes, and has no limit on the
-size of its result. This module sees to both before it calls the inliner.
+ONNX's inliner does that, but it ignores a function's default attributes, skips a function of
+another opset, and has no limit on the size of its result. This module sees to these first.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import inliner
 from onnx.checker import ValidationError
 
 from opgraph.errors import ModelError
+from opgraph.frontends.onnx.nesting import all_nodes
 
-_MOST_NODES = 500_000
+MOST_NODES = 500_000
 _MOST_COPIES = 10_000
 _MOST_BYTES = 2**31 - 1
 """The largest protobuf message."""
@@ -32,10 +33,12 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     calls = _Calls(model)
     try:
         size = calls.complete_all(list(model.graph.node))
-        if size.nodes > _MOST_NODES:
-            raise ModelError(f"they make {size.nodes:,} nodes; the limit is {_MOST_NODES:,}.")
+        if size.nodes > MOST_NODES:
+            raise ModelError(f"they make {size.nodes:,} nodes; the limit is {MOST_NODES:,}.")
         if size.bytes > _MOST_BYTES:
             raise ModelError(f"they make {size.bytes:,} bytes; the limit is {_MOST_BYTES:,}.")
+        for function in calls.copies:
+            _take_opsets(function, model)
         del model.functions[:]
         model.functions.extend(calls.copies)
         return inliner.inline_local_functions(model)
@@ -43,6 +46,45 @@ def inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
         raise ModelError("one calls itself, or their calls are nested too deeply.") from None
     except (ValidationError, RuntimeError) as error:
         raise ModelError(str(error)) from error
+
+
+def _form(op: str, opset: int) -> Any:
+    """What an operator takes and gives. Most new versions of one only add element types."""
+    if not onnx.defs.has(op, opset):
+        return None
+    schema = onnx.defs.get_schema(op, opset)
+    defaults = {
+        name: each.default_value.SerializeToString() for name, each in schema.attributes.items()
+    }
+    return tuple(each.name for each in schema.inputs), frozenset(defaults.items())
+
+
+def _means_the_same(node: onnx.NodeProto, written_in: int, opset: int) -> bool:
+    """A version may add inputs and attributes, whose defaults keep the earlier meaning."""
+    forms = [_form(node.op_type, version) for version in sorted((written_in, opset))]
+    if None in forms:
+        return True  # Tools write some operators before the opset that added them.
+    (inputs, defaults), (later_inputs, later_defaults) = forms
+    used = {each.name for each in node.attribute}
+    is_older = written_in < opset
+    kept = len(node.input) <= len(inputs) and used <= {name for name, _ in defaults}
+    return len(later_inputs) >= len(inputs) and defaults <= later_defaults and (is_older or kept)
+
+
+def _take_opsets(function: onnx.FunctionProto, model: onnx.ModelProto) -> None:
+    """Give a function the model's opsets, if its nodes mean the same in those."""
+    versions = {each.domain.replace("ai.onnx", ""): each.version for each in model.opset_import}
+    for own in function.opset_import:
+        domain = own.domain.replace("ai.onnx", "")
+        version = versions.setdefault(domain, own.version)
+        standard = (n for n in all_nodes(function.node) if n.domain in ("", "ai.onnx"))
+        for node in standard if not domain and version != own.version else ():
+            if not _means_the_same(node, own.version, version):
+                raise ModelError(
+                    f"'{function.name}' has opset {own.version}, in which {node.op_type} is not "
+                    f"what it is in the model's opset, {version}."
+                )
+        own.version = version
 
 
 class _Calls:

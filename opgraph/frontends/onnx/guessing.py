@@ -16,10 +16,14 @@ import numpy as np
 import onnx
 
 from opgraph.frontends.onnx.file import FLOATS, OnnxFile
+from opgraph.frontends.onnx.nesting import flattened
 from opgraph.ir.roles import Role
 
 _VIEWS = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-_PRODUCTS = {"Conv", "Einsum", "Gemm", "MatMul"}
+_PRODUCTS = {
+    *("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"),
+    *("FusedConv", "FusedGemm", "FusedMatMul"),
+}
 _LAYERS = _PRODUCTS | {
     *("BatchNormalization", "GroupNormalization", "InstanceNormalization"),
     *("LayerNormalization", "PRelu", "RMSNormalization"),
@@ -28,8 +32,17 @@ _LAYERS = _PRODUCTS | {
 _WITHOUT_GRADIENT = {
     *("ArgMax", "ArgMin", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "IsInf", "IsNaN"),
     *("Less", "LessOrEqual", "Range", "Round", "Shape", "Sign", "Size"),
+    *("ConvInteger", "DequantizeLinear", "DynamicQuantizeLinear", "GatherBlockQuantized"),
+    *("Hardmax", "MatMulInteger", "OneHot", "QLinearConv", "QLinearMatMul", "QuantizeLinear"),
 }
-_ONLY_FIRST_HAS_GRADIENT = {"CastLike", "Dropout"}
+_WITH_GRADIENT = {
+    **dict.fromkeys(("CastLike", "Dropout", "Resize", "Upsample"), (0,)),
+    "DynamicQuantizeMatMul": (4,),
+    "MatMulIntegerToFloat": (6,),
+    "MatMulNBits": (0, 5),
+    "QAttention": (2,),
+}
+"""For some operators, the only inputs that a gradient may reach."""
 
 _MASKED = -1e4
 """Attention masks add this, or less, to the scores that they hide."""
@@ -42,13 +55,14 @@ class Guesser:
 
     def __init__(self, file: OnnxFile) -> None:
         self._file, self._tensors = file, file.tensors
-        self._initializers = {tensor.name for tensor in file.graph.initializer}
-        self._producers = {name: node for node in file.graph.node for name in node.output}
+        self._initializers = file.initializers
+        nodes = flattened(file.graph)
+        self._producers = {name: node for node in nodes for name in node.output}
         self._direct_readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        for node in file.graph.node:
+        for node in nodes:
             for name in node.input:
                 self._direct_readers[name].append(node)
-        reached = _reached_by_gradients(file.graph)
+        reached = _reached_by_gradients(file.graph, nodes)
         self.candidates = [
             name
             for name, tensor in self._tensors.items()
@@ -175,14 +189,21 @@ def _is_sinusoid_table(values: np.ndarray) -> bool:
     return np.allclose(np.square(rows).mean(1), 0.5, atol=1e-2)
 
 
-def _reached_by_gradients(graph: onnx.GraphProto) -> set[str]:
+def _reached_by_gradients(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> set[str]:
+    """A product of integers is multiplied by its operands' scales, which are no parameters."""
     reached = {output.name for output in graph.output}
-    for node in reversed(graph.node):
+    products = {n.output[0] for n in nodes if n.op_type in ("ConvInteger", "MatMulInteger")}
+    of_integers = {
+        n.output[0] for n in nodes if n.op_type == "Cast" and products.intersection(n.input)
+    }
+    for node in reversed(nodes):
         to_integers = node.op_type == "Cast" and any(
             each.name == "to" and each.i not in FLOATS for each in node.attribute
         )
         if not (
             to_integers or node.op_type in _WITHOUT_GRADIENT or reached.isdisjoint(node.output)
         ):
-            reached.update(node.input[: 1 if node.op_type in _ONLY_FIRST_HAS_GRADIENT else None])
+            kept = _WITH_GRADIENT.get(node.op_type, range(len(node.input)))
+            if node.op_type != "Mul" or of_integers.isdisjoint(node.input):
+                reached.update(name for index, name in enumerate(node.input) if index in kept)
     return reached

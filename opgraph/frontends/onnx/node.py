@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import onnx
@@ -12,6 +12,8 @@ import onnx
 from opgraph.errors import ModelError
 from opgraph.frontends.folding import FoldingBuilder
 from opgraph.frontends.onnx.file import STANDARD_DOMAINS
+from opgraph.frontends.working_out import worked_out
+from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
 
 
@@ -30,13 +32,50 @@ def metadata(proto: onnx.NodeProto | onnx.GraphProto | onnx.ValueInfoProto, key:
 
 
 @dataclass(frozen=True)
+class TensorList:
+    """One of ONNX's sequences."""
+
+    items: tuple[Tensor, ...] = ()
+    joined: Tensor | None = None
+    """In place of the items, if only their concatenation along axis 0 is known."""
+
+
+Result: TypeAlias = Tensor | TensorList
+
+
+class Scope(Protocol):
+    """What a converter may ask of the importer, beyond its node."""
+
+    def read(self, name: str) -> Result:
+        """The value that a name has now."""
+
+    def convert_nodes(self, nodes: Sequence[onnx.NodeProto]) -> None: ...
+
+    def inline(self, graph: onnx.GraphProto, inputs: Sequence[Result]) -> list[Result]:
+        """Convert a subgraph's nodes, and give its outputs."""
+
+    def iterations(self, body: onnx.GraphProto, count: int) -> Iterator[int]:
+        """`range(count)`, which refuses a loop once it foresees too many nodes."""
+
+    def flag(self, tensor: Tensor) -> Dim | None:
+        """For an input that is one boolean or integer, the symbol for its value in guards."""
+
+    def decided(self, tensor: Tensor) -> np.ndarray | None:
+        """Its values if constants, sizes and flags decide them. Guards then hold the flags."""
+
+    def bits(self, tensor: Tensor) -> int:
+        """The width of its elements in the file. Narrow integers are computed in 8 bits."""
+
+
+@dataclass(frozen=True)
 class OnnxNode:
     """A converter reads operands (`call[0]`) and attributes here, and adds nodes to `builder`."""
 
     builder: FoldingBuilder
     node: onnx.NodeProto
-    inputs: Sequence[Tensor | None]
+    inputs: Sequence[Result | None]
     opset: int
+    scope: Scope
 
     def __getitem__(self, index: int) -> Tensor:
         tensor = self.optional(index)
@@ -45,7 +84,14 @@ class OnnxNode:
         return tensor
 
     def optional(self, index: int) -> Tensor | None:
-        return self.inputs[index] if index < len(self.inputs) else None
+        value = self.inputs[index] if index < len(self.inputs) else None
+        if isinstance(value, TensorList):
+            raise ModelError(f"input {index} is a sequence, not a tensor.")
+        return value
+
+    def given(self, *indices: int) -> list[Tensor]:
+        """Those of some optional inputs that are there."""
+        return [tensor for tensor in map(self.optional, indices) if tensor]
 
     @property
     def operands(self) -> list[Tensor]:
@@ -63,11 +109,11 @@ class OnnxNode:
 
     def known(self, index: int, what: str) -> np.ndarray:
         """An input that must follow from constants and shapes."""
-        values = self.builder.known(self[index])
+        values = worked_out(self.builder, self[index])
         if values is None:
             raise ModelError(
                 f"its {what} ('{self.node.input[index]}') cannot be known before the model runs. "
-                "It must follow from constants and input shapes by integer arithmetic."
+                "It must follow from constants and input shapes."
             )
         return values
 

@@ -33,21 +33,31 @@ def _epsilon(call: OnnxNode) -> float:
     return call.attr("epsilon", 1e-5)
 
 
-def _layer(call: OnnxNode) -> list[Tensor]:
-    axis, epsilon = call.attr("axis", -1), _epsilon(call)
-    bias = call.optional(2) or 0
-    y, mean, variance = call[0].apply("LayerNorm", call[1], bias, axis=axis, epsilon=epsilon)
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None, axis: int, epsilon: float
+) -> list[Tensor]:
+    """The result, the mean and the inverse of the deviation."""
+    y, mean, variance = x.apply("LayerNorm", scale, bias or 0, axis=axis, epsilon=epsilon)
     return [y, mean, inverse_deviation(variance, epsilon)]
 
 
+def _layer(call: OnnxNode) -> list[Tensor]:
+    return layer_norm(call[0], call[1], call.optional(2), call.attr("axis", -1), _epsilon(call))
+
+
+def root_mean_square_norm(x: Tensor, scale: Tensor, axis: int, epsilon: float) -> list[Tensor]:
+    """The result, and the inverse of the root."""
+    inverse = inverse_deviation((x * x).mean(range(wrap_axis(axis, x.rank), x.rank)), epsilon)
+    return [(x * inverse).cast(scale.dtype) * scale, inverse]
+
+
 def _root_mean_square(call: OnnxNode) -> Tensor:
-    x, scale = call[0], call[1]
-    square = (x * x).mean(range(wrap_axis(call.attr("axis", -1), x.rank), x.rank))
-    return (x * inverse_deviation(square, _epsilon(call))).cast(scale.dtype) * scale
+    return root_mean_square_norm(call[0], call[1], call.attr("axis", -1), _epsilon(call))[0]
 
 
 def _batch(call: OnnxNode) -> Sequence[Tensor]:
     """The running statistics are measurements, not parameters."""
+    require(call.attr("spatial", 1), "statistics for each position are not supported.")
     for index in (3, 4):
         call.builder.frozen(call[index])
     if not call.attr("training_mode"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from opgraph.frontends.onnx.node import OnnxNode
 from opgraph.frontends.onnx.shape_ops import drop_axes
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.reductions import Axes
-from opgraph.ops.shapes import wrap_axes
+from opgraph.ops.shapes import require, wrap_axes
 
 
 def _norm(x: Tensor, axes: Axes) -> Tensor:
@@ -20,12 +21,30 @@ def _norm(x: Tensor, axes: Axes) -> Tensor:
     return zero.apply("Where", 0, zero.apply("Where", 1, squares).apply("Sqrt")).cast(x.dtype)
 
 
+def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+    """The largest term is taken out first, unless it is infinite."""
+    wide = x if x.value.is_float else x.cast("float64")
+    largest = wide.apply("Detach").max(axes)
+    shift = largest.apply("Abs").apply("Less", math.inf).apply("Where", largest, 0)
+    return ((wide - shift).apply("Exp").sum(axes).apply("Log") + shift).cast(x.dtype)
+
+
+def _lp_normalization(call: OnnxNode) -> Tensor:
+    x, axes, p = call[0], wrap_axes(call.attr("axis", -1), call[0].rank), call.attr("p", 2)
+    require(p in (1, 2), "its p must be 1 or 2.")
+    norm = _REDUCTIONS[f"ReduceL{p}"](x, axes)
+    return x / norm.apply("Equal", 0).apply("Where", 1, norm)
+
+
 _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceL1": lambda x, axes: x.apply("Abs").sum(axes),
     "ReduceL2": _norm,
+    "ReduceLogSum": lambda x, axes: x.sum(axes).apply("Log"),
+    "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": Tensor.max,
     "ReduceMean": Tensor.mean,
     "ReduceMin": lambda x, axes: x.apply("ReduceMin", axes=axes),
+    "ReduceProd": lambda x, axes: x.apply("ReduceProd", axes=axes),
     "ReduceSum": Tensor.sum,
     "ReduceSumSquare": lambda x, axes: (x * x).sum(axes),
 }
@@ -56,4 +75,5 @@ CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
     **dict.fromkeys(_REDUCTIONS, _reduce),
     **dict.fromkeys(("ArgMax", "ArgMin"), _position),
     "CumSum": _cum_sum,
+    "LpNormalization": _lp_normalization,
 }

@@ -12,7 +12,8 @@ from onnx import numpy_helper
 from opgraph.errors import ModelError
 from opgraph.frontends.onnx.file import compute_dtype
 from opgraph.frontends.onnx.node import OnnxNode
-from opgraph.ir.dims import Dim, product
+from opgraph.frontends.working_out import Ratio
+from opgraph.ir.dims import Dim, Expr, divide, product
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import as_shape, broadcast, require, wrap_axes, wrap_axis
 
@@ -25,7 +26,7 @@ def _constant(call: OnnxNode) -> Tensor:
     for name in ("value_float", "value_floats", "value_int", "value_ints"):
         if call.attr(name) is not None:
             return call.builder.constant(call.attr(name), "int64" if "int" in name else "float32")
-    raise ModelError("string and sparse constants are not supported.")
+    raise ModelError("string constants are not supported.")
 
 
 def _constant_of_shape(call: OnnxNode) -> Tensor:
@@ -34,7 +35,10 @@ def _constant_of_shape(call: OnnxNode) -> Tensor:
         dtype = compute_dtype(stored.data_type, "its value")
         value = call.builder.constant(numpy_helper.to_array(stored).reshape(()), dtype)
     # ONNX allows an empty shape, and means a scalar by it.
-    return value if call[0].shape == (0,) else call.builder.fill(call[0], value)
+    if call[0].shape == (0,):
+        return value
+    is_folded = call.builder.known(call[0]) is not None or call[0].rank != 1
+    return call.builder.fill(call[0] if is_folded else call.numbers(0, "shape"), value)
 
 
 def _shape(call: OnnxNode) -> Tensor:
@@ -45,10 +49,16 @@ def _shape(call: OnnxNode) -> Tensor:
 def _range(call: OnnxNode) -> Tensor:
     start, limit, step = (call.known(i, "bound").item() for i in range(3))
     require(step != 0 and isinstance(step, int | float), "its step must be a nonzero number.")
-    if call[0].value.is_float:
+    count: Dim
+    if not call[0].value.is_float:
+        count = _steps(call, start, limit, step)
+    elif not isinstance(start, Expr) and not isinstance(limit, Expr):
         count = max(0, math.ceil((limit - start) / step))
     else:
-        count = _steps(call, start, limit, step)
+        ratios: list[Any] = [Ratio.of(each) for each in (start, limit, step)]
+        require(all(ratios), "with a dynamic length, its start and its step must not be rounded.")
+        unit = math.lcm(*(each.bottom for each in ratios))
+        count = _steps(call, *(each.top * (unit // each.bottom) for each in ratios))
     return call.builder.apply(
         "Range", shape=(count,), start=start, step=step, dtype=call[0].dtype.name
     )
@@ -56,7 +66,9 @@ def _range(call: OnnxNode) -> Tensor:
 
 def _steps(call: OnnxNode, start: Dim, stop: Dim, step: int) -> Dim:
     span = stop - start if step > 0 else start - stop
-    return (span + abs(step) - 1) // abs(step) if call.builder.at_most(0, span) else 0
+    if not call.builder.at_most(0, span):
+        return 0
+    return divide(span, abs(step)) or (span + abs(step) - 1) // abs(step)
 
 
 def _reshape(call: OnnxNode) -> Tensor:
@@ -169,7 +181,7 @@ CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
     "GatherND": lambda call: call[0].apply(
         "GatherND", call[1], batch_dims=call.attr("batch_dims", 0)
     ),
-    "Identity": lambda call: call[0],
+    "Identity": lambda call: call.inputs[0] or call[0],
     "Range": _range,
     "Reshape": _reshape,
     "Shape": _shape,

@@ -3,44 +3,77 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cache
 
 import onnx
 from onnx.defs import OpSchema
 
 from opgraph.errors import InvalidOnnxError, ModelError
-from opgraph.frontends.onnx.file import OnnxFile
+from opgraph.frontends.onnx.file import OLDEST_OPSET, OnnxFile
+from opgraph.frontends.onnx.nesting import all_nodes
 from opgraph.frontends.onnx.node import node_name, operator_name
 from opgraph.names import some_of
 
-OLDEST_OPSET = 9
 NEWEST_OPSET = 29
+
+_OF_ONNXRUNTIME = {
+    "Attention": "do_rotary mask_filter_value num_heads past_present_share_buffer "
+    "qkv_hidden_sizes rotary_embedding_dim scale unidirectional",
+    "DequantizeLinear": "axis",
+    "EmbedLayerNormalization": "epsilon mask_index_type",
+    "FusedConv": "activation activation_params auto_pad dilations group kernel_shape pads strides",
+    "FusedGemm": "activation activation_alpha activation_beta activation_gamma alpha beta transA "
+    "transB",
+    "FusedMatMul": "alpha transA transB transBatchA transBatchB",
+    "GatherBlockQuantized": "bits block_size gather_axis quantize_axis",
+    "GroupQueryAttention": "causal do_rotary k_norm_epsilon k_quant_type kv_cache_bit_width "
+    "kv_num_heads local_window_size num_heads q_norm_epsilon qk_norm_epsilon qk_output "
+    "rotary_interleaved scale sliding_window_cache smooth_softmax softcap v_quant_type",
+    "MatMulNBits": "K N accuracy_level bits block_size weight_prepacked",
+    "MultiHeadAttention": "mask_filter_value num_heads scale unidirectional",
+    "QAttention": "do_rotary mask_filter_value num_heads past_present_share_buffer scale "
+    "unidirectional",
+    "QuantizeLinear": "axis",
+    "QuickGelu": "alpha",
+    "RotaryEmbedding": "interleaved is_packed_batching num_heads rotary_embedding_dim scale",
+    "SimplifiedLayerNormalization": "axis epsilon stash_type",
+    "SkipLayerNormalization": "epsilon stash_type",
+    "SkipSimplifiedLayerNormalization": "epsilon stash_type",
+}
+"""The attributes of onnxruntime's own operators, for which onnx has no definitions."""
 
 
 def check_file(file: OnnxFile, built_in: Collection[str], added: Collection[str]) -> None:
     """`built_in` and `added` name the operators that we, and the user's plugins, convert."""
-    _check_operators(file, {*built_in, *added})
-    if ours := {operator_name(node) for node in file.graph.node}.difference(added):
-        _check_opset(file, ours)
+    check_operators(file, file.graph.node, {*built_in, *added})
+    ours = {operator_name(node) for node in all_nodes(file.graph.node)}.intersection(built_in)
+    if standard := {op for op in ours.difference(added) if "." not in op}:
+        _check_opset(file, standard)
 
 
-def check_valid(file: OnnxFile, added: Collection[str]) -> None:
-    """Refuse a file that the converters could read only by ignoring a part of it."""
+def check_valid(file: OnnxFile, ours: Collection[str]) -> None:
+    """Refuse a file that the converters could read only by ignoring a part of it.
+
+    `ours` names the operators for which the built-in converters are used.
+    """
     _check_names(file)
-    ours = [node for node in file.graph.node if operator_name(node) not in added]
-    if ours and file.opset > (installed := onnx.defs.onnx_opset_version()):
+    nodes = [node for node in all_nodes(file.graph.node) if operator_name(node) in ours]
+    if nodes and file.opset > (installed := onnx.defs.onnx_opset_version()):
         raise InvalidOnnxError(
             f"'{file.path}' has opset {file.opset}, but onnx {onnx.__version__} knows opsets only "
             f"up to {installed}. Export the model with an older opset, or upgrade onnx."
         )
-    for node in ours:
+    for node in nodes:
         _check_attributes(node, file.opset)
 
 
-def _check_operators(file: OnnxFile, supported: Collection[str]) -> None:
+def check_operators(
+    file: OnnxFile, nodes: Iterable[onnx.NodeProto], supported: Collection[str]
+) -> None:
+    """A subgraph's nodes are checked only once it is clear that it runs."""
     missing: dict[str, list[str]] = {}
-    for node in file.graph.node:
+    for node in nodes:
         if (op := operator_name(node)) not in supported:
             missing.setdefault(op, []).append(f"'{node_name(node)}'")
     if missing:
@@ -74,12 +107,16 @@ def _check_opset(file: OnnxFile, operators: Collection[str]) -> None:
             "Export it again."
         )
     nearest = min(max(file.opset, OLDEST_OPSET), NEWEST_OPSET)
+    advice = (
+        "onnx.version_converter cannot convert it"
+        if file.opset < nearest
+        else "Convert it with onnx.version_converter"
+    )
     changed = sorted(op for op in operators if _version(op, file.opset) != _version(op, nearest))
     if changed:
         raise ModelError(
             f"'{file.path}' has opset {file.opset}, in which {', '.join(changed)} differ from the "
-            f"supported opsets, {OLDEST_OPSET} to {NEWEST_OPSET}. Convert it with "
-            "onnx.version_converter."
+            f"supported opsets, {OLDEST_OPSET} to {NEWEST_OPSET}. {advice}."
         )
 
 
@@ -98,12 +135,19 @@ def _attributes(op: str, opset: int) -> dict[str, OpSchema.Attribute]:
 
 
 def _check_attributes(node: onnx.NodeProto, opset: int) -> None:
-    known = _attributes(node.op_type, opset)
+    is_standard = "." not in operator_name(node)
+    known: Collection[str]
+    if is_standard and node.op_type != "SimplifiedLayerNormalization":
+        known, verdict = (
+            _attributes(node.op_type, opset),
+            f"ONNX does not define for it in opset {opset}",
+        )
+    else:
+        known, verdict = _OF_ONNXRUNTIME.get(node.op_type, "").split(), "is not known for it"
     for each in node.attribute:
         # ONNX leaves names that start with two underscores to tools, for their own notes.
         if each.name not in known and not each.name.startswith("__"):
             raise InvalidOnnxError(
-                f"{node.op_type} '{node_name(node)}' has the attribute '{each.name}', which ONNX "
-                f"does not define for it in opset {opset}. Its attributes are: "
-                f"{', '.join(sorted(known)) or 'none'}."
+                f"{node.op_type} '{node_name(node)}' has the attribute '{each.name}', which "
+                f"{verdict}. Its attributes are: {', '.join(sorted(known)) or 'none'}."
             )

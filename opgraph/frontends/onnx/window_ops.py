@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from opgraph.build.transposed_conv import conv_transpose
 from opgraph.frontends.onnx.node import OnnxNode
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import require
@@ -35,10 +36,35 @@ def _window(call: OnnxNode, kernel: Sequence[Any], round_up: bool = True) -> dic
     return {**form, "pads": pads}
 
 
-def _conv(call: OnnxNode) -> Tensor:
-    x, w, bias = call[0], call[1], call.optional(2)
-    y = x.apply("Conv", w, group=call.attr("group", 1), **_window(call, w.shape[2:]))
-    return y if bias is None else y.apply("BiasAdd", bias, axis=1)
+def convolved(call: OnnxNode, x: Tensor, w: Tensor) -> Tensor:
+    return x.apply("Conv", w, group=call.attr("group", 1), **_window(call, w.shape[2:]))
+
+
+def _with_bias(call: OnnxNode, y: Tensor) -> Tensor:
+    return y.apply("BiasAdd", call[2], axis=1) if call.optional(2) else y
+
+
+def _crops(call: OnnxNode, form: Mapping[str, Any]) -> list[int]:
+    """What a transposed convolution cuts from its full result. A stated shape overrides `pads`."""
+    x, w, mode, spatial = call[0], call[1], call.attr("auto_pad", "NOTSET"), call[0].rank - 2
+    crops, wanted = list(form["pads"]), call.attr("output_shape", [])[-spatial:]
+    for axis, added in enumerate(call.attr("output_padding") or [0] * spatial):
+        if wanted or mode.startswith("SAME"):
+            size, stride = x.shape[2 + axis], form["strides"][axis]
+            full = (size - 1) * stride + (w.shape[2 + axis] - 1) * form["dilations"][axis] + 1
+            total = full + added - (wanted[axis] if wanted else size * stride)
+            require(isinstance(total, int), "its output_shape fits only an image of fixed size.")
+            cut = max(total, 0)
+            crops[axis] = cut // 2 if mode == "SAME_UPPER" else cut - cut // 2
+            crops[spatial + axis] = (total if wanted else cut) - crops[axis]
+        crops[spatial + axis] -= added
+    return crops
+
+
+def _conv_transpose(call: OnnxNode) -> Tensor:
+    form = window_form(call[0].rank, *map(call.attr, ("strides", "dilations", "pads")))
+    settings = call.attr("group", 1), form["strides"], form["dilations"], _crops(call, form)
+    return _with_bias(call, conv_transpose(call[0], call[1], *settings))
 
 
 def _max_pool(call: OnnxNode) -> Tensor:
@@ -63,7 +89,8 @@ def _average_pool(call: OnnxNode) -> Tensor:
 
 CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
     "AveragePool": _average_pool,
-    "Conv": _conv,
+    "Conv": lambda call: _with_bias(call, convolved(call, call[0], call[1])),
+    "ConvTranspose": _conv_transpose,
     "GlobalAveragePool": lambda call: call[0].mean(range(2, call[0].rank)),
     "GlobalMaxPool": lambda call: call[0].max(range(2, call[0].rank)),
     "MaxPool": _max_pool,

@@ -11,7 +11,9 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, TensorProto
+
+from opgraph.frontends.onnx.file import stored_dtype, stored_shape
 
 _SMALL_BYTES = 4096
 """Tensors that may be shapes stay in the model, where shape inference can read them."""
@@ -34,12 +36,8 @@ def _without(message: Any, name: str) -> Any:
     return type(message)(**fields)
 
 
-def _dtype(tensor: TensorProto) -> np.dtype:
-    return helper.tensor_dtype_to_np_dtype(tensor.data_type)
-
-
 def _nbytes(tensor: TensorProto) -> int:
-    return prod(tensor.dims) * _dtype(tensor).itemsize
+    return prod(stored_shape(tensor)) * stored_dtype(tensor).itemsize
 
 
 def _emptied(tensor: TensorProto) -> TensorProto:
@@ -65,16 +63,16 @@ def encoded_model(
         for node in graph.node
         for attribute in node.attribute
         if (node.op_type, attribute.name) == ("Constant", "value")
-        if blocks_of(node.output[0], tuple(attribute.t.dims)) is not None
+        if blocks_of(node.output[0], stored_shape(attribute.t)) is not None
     }
     for tensor in constants.values():
         tensor.CopyFrom(_emptied(tensor))
     tensors = initializers | constants
 
     def values(name: str) -> Iterator[np.ndarray]:
-        blocks = blocks_of(name, tuple(tensors[name].dims))
+        blocks = blocks_of(name, stored_shape(tensors[name]))
         assert blocks is not None, f"initializer '{name}' has no values"
-        return (block.astype(_dtype(tensors[name]), copy=False) for block in blocks)
+        return (block.astype(stored_dtype(tensors[name]), copy=False) for block in blocks)
 
     if sum(map(_nbytes, tensors.values())) > largest:
         outside = {name: each for name, each in tensors.items() if _nbytes(each) > _SMALL_BYTES}

@@ -15,7 +15,8 @@ PAGE = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
 
 def test_it_lists_the_operators_opsets_and_built_in_models():
     table = PAGE.partition("| Family | Operators |\n|---|---|\n")[2].partition("\n\n")[0]
-    listed = [op for row in table.splitlines() for op in row.split("|")[2].split()]
+    rows = [row.split("|")[1:3] for row in table.splitlines()]
+    listed = ["com.microsoft." * ("`" in kind) + op for kind, ops in rows for op in ops.split()]
     assert sorted(listed) == sorted(CONVERTERS)
     assert f"Opsets {OLDEST_OPSET} to {NEWEST_OPSET}" in PAGE
     assert all(f"\n| `{name}` |" in PAGE for name in BUILT_IN)

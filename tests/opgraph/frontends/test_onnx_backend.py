@@ -20,7 +20,13 @@ from tests.support.onnx_files import onnxruntime_outputs
 STATIC_OPERANDS = {
     "ConstantOfShape": [0],
     "Dropout": [1, 2],
+    "If": [0],
+    "Loop": [0, 1],
+    "OneHot": [1],
     "Pad": [1, 3],
+    "Resize": [1, 2, 3],
+    "SplitToSequence": [1],
+    "Upsample": [1],
     "Range": [0, 1, 2],
     "Slice": [1, 2, 3, 4],
     **{op: [1] for op in ("Expand", "Reshape", "Split", "Squeeze", "TopK", "Unsqueeze")},
@@ -38,7 +44,7 @@ def refusal(case):
     graph = case.model.graph
     types = [info.type for info in [*graph.input, *graph.output]]
     if not all(each.HasField("tensor_type") for each in types):
-        return "not a tensor"
+        return "not a tensor|Optional"
     if not {each.tensor_type.elem_type for each in types} <= SUPPORTED_TYPES:
         return "element type .* is not supported"
     if graph.node[0].op_type == "MaxPool" and len(graph.output) > 1:
@@ -70,12 +76,14 @@ def as_array(data):
 
 
 def test_every_supported_operator_has_node_tests():
-    assert {case.model.graph.node[0].op_type for case in CASES} == set(CONVERTERS)
+    """A sequence is never a model's input or output, so its operators are tested in loops."""
+    standard = {op for op in CONVERTERS if onnx.defs.has(op) and "Sequence" not in op}
+    assert {case.model.graph.node[0].op_type for case in CASES} == standard
 
 
 def inputs_of(case):
     pairs = zip(case.model.graph.input, case.data_sets[0][0], strict=True)
-    return {info.name: as_array(data) for info, data in pairs}
+    return {info.name: as_array(data) for info, data in pairs if not isinstance(data, list)}
 
 
 def expected_of(case):

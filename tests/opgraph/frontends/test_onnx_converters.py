@@ -12,7 +12,15 @@ from opgraph.training.step import Training, training_step
 from passes.variants import prepare
 from tests.support.differences import assert_gradients_match_differences
 from tests.support.layouts import picked_plan
-from tests.support.onnx_files import imported, model_of, normal, onnxruntime_outputs, outputs_of
+from tests.support.onnx_files import (
+    assert_agrees_with_onnxruntime,
+    imported,
+    model_of,
+    node_model,
+    normal,
+    onnxruntime_outputs,
+    outputs_of,
+)
 from tests.support.plans import assert_close, make_space, run_plan
 
 IMAGE, TEXT = "float[n,4,m,5] x", "float[n,m,8] x"
@@ -26,12 +34,44 @@ STORED = {
     "pads": [0, 1, 1, -1, 0, 0, 2, 2],
     "repeats": [2, 1, 3],
     "last": [-1],
+    "doubled": np.float32([1, 1, 2, 1.5]),
+    "halved": np.float32([1, 1, 0.5, 0.6]),
+    "rows": [[1], [0], [1]],
+    "pairs": [[1, 2], [0, 4]],
+    "places": [[[3, 0], [-1, 2]]],
 }
 POOL = "kernel_shape=[3,2], strides=[2,2], pads=[1,0,1,1]"
 NODES = [
     *((TEXT, f"{op}(x)") for op in ("Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish")),
     *((TEXT, f"{op}(x)") for op in ("Softplus", "Softsign", "Dropout", "Trilu<upper=0>")),
     *((TEXT, f"Reduce{op}(x, last)") for op in ("L1", "L2", "SumSquare")),
+    *((TEXT, f"Reduce{op}(x, last)") for op in ("LogSumExp", "Prod")),
+    *((TEXT, f"{op}(x)") for op in ("Celu", "Selu", "Shrink<bias=0.2>", "ThresholdedRelu")),
+    (TEXT, "LpNormalization(x)"),
+    (IMAGE, 'Resize(x, "", doubled)'),
+    (
+        IMAGE,
+        'Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, "", doubled)',
+    ),
+    (IMAGE, 'Resize<mode="cubic">(x, "", doubled)'),
+    ("float[n,4,6,5] x", 'Resize<mode="linear", antialias=1>(x, "", halved)'),
+    (f"{IMAGE}, float[4,3,3,2] w", "ConvTranspose<strides=[2,3], pads=[1,0,0,1], group=2>(x, w)"),
+    (
+        f"{IMAGE}, float[4,2,3,3] w, float[2] b",
+        "ConvTranspose<strides=[2,2], dilations=[2,1], output_padding=[1,1]>(x, w, b)",
+    ),
+    (f"{IMAGE}, float[4,2,3,3] w", 'ConvTranspose<strides=[2,2], auto_pad="SAME_LOWER">(x, w)'),
+    *((IMAGE, f'DepthToSpace<blocksize=2, mode="{mode}">(x)') for mode in ("DCR", "CRD")),
+    ("float[n,3,4,6] x", "SpaceToDepth<blocksize=2>(x)"),
+    (f"{TEXT}, float[2,8] u", "ScatterND(x, pairs, u)"),
+    *(
+        (f"{TEXT}, float[3,m,8] u", f'ScatterND<reduction="{reduction}">(x, rows, u)')
+        for reduction in ("add", "mul", "max")
+    ),
+    *(
+        (f"{TEXT}, float[1,2,2] u", f'ScatterElements<axis=2, reduction="{each}">(x, places, u)')
+        for each in ("none", "add", "min")
+    ),
     (TEXT, "Clip(x, low, high)"),
     (TEXT, "CumSum<exclusive=1>(x, one)"),
     (TEXT, "Tile(x, repeats)"),
@@ -71,6 +111,12 @@ def test_node_is_right_at_other_sizes_sharded_and_differentiated(inputs, node, t
     for _ in range(2):
         assert_close(run_plan(picked_plan(space, rng.choice), data)[0], want, tolerance=1e-5)
     assert_gradients_match_differences(graph, data)
+
+
+def test_one_hot_splits_its_rows_and_its_classes(tmp_path):
+    operands = np.array([[0, 7, -2], [9, 3, 1]]), 8, np.float32([0.5, 2])
+    model, inputs = node_model("OneHot", operands, stored=[1, 2], axis=1)
+    assert_agrees_with_onnxruntime(model, inputs, tmp_path)
 
 
 @pytest.mark.parametrize(

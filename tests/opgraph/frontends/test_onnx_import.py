@@ -30,8 +30,6 @@ def test_dynamic_model_matches_onnxruntime_at_other_sizes(name):
 
 
 def test_unsupported_operators_are_named_together(tmp_path):
-    with pytest.raises(ModelError, match="Loop: '"):
-        load_case(CASES / "models" / "dlrm-bag.onnx")
     model = model_of("(float[2,2] x) => (float y) { d = Det(x) y = local.Odd(d) }")
     with pytest.raises(ModelError, match=r"Det: 'Det\.d'\n  local\.Odd: 'Odd\.y'"):
         imported(model, tmp_path)
@@ -62,9 +60,13 @@ def test_older_forms_match_onnxruntime(opset, body, tmp_path):
     assert_close(got, onnxruntime_outputs(model, x=x), tolerance=1e-6)
 
 
-def test_opset_in_which_an_operator_differs_is_refused(tmp_path):
-    with pytest.raises(ModelError, match=r"opset 6, in which Add differ.*version_converter"):
-        imported(model_of("(float[2] x) => (float[2] y) { y = Add(x, x) }", 6), tmp_path)
+def test_an_opset_below_7_is_converted_if_onnx_can(tmp_path):
+    text = "(float[2,3] x, float[2] b) => (float[2,3] y) { y = Add<broadcast=1, axis=0>(x, b) }"
+    x, b = normal(2, 3), normal(2, seed=1)
+    got = outputs_of(imported(model_of(text, 6), tmp_path), x=x, b=b)
+    assert_close(got, {"y": x + b[:, None]})
+    with pytest.raises(ModelError, match=r"opset 1, in which Cast differ.*cannot convert it"):
+        imported(model_of('(float[2] x) => (int32[2] y) { y = Cast<to="INT32">(x) }', 1), tmp_path)
 
 
 def test_shape_arithmetic_is_folded(tmp_path):
