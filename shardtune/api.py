@@ -25,8 +25,8 @@ from shardtune.executing import devices as device_groups
 from shardtune.export import expressible
 from shardtune.options.settings import Settings, read_settings
 from shardtune.options.values import positive, whole
+from shardtune.planning.best_recipe import check_recipes
 from shardtune.planning.planner import Planner
-from shardtune.planning.recipes import check_recipes
 from shardtune.planning.setup import make_planner
 from shardtune.planning.study import Study
 from shardtune.present.progress import progress_display
@@ -185,7 +185,7 @@ def _prepare(
     stack: ExitStack, workload: Workload, settings: Settings, address: str | None
 ) -> Checker | None:
     """Compute the reference, and report what is wrong with the input before Ray starts."""
-    if settings.pins or settings.stages or settings.recipes:
+    if settings.pins or settings.stages or settings.recipes or settings.target == "megatron":
         hardware = settings.cluster or Hardware(devices_per_host=settings.devices)
         check_recipes(_planner(workload, settings, hardware, 0))
     if "shard-optimizer" in settings.with_passes and not settings.training:
@@ -271,5 +271,7 @@ def _report(writer: RunWriter, deadline: float) -> None:
 def _planner(
     workload: Workload, settings: Settings, hardware: Hardware, link_bytes: int
 ) -> Planner:
-    accepts = expressible(settings.target) if settings.target else None
+    accepts = (
+        expressible(settings.target) if settings.target and settings.is_for_placements else None
+    )
     return make_planner(workload, settings, hardware, link_bytes, accepts)

@@ -97,7 +97,11 @@ class Settings:
                 f"--stages is {self.stages}, which does not divide {self.devices} devices. "
                 "Every stage needs as many devices as the others."
             )
-        if self.target and (self.stages or 1) > 1:
+        if self.target == "megatron" and not self.training:
+            raise OptionError("--for megatron is for training, so it needs --train.")
+        if self.target == "megatron" and self.schedule == "gpipe":
+            raise OptionError("--for megatron cannot express the gpipe schedule.")
+        if self.is_for_placements and (self.stages or 1) > 1:
             raise OptionError(f"--for {self.target} cannot express stages. Leave --stages out.")
         if self.backend == "torch" and self.device_profile != "cpu":
             raise OptionError(
@@ -108,6 +112,11 @@ class Settings:
             raise OptionError("to predict for GPUs without running, give their --cluster.")
         for name in set(self.with_passes) & set(self.without_passes):
             raise OptionError(f"'{name}' is given to both --with-pass and --without-pass.")
+
+    @property
+    def is_for_placements(self) -> bool:
+        """Whether the plan is for a framework that is told how to place each tensor."""
+        return self.target not in (None, "megatron")
 
     def with_default_loss(self, loss: str | None) -> Settings:
         """These settings with the model's own loss, unless the user has chosen one."""

@@ -27,7 +27,7 @@ from shardtune.planning.stages import check_stages, could_win, stage_counts, wit
 from strategy.cost.model import CostModel
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.splits import Strategy
-from strategy.plan import Rewrites, Variant
+from strategy.plan import Plan, Rewrites, Variant
 from strategy.recipe import Recipe
 from strategy.space.baselines import data_parallel, sharded_state
 from strategy.space.meshes import meshes
@@ -65,6 +65,8 @@ class Bounds:
     backend: str = "numpy"
     recipes: Sequence[Recipe] = ()
     """The user's, which are the first trials."""
+    recipes_only: bool = False
+    """The search is for Megatron, so all of its plans are recipes that Megatron can follow."""
 
 
 class Planner:
@@ -97,6 +99,10 @@ class Planner:
         self.stage_counts = [bounds.stages] if bounds.stages else stage_counts(step, bounds.devices)
         self.promising_stages: list[int] = []
         """The counts of stages, beside the first, that `screen_stages` found worth trying."""
+        self.is_deep = isinstance(variants, DeepModel)
+        self.near: dict[str, Plan] = {}
+        """If there are any, trials keep the mesh, the pipeline and the micro-batches of one of
+        these recipes' plans."""
         self.meshes = self.meshes_for(self.stage_counts[0])
         if not self.meshes:
             spaces = [self.space_for(Rewrites(), m) for m in self._all_meshes(self.stage_counts[0])]
@@ -214,9 +220,15 @@ class Planner:
         return self._baseline((1,), lambda space: {})
 
     def data_parallel(self) -> Candidate | None:
-        return self._baseline((self.bounds.devices,), data_parallel)
+        devices, rewrites = self.bounds.devices, self.rewrites()
+        rows, left = divmod(self.rows, devices * rewrites.micro_batches)
+        zero = int("shard-optimizer" in rewrites.passes)
+        recipe = Recipe(devices, zero=zero, micro_batch=rows, recompute=rewrites.recompute)
+        return self._baseline((devices,), data_parallel, "" if left else str(recipe))
 
-    def _baseline(self, mesh: Mesh, restrict: Callable[[Space], Allowed]) -> Candidate | None:
+    def _baseline(
+        self, mesh: Mesh, restrict: Callable[[Space], Allowed], recipe: str = ""
+    ) -> Candidate | None:
         """A baseline is what it is, whatever the memory limit. None if it breaks a pin, or if
         the user asked for stages."""
         if self.rewrites().is_pipelined:
@@ -224,7 +236,8 @@ class Planner:
         space = self.space_for(self.rewrites(), mesh)
         if (allowed := self.within_pins(space, restrict(space))) is None:
             return None
-        return self._without_limit(space, self._bounded(space, Request(allowed, self.rewrites())))
+        request = Request(allowed, self.rewrites(recipe=recipe))
+        return self._without_limit(space, self._bounded(space, request))
 
     def within_pins(self, space: Space, wanted: Allowed) -> Allowed | None:
         """The wanted choices that keep the pins, or None if a node has none."""

@@ -10,7 +10,7 @@ from shardtune.planning.planner import Planner
 from shardtune.planning.predict import Candidate
 from shardtune.planning.stages import with_even_cuts
 from strategy.plan import Rewrites
-from strategy.recipe import Recipe
+from strategy.recipe import Recipe, megatron_objection
 from strategy.space.cutting import layer_starts
 from strategy.space.recipes import head_counts, position_counts, recipe_holding
 from strategy.space.space import Request
@@ -94,7 +94,15 @@ class RecipePlanner:
             own, given = getattr(rewrites, name), getattr(bounds, name)
             if given not in (None, own):
                 return f"it has {own} for --{name.replace('_', '-')}, but the search has {given}"
-        return None
+        cause = self.objection(recipe)
+        return cause and f"Megatron cannot express it, since {cause}"
+
+    def objection(self, recipe: Recipe) -> str | None:
+        """Why the framework that the search is for cannot follow a recipe, if it cannot."""
+        if not self._bounds.recipes_only:
+            return None
+        count = self._planner.rows // (recipe.degrees[0] * (recipe.micro_batch or 1))
+        return megatron_objection(recipe, count, self.positions)
 
     def rewrites(self, recipe: Recipe) -> Rewrites:
         passes = *_USUAL_PASSES, *["shard-optimizer"] * (recipe.zero > 0)
@@ -124,12 +132,3 @@ class RecipePlanner:
         counts = tuple(min(count, recipe.recompute_layers or count) for count in most)
         rewrites = replace(request.rewrites, recomputed_layers=counts)
         return planner.assess(space.complete(replace(request, rewrites=rewrites)))
-
-
-def check_recipes(planner: Planner) -> None:
-    """Raise the clash of any of the user's recipes now, and not after other trials have run."""
-    for recipe in planner.bounds.recipes:
-        recipes = RecipePlanner(planner)
-        planner.factored(recipes.rewrites(recipes.completed(recipe)))  # The rows may mix.
-        if planner.bounds.pins or not recipes.layers:
-            recipes.follow(recipe)

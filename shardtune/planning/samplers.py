@@ -21,7 +21,7 @@ from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.layouts.layout import Mesh
 from strategy.layouts.sharding import Sharding
-from strategy.plan import Rewrites
+from strategy.plan import Plan, Rewrites
 from strategy.space.baselines import sharded_state
 from strategy.space.space import Request, Space
 
@@ -43,11 +43,9 @@ def mesh_name(mesh: Mesh) -> str:
 
 def _frame(trial: Trial, planner: Planner) -> tuple[Space, Rewrites]:
     """The choices that every sampler makes: the passes and the mesh."""
-    on = [name for name in planner.free_passes if trial.suggest_categorical(name, (False, True))]
-    rewrites = planner.rewrites(*on)
-    if "fuse-collectives" in rewrites.passes:
-        bucket = trial.suggest_categorical("bucket_kib", BUCKETS_KIB)
-        rewrites = planner.rewrites(*on, bucket_bytes=bucket << 10)
+    if planner.near:
+        return _near_recipe(trial, planner)
+    rewrites = _pass_choices(trial, planner, planner.free_passes)
     rewrites = _pipeline_choices(trial, planner, rewrites)
     # A run may continue on other hosts, where the axes' order matters: the choices stay the same.
     found = planner.meshes_for(rewrites.stages)
@@ -55,6 +53,28 @@ def _frame(trial: Trial, planner: Planner) -> tuple[Space, Rewrites]:
     mesh = meshes[trial.suggest_categorical(_mesh_param(planner, rewrites.stages), sorted(meshes))]
     rewrites = _memory_choices(trial, planner, rewrites, mesh)
     return planner.space_for(rewrites, mesh), rewrites
+
+
+def _pass_choices(trial: Trial, planner: Planner, free: Sequence[str], *on: str) -> Rewrites:
+    on += tuple(name for name in free if trial.suggest_categorical(name, (False, True)))
+    rewrites = planner.rewrites(*on)
+    if "fuse-collectives" not in rewrites.passes:
+        return rewrites
+    bucket = trial.suggest_categorical("bucket_kib", BUCKETS_KIB)
+    return replace(rewrites, bucket_bytes=bucket << 10)
+
+
+def _near_recipe(trial: Trial, planner: Planner) -> tuple[Space, Rewrites]:
+    """The graph, the mesh and the pipeline of a good recipe, but none of its constraints."""
+    plan = planner.near[trial.suggest_categorical("near", sorted(planner.near))]
+    free = [name for name in planner.free_passes if name not in OPTIONAL_BEFORE_SOLVER]
+    kept = [name for name in plan.rewrites.passes if name not in free]
+    pipeline = ("micro_batches", "stages", "schedule", "virtual")
+    rewrites = replace(
+        _pass_choices(trial, planner, free, *kept),
+        **{name: getattr(plan.rewrites, name) for name in pipeline},
+    )
+    return planner.space_for(rewrites, plan.mesh), rewrites
 
 
 def _mesh_param(planner: Planner, stages: int) -> str:
@@ -123,6 +143,12 @@ def solver_defaults(planner: Planner, mesh: Mesh) -> Params:
     stages = planner.bounds.devices // prod(mesh)
     others |= {"stages": stages, _mesh_param(planner, stages): mesh_name(mesh)}
     return {**passes, **others, "first": 0, "second": 0}
+
+
+def near_defaults(planner: Planner, recipe: Plan) -> Params:
+    """Those with which it gives the solver's optimum on a recipe's mesh and pipeline."""
+    passes = {name: True for name in planner.free_passes if name in recipe.rewrites.passes}
+    return solver_defaults(planner, recipe.mesh) | passes | {"near": recipe.rewrites.recipe}
 
 
 def guided(trial: Trial, planner: Planner) -> Candidate:

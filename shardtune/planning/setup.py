@@ -47,12 +47,13 @@ def make_planner(
         settings.device_profile,
         accepts,
         # A framework's placements cannot express these, so they are not searched for one.
-        settings.micro_batches or (1 if settings.target else None),
-        settings.recompute or ("none" if settings.target else None),
-        settings.stages or (1 if settings.target else None),
+        settings.micro_batches or (1 if settings.is_for_placements else None),
+        settings.recompute or ("none" if settings.is_for_placements else None),
+        settings.stages or (1 if settings.is_for_placements else None),
         settings.schedule,
         backend=settings.backend,
         recipes=tuple(map(Recipe.parse, settings.recipes)),
+        recipes_only=settings.target == "megatron",
     )
     cost = CostModel(hardware, settings.device_profile, settings.devices)
     return Planner(workload.deep or workload.variants, bounds, cost, link_bytes)

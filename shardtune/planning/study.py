@@ -8,19 +8,30 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 import optuna
 from optuna.trial import Trial, TrialState
 
 from opgraph.errors import StrategyError
+from shardtune.planning.best_recipe import RecipeSearch
 from shardtune.planning.planner import Planner
 from shardtune.planning.predict import Candidate
 from shardtune.planning.recipes import RecipePlanner
 from shardtune.planning.resuming import ResumingTPESampler
-from shardtune.planning.samplers import Params, direct, grid, guided, nudged, solver_defaults
+from shardtune.planning.samplers import (
+    Params,
+    direct,
+    grid,
+    guided,
+    near_defaults,
+    nudged,
+    solver_defaults,
+)
 from shardtune.store.trials import Record
+from strategy.plan import Plan
 
 _DRAWS = 4
 """Fresh proposals to draw for a guided trial, unless one is promising."""
@@ -35,6 +46,16 @@ _EVERY_MESH_UP_TO = 8
 """With more devices, the solver's first plan is on the most promising mesh alone."""
 _MESHES_SHARE = 0.2
 """Of the time that is left, how much may go into comparing meshes before that plan runs."""
+_NEAR = 2
+"""The recipes, each with another mesh or other stages, near which a deep model's trials stay."""
+_CHANGES: tuple[Params, ...] = (
+    {"comm_weight": 0.25},  # The solver does not know which collectives will be hidden.
+    {"shard_gradients": True, "comm_weight": 0.25},
+    {"shard_weights": True},
+    {"concat-matmul": True},
+    {"bucket_kib": 32768},
+)
+"""What is tried first there, after the solver's own optimum."""
 
 logger = logging.getLogger(__name__)
 Sampler = Callable[[Trial, Planner], Candidate]
@@ -89,10 +110,60 @@ class Study:
         for recipe in planner.bounds.recipes[self._earlier_trials :]:
             self._is_fresh(candidate := RecipePlanner(planner).follow(recipe))
             yield Proposal("recipe", candidate)
+        recipes = RecipeSearch(planner)
+        if planner.bounds.recipes_only:
+            yield from self._fresh_recipes(chain(recipes.best(), recipes.others()))
+            return
         for origin, make in (("single", planner.single), ("data_parallel", planner.data_parallel)):
             candidate = None if origin in self._done else self._unless_ruled_out(make)
             if candidate and self._is_fresh(candidate):
                 yield Proposal(origin, candidate)
+        priced = recipes.best() if planner.is_deep else []
+        if self._kind == "tpe" and priced and not planner.rating(priced[0])[0]:
+            yield from self._near_recipes(priced)
+        else:
+            yield from self._on_every_mesh(lambda: priced or recipes.best())
+        self._study.sampler = self._random  # TPE is slow and blind among so many parameters
+        for sampler in {"tpe": (nudged, direct), "random": (direct,), "grid": ()}[self._kind]:
+            while proposal := self._draw_fresh(sampler):
+                yield proposal
+        planner.near = {}
+        for params in grid(planner):
+            if time.monotonic() > self.deadline:
+                return
+            if proposal := self._draw(direct, params):
+                yield proposal
+
+    def _fresh_recipes(self, priced: Iterable[Candidate]) -> Iterator[Proposal]:
+        return (Proposal("recipe", each) for each in priced if self._is_fresh(each))
+
+    @property
+    def _lacks_solver(self) -> bool:
+        return self._done <= {"single", "data_parallel", "recipe"}
+
+    def _near_recipes(self, priced: Sequence[Candidate]) -> Iterator[Proposal]:
+        """For a deep model whose plans are only predicted. Recipes have found where to look.
+
+        To price a plan is all that a trial does here, so none is passed over.
+        """
+        planner, frames = self._planner, dict[Hashable, Plan]()
+        for plan in (each.plan for each in priced if not planner.rating(each)[0]):
+            frames.setdefault((plan.mesh, plan.rewrites.stages), plan)
+        planner.near = {plan.rewrites.recipe: plan for plan in islice(frames.values(), _NEAR)}
+        yield from self._fresh_recipes(priced[:1])
+        start = near_defaults(planner, priced[0].plan)
+        if self._lacks_solver and (proposal := self._draw(guided, start)):
+            yield replace(proposal, origin="solver")
+        yield from self._fresh_recipes(priced[1:])
+        for change in _CHANGES:
+            if proposal := self._draw(guided, start | change):
+                yield proposal
+        while proposal := self._draw_fresh(guided):
+            yield proposal
+
+    def _on_every_mesh(self, recipes: Callable[[], list[Candidate]]) -> Iterator[Proposal]:
+        """The solver's optimum, the best recipe, and then the likeliest of Optuna's proposals."""
+        planner = self._planner
         few = planner.bounds.devices <= _EVERY_MESH_UP_TO
         optima = [solver_defaults(planner, mesh) for mesh in planner.meshes]
         best = self._solve(optima if few else optima[:1])
@@ -104,23 +175,16 @@ class Study:
             best = min(best, self._solve(pipelines if few else []) or best, key=planner.rating)
             optima += pipelines
         is_new = best and self._waiting and self._promise(self._waiting[0]) <= planner.rating(best)
-        if is_new and self._done <= {"single", "data_parallel", "recipe"}:
+        if is_new and self._lacks_solver:
             yield replace(self._waiting.pop(0), origin="solver")
+        if "sampled" not in self._done and planner.bounds.devices > 1:
+            yield from self._fresh_recipes(recipes()[:1])
         if self._kind == "tpe":
             yield from self._guided(best, optima)
             while self._waiting:
                 yield self._waiting.pop(0)
         while self._waiting:
             self._pass_over(self._waiting.pop())
-        self._study.sampler = self._random  # TPE is slow and blind among so many parameters
-        for sampler in {"tpe": (nudged, direct), "random": (direct,), "grid": ()}[self._kind]:
-            while proposal := self._draw_fresh(sampler):
-                yield proposal
-        for params in grid(planner):
-            if time.monotonic() > self.deadline:
-                return
-            if proposal := self._draw(direct, params):
-                yield proposal
 
     def _solve(self, optima: list[Params]) -> Candidate | None:
         """Queue the optimum of each mesh. The best of them may be a plan that was tried already."""
