@@ -8,10 +8,11 @@ stages. Stages that get the same copies go through the remaining passes only onc
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
+from typing import TypeVar
 
 from opgraph.build.rewrite import map_values
 from opgraph.ir.graph import Node, Origin, Section, Value
@@ -20,6 +21,8 @@ from opgraph.ir.program import Program
 from opgraph.ops.collectives import STAGE_RECEIVE, STAGE_SEND, STAGE_TRANSFERS
 from passes.split_stages import split_stages
 from strategy.plan import Plan
+
+_Item = TypeVar("_Item")
 
 
 def chunks_stood_for(plan: Plan) -> list[range]:
@@ -110,15 +113,23 @@ class _Dealer:
             )
             for node in graph.nodes
         )
-        weights, updates, probes, arguments, boxes = (
-            {renamed(name): item for name, item in group.items()}
-            for group in (
-                *(graph.weights, graph.updates, graph.probes),
-                *(program.arguments, program.probes),
-            )
+
+        def rekeyed(group: Mapping[str, _Item]) -> dict[str, _Item]:
+            return {renamed(name): item for name, item in group.items()}
+
+        graph = replace(
+            graph,
+            nodes=tuple(nodes),
+            weights=rekeyed(graph.weights),
+            updates=rekeyed(graph.updates),
+            probes=rekeyed(graph.probes),
         )
-        graph = replace(graph, nodes=tuple(nodes), weights=weights, updates=updates, probes=probes)
-        return replace(program, graph=graph, arguments=arguments, probes=boxes)
+        return replace(
+            program,
+            graph=graph,
+            arguments=rekeyed(program.arguments),
+            probes=rekeyed(program.probes),
+        )
 
     def _transfers(self, chunk: int) -> Iterator[tuple[str, dict[str, int]]]:
         """The name of each transfer in a chunk's copy, with its new channel and peer."""
@@ -129,7 +140,7 @@ class _Dealer:
             peer = chunk + step if abs(step) == 1 else self._ranges[node.attrs["peer"]].start
             ends = (chunk, peer) if node.op is STAGE_SEND else (peer, chunk)
             seen[ends] += 1
-            yield node.name, self._connection(node, *ends, seen[ends])
+            yield node.name, self._connection(node, ends[0], ends[1], seen[ends])
 
     def _connection(self, node: Node, source: int, target: int, count: int) -> dict[str, int]:
         channel = self._channels.setdefault((source, target, count), len(self._channels))

@@ -66,7 +66,8 @@ def _cache_lengths(graph: Graph) -> set[str]:
 def _import(
     attempt: Attempt, given: Mapping[str, int], dynamic: Mapping[str, int], empty: set[str]
 ) -> Graph:
-    static = {**given, **{name: symbol(MayBeZero(name)) for name in empty}}
+    static: dict[str, Dim] = {**given}
+    static |= {name: symbol(MayBeZero(name)) for name in empty}
     try:
         return _relating(attempt, static, dynamic)
     except UnfitNode as unfit:

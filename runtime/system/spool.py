@@ -45,7 +45,7 @@ def _append(file: IO[bytes], array: np.ndarray) -> int:
     """Write an array after the end of a file, in row-major order. Gives its offset."""
     offset = file.seek(-file.seek(0, os.SEEK_END) % ALIGNMENT, os.SEEK_END)
     for index in blocks(array.shape, _WRITTEN_AT_ONCE):
-        file.write(np.ascontiguousarray(array[index]).reshape(-1).view(np.uint8))
+        file.write(np.ascontiguousarray(array[index]).reshape(-1).view(np.uint8).data)
     file.flush()
     return offset
 

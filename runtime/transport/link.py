@@ -34,7 +34,9 @@ class Link(Protocol):
     def receive(self, like: np.ndarray) -> np.ndarray:
         """The next message, which has the shape and dtype of `like`. Valid until `release`."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Give up the message that `receive` returned. Most transports need not be told."""
+        return
 
     def receive_into(self, out: np.ndarray) -> None:
         """Put the next message in `out`. A transport that can save the copy overrides this."""

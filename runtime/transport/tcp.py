@@ -92,9 +92,6 @@ class TcpLink(Link):
         self._read(message)
         return message
 
-    def release(self) -> None:
-        pass
-
     def receive_into(self, out: np.ndarray) -> None:
         if out.flags.c_contiguous:
             self._read(out)

@@ -54,7 +54,7 @@ def locate(where: PathLike | Location) -> Location:
     if not is_uri(where):
         return Local(user_path(where).absolute())
     with _as_os_error():
-        system, root = _file_system(where)
+        system, root = _file_system(str(where))
     return Local(Path(root)) if system.type_name == "local" else _Remote(str(where))
 
 

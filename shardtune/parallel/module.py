@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from opgraph.errors import OptionError
 from opgraph.inputs import size_names
+from opgraph.ir.region import Region
 from opgraph.names import some_of
-from shardtune.checkpoints.reader import positions
 from shardtune.common.files import PathLike, user_path
 from shardtune.options.values import whole
 from shardtune.parallel import saving
@@ -119,7 +119,7 @@ class ShardedModule(nn.Module):
         bound = {**graph.sizes, **sizes}
         boxes = {v.name: self._executor.input_box(v.name, bound) for v in graph.inputs if v.rank}
         return {
-            name: positions(box)[0].tolist() if box and 0 not in box.extents else []
+            name: list(Region.of(box).axes[0]) if box and 0 not in box.extents else []
             for name, box in boxes.items()
         }
 

@@ -6,7 +6,7 @@ for its family, and corrects them. A family that has not been priced gets the be
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -116,7 +116,7 @@ class RecipeSearch:
     def _every_recipe(self) -> Iterator[Recipe]:
         """Without recomputation, which is added as the memory limit needs it."""
         bounds, rows, model = self._bounds, self._planner.rows, self._recipes
-        levels = range(4) if self._planner.is_training else (0, 3)
+        levels: Sequence[int] = range(4) if self._planner.is_training else (0, 3)
         if self._planner.is_training and bounds.passes["shard-optimizer"] is not None:
             levels = (1, 2, 3) if bounds.passes["shard-optimizer"] else (0,)
         for dp, cp, tp, pp in self._families():

@@ -108,8 +108,8 @@ class Study:
     def _propose(self) -> Iterator[Proposal]:
         planner = self._planner
         for recipe in planner.bounds.recipes[self._earlier_trials :]:
-            self._is_fresh(candidate := RecipePlanner(planner).follow(recipe))
-            yield Proposal("recipe", candidate)
+            self._is_fresh(given := RecipePlanner(planner).follow(recipe))
+            yield Proposal("recipe", given)
         recipes = RecipeSearch(planner)
         if planner.bounds.recipes_only:
             yield from self._fresh_recipes(chain(recipes.best(), recipes.others()))

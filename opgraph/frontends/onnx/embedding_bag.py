@@ -159,7 +159,7 @@ def _from_default_exporter(call: OnnxNode, mode: str, found: Mapping[str, Tensor
     length = _common_length(call, offsets, total)
     # Its last bag's mean and maximum reach to the last row, whatever the last offset is.
     starts = offsets.apply("Slice", axis=0, start=0, count=bags)
-    reaching = starts.apply("Concat", b.constant([total], offsets.dtype))
+    reaching = starts.apply("Concat", b.constant(total, offsets.dtype).reshape((1,)))
     if mode == "mean" and not length:
         sizes = reaching.apply("Slice", axis=0, start=1, count=bags) - starts
         divisor = sizes.apply("Max", 1).cast(rows.dtype).reshape((bags, 1))

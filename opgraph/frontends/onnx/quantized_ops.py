@@ -7,6 +7,7 @@ anew in each step. Scales and zero points are split along with it, and are never
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -92,9 +93,8 @@ def _quantize(call: OnnxNode) -> Tensor:
         bits = 8 * dtype.itemsize
     require(dtype.kind in "iu", "it makes only integers.")
     blocks = call.attr("axis", 1), call.attr("block_size", 0)
-    return _by_blocks(
-        call[0], *blocks, lambda *each: _quantized(*each, dtype, bits), _parameter(call, 1), zero
-    )
+    quantized = partial(_quantized, dtype=dtype, bits=bits)
+    return _by_blocks(call[0], *blocks, quantized, _parameter(call, 1), zero)
 
 
 def _dynamically_quantized(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

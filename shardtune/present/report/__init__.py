@@ -21,7 +21,7 @@ def write_report(folder: RunFolder, destination: Path | None = None) -> Path:
     destination = destination or folder.path
     destination.mkdir(parents=True, exist_ok=True)
     best = None if ranked(folder.results).empty else TrialView(folder, folder.trial(None))
-    timeline = best and folder.history.note(f"timeline:{best.number}")
+    timeline = folder.history.note(f"timeline:{best.number}") if best else None
     if best and timeline:
         trace = chrome_trace(timeline, best.outline["stages"] if best.outline else ())
         write_atomically(destination / TRACE, json.dumps(trace).encode())
