@@ -64,7 +64,7 @@ class Dispatcher:
         return ranks
 
     def _batches(self, tasks: Iterable[tuple[int, Task]]) -> Iterator[list[tuple[int, Task]]]:
-        who_sees = lru_cache(None)(self.who_sees)
+        who_sees: Callable[..., list[bool]] = lru_cache(None)(self.who_sees)
         loaded = lru_cache(1)(InMemory.load)  # which may convert the whole tensor each time
 
         def delivered(rank: int, operand: Operand) -> Operand:

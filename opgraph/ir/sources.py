@@ -27,7 +27,7 @@ _LONGEST_SKIPPED = 8192
 """Making this many random values takes about as long as jumping over them."""
 
 
-class File(Hashable, Protocol):
+class File(Protocol):
     def stamp(self) -> Hashable:
         """Equal in two processes that see the same file. None if this one cannot see it."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from math import prod
 from pathlib import Path
@@ -18,7 +18,7 @@ from opgraph.ir.sources import Pieced, read_into
 from opgraph.serialize import Json
 from shardtune.checkpoints.format import MANIFEST, Folder, file_of, read_manifest, whole_box
 from shardtune.checkpoints.location import Location, locate
-from shardtune.checkpoints.safetensors_file import read_entries
+from shardtune.checkpoints.safetensors_file import Entry, read_entries
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -33,7 +33,7 @@ class StoredTensors:
         self.data = data
         """A checkpoint's plain data."""
         self.shapes = {name: concrete(each[0][1].global_shape, {}) for name, each in pieces.items()}
-        self._entries = cache(read_entries)
+        self._entries: Callable[..., Mapping[str, Entry]] = cache(read_entries)
 
     @classmethod
     def of_checkpoint(cls, folder: Folder) -> StoredTensors:

@@ -86,7 +86,7 @@ def report(folder: str, output: Path | None) -> None:
 @_TRIAL
 @click.option("--output", type=_FILE, metavar="FILE", required=True, help="Where the JSON goes.")
 def export(folder: str, to: str, trial: int | None, output: Path) -> None:
-    """Write a plan's placements for JAX, DTensor or MindSpore."""
+    """Write a plan's placements for JAX, DTensor or MindSpore, or its flags for Megatron."""
     from opgraph.names import some_of
     from shardtune.common.files import write_atomically
     from shardtune.executing.outputs import check_output
@@ -97,8 +97,12 @@ def export(folder: str, to: str, trial: int | None, output: Path) -> None:
     check_output("--output", output, run)
     document = export(run, to, trial)
     write_atomically(output, json.dumps(document, indent=1).encode())
-    what = f"trial {document['trial']} ({document['status']}) on mesh {document['mesh']['shape']}"
-    print_text(f"Wrote {what} to {output}.")
+    what = f"trial {document['trial']} ({document['status']})"
+    if to == "megatron":
+        print_text(f"Wrote {what}, {document['recipe']}, to {output}. Its flags are:")
+        click.echo(document["command_line"])
+        return
+    print_text(f"Wrote {what} on mesh {document['mesh']['shape']} to {output}.")
     if document["micro_batches"] > 1 or document["recompute"] != "none":
         print_text(
             "The plan also counts on micro-batches or recomputation, which placements cannot "

@@ -1,18 +1,16 @@
-"""Takes a plan to JAX, DTensor or MindSpore."""
+"""Takes a plan to JAX, DTensor, MindSpore or Megatron."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
 
 from opgraph.serialize import Json
 from shardtune.export.document import plan_document
+from shardtune.export.megatron import megatron_document
 from shardtune.export.targets import PLACEMENTS, Inexpressible
+from shardtune.store.reader import RunFolder
 from strategy.layouts.layout import Layout
-
-if TYPE_CHECKING:
-    from shardtune.store.reader import RunFolder
 
 FORMAT = 1
 
@@ -40,4 +38,6 @@ def export(folder: RunFolder, target: str, trial: int | None = None) -> Json:
         "trial": number,
         "status": folder.results["status"][number],
     }
+    if target == "megatron":
+        return head | megatron_document(folder, number)
     return head | plan_document(folder.plan(number), target, folder.identity["devices"])

@@ -6,7 +6,7 @@ for its family, and corrects them. A family that has not been priced gets the be
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -80,6 +80,11 @@ class RecipeSearch:
             found += filter(None, [self._price(option)])
         return sorted(found, key=self._planner.rating)
 
+    def other_families(self) -> Iterator[Candidate]:
+        """The most promising recipe of each family that has not been priced, if it may fit."""
+        while (option := self._most_promising(without=self._errors)) and not option.excess:
+            yield from filter(None, [self._price(option)])
+
     def others(self) -> Iterator[Candidate]:
         while option := self._most_promising():
             yield from filter(None, [self._price(option)])
@@ -148,12 +153,12 @@ class RecipeSearch:
         times, peaks = zip(*self._errors.values(), strict=True)
         return _DOUBT * median(times), median(peaks)
 
-    def _most_promising(self) -> _Option | None:
+    def _most_promising(self, without: Container[Family] = ()) -> _Option | None:
         families = {family: self._corrections(family) for family in map(_family, self._guesses)}
         limit, best = self._bounds.memory_limit or inf, None
         for number, (recipe, guess) in enumerate(self._guesses.items()):
             slower, larger = families[_family(recipe)]
-            if best and best[:2] <= (0, slower * guess.seconds):
+            if _family(recipe) in without or (best and best[:2] <= (0, slower * guess.seconds)):
                 continue
             for each, seconds, peak in self._with_recomputation(recipe, guess, limit / larger):
                 option = _Option(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 from shardtune.planning.predict import Candidate, Predictor
@@ -33,6 +33,8 @@ class Fitter:
     space: Space
     predictor: Predictor
     limit: int
+    seconds_to_beat: float = inf
+    """No work goes into a plan that is slower than this. It is returned whatever its peak."""
 
     def fit(self, request: Request, policies: Sequence[str], fewest_layers: int = 0) -> Fitted:
         """The fastest plan that fits under any of these policies for recomputation or, if none
@@ -46,7 +48,10 @@ class Fitter:
                 solved = self._solve(asked, self.limit)
             if solved.peak_bytes > _HOPELESS * self.limit and policy != policies[-1]:
                 continue
-            solved, candidate = self._shard_to_fit(asked, solved, unlimited)
+            tried = self._shard_to_fit(asked, solved, unlimited)
+            solved, candidate = min(tried, key=lambda pair: self.predictor.rating(pair[1]))
+            if not found and self._cannot_win(candidate):
+                return Fitted(candidate, is_free=False)
             is_unbound = self._fits(candidate) and solved.seconds <= _FREE * unlimited.seconds
             if self._fits(candidate) and max(rewrites.recomputed_layers) > fewest_layers:
                 candidate = self._recompute_least(asked, solved, candidate, fewest_layers)
@@ -60,12 +65,15 @@ class Fitter:
     def _fits(self, candidate: Candidate) -> bool:
         return not self.predictor.rating(candidate)[0]
 
+    def _cannot_win(self, candidate: Candidate) -> bool:
+        return self.predictor.rating(candidate)[1] > self.seconds_to_beat
+
     def _solve(self, request: Request, budget: int) -> Solved:
         return self.space.solve(replace(request, memory_limit=budget), track_memory=True)
 
     def _shard_to_fit(
         self, request: Request, solved: Solved, unlimited: Solved
-    ) -> tuple[Solved, Candidate]:
+    ) -> list[tuple[Solved, Candidate]]:
         """The solver's model of memory is coarse, so its limit is scaled by how far off it was."""
         tried: list[tuple[Solved, Candidate]] = []
         while len(tried) <= _ROUNDS and all(solved.picks != each.picks for each, _ in tried):
@@ -73,11 +81,13 @@ class Fitter:
             tried.append((solved, candidate))
             is_best = solved.seconds <= _FREE * unlimited.seconds
             is_full = candidate.peak_bytes > _ROOMY * self.limit
-            if candidate.error or (self._fits(candidate) and (is_best or is_full)):
+            if candidate.error or self._cannot_win(candidate):
+                break
+            if self._fits(candidate) and (is_best or is_full):
                 break
             budget = int(solved.peak_bytes * self.limit / candidate.peak_bytes * 0.99)
             solved = self._solve(request, budget)
-        return min(tried, key=lambda pair: self.predictor.rating(pair[1]))
+        return tried
 
     def _recompute_least(
         self, request: Request, solved: Solved, fitting: Candidate, fewest: int

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from opgraph.ir.graph import Graph
@@ -101,8 +101,10 @@ class Planner:
         """The counts of stages, beside the first, that `screen_stages` found worth trying."""
         self.is_deep = isinstance(variants, DeepModel)
         self.near: dict[str, Plan] = {}
-        """If there are any, trials keep the mesh, the pipeline and the micro-batches of one of
-        these recipes' plans."""
+        """If there are any, trials keep the mesh, the pipeline, the micro-batches and the policy
+        for recomputation of one of these recipes' plans."""
+        self.seconds_to_beat = inf
+        """Plans that are slower than this are not worth fitting into the memory limit."""
         self.meshes = self.meshes_for(self.stage_counts[0])
         if not self.meshes:
             spaces = [self.space_for(Rewrites(), m) for m in self._all_meshes(self.stage_counts[0])]
@@ -280,7 +282,8 @@ class Planner:
                 if any(space.recomputing_all(each).recomputed_layers)
             ]
         fewest = int(bool(self.bounds.recompute))
-        return Fitter(space, self._predictor, limit).fit(request, policies, fewest)
+        fitter = Fitter(space, self._predictor, limit, self.seconds_to_beat)
+        return fitter.fit(request, policies, fewest)
 
     def _bounded(self, space: Space, request: Request) -> Request:
         forced = self.bounds.passes.get("shard-optimizer") and prod(space.mesh) > 1

@@ -69,7 +69,7 @@ def _near_recipe(trial: Trial, planner: Planner) -> tuple[Space, Rewrites]:
     plan = planner.near[trial.suggest_categorical("near", sorted(planner.near))]
     free = [name for name in planner.free_passes if name not in OPTIONAL_BEFORE_SOLVER]
     kept = [name for name in plan.rewrites.passes if name not in free]
-    pipeline = ("micro_batches", "stages", "schedule", "virtual")
+    pipeline = ("micro_batches", "stages", "schedule", "virtual", "recompute")
     rewrites = replace(
         _pass_choices(trial, planner, free, *kept),
         **{name: getattr(plan.rewrites, name) for name in pipeline},

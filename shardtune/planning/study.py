@@ -46,6 +46,8 @@ _EVERY_MESH_UP_TO = 8
 """With more devices, the solver's first plan is on the most promising mesh alone."""
 _MESHES_SHARE = 0.2
 """Of the time that is left, how much may go into comparing meshes before that plan runs."""
+_HOPELESS = 1.1
+"""A plan this much slower than the best recipe will not become faster by saving memory."""
 _NEAR = 2
 """The recipes, each with another mesh or other stages, near which a deep model's trials stay."""
 _CHANGES: tuple[Params, ...] = (
@@ -112,7 +114,9 @@ class Study:
             yield Proposal("recipe", given)
         recipes = RecipeSearch(planner)
         if planner.bounds.recipes_only:
-            yield from self._fresh_recipes(chain(recipes.best(), recipes.others()))
+            yield from self._fresh_recipes(
+                chain(recipes.best(), recipes.other_families(), recipes.others())
+            )
             return
         for origin, make in (("single", planner.single), ("data_parallel", planner.data_parallel)):
             candidate = None if origin in self._done else self._unless_ruled_out(make)
@@ -120,7 +124,7 @@ class Study:
                 yield Proposal(origin, candidate)
         priced = recipes.best() if planner.is_deep else []
         if self._kind == "tpe" and priced and not planner.rating(priced[0])[0]:
-            yield from self._near_recipes(priced)
+            yield from self._near_recipes(recipes, priced)
         else:
             yield from self._on_every_mesh(lambda: priced or recipes.best())
         self._study.sampler = self._random  # TPE is slow and blind among so many parameters
@@ -141,13 +145,17 @@ class Study:
     def _lacks_solver(self) -> bool:
         return self._done <= {"single", "data_parallel", "recipe"}
 
-    def _near_recipes(self, priced: Sequence[Candidate]) -> Iterator[Proposal]:
+    def _near_recipes(
+        self, recipes: RecipeSearch, priced: Sequence[Candidate]
+    ) -> Iterator[Proposal]:
         """For a deep model whose plans are only predicted. Recipes have found where to look.
 
         To price a plan is all that a trial does here, so none is passed over.
         """
         planner, frames = self._planner, dict[Hashable, Plan]()
-        for plan in (each.plan for each in priced if not planner.rating(each)[0]):
+        priced = [each for each in priced if not planner.rating(each)[0]]
+        planner.seconds_to_beat = _HOPELESS * planner.rating(priced[0])[1]
+        for plan in (each.plan for each in priced):
             frames.setdefault((plan.mesh, plan.rewrites.stages), plan)
         planner.near = {plan.rewrites.recipe: plan for plan in islice(frames.values(), _NEAR)}
         yield from self._fresh_recipes(priced[:1])
@@ -158,8 +166,10 @@ class Study:
         for change in _CHANGES:
             if proposal := self._draw(guided, start | change):
                 yield proposal
+        others = self._fresh_recipes(recipes.other_families())
         while proposal := self._draw_fresh(guided):
             yield proposal
+            yield from islice(others, 1)
 
     def _on_every_mesh(self, recipes: Callable[[], list[Candidate]]) -> Iterator[Proposal]:
         """The solver's optimum, the best recipe, and then the likeliest of Optuna's proposals."""

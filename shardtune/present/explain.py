@@ -176,3 +176,27 @@ def folded(modules: Mapping[str, Module]) -> list[tuple[str, Module]]:
         (label, Module(modules[members[0]].lines, sum(modules[name].ms for name in members)))
         for label, members in groups
     ]
+
+
+class Change(NamedTuple):
+    """Modules that two plans split differently, or for which they send different things."""
+
+    label: str
+    lines: tuple[tuple[str, ...], ...]
+    ms: Sequence[float]
+
+    @property
+    def extra_ms(self) -> float:
+        """What the first plan spends on them beyond the second."""
+        return self.ms[0] - self.ms[1]
+
+
+def changes(first: Mapping[str, Module], second: Mapping[str, Module]) -> list[Change]:
+    """Repeated layers are one change. The largest difference in time comes first."""
+    pairs = {n: (first.get(n, Module()), second.get(n, Module())) for n in {**first, **second}}
+    lines = {name: tuple(tuple(each.lines) for each in pair) for name, pair in pairs.items()}
+    found = (
+        Change(label, lines[names[0]], [sum(pairs[n][side].ms for n in names) for side in (0, 1)])
+        for label, names in fold({name: both for name, both in lines.items() if both[0] != both[1]})
+    )
+    return sorted(found, key=lambda change: -abs(change.extra_ms))

@@ -8,6 +8,7 @@ import pandas as pd
 
 from opgraph.ir.graph import Phase
 from shardtune.common.quantities import format_bytes, format_number
+from shardtune.present.against_recipe import against_recipe
 from shardtune.present.rates import items_per_step, model_flops
 from shardtune.present.trial import TrialView
 from shardtune.store.over_memory import memory_parts, memory_words
@@ -19,7 +20,7 @@ def overview(view: TrialView) -> list[str]:
     """The lines that follow the plan's sentence. A plan that could not be compiled has no costs."""
     lines = view.words.axis_lines()
     if not pd.isna(view.row["predicted_ms"]):
-        lines += [_speed(view), _time(view), *_memory(view)]
+        lines += [_speed(view), _time(view), *_memory(view), *against_recipe(view)]
     return lines
 
 

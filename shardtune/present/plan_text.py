@@ -16,7 +16,7 @@ from opgraph.ops.micro_batches import is_repeated
 from passes.lower import lower
 from passes.split_stages import split_stages
 from shardtune.common.terminal import print_table, print_text
-from shardtune.present.explain import Module, fold, folded
+from shardtune.present.explain import changes, folded
 from shardtune.present.overview import overview
 from shardtune.present.stages import stage_ranks
 from shardtune.present.summary import cost_cells, print_leaderboard, print_rows
@@ -68,21 +68,13 @@ def print_comparison(run: RunFolder, trials: Sequence[int]) -> None:
     rows = ([key, *(each[key] for each in cells)] for key in cells[0])
     print_table(["", *(f"trial {t}" for t in trials)], (row for row in rows if any(row[1:])))
     source = "measured" if all(view.source == "measured" for view in views) else "predicted"
-    plans = [view.modules(source) for view in views]
-    pairs = {
-        name: [plan.get(name, Module()) for plan in plans] for name in {**plans[0], **plans[1]}
-    }
-    lines = {name: tuple(tuple(each.lines) for each in pair) for name, pair in pairs.items()}
-    changes = [
-        (label, lines[names[0]], [sum(pairs[name][side].ms for name in names) for side in (0, 1)])
-        for label, names in fold({name: both for name, both in lines.items() if both[0] != both[1]})
-    ]
+    found = changes(*(view.modules(source) for view in views))
     print_text(f"\nModules that are split or communicate differently, with {source} times:")
-    for label, both, (mine, other) in sorted(changes, key=lambda c: -abs(c[2][0] - c[2][1])):
+    for label, both, (mine, other) in found:
         print_text(f"{label}  ({mine:.3g} ms against {other:.3g} ms: {mine - other:+.3g} ms)")
         for trial, own, others in zip(trials, both, both[::-1], strict=True):
             _print_lines((line for line in own if line not in others), f"trial {trial}: ")
-    if not changes:
+    if not found:
         _print_lines(["none"])
 
 

@@ -20,7 +20,7 @@ from shardtune.present.trained import describe_trained
 from shardtune.present.trial import TrialView
 from shardtune.store.over_memory import USE_WORDS, memory_parts
 from shardtune.store.reader import RunFolder
-from shardtune.store.results import COLLECTIVE_COLUMNS, ranked
+from shardtune.store.results import COLLECTIVE_COLUMNS, best_recipe, ranked
 from shardtune.store.trials import RETIMING
 
 _NUMBERS = (
@@ -105,13 +105,15 @@ def leaderboard(run: RunFolder) -> list[dict[str, Any]]:
 
 
 def compared(run: RunFolder) -> dict[str, pd.Series]:
-    """The rows of the best plan, one device and data parallel."""
+    """The rows of the best plan and of the baselines."""
     results = run.results
     best = "best predicted" if run.identity["predict_only"] else "best"
     chosen = {best: results.iloc[run.trial(None)]}
     for label, origin in (("one device", "single"), ("data parallel", "data_parallel")):
         for _, row in results[results["origin"].eq(origin)].iterrows():
             chosen[label] = row
+    if (recipe := best_recipe(results)) is not None and results["origin"][recipe] == "recipe":
+        chosen["best recipe"] = results.iloc[recipe]
     return chosen
 
 
@@ -163,13 +165,15 @@ def print_leaderboard(run: RunFolder) -> None:
 
 
 def print_summary(run: RunFolder, asked: int) -> None:
-    """The best plan beside one device and data parallel."""
+    """The best plan beside the baselines."""
     results, best = run.results, run.trial(None)
     print_rows(speed_ups(run))
     counts = ", ".join(f"{count} {status}" for status, count in Counter(results["status"]).items())
     short = "; time or the search space ran out" if len(results) < asked else ""
     print_text(f"\n{len(results)} trials: {counts}{short}.")
     print_text(f"The best plan: {', '.join(TrialView(run, best).words.phrases())}.")
+    if (recipe := compared(run).get("best recipe")) is not None:
+        print_text(f"The best recipe: {recipe['recipe']}.")
     print_text(f"Passes in the best plan: {results['passes'][best] or 'none'}.")
     for caveat in caveats(run):
         print_text(caveat)

@@ -101,6 +101,12 @@ def ranked(results: pd.DataFrame) -> pd.DataFrame:
     return results[results["status"].eq("ok")].sort_values("step_ms", kind="stable")
 
 
+def best_recipe(results: pd.DataFrame) -> int | None:
+    """The best of the trials that may be chosen and that follow a recipe."""
+    board = ranked(results)
+    return next(map(int, board["trial"][board["recipe"].ne("")]), None)
+
+
 def operators_frame(trial: int, plan: Plan, times: Json) -> pd.DataFrame:
     nodes, shardings = plan.graph.nodes, plan.shardings
 

@@ -30,7 +30,7 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 def names_read(node: onnx.NodeProto) -> set[str]:
     """Its inputs, and whatever its subgraphs read, which may be any value around it."""
-    read = set()
+    read: set[str] = set()
     for each in all_nodes([node]):
         read.update(each.input, (info.name for inner in subgraphs(each) for info in inner.output))
     return read - {""}
