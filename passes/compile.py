@@ -79,11 +79,11 @@ def compile_plan(plan: Plan, backend: str | None = None, *, update: bool = True)
     backend = backend or plan.rewrites.backend
     program = lower(plan) if update else drop_update(lower(plan), plan.graph)
     context = {"mesh": plan.mesh, **vars(plan.rewrites)}
-    wanted = [each for each in _passes_of(plan) if each.backend in (None, backend)]
     history: list[PassResult] = []
 
     def optimized(part: Program) -> Program:
         graph = checked("lower", _keeping_sends(part.graph))
+        wanted = [each for each in _passes_of(plan) if each.backend in (None, backend)]
         history.extend([PassResult("lower", graph, True), *run_passes(graph, wanted, context)])
         last = history[-1].graph
         nodes = tuple(sorted(last.nodes, key=lambda node: node.origin.when))

@@ -134,7 +134,9 @@ def _before_view(b: Rewriter, node: Node) -> Tensor | None:
     if view is None or len(b.graph.consumers.get(node.inputs[0].name, ())) != 1:
         return None
     scaled = b.apply(node.op, *b.tensors([view.inputs[0], node.inputs[1]]))
-    with b.naming(view.name, view.origin):
+    # The view now runs after the scaling, so it cannot stay in an earlier phase.
+    origin = view.origin if view.origin.phase == node.origin.phase else node.origin
+    with b.naming(view.name, origin):
         return b.apply(view.op, scaled, **view.attrs)
 
 

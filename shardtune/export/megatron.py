@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 from opgraph.errors import StrategyError
+from opgraph.ir.graph import Phase
 from opgraph.serialize import Json
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import best_recipe
@@ -32,7 +34,8 @@ def megatron_document(folder: RunFolder, trial: int) -> Json:
     positions = max(position_counts(FactoredGraph.of(plan.graph)), default=1)
     if cause := _objection(plan, recipe, positions):
         raise StrategyError(f"cannot export '{recipe}' to megatron, since {cause}. {_ADVICE}")
-    layers = sum(node.origin.copies for node in layer_starts(plan.graph))
+    first_time = tuple(node for node in plan.graph.nodes if node.origin.phase != Phase.RECOMPUTE)
+    layers = sum(n.origin.copies for n in layer_starts(replace(plan.graph, nodes=first_time)))
     flags = [
         *_parallelism(recipe, layers),
         *_recomputation(recipe),

@@ -101,7 +101,7 @@ class Fitter:
 
         most = request.rewrites.recomputed_layers
         brackets = [
-            _Bracket(self.limit, min(fewest, n), n, f.peak)
+            _Bracket(self.limit, min(fewest, n), n, f.peak, is_even=fitting.plan.is_folded)
             for n, f in zip(most, fitting.footprints, strict=True)
         ]
         while not all(bracket.is_closed for bracket in brackets):
@@ -130,19 +130,32 @@ class _Bracket:
     peak_with_enough: int
     peak_below_least: int | None = None
     tries: int = 0
+    is_even: bool = False
+    """Every layer is known to save as much as the next, so interpolation needs no second try."""
 
     @property
     def is_closed(self) -> bool:
+        if self.is_even and self.peak_below_least is not None:
+            return self._between(self._share_needed()) >= self.enough
         return self.least >= self.enough
 
     def guess(self) -> int:
         """The peak falls about evenly with each layer, so interpolation needs few tries. It may
         level off, and so every third try halves the range instead."""
-        if self.is_closed or self.peak_below_least is None:
-            return min(self.least, self.enough)
+        if self.is_closed:
+            return self.enough
+        if self.peak_below_least is None:
+            return self.least
+        share = self._share_needed() if self.tries % 3 or self.is_even else 0.5
+        return min(self._between(share), self.enough - 1)
+
+    def _share_needed(self) -> float:
+        assert self.peak_below_least is not None
         over, under = self.peak_below_least, self.peak_with_enough
-        share = (over - self.limit) / (over - under) if self.tries % 3 else 0.5
-        return min(self.least - 1 + ceil((self.enough - self.least + 1) * share), self.enough - 1)
+        return (over - self.limit) / (over - under)
+
+    def _between(self, share: float) -> int:
+        return self.least - 1 + ceil((self.enough - self.least + 1) * share)
 
     def note(self, count: int, peak: int) -> None:
         self.tries += 1

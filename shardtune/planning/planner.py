@@ -139,10 +139,16 @@ class Planner:
         exposed = 0 if best.error else best.predict(self.cost).simulation.exposed_comm
         ideal = min(unsplit, (seconds - exposed) * best.job.devices) / self.bounds.devices
         rows = self.bounds.micro_batches or self.rows
+        hardware = self.cost.hardware
+        kernels = sum(node.origin.copies for node in space.graph.nodes if not node.op.view)
+        launches = kernels * hardware.kernel_overhead
+        messages = (1 + self.is_training) * hardware.within_host.latency
         self.promising_stages = [
             count
             for count in self.stage_counts[1:]
-            if (excess or could_win(count, rows, ideal, seconds)) and self.meshes_for(count)
+            if excess or could_win(count, rows, ideal, launches / count + messages, seconds)
+            if self.meshes_for(count)
+            if count < self.bounds.devices or not self.bounds.passes.get("shard-optimizer")
         ]
 
     @cached_property

@@ -9,6 +9,7 @@ from math import inf
 from opgraph.errors import OptionError, StrategyError
 from opgraph.ir.graph import Graph
 from shardtune.planning.folded_space import FoldedSpace
+from shardtune.planning.micro_batches import usual_counts
 from strategy.plan import Rewrites
 from strategy.space.cutting import (
     choose_cuts,
@@ -44,12 +45,19 @@ def stage_counts(step: Graph, devices: int) -> list[int]:
     return [1, *(count for count in range(2, most + 1) if devices % count == 0)]
 
 
-def could_win(stages: int, rows: int, ideal_seconds: float, best_seconds: float) -> bool:
-    """Whether a pipeline with nothing but its smallest bubble would beat the best plan so far.
+def could_win(
+    stages: int, rows: int, ideal_seconds: float, fixed_seconds: float, best_seconds: float
+) -> bool:
+    """Whether a pipeline with perfect balance would beat the best plan so far.
 
-    `ideal_seconds` is the step's work spread evenly over all devices.
+    `ideal_seconds` is the step's work spread evenly over all devices. `fixed_seconds` is what each
+    further micro-batch costs a stage, however small it is.
     """
-    return ideal_seconds * (1 + (stages - 1) / rows) < _WORTHWHILE * best_seconds
+    least = min(
+        (ideal_seconds + (count - 1) * fixed_seconds) * (1 + (stages - 1) / count)
+        for count in usual_counts(rows)
+    )
+    return least < _WORTHWHILE * best_seconds
 
 
 def with_cuts(space: Space, request: Request, limit: int | None) -> Request:

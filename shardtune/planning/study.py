@@ -154,8 +154,8 @@ class Study:
         """
         planner, frames = self._planner, dict[Hashable, Plan]()
         priced = [each for each in priced if not planner.rating(each)[0]]
-        planner.seconds_to_beat = _HOPELESS * planner.rating(priced[0])[1]
-        for plan in (each.plan for each in priced):
+        limit = planner.seconds_to_beat = _HOPELESS * planner.rating(priced[0])[1]
+        for plan in (each.plan for each in priced if planner.rating(each)[1] <= limit):
             frames.setdefault((plan.mesh, plan.rewrites.stages), plan)
         planner.near = {plan.rewrites.recipe: plan for plan in islice(frames.values(), _NEAR)}
         yield from self._fresh_recipes(priced[:1])

@@ -207,8 +207,9 @@ def print_ir(run: RunFolder, trial: int | None) -> None:
         "recompute": any(node.origin.phase == Phase.RECOMPUTE for node in nodes),
     }
     done = ", ".join(name for name, has_run in steps.items() if has_run)
+    history = compile_plan(plan).history  # It refuses a plan whose plugin is missing.
     print_text(f"== after {done}: the graph that was planned ==\n{format_graph(plan.graph)}")
-    for stage, results in enumerate(by_stage(compile_plan(plan).history)):
+    for stage, results in enumerate(by_stage(history)):
         where = f", on stage {stage}" * rewrites.is_pipelined
         for result in results:
             text = format_graph(result.graph) if result.changed else "(no change)"

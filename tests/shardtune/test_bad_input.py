@@ -29,7 +29,7 @@ def leaves_nothing(tmp_path, monkeypatch):
     ("arguments", "cause"),
     [
         (["nothing.onnx"], "neither a file nor a built-in"),
-        ([CASES], "cannot read"),
+        ([CASES], "is a folder"),
         ([BERT.with_suffix(".inputs.npz")], "not an ONNX model"),
         ([CASES / "reports" / "no-default-opset.onnx"], "ai.onnx.ml.LinearRegressor: '"),
         (["model.py"], "name the function"),

@@ -39,7 +39,7 @@ def run_python(text, names):
     code = compile(text, "<example>", "exec")
     if file := re.match(r"# (\w+\.py)\n", text):
         Path(file[1]).write_text(text, encoding="utf-8")
-    elif not re.search(r"^(import|from) (jax|torch|mindspore)\b", text, re.MULTILINE):
+    elif not re.search(r"^(import|from) (jax|torch|transformers|mindspore)\b", text, re.MULTILINE):
         exec(code, names)
 
 

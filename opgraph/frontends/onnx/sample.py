@@ -50,12 +50,12 @@ def _misnamed(
         for place, size in sizes.items():
             if size != usual:
                 found[place] = (
-                    f"the size '{name}' is {usual} in input '{giver}' but {size} in input "
-                    f"'{place[0]}'."
+                    f"the size '{name}' is {size} in input '{place[0]}' but {usual} in input "
+                    f"'{giver}'."
                 )
     return found
 
 
 def warn_of_misnamed(sample: Sample) -> None:
     for (name, axis), fault in sample.misnamed.items():
-        logger.warning("%s The second is taken as a size of its own, '%s.%d'.", fault, name, axis)
+        logger.warning("%s The first is taken as a size of its own, '%s.%d'.", fault, name, axis)

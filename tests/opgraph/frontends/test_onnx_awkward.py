@@ -60,7 +60,7 @@ def test_a_branch_on_an_empty_cache_is_guarded(tmp_path):
 def test_sizes_of_one_name_that_cannot_differ_are_refused(tmp_path):
     model = model_of("(float[n] a, float[n] b) => (float[] y) { y = Add(a, b) }")
     onnx.save(model, tmp_path / "m.onnx")
-    with pytest.raises(InputError, match="'n' is 2 in input 'a' but 3 in input 'b'"):
+    with pytest.raises(InputError, match="'n' is 3 in input 'b' but 2 in input 'a'"):
         shardtune.search(tmp_path / "m.onnx", 1, inputs={"a": normal(2), "b": normal(3)})
 
 

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from opgraph.build.builder import Builder
 from opgraph.evaluate import evaluate
 from opgraph.inputs import make_up
+from opgraph.ir.graph import Origin, Phase
 from opgraph.ir.text import format_graph
 from opgraph.training.step import Training, training_step
 from passes.graph.clean_up import clean_up
@@ -109,3 +111,11 @@ def test_models_keep_their_outputs_and_a_second_run_changes_nothing(model):
     cleaned = clean_up(load_case(model, dynamic=True))
     assert clean_up(cleaned) is cleaned
     assert_close(evaluate(cleaned, arrays(model, "inputs")).outputs, arrays(model, "expected"))
+
+
+def test_a_view_that_moves_behind_a_scaling_joins_its_phase():
+    graph = graph_of(lambda x: x.reshape((24,)) * 0.5)
+    *before, scaling = graph.nodes
+    scaling = replace(scaling, origin=Origin(phase=Phase.UPDATE))
+    nodes = clean_up(replace(graph, nodes=(*before, scaling))).nodes
+    assert nodes[-1].op.name == "Reshape" and nodes[-1].origin.phase == Phase.UPDATE

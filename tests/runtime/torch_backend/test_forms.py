@@ -7,7 +7,7 @@ import torch
 from opgraph.build.builder import Builder
 from opgraph.evaluate import evaluate
 from opgraph.ops import OPERATORS, fused, tiled
-from opgraph.ops.collectives import COLLECTIVES, WAIT
+from opgraph.ops.collectives import COLLECTIVES, STAGE_TRANSFERS, WAIT
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from opgraph.ops.record import Operator
 from opgraph.ops.user import user_operator
@@ -34,7 +34,11 @@ def run(graph, tensors, owned=()):
 
 def test_every_operator_has_a_form_or_an_expansion():
     lacking = {op for op in OPERATORS.values() if op.name not in FORMS and not op.expansion}
-    assert lacking - NUMPY_ONLY - set(COLLECTIVES) == {ACCUMULATE, JOIN_MICRO_BATCHES, WAIT}
+    assert lacking - NUMPY_ONLY - {*COLLECTIVES, *STAGE_TRANSFERS} == {
+        ACCUMULATE,
+        JOIN_MICRO_BATCHES,
+        WAIT,
+    }
     assert FORMS.keys() <= OPERATORS.keys()
 
 

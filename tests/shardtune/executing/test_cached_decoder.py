@@ -37,7 +37,7 @@ def assert_right(run, inputs):
 
 
 def test_a_fixed_cache_may_be_empty(search):
-    with pytest.raises(shardtune.InputError, match="Drop --dynamic p"):
+    with pytest.raises(shardtune.ModelError, match="drop --dynamic p"):
         search(inputs=batch(2, 3, 0), dynamic=["p"])
     with search(dims={"b": 2, "s": 3, "p": 0, "t": 3}) as run:
         assert_right(run, batch(2, 3, 0))

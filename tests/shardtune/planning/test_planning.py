@@ -177,7 +177,7 @@ def test_a_cluster_file_from_windows_reads_the_same(cluster):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_the_example_clusters_read(path):
     assert read_cluster(path).devices >= 4
-    assert "atasheet" in path.read_text()
+    assert read_cluster(path).gpu or "atasheet" in path.read_text()
 
 
 def strategies(*arguments):

@@ -101,7 +101,11 @@ def test_the_same_search_continues_and_repeats_no_plan(tmp_path):
     assert second.results["finished_at"][:4].equals(first["finished_at"])
     plans = second.operators.groupby("trial")[["input_layouts", "output_layouts"]].sum()
     assert len(plans) == 9
-    assert not plans.join(second.results[["mesh", "passes"]]).duplicated().any()
+    assert (
+        not plans.join(second.results[["mesh", "passes", "stages", "schedule", "micro_batches"]])
+        .duplicated()
+        .any()
+    )
 
 
 def test_a_finished_search_starts_no_devices(tmp_path, request):
@@ -156,10 +160,10 @@ def test_a_trial_that_raises_fails_and_the_search_goes_on(tmp_path, monkeypatch)
 
 
 def test_a_plan_that_cannot_be_compiled_fails_and_the_search_goes_on(tmp_path, monkeypatch):
-    def compile_unless_split(plan):
+    def compile_unless_split(plan, backend):
         if plan.mesh == (2,) and plan.shardings[0].parts == 2:
             raise ZeroDivisionError("on purpose")
-        return compile_plan(plan)
+        return compile_plan(plan, backend)
 
     monkeypatch.setattr("shardtune.planning.predict.compile_plan", compile_unless_split)
     results = search_mlp(tmp_path, sampler="random", trials=12).results

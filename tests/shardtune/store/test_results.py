@@ -63,7 +63,10 @@ def test_several_runs_in_pandas_and_optuna(tmp_path, capsys, monkeypatch):
 
     results, operators = runs[1].results, runs[1].operators
     predictions = operators.groupby("trial")[["predicted_ms", "predicted_comm_ms"]].sum()
-    np.testing.assert_allclose(predictions.sum(axis=1), results["predicted_ms"], atol=1e-4)
+    whole = results["stages"].eq(1).to_numpy()  # The stages of a pipeline work at the same time.
+    np.testing.assert_allclose(
+        predictions.sum(axis=1)[whole], results["predicted_ms"][whole], atol=1e-4
+    )
     assert (operators.query("op == 'MatMul' and trial == 0")["measured_ms"] > 0).all()
 
     study = optuna.load_study(study_name="shardtune", storage=f"sqlite:///{paths[1]}/study.db")

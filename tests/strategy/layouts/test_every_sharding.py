@@ -107,7 +107,7 @@ def test_sharded_expansion_equals_whole(group, op, sample):
     want = evaluate(graph, inputs).outputs
     for mesh in [*MESHES, LARGE_MESH]:
         space = make_space(expanded(graph), mesh)
-        turns = TRIED_ON_IT if mesh == LARGE_MESH else max(map(len, space.choices))
+        turns = TRIED_ON_IT if mesh == LARGE_MESH else max(map(len, space.choices), default=1)
         for turn in range(turns):
             check(group, picked_plan(space, in_turn(turn)), inputs, want)
 
