@@ -1,54 +1,66 @@
-"""How long the solver's plan takes for a training step of Llama-3 8B's shape, on absent hardware.
+"""Plans training steps of large models for absent GPUs, and times each whole command.
 
-    python experiments/planning_scale.py
+    python experiments/planning_scale.py [CASE ...]
 
-Times count from the start of the command, so they include its imports and its two baselines.
-After the plan it writes its report.
+Every case is `shardtune search --train --optimizer adamw --dtype bfloat16 --predict-only`, with the
+options in CASES. The time includes the command's imports and its report.
 """
 
+import argparse
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-CLUSTER = Path(__file__).parent / "clusters" / "h100-8x8.toml"
-SHAPE = {
-    "sequence": 4096,
-    "width": 4096,
-    "heads": 32,
-    "kv_heads": 8,
-    "hidden": 14336,
-    "vocab": 128256,
+import shardtune
+
+FILE = Path(__file__).parent / "clusters" / "h100-8x8.toml"
+RECIPE_70B = "--recipe=dp=8,tp=4,pp=4,cp=2,virtual=5,zero=1,sp=on,micro_batch=1 --trials=1"
+CASES = {
+    "70b-recipe": f"llama3-70b --cluster=h100:32x8 --dim=batch=512 {RECIPE_70B}",
+    "8b-64": f"llama3-8b --cluster={FILE} --dim=batch=128",
+    # Memory grows with the layers, so that the problem stays the same.
+    "8b-64-deep": f"llama3-8b --cluster={FILE} --dim=batch=128 --dim=layers=320 "
+    "--memory-limit=790GiB",
+    "405b-16384": "llama3-405b --cluster=h100:2048x8 --dim=batch=2048",
+    "8b-64-long": f"llama3-8b --cluster={FILE} --dim=batch=8 --dim=sequence=131072",
+    "70b-64": f"llama3-70b --cluster={FILE} --dim=batch=64",
+    "8b-8": "llama3-8b --cluster=h100:1x8 --dim=batch=128",
+    "8b-8-recipe": "llama3-8b --cluster=h100:1x8 --dim=batch=128 "
+    "--recipe=dp=4,cp=2,zero=1,micro_batch=1 --trials=1",
+    "70b-256": "llama3-70b --cluster=h100:32x8 --dim=batch=512",
 }
+COMMON = "--train --optimizer=adamw --dtype=bfloat16 --predict-only --dim=sequence=8192"
 
 
-def plan(layers: int, hosts: int, folder: Path) -> None:
-    cluster = folder / "cluster.toml"
-    cluster.write_text(re.sub(r"(?m)^hosts = \d+", f"hosts = {hosts}", CLUSTER.read_text()))
-    sizes = {**SHAPE, "batch": hosts * 8, "layers": layers}
-    command = [sys.executable, "-m", "shardtune", "search", "llama", "--train", "--trials", "3"]
-    command += [f"--dim={name}={size}" for name, size in sizes.items()]
-    command += ["--optimizer=adamw", "--dtype=bfloat16", "--predict-only", f"--cluster={cluster}"]
-    # Deeper models get memory in proportion, so that the problem stays the same.
-    command += [f"--memory-limit={80 * layers / 32}GB", f"--out={folder / 'run'}"]
+def plan(name: str, out: str) -> None:
+    command = [sys.executable, "-m", "shardtune", "search", *COMMON.split(), *CASES[name].split()]
     start = time.perf_counter()
-    search = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    log = {line: time.perf_counter() - start for line in search.stderr}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    search = subprocess.Popen([*command, f"--out={out}"], text=True, **pipes)
+    printed = search.stdout.read()
     _, status, usage = os.wait4(search.pid, 0)
-    assert status == 0, "".join(log)
-    [planned] = [moment for line, moment in log.items() if "solver): predicted" in line]
-    seconds, peak = time.perf_counter() - start, usage.ru_maxrss / 1e6
+    seconds = time.perf_counter() - start
+    assert status == 0, printed
+    results = shardtune.load(out).results
+    fitting = results[results["status"] == "predicted"].sort_values("predicted_ms")
+    best, recipes = fitting.iloc[0], fitting[fitting["recipe"] != ""]
     print(
-        f"{layers} layers, {hosts * 8} devices: the plan after {planned:.1f} s, "
-        f"the whole command {seconds:.1f} s and {peak:.2f} GB",
+        f"{name}: {len(results)} trials in {seconds:.1f} s and {usage.ru_maxrss / 1e6:.2f} GB. "
+        f"Predicted: {best['predicted_ms'] / 1e3:.3f} s and "
+        f"{best['predicted_peak_bytes'] / 2**30:.1f} GiB; the best recipe "
+        f"{recipes['predicted_ms'].min() / 1e3:.3f} s.",
+        *(line for line in printed.splitlines() if line.startswith("The best")),
+        sep="\n    ",
         flush=True,
     )
 
 
 if __name__ == "__main__":
-    for layers, hosts in ((32, 8), (32, 128), (320, 8)):
-        with tempfile.TemporaryDirectory() as scratch:
-            plan(layers, hosts, Path(scratch))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES, help=f"of {', '.join(CASES)}")
+    for case in parser.parse_args().cases:
+        with tempfile.TemporaryDirectory() as folder:
+            plan(case, folder)
