@@ -17,7 +17,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	touch $@
 
 search: install
-	$(BIN)/shardtune search gpt --devices 2 --train $(ARGS)
+	$(BIN)/shardtune search gpt --devices 2 --train --trials auto $(ARGS)
 
 # The tests that start Ray run alone, since Ray gives up starting on a busy machine.
 test: $(VENV)/.installed-dev

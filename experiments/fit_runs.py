@@ -57,13 +57,15 @@ class Figure(NamedTuple):
     name: str
     applies: Callable[[Row], bool] | None = None
     """To which runs. By default, to those whose hardware changes with it."""
+    most: float = np.inf
 
 
 FIGURES = (
     Figure(presets, "SUSTAINED"),
     Figure(presets, "A100_FLOPS"),
     Figure(presets, "LAUNCH_COST"),
-    Figure(presets, "CONTENTION", lambda row: predict_runs.number(row, "zero") > 0),
+    # Unbounded, contention would also stand in for the copies that FSDP makes around a collective.
+    Figure(presets, "CONTENTION", lambda row: predict_runs.number(row, "zero") > 0, most=0.5),
     Figure(presets, "BUSY_NETWORK", lambda row: hardware_of(row).hosts > 1),
     Figure(gpu_kernels, "SCORE_PASSES", predict_runs.stores_scores),
     Figure(gpu_job, "TENSOR_OVERLAP", lambda row: hardware_of(row).software.tensor_overlap),
@@ -129,8 +131,9 @@ def fit(runs: pd.DataFrame) -> None:
         softened = errors * np.sqrt(2 * weights / (1 + np.hypot(1, errors / _OUTLIER)))
         return np.concatenate([softened, _PRIOR * changes])
 
-    found = least_squares(residuals, np.zeros(len(FIGURES)))
-    for (module, name, _), factor in zip(FIGURES, np.exp(found.x), strict=True):
+    room = np.log([each.most / getattr(each.module, each.name) for each in FIGURES])
+    found = least_squares(residuals, np.minimum(0, room), bounds=(-np.inf, room))
+    for (module, name, *_), factor in zip(FIGURES, np.exp(found.x), strict=True):
         now = getattr(module, name)
         print(f"{module.__name__}.{name} = {now * factor:.3g}  # now {now:.3g}")
 

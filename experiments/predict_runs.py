@@ -48,9 +48,9 @@ RECOMPUTE = {
 USUAL_VOCABULARY = {"llama": 128_256, "gpt": 50_257}
 H100_DATASHEET = {"TB/s": 3.35, "W": 700}
 """Of the usual H100, for rows that name a slower kind."""
-POWER_EXPONENT = 0.7
+POWER_EXPONENT = 0.64
 """Below the usual limit, an H100's arithmetic goes as this power of its watts."""
-FIRST_FLASH = 0.5
+FIRST_FLASH = 0.6
 """The rate of the first FlashAttention kernels, relative to that of FlashAttention-2."""
 FLASH2_ON_H100 = 0.61
 """The rate of FlashAttention-2 on an H100, relative to the preset's, which is that of cuDNN."""
@@ -68,7 +68,12 @@ def degree(row: Row, column: str) -> int:
 
 def has_own_kernels(row: Row) -> bool:
     """True for frameworks such as Megatron, and false for PyTorch, compiled or not."""
-    return not row["compile"]
+    return not row["compile"] and not is_fsdp(row)
+
+
+def is_fsdp(row: Row) -> bool:
+    """Frameworks that shard gradients or weights wrap a model of plain PyTorch modules."""
+    return number(row, "zero") > 1
 
 
 def stores_scores(row: Row) -> bool:
@@ -135,11 +140,11 @@ def attention_share(row: Row) -> float:
     """The rate of the row's attention kernel, relative to the preset's.
 
     Without a version, it is the one of the runs that were fitted: the first FlashAttention on an
-    A100, and cuDNN's on an H100.
+    A100, and on an H100 FlashAttention-2 under FSDP and otherwise cuDNN's.
     """
     is_h100 = device_of(row) == "h100"
     stated = re.match(r"flash\D{0,12}([123])", row["attention"])
-    version = int(stated[1]) if stated else 3 if is_h100 else 1
+    version = int(stated[1]) if stated else 1 if not is_h100 else 2 if is_fsdp(row) else 3
     return (FLASH2_ON_H100 if is_h100 and version < 3 else 1) * (FIRST_FLASH if version == 1 else 1)
 
 
@@ -184,7 +189,7 @@ def cluster_of(row: Row) -> str:
         "tensor_overlap": bool(number(row, "tp_overlap")),
         "recomputes_whole_layers": has_own_kernels(row),
         # Loss scaling keeps gradients in float16, and FSDP reduces them in the weights' type.
-        "narrow_gradients": row["precision"] == "fp16" or number(row, "zero") > 1,
+        "narrow_gradients": row["precision"] == "fp16" or is_fsdp(row),
     }
     software = [f"{key} = {str(on).lower()}" for key, on in switches.items()]
     return "\n".join([*lines, *_figures(row), "[software]", *software, ""])

@@ -111,7 +111,7 @@ class Measurement:
 
 def summarize(timings: np.ndarray) -> Measurement:
     """`timings` is indexed by rank, by step, and by the fields of a `Timing`."""
-    total, comm, waiting = np.moveaxis(timings, -1, 0)
+    total, comm, waiting, _ = np.moveaxis(timings, -1, 0)
     parts = (float(np.median(part, axis=1).max()) for part in (total - comm - waiting, comm))
     # A stage that has finished is idle until the last one has.
     idle = (waiting + total.max(axis=0) - total).mean(axis=0) * waiting.any()
@@ -261,8 +261,8 @@ class DeviceGroup:
         """Timings of steps on the last batch, for `summarize`."""
         return np.array(self._everywhere(DeviceProtocol.time, steps))
 
-    def profile(self) -> list[StepProfile]:
-        return self._everywhere(DeviceProtocol.profile)
+    def profile(self, steps: int = 1) -> list[StepProfile]:
+        return self._everywhere(DeviceProtocol.profile, steps)
 
     @property
     def program(self) -> Program:

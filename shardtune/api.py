@@ -29,7 +29,7 @@ from shardtune.planning.best_recipe import check_recipes
 from shardtune.planning.planner import Planner
 from shardtune.planning.setup import make_planner
 from shardtune.planning.study import Study
-from shardtune.present.progress import progress_display
+from shardtune.present.progress import search_display
 from shardtune.present.report import REPORT, TRACE, write_report
 from shardtune.run import Run
 from shardtune.searching.calibration import calibrate_cached
@@ -62,7 +62,7 @@ def search(
     inputs: PathLike | Mapping[str, ArrayLike] | None = None,
     dims: Mapping[str, int] | None = None,
     dynamic: Collection[str] = (),
-    trials: int = 20,
+    trials: int | str = 20,
     timeout: float | None = None,
     seed: int = 0,
     sampler: str = "tpe",
@@ -102,7 +102,8 @@ def search(
     keywords = dict(locals())
     deadline = time.monotonic() + (math.inf if timeout is None else positive("--timeout", timeout))
     check_outlives_job(out)
-    trials, parallel = whole("--trials", trials), whole("--parallel", parallel)
+    count = None if trials == "auto" else whole("--trials", trials)
+    parallel = whole("--parallel", parallel)
     settings = read_settings(keywords)
     if not predict_only:
         device_groups.check_device_count(settings.devices * parallel, address, _backend(settings))
@@ -132,19 +133,22 @@ def search(
                 continued = continuing(stored, source, workload, settings.dtype)
                 if continued is not workload:
                     workload, checker = continued, checker and _checker(stack, continued)
-        if time.monotonic() >= deadline or (len(writer.records) >= trials and writer.is_settled):
+        has_enough = len(writer.records) >= count if count else writer.has_stopped
+        if time.monotonic() >= deadline or (has_enough and writer.is_settled):
             writer.begin()
         else:
             with (
-                progress_display(writer.records, trials, progress) as on_trial,
+                search_display(len(writer.records), count, progress) as display,
                 ExitStack() as devices_held,
             ):
                 start = partial(_start_groups, devices_held, settings, address, parallel)
                 if started := _begin(writer, workload, settings, start, deadline):
                     planner, groups = started
-                    study = Study(planner, settings.sampler, settings.seed, writer.records)
-                    loop = Loop(workload, planner, study, writer, groups, checker, on_trial)
-                    loop.run(trials, deadline)
+                    study = Study(
+                        planner, settings.sampler, settings.seed, writer.records, not count
+                    )
+                    loop = Loop(workload, planner, study, writer, groups, checker, display)
+                    loop.run(count, deadline)
         _report(writer, deadline + _REPORT_SECONDS)
     return Run(out, model=source.reference or model, address=address)
 

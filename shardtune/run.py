@@ -24,7 +24,7 @@ from shardtune.executing.training import Regimen, TrainingStep
 from shardtune.present.progress import training_display
 from shardtune.store.migrations import first_format
 from shardtune.store.reader import RunFolder
-from shardtune.store.results import operators_frame
+from shardtune.store.results import operators_frame, steps_frame
 from shardtune.workload.earlier_runs import as_in_stored_run, warn_if_outdated
 from shardtune.workload.model_kinds import Model, ModelSpec, open_model
 
@@ -96,8 +96,14 @@ class Run:
         return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
 
     @property
+    def steps(self) -> pd.DataFrame:
+        """A row per timed step."""
+        history = self._folder.history
+        return steps_frame({t: history.steps(t) for t in self._folder.results["trial"]})
+
+    @property
     def best(self) -> PlanSummary:
-        """The fastest plan that ran and matched or, if none was run, the best predicted one."""
+        """The winner of the plans that ran and matched or, if none ran, the best predicted one."""
         trial = self._folder.trial(None)
         row, plan = self._folder.results.iloc[trial], self._folder.plan(trial)
         pairs = zip(plan.graph.nodes, plan.shardings, strict=True)

@@ -21,8 +21,9 @@ def on_threads(monkeypatch):
     """Searches and runs use devices on threads, default hardware figures and few timed steps."""
     monkeypatch.setattr(devices, "start_group", lambda n, *_, **__: DeviceGroup(ThreadPool(n)))
     monkeypatch.setattr(calibration, "calibrate", calibration.layout_of)
-    monkeypatch.setattr("shardtune.searching.measure._MOST", 3)
-    monkeypatch.setattr("shardtune.searching.retiming._ROUNDS", 1)
+    monkeypatch.setattr("shardtune.searching.step_budget._MOST", 3)
+    monkeypatch.setattr("shardtune.searching.retiming._MOST_ROUNDS", 1)
+    monkeypatch.setattr("shardtune.searching.steps.DISTURBED_SHARE", 1)  # Tests share the cores.
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 import tracemalloc
+from collections import deque
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,13 +13,17 @@ import numpy as np
 from opgraph.evaluate import Arrays, Results
 from opgraph.ir.job import Job
 from opgraph.ir.sources import Allocate
+from opgraph.ops.collectives import awaited
 from runtime.collectives.flat import Endpoint, barrier
 from runtime.execution.executor import Executable, Timing, aligned_array
 from runtime.execution.holdings import Holdings
-from runtime.execution.protocol import StepProfile
+from runtime.execution.protocol import StepProfile, typical_node_seconds
 from runtime.execution.tasks import Read
+from runtime.system.preemption import preemption_clock
 from runtime.system.spool import Allocator
 from runtime.transport.link import Call
+
+_STEPS_KEPT = 15
 
 
 class Device(Holdings[np.ndarray]):
@@ -30,12 +35,17 @@ class Device(Holdings[np.ndarray]):
         self._job: Job | None = None
         self._executable: Executable | None = None
         self._barrier: list[Call] = []
+        self._overlaps = False
+        """Whether collectives run in the background, so that a timed step hides their times."""
         self._allocate: Allocate = aligned_array
+        self._node_seconds: deque[np.ndarray] = deque(maxlen=_STEPS_KEPT)
+        """Of the latest timed steps that no profile has used."""
 
     def load(self, job: Job, keep: Collection[str], spill: bool) -> None:
         self._executable, self._allocate = None, Allocator(0) if spill else aligned_array
         self._weights = {name: self._weights[name] for name in keep}
         self._job = job if self._endpoint.rank < job.devices else None
+        self._overlaps = any(awaited(stage.program.graph.nodes) for stage in job.stages)
         self._barrier = barrier(self._endpoint, job.devices) if self._job else []
 
     def store(self, weights: Mapping[str, np.ndarray | Read]) -> None:
@@ -51,6 +61,7 @@ class Device(Holdings[np.ndarray]):
         assert self._job
         if self._executable is None or self._executable.sizes != sizes:
             self._executable = None  # free its arena first
+            self._node_seconds.clear()
             self._executable = Executable(
                 self._job, self._endpoint, sizes, self._weights, self._allocate
             )
@@ -72,19 +83,28 @@ class Device(Holdings[np.ndarray]):
         return {name: self._weights[name] for name in names}
 
     def time(self, steps: int) -> list[Timing]:
-        timings = []
-        with np.errstate(all="ignore"):
+        timings, executable = [], self._bound
+        with np.errstate(all="ignore"), preemption_clock() as preempted:
             for _ in range(steps):
                 self._synchronize()
-                timings.append(self._bound.step())
+                before = preempted()
+                executable.step()
+                lost = max(0.0, preempted() - before)
+                timings.append(executable.last_timing()._replace(preempted_seconds=lost))
+                if not self._overlaps:
+                    self._node_seconds.append(executable.last_node_seconds())
         return timings
 
-    def profile(self) -> StepProfile:
+    def profile(self, steps: int) -> StepProfile:
         executable = self._bound
         with np.errstate(all="ignore"):
             transient = self._traced_step()
-            self._synchronize()
-            node_seconds = executable.step_by_node()
+            for _ in range(steps - len(self._node_seconds)):
+                self._synchronize()
+                (executable.step_without_overlap if self._overlaps else executable.step)()
+                self._node_seconds.append(executable.last_node_seconds())
+        node_seconds = typical_node_seconds(self._node_seconds)
+        self._node_seconds.clear()
         weights = {name: array.nbytes for name, array in self._weights.items()}
         peers = [
             link for rank, link in self._endpoint.links.items() if rank < executable.job.devices

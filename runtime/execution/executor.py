@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from math import prod
 from time import perf_counter
 from typing import NamedTuple
@@ -50,6 +49,8 @@ class Timing(NamedTuple):
     to other stages."""
     idle_seconds: float = 0.0
     """Waiting for what other stages send."""
+    preempted_seconds: float = 0.0
+    """In which other processes had the device's core. This is a part of the times above."""
 
 
 def aligned_array(shape: Shape, dtype: np.dtype) -> np.ndarray:
@@ -95,10 +96,12 @@ class Executable:
             for name, value in program.graph.updates.items()
             if value.name != name and name not in self._storage.updated_in_place
         ]
-        kinds = [_KINDS.get(node.op, _COMPUTE) for node in program.graph.nodes]
-        runs = groupby(zip(kinds, self._calls, strict=True), key=lambda pair: pair[0])
-        self._segments = [(kind, [c for _, calls in run for c in calls]) for kind, run in runs]
-        self._segments.append((_COMPUTE, self._write_back))
+        busy = [index for index, calls in enumerate(self._calls) if calls]
+        self._busy_calls = [(place, self._calls[index]) for place, index in enumerate(busy, 1)]
+        self._busy_kinds = np.array([_KINDS.get(graph.nodes[i].op, _COMPUTE) for i in busy], int)
+        self._busy_numbers = np.array([self._numbers[index] for index in busy], int)
+        self._moments = np.zeros(len(busy) + 2)
+        """When the last step began, when each of its busy nodes ended, and when it ended."""
 
     @property
     def allocated_bytes(self) -> int:
@@ -110,15 +113,25 @@ class Executable:
         for name, array in inputs.items():
             self._arrays[name][...] = array
 
-    def step(self) -> Timing:
-        spent = [0.0] * 3
-        start = perf_counter()
-        for kind, calls in self._segments:
-            before = perf_counter()
+    def step(self) -> None:
+        moments = self._moments.data
+        moments[0] = perf_counter()
+        for place, calls in self._busy_calls:
             for call in calls:
                 call()
-            spent[kind] += perf_counter() - before
-        return Timing(perf_counter() - start, spent[_COMM], spent[_IDLE])
+            moments[place] = perf_counter()
+        for call in self._write_back:
+            call()
+        moments[-1] = perf_counter()
+
+    def last_timing(self) -> Timing:
+        spent = np.bincount(self._busy_kinds, np.diff(self._moments)[:-1], minlength=3).tolist()
+        return Timing(float(self._moments[-1] - self._moments[0]), spent[_COMM], spent[_IDLE])
+
+    def last_node_seconds(self) -> np.ndarray:
+        """The seconds of each node of the job in the last step, over all micro-batches."""
+        nodes = len(self.job.program.graph.nodes)
+        return np.bincount(self._busy_numbers, np.diff(self._moments)[:-1], minlength=nodes)
 
     def step_for_results(self, probe: bool) -> Results:
         """A step that gives copies of the outputs, and of the probes if asked."""
@@ -147,23 +160,15 @@ class Executable:
         for call in self._write_back:
             call()
 
-    def step_by_node(self) -> list[float]:
-        """A step that gives the seconds of each node of the job, over all micro-batches.
-
-        Nothing overlaps in it, so that each node's time is its own.
-        """
-        seconds = [0.0] * len(self.job.program.graph.nodes)
-        axes = tuple(range(len(self.program.mesh))) if self._awaited else ()
-        for number, calls in zip(self._numbers, self._calls, strict=True):
-            start = perf_counter()
-            for call in calls:
-                call()
-            if axes:
-                self._background.clear(axes)
-            seconds[number] += perf_counter() - start if calls else 0.0
-        for call in self._write_back:
-            call()
-        return seconds
+    def step_without_overlap(self) -> None:
+        """A step that waits for each collective at once, so that each node's time is its own."""
+        wait = partial(self._background.clear, tuple(range(len(self.program.mesh))))
+        usual = self._busy_calls
+        self._busy_calls = [(place, [*calls, wait]) for place, calls in usual]
+        try:
+            self.step()
+        finally:
+            self._busy_calls = usual
 
     def _run_once(self) -> None:
         graph = self.program.graph

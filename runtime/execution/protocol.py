@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,15 +12,22 @@ from opgraph.ir.job import Job
 from runtime.execution.executor import Timing
 from runtime.execution.tasks import Read, Task
 
+_PROFILED_STEPS = 5
+
 
 class StepProfile(NamedTuple):
-    """One device's account of one step."""
+    """One device's account of a step."""
 
     node_seconds: list[float]
     received_bytes: int
     peak_bytes: int
     """Weights, state, the links' buffers, and all that was allocated to bind and to take a step."""
     weight_bytes: dict[str, int]
+
+
+def typical_node_seconds(steps: Iterable[Sequence[float] | np.ndarray]) -> list[float]:
+    """Each node's median over the fastest steps, which are the least disturbed."""
+    return np.median(sorted(steps, key=np.sum)[:_PROFILED_STEPS], axis=0).tolist()
 
 
 class DeviceProtocol(Protocol):
@@ -68,5 +75,6 @@ class DeviceProtocol(Protocol):
     def time(self, steps: int) -> list[Timing]:
         """Time steps on the last batch. All ranks begin each step together."""
 
-    def profile(self) -> StepProfile:
-        """Take steps on the last batch to measure each node's time, and the peak of memory."""
+    def profile(self, steps: int) -> StepProfile:
+        """Measure the peak of memory on the last batch, and each node's time over at least this
+        many steps. Steps that `time` has just taken may count among them."""

@@ -17,8 +17,9 @@ from opgraph.ir.job import Job
 from opgraph.ops.collectives import COLLECTIVES, STAGE_RECEIVE, STAGE_SEND
 from runtime.execution.executor import Timing
 from runtime.execution.holdings import Holdings
-from runtime.execution.protocol import StepProfile
+from runtime.execution.protocol import StepProfile, typical_node_seconds
 from runtime.execution.tasks import Read
+from runtime.system.preemption import preemption_clock
 from runtime.torch_backend.groups import create_groups, process_group
 from runtime.torch_backend.peak_memory import peak_bytes
 from runtime.torch_backend.runner import Runner, StepResults, Tensors
@@ -119,19 +120,23 @@ class TorchDevice(Holdings[torch.Tensor]):
 
     @_naming_faults()
     def time(self, steps: int) -> list[Timing]:
-        timed = [self._timed_step(self._current.by_heading) for _ in range(steps)]
-        return [Timing(sum(each.values()), each["comm"], each["idle"]) for each in timed]
+        timings = []
+        for _ in range(steps):
+            spent, lost = self._timed_step(self._current.by_heading)
+            timings.append(Timing(sum(spent.values()), spent["comm"], spent["idle"], lost))
+        return timings
 
     @_naming_faults()
-    def profile(self) -> StepProfile:
+    def profile(self, steps: int) -> StepProfile:
         loaded = self._current
         peak = peak_bytes(
             self._step, chain(self._weights.values(), self._inputs.values()), self._device
         )
-        seconds = self._timed_step(loaded.by_node)
+        timed = [self._timed_step(loaded.by_node)[0] for _ in range(steps)]
         own = set(loaded.runner.program.graph.nodes)
+        names = [node.name if node in own else "" for node in loaded.job.program.graph.nodes]
         return StepProfile(
-            [seconds[node.name] if node in own else 0.0 for node in loaded.job.program.graph.nodes],
+            typical_node_seconds([each[name] if name else 0.0 for name in names] for each in timed),
             received_bytes(loaded.job, self._rank, self._sizes),
             peak,
             {name: tensor.nbytes for name, tensor in self._weights.items()},
@@ -145,13 +150,17 @@ class TorchDevice(Holdings[torch.Tensor]):
         assert self._loaded, "load a job first"
         return self._loaded
 
-    def _timed_step(self, stopwatch: Stopwatch) -> dict[Hashable, float]:
+    def _timed_step(self, stopwatch: Stopwatch) -> tuple[dict[Hashable, float], float]:
+        """The seconds under each label, and those for which the device was preempted."""
         for call in self._current.runner.calls(self._sizes):  # emitting is not part of a step
             stopwatch.instrument(call.emitted.module)
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        dist.all_reduce(torch.zeros(1), group=self._current.ranks)  # so that all begin together
-        return stopwatch.time(partial(self._step, stopwatch))
+        with preemption_clock() as preempted:
+            dist.all_reduce(torch.zeros(1), group=self._current.ranks)  # so that all begin together
+            before = preempted()
+            spent = stopwatch.time(partial(self._step, stopwatch))
+            return spent, max(0.0, preempted() - before)
 
     def _step(self, stopwatch: Stopwatch | None = None, probe: bool = False) -> StepResults:
         """The step is handed the weights that it updates, so that each is freed as it dies."""

@@ -31,6 +31,10 @@ def _dims(context: click.Context, option: click.Parameter, given: Sequence[str])
     return {name: click.INT(size, option, context) for name, size in pairs}
 
 
+def _trials(context: click.Context, option: click.Parameter, given: str) -> int | str:
+    return "auto" if given.strip().lower() == "auto" else click.INT(given, option, context)
+
+
 def _pins(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, str]:
     return _assignments("--pin", "NODE_GLOB=STRATEGY", given)
 
@@ -44,7 +48,14 @@ def _pins(context: click.Context, option: click.Parameter, given: Sequence[str])
     "--dim", "dims", metavar="NAME=SIZE", multiple=True, callback=_dims, help="Bind a size."
 )
 @click.option("--dynamic", metavar="NAME", multiple=True, help="Let the plan run at any such size.")
-@click.option("--trials", default=20, show_default=True, help="The run's total of distinct plans.")
+@click.option(
+    "--trials",
+    default="20",
+    metavar="N|auto",
+    callback=_trials,
+    show_default=True,
+    help="The run's total of distinct plans. 'auto' stops when no other is likely to win.",
+)
 @timeout_option
 @click.option("--seed", default=0, show_default=True, help="Seeds the sampler.")
 @click.option("--sampler", type=click.Choice(choices.SAMPLERS), default="tpe", show_default=True)

@@ -105,6 +105,8 @@ class Planner:
         for recomputation of one of these recipes' plans."""
         self.seconds_to_beat = inf
         """Plans that are slower than this are not worth fitting into the memory limit."""
+        self.refine_seconds = 0.0
+        """How long the solver may refine an answer that it has not proven to be near the best."""
         self.meshes = self.meshes_for(self.stage_counts[0])
         if not self.meshes:
             spaces = [self.space_for(Rewrites(), m) for m in self._all_meshes(self.stage_counts[0])]
@@ -298,4 +300,4 @@ class Planner:
         for variable in request.allowed.keys() & allowed.keys():
             both = [n for n in request.allowed[variable] if n in allowed[variable]]
             allowed[variable] = both or allowed[variable]
-        return replace(request, allowed=allowed)
+        return replace(request, allowed=allowed, refine_seconds=self.refine_seconds)

@@ -19,6 +19,7 @@ from opgraph.errors import StrategyError
 from shardtune.planning.best_recipe import RecipeSearch
 from shardtune.planning.planner import Planner
 from shardtune.planning.predict import Candidate
+from shardtune.planning.prospects import Prospects
 from shardtune.planning.recipes import RecipePlanner
 from shardtune.planning.resuming import ResumingTPESampler
 from shardtune.planning.samplers import (
@@ -42,6 +43,8 @@ _PROMISING = 1.05
 _REPEATS = 30
 """Duplicates in a row after which a sampler counts as used up."""
 _WAITING = 8
+_PATIENCE = 8
+"""With `--trials auto`, the search ends after this many proposals in a row that cannot win."""
 _EVERY_MESH_UP_TO = 8
 """With more devices, the solver's first plan is on the most promising mesh alone."""
 _MESHES_SHARE = 0.2
@@ -70,14 +73,22 @@ class Proposal:
     origin: str
     candidate: Candidate
     trial: Trial | None = None
+    is_required: bool = False
+    """A baseline or a user's recipe, which is tried even if it cannot win."""
 
 
 class Study:
     """Proposes the plans of a search in turn, and tells Optuna what they cost."""
 
     def __init__(
-        self, planner: Planner, sampler: str, seed: int, history: Sequence[Record]
+        self,
+        planner: Planner,
+        sampler: str,
+        seed: int,
+        history: Sequence[Record],
+        stops_early: bool = False,
     ) -> None:
+        """With `stops_early`, it proposes only plans that may win, and ends when it finds none."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._planner, self._kind = planner, sampler
         self.deadline = float("inf")
@@ -93,13 +104,35 @@ class Study:
         self._earlier_trials = len(history)
         self._waiting: list[Proposal] = []
         self._best: Candidate | None = None
+        self.prospects = Prospects(planner)
+        self._stops_early = stops_early
+        self.why_ended = "no untried plan was left"
         self._proposals = self._propose()
+        self._prepared: Proposal | None = None
+
+    def prepare(self) -> None:
+        """Make the next proposal ahead of `ask`, without the results of the trials under way."""
+        self._prepared = self._prepared or next(self._proposals, None)
 
     def ask(self) -> Proposal | None:
-        """A plan that has not been tried, or None when there is none left."""
-        return next(self._proposals, None)
+        """A plan that has not been tried, or None when there is none left to try."""
+        hopeless: list[Candidate] = []
+        while len(hopeless) < _PATIENCE:
+            self.prepare()
+            proposal, self._prepared = self._prepared, None
+            if not (proposal and self._stops_early) or self._is_worth_trying(proposal):
+                return proposal
+            hopeless.append(proposal.candidate)
+            self._pass_over(proposal)
+        self.why_ended = self.prospects.why_none_may_win(hopeless)
+        return None
+
+    def _is_worth_trying(self, proposal: Proposal) -> bool:
+        return proposal.is_required or self.prospects.may_win(proposal.candidate)
 
     def tell(self, proposal: Proposal, record: Record) -> None:
+        if record.value is not None and not record.excess_bytes:
+            self.prospects.add_tried(proposal.candidate)
         if proposal.trial:
             self._finish(proposal.trial, record.value, record.excess_bytes)
 
@@ -111,7 +144,7 @@ class Study:
         planner = self._planner
         for recipe in planner.bounds.recipes[self._earlier_trials :]:
             self._is_fresh(given := RecipePlanner(planner).follow(recipe))
-            yield Proposal("recipe", given)
+            yield Proposal("recipe", given, is_required=True)
         recipes = RecipeSearch(planner)
         if planner.bounds.recipes_only:
             yield from self._fresh_recipes(
@@ -121,7 +154,7 @@ class Study:
         for origin, make in (("single", planner.single), ("data_parallel", planner.data_parallel)):
             candidate = None if origin in self._done else self._unless_ruled_out(make)
             if candidate and self._is_fresh(candidate):
-                yield Proposal(origin, candidate)
+                yield Proposal(origin, candidate, is_required=True)
         priced = recipes.best() if planner.is_deep else []
         if self._kind == "tpe" and priced and not planner.rating(priced[0])[0]:
             yield from self._near_recipes(recipes, priced)
@@ -139,7 +172,11 @@ class Study:
                 yield proposal
 
     def _fresh_recipes(self, priced: Iterable[Candidate]) -> Iterator[Proposal]:
-        return (Proposal("recipe", each) for each in priced if self._is_fresh(each))
+        """The first recipe of a run is a baseline."""
+        for candidate in filter(self._is_fresh, priced):
+            is_first = "recipe" not in self._done
+            self._done.add("recipe")
+            yield Proposal("recipe", candidate, is_required=is_first)
 
     @property
     def _lacks_solver(self) -> bool:
@@ -161,7 +198,7 @@ class Study:
         yield from self._fresh_recipes(priced[:1])
         start = near_defaults(planner, priced[0].plan)
         if self._lacks_solver and (proposal := self._draw(guided, start)):
-            yield replace(proposal, origin="solver")
+            yield replace(proposal, origin="solver", is_required=True)
         yield from self._fresh_recipes(priced[1:])
         for change in _CHANGES:
             if proposal := self._draw(guided, start | change):
@@ -186,7 +223,7 @@ class Study:
             optima += pipelines
         is_new = best and self._waiting and self._promise(self._waiting[0]) <= planner.rating(best)
         if is_new and self._lacks_solver:
-            yield replace(self._waiting.pop(0), origin="solver")
+            yield replace(self._waiting.pop(0), origin="solver", is_required=True)
         if "sampled" not in self._done and planner.bounds.devices > 1:
             yield from self._fresh_recipes(recipes()[:1])
         if self._kind == "tpe":
@@ -234,28 +271,31 @@ class Study:
             if time.monotonic() < self.deadline and (proposal := self._draw(guided, params)):
                 self._waiting.append(proposal)
         while True:
-            for _ in range(_DRAWS if self._planner.node_count < _LARGE_GRAPH else 1):
+            is_costly = self._stops_early or self._planner.node_count >= _LARGE_GRAPH
+            for _ in range(1 if is_costly else _DRAWS):
                 if any(map(self._is_promising, self._waiting)):
                     break
                 if not (proposal := self._draw_fresh(guided)):
                     return
                 self._waiting.append(proposal)
-            self._waiting.sort(key=self._promise)
+            self._waiting.sort(key=lambda each: self.prospects.at_best(each.candidate))
             yield self._waiting.pop(0)
             while len(self._waiting) > _WAITING:
                 self._pass_over(self._waiting.pop())
 
     def _pass_over(self, proposal: Proposal) -> None:
         """Steer the sampler with the prediction. It is never stored or shown."""
-        assert proposal.trial
         self._seen.remove(proposal.candidate.key)
-        excess, seconds = self._promise(proposal)
-        self._finish(proposal.trial, seconds * 1e3, excess)
+        if proposal.trial:
+            excess, seconds = self._promise(proposal)
+            self._finish(proposal.trial, seconds * 1e3, excess)
 
     def _promise(self, proposal: Proposal) -> tuple[float, float]:
         return self._planner.rating(proposal.candidate)
 
     def _is_promising(self, proposal: Proposal) -> bool:
+        if self._planner.cost.corrections.has_timed_calls:
+            return self.prospects.may_win(proposal.candidate)
         excess, seconds = self._planner.rating(self._best or proposal.candidate)
         return self._promise(proposal) <= (excess, seconds * _PROMISING)
 

@@ -172,10 +172,12 @@ def fold(contents: Mapping[str, Key]) -> list[tuple[str, list[str]]]:
 def folded(modules: Mapping[str, Module]) -> list[tuple[str, Module]]:
     """Repeated layers as one. Its lines are those of one layer, its time is that of all."""
     groups = fold({name: tuple(each.lines) for name, each in modules.items() if each.lines})
-    return [
+    found = [
         (label, Module(modules[members[0]].lines, sum(modules[name].ms for name in members)))
         for label, members in groups
     ]
+    rest = sum(each.ms for each in modules.values() if not each.lines)
+    return [*found, ("(the rest)", Module(ms=rest))] if rest else found
 
 
 class Change(NamedTuple):

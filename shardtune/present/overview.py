@@ -24,9 +24,17 @@ def overview(view: TrialView) -> list[str]:
     return lines
 
 
+def _certainty(row: pd.Series) -> str:
+    if row["disturbed"]:
+        return " (disturbed by other processes)"
+    if pd.isna(row["step_low_ms"]):
+        return ""
+    return f" ({format_number(row['step_low_ms'])} to {format_number(row['step_high_ms'])})"
+
+
 def _speed(view: TrialView) -> str:
     seconds, devices = view.step_ms / 1e3, view.plan.devices
-    parts = [f"{format_number(view.step_ms)} ms a step"]
+    parts = [f"{format_number(view.step_ms)} ms a step{_certainty(view.row)}"]
     if seconds > 0:
         count, noun = items_per_step(view.plan.graph, view.run.identity["dims"])
         rate = count / seconds / devices

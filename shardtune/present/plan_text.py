@@ -68,14 +68,38 @@ def print_comparison(run: RunFolder, trials: Sequence[int]) -> None:
     rows = ([key, *(each[key] for each in cells)] for key in cells[0])
     print_table(["", *(f"trial {t}" for t in trials)], (row for row in rows if any(row[1:])))
     source = "measured" if all(view.source == "measured" for view in views) else "predicted"
-    found = changes(*(view.modules(source) for view in views))
+    modules = [view.modules(source) for view in views]
+    found = changes(*modules)
     print_text(f"\nModules that are split or communicate differently, with {source} times:")
-    for label, both, (mine, other) in found:
-        print_text(f"{label}  ({mine:.3g} ms against {other:.3g} ms: {mine - other:+.3g} ms)")
+    for label, both, times in found:
+        print_text(f"{label}  {_against(*times)}")
         for trial, own, others in zip(trials, both, both[::-1], strict=True):
             _print_lines((line for line in own if line not in others), f"trial {trial}: ")
     if not found:
         _print_lines(["none"])
+    steps = [sum(module.ms for module in each.values()) for each in modules]
+    rest = (step - sum(change.ms[side] for change in found) for side, step in enumerate(steps))
+    print_text(f"\nAll other modules  {_against(*(round(ms, 9) for ms in rest))}")
+    print_text(f"The whole step  {_against(*steps)}")
+    if source == "measured" and (verdict := _verdict(*(view.row for view in views))):
+        print_text(verdict)
+
+
+def _against(mine: float, other: float) -> str:
+    return f"({mine:.3g} ms against {other:.3g} ms: {mine - other:+.3g} ms)"
+
+
+def _verdict(first: pd.Series, second: pd.Series) -> str:
+    """What keeps the difference between two measured steps from being taken at face value."""
+    if first["disturbed"] or second["disturbed"]:
+        return "A timing was disturbed by other processes, so the difference says little."
+    if first["standing"] and second["standing"]:
+        return "This is a tie: timed in turns, the two could not be told apart."
+    low, high = (pd.Series([first[end], second[end]]) for end in ("step_low_ms", "step_high_ms"))
+    has_raced = first["retimed"] and second["retimed"]
+    if low.notna().all() and low.max() <= high.min() and not has_raced:
+        return "The intervals overlap, so the difference may be noise."
+    return ""
 
 
 def select(names: Sequence[str], patterns: Sequence[str], option: str) -> list[str]:

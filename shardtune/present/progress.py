@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from opgraph.serialize import Json
-from shardtune.store.trials import Record
 
 _SECONDS_BETWEEN_LINES = 10.0
 
@@ -23,28 +23,74 @@ def _bar(console: Console) -> Progress:
     return Progress(*counts, text, console=console, refresh_per_second=1, transient=True)
 
 
-def _line(row: Json, trials: int) -> str:
+def _line(row: Json, trials: int | None) -> str:
     time = f", {row['step_ms']:.4g} ms" if "step_ms" in row else ""
     if row["status"] == "predicted":
         time = f" {row['predicted_ms']:.4g} ms"
-    place = f"{row['trial'] + 1}/{trials}, {row['origin']}"
-    return f"trial {row['trial']} ({place}): {row['status']}{time}"
+    place = f"{row['trial'] + 1}/{trials}, " * bool(trials) + row["origin"]
+    disturbed = " (disturbed)" * row.get("disturbed", False)
+    return f"trial {row['trial']} ({place}): {row['status']}{time}{disturbed}"
+
+
+class SearchDisplay:
+    """Is told what a search is doing, and of each trial that finishes. This one shows nothing."""
+
+    def doing(self, what: str) -> None:
+        pass
+
+    def finished(self, row: Json) -> None:
+        pass
+
+
+class _SearchLog(SearchDisplay):
+    """A line for each trial, and now and then one about work that takes long."""
+
+    def __init__(self, trials: int | None) -> None:
+        self._trials, self._work = trials, ("starting", time.monotonic())
+        self.ended = threading.Event()
+
+    def doing(self, what: str) -> None:
+        self._work = what, time.monotonic()
+
+    def finished(self, row: Json) -> None:
+        print(_line(row, self._trials), file=sys.stderr, flush=True)
+
+    def report_long_work(self) -> None:
+        while not self.ended.wait(_SECONDS_BETWEEN_LINES):
+            what, since = self._work
+            if (seconds := time.monotonic() - since) >= _SECONDS_BETWEEN_LINES:
+                print(f"still {what}, after {seconds:.0f} s", file=sys.stderr, flush=True)
+
+
+class _SearchBar(SearchDisplay):
+    def __init__(self, bar: Progress, done: int, trials: int | None) -> None:
+        self._bar, self._trials, self._last = bar, trials, ""
+        self._task = bar.add_task("starting", total=trials, completed=done)
+
+    def doing(self, what: str) -> None:
+        self._bar.update(self._task, description=f"{self._last}{what}")
+
+    def finished(self, row: Json) -> None:
+        self._last = f"{_line(row, self._trials)}; "
+        self._bar.update(self._task, advance=1)
 
 
 @contextmanager
-def progress_display(
-    earlier: Sequence[Record], trials: int, shown: bool
-) -> Iterator[Callable[[Json], None]]:
-    """Yields what to call with the row of each trial that finishes."""
+def search_display(done: int, trials: int | None, shown: bool) -> Iterator[SearchDisplay]:
+    """`done` of the `trials` are there already. With `--trials auto`, their number is not known."""
     console = Console(stderr=True)
     if not shown:
-        yield lambda row: None
-    elif not console.is_terminal:
-        yield lambda row: print(_line(row, trials), file=sys.stderr, flush=True)
-    else:
+        yield SearchDisplay()
+    elif console.is_terminal:
         with _bar(console) as bar:
-            task = bar.add_task("starting the devices", total=trials, completed=len(earlier))
-            yield lambda row: bar.update(task, advance=1, description=_line(row, trials))
+            yield _SearchBar(bar, done, trials)
+    else:
+        log = _SearchLog(trials)
+        threading.Thread(target=log.report_long_work, daemon=True).start()
+        try:
+            yield log
+        finally:
+            log.ended.set()
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -21,12 +21,12 @@ from shardtune.present.trial import TrialView
 from shardtune.store.over_memory import USE_WORDS, memory_parts
 from shardtune.store.reader import RunFolder
 from shardtune.store.results import COLLECTIVE_COLUMNS, best_recipe, ranked
-from shardtune.store.trials import RETIMING
+from shardtune.store.trials import RETIMING, STOPPED
 
 _NUMBERS = (
     "trial",
     "step ms",
-    "spread",
+    "95% interval",
     "comm ms",
     "peak memory",
     "predicted ms",
@@ -49,16 +49,26 @@ def _bytes(value: Any) -> str:
     return "" if pd.isna(value) else format_bytes(value)
 
 
+def _interval(row: pd.Series) -> str:
+    low, high = row["step_low_ms"], row["step_high_ms"]
+    return "" if pd.isna(low) else f"{_number(low)} to {_number(high)}"
+
+
+def _status(row: pd.Series) -> str:
+    marks = ["tied"] * (row["standing"] == "tied") + ["disturbed"] * bool(row["disturbed"])
+    return ", ".join([row["status"], *marks])
+
+
 def _cells(row: pd.Series, predicted: bool) -> dict[str, str]:
     """A prediction never stands in a column for measurements."""
-    cells = {"trial": row["trial"], "status": row["status"], "mesh": row["mesh"]}
+    cells = {"trial": row["trial"], "status": _status(row), "mesh": row["mesh"]}
     if predicted:
         cells |= {"predicted ms": _number(row["predicted_ms"])}
         cells |= {"predicted peak": _bytes(row["predicted_peak_bytes"])}
     else:
         cells |= {
             "step ms": _number(row["step_ms"]),
-            "spread": _number(round(row["step_iqr_ms"], 3)),
+            "95% interval": _interval(row),
         }
         cells |= {
             "comm ms": _number(round(row["comm_ms"], 3)),
@@ -139,18 +149,45 @@ def _errors_seen(run: RunFolder) -> str:
     )
 
 
+def _about_noise(run: RunFolder) -> Iterator[str]:
+    results, last = run.results, run.history.note(RETIMING)
+    if disturbed := results["trial"][results["disturbed"]].tolist():
+        yield (
+            f"Other processes disturbed the timing of {_trials(disturbed)}, whose true times are "
+            "less than those shown."
+        )
+    if not last or last["trials"] != len(results):
+        return
+    best, times = run.trial(None), ranked(results)["step_ms"]
+    if tied := results["trial"][results["standing"].eq("tied")].tolist():
+        why = "is the simplest of the fastest" if times[tied].min() < times[best] else "came first"
+        yield (
+            f"A tie: timed in turns, {_trials(tied)} could not be told from trial {best}, "
+            f"which {why}."
+        )
+    if last["winner"] != best:
+        yield (
+            f"Timings were unsteady: trial {best} has the least time, but trial "
+            f"{last['winner']} won when the fastest plans were last timed in turns."
+        )
+    elif times.idxmin() not in (best, *tied):
+        yield (
+            f"The machine's speed changed: trial {times.idxmin()} has the least time, but from "
+            f"another moment than trial {best}, which won when plans were timed in turns."
+        )
+
+
+def _trials(numbers: Sequence[int]) -> str:
+    return f"trial{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+
+
 def caveats(run: RunFolder) -> list[str]:
     found = []
     if run.identity["predict_only"]:
         found.append(f"These figures are predicted: no plan was run.{_errors_seen(run)}")
     if run.results["oversubscribed"].any():
         found.append("Devices outnumbered cores, so times are total work, not the critical path.")
-    last = run.history.note(RETIMING)
-    if last and last["trials"] == len(run.results) and last["winner"] != run.trial(None):
-        found.append(
-            f"Timings were unsteady: trial {run.trial(None)} has the least time, but trial "
-            f"{last['winner']} won when the fastest plans were last timed in turns."
-        )
+    found += _about_noise(run)
     if wrong := int(run.results["status"].eq("mismatch").sum()):
         found.append(
             f"MISMATCH: {wrong} plans gave wrong results. That is a bug in shardtune or a plugin."
@@ -164,13 +201,12 @@ def print_leaderboard(run: RunFolder) -> None:
         print_text(caveat)
 
 
-def print_summary(run: RunFolder, asked: int) -> None:
+def print_summary(run: RunFolder, asked: int | str) -> None:
     """The best plan beside the baselines."""
     results, best = run.results, run.trial(None)
     print_rows(speed_ups(run))
     counts = ", ".join(f"{count} {status}" for status, count in Counter(results["status"]).items())
-    short = "; time or the search space ran out" if len(results) < asked else ""
-    print_text(f"\n{len(results)} trials: {counts}{short}.")
+    print_text(f"\n{len(results)} trials: {counts}{_why_no_more(run, asked)}.")
     print_text(f"The best plan: {', '.join(TrialView(run, best).words.phrases())}.")
     if (recipe := compared(run).get("best recipe")) is not None:
         print_text(f"The best recipe: {recipe['recipe']}.")
@@ -179,6 +215,15 @@ def print_summary(run: RunFolder, asked: int) -> None:
         print_text(caveat)
     _print_trained(run, best)
     print_text(f"Run folder: {run.location}")
+
+
+def _why_no_more(run: RunFolder, asked: int | str) -> str:
+    if isinstance(asked, int):
+        return "; time or the search space ran out" * (len(run.results) < asked)
+    stopped = run.history.note(STOPPED)
+    if stopped and stopped["trials"] == len(run.results):
+        return f". The search stopped because {stopped['reason']}"
+    return "; time ran out"
 
 
 def _speed_up(base: float, time: float) -> str:

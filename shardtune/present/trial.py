@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import cached_property
 
+import pandas as pd
+
 from opgraph.serialize import Json
 from shardtune.present.axes import roles_of_axes
 from shardtune.present.explain import Module, explain, modules_of
@@ -11,6 +13,7 @@ from shardtune.present.sentence import PlanWords
 from shardtune.present.split_words import SplitWords
 from shardtune.present.stages import stage_rows
 from shardtune.store.reader import RunFolder
+from shardtune.store.results import adding_up
 
 
 class TrialView:
@@ -47,8 +50,11 @@ class TrialView:
         return stage_rows(self.plan, self._modules, self.outline)
 
     def modules(self, source: str | None = None) -> dict[str, Module]:
-        """In the order in which they run, with `measured` or `predicted` times."""
-        times = self.operators[source or self.source]
+        """In the order in which they run, with `measured` or `predicted` times that add up to
+        the step's."""
+        source = source or self.source
+        step_ms = self.row["step_ms" if source == "measured" else "predicted_ms"]
+        times = adding_up(self.operators[source], 0 if pd.isna(step_ms) else step_ms)
         return explain(self.plan, times, self._modules, self._split_words)
 
     @cached_property

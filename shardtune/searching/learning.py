@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from math import inf
 
+from opgraph.serialize import Json
 from shardtune.planning.predict import Candidate
 from shardtune.searching.result import StartedTrial, Status, TrialResult
 from shardtune.searching.retiming import LEADERS
+from shardtune.store.trials import CORRECTIONS, History
 from strategy.cost.model import CostModel
+
+_SAME_MACHINE = ("processor", "threads_per_device", "hosts", "devices_per_core")
+"""Timed calls carry over to a later search only if these facts about its devices are the same."""
 
 
 def objective(started: StartedTrial, result: TrialResult) -> float | None:
@@ -15,7 +20,7 @@ def objective(started: StartedTrial, result: TrialResult) -> float | None:
     match result.status:
         case Status.OK:
             assert result.measured
-            return result.measured.timing.median * 1e3
+            return result.measured.steps.estimate * 1e3
         case Status.PREDICTED:
             return started.predicted.seconds * 1e3
         case Status.OVER_MEMORY:  # it needs a value, since TPE ignores failed trials' constraints
@@ -27,9 +32,14 @@ def objective(started: StartedTrial, result: TrialResult) -> float | None:
 class Learner:
     """Corrects the cost model by measurements, and tracks which trials it then predicts fastest."""
 
-    def __init__(self, cost: CostModel) -> None:
-        self._cost = cost
+    def __init__(self, cost: CostModel, history: History, hardware: Json) -> None:
+        """It goes on from what the run's earlier searches learned on such `hardware`."""
+        self._cost, self._history = cost, history
         self._fastest: dict[int, Candidate] = {}
+        self._machine = [hardware.get(name) for name in _SAME_MACHINE]
+        self._figures = repr(cost.hardware)
+        if (known := history.note(CORRECTIONS)) and known["machine"] == self._machine:
+            cost.corrections.restore(known, with_ratios=known["figures"] == self._figures)
 
     @property
     def fastest_predicted(self) -> list[int]:
@@ -40,9 +50,10 @@ class Learner:
         self, trial: int, candidate: Candidate, result: TrialResult, node_seconds: list[float]
     ) -> None:
         assert result.measured
-        self._cost.learn(
-            candidate.job, candidate.costs, node_seconds, result.measured.timing.median
-        )
+        if not (steps := result.measured.steps).is_disturbed:
+            self._cost.learn(candidate.job, candidate.costs, node_seconds, steps.estimate)
+            where = {"machine": self._machine, "figures": self._figures}
+            self._history.set_note(CORRECTIONS, where | self._cost.corrections.to_json())
         if result.status is Status.OK:
             known = {**self._fastest, trial: candidate}
             ordered = sorted(known, key=lambda each: known[each].predict(self._cost).seconds)

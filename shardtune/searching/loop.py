@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import logging
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from math import isfinite
-from typing import Any
+from math import inf, isfinite
+from typing import Any, Protocol
 
 from opgraph.serialize import Json
-from passes.compile import compile_plan
-from runtime.group import DeviceFault, DeviceGroup
+from runtime.group import DeviceGroup
 from shardtune.common.time_limit import TimeIsUp, time_limit
 from shardtune.planning.planner import Candidate, Planner
 from shardtune.planning.study import Study
@@ -22,15 +20,25 @@ from shardtune.searching.check import Checker
 from shardtune.searching.measure import measure
 from shardtune.searching.recording import Recorder, too_large
 from shardtune.searching.result import StartedTrial, Status, TrialResult
-from shardtune.searching.retiming import LEADERS, compare_leaders, set_up, time_in_turns
-from shardtune.store.results import ranked
+from shardtune.searching.retiming import LEADERS, Retiming
+from shardtune.searching.step_budget import StepBudget
+from shardtune.searching.steps import Steps
+from shardtune.store.results import quiet_ms, ranked
 from shardtune.store.writer import RunWriter
 from shardtune.workload.workload import Workload
 
+MOST_AUTOMATIC_TRIALS = 40
+_FULL = f"{MOST_AUTOMATIC_TRIALS} trials are the most that --trials auto takes"
 _RETIMING_SHARE = 0.1
 """The share of a timeout that is kept for timing the fastest plans again."""
+_REFINING_SHARE_OF_TIMEOUT, _REFINING_SHARE_OF_TRIAL = 0.002, 0.02
+"""The solver may refine an answer for this share of the time left, or of the last trial's time."""
 
-logger = logging.getLogger(__name__)
+
+class SearchProgress(Protocol):
+    def doing(self, what: str) -> None: ...
+
+    def finished(self, row: Json) -> None: ...
 
 
 @dataclass
@@ -47,32 +55,61 @@ class Loop:
     groups: Sequence[DeviceGroup]
     """Empty if plans are only predicted."""
     checker: Checker | None
-    on_trial: Callable[[Json], None]
+    progress: SearchProgress
 
     def __post_init__(self) -> None:
         self._recorder = Recorder(self.planner, self.writer)
+        board = ranked(self.writer.results)
+        self._budget = StepBudget(min(quiet_ms(board), default=inf) / 1e3)
+        self._is_resting = threading.Event()
+        """Set while the calling thread only waits. Planning would disturb a trial's timing."""
+        self._trial_seconds = 0.0
 
-    def run(self, trials: int, deadline: float) -> None:
-        """Go on until the run has `trials` trials, or the monotonic clock reaches `deadline`."""
+    def run(self, trials: int | None, deadline: float) -> None:
+        """Go on until the run has `trials` trials, or the monotonic clock reaches `deadline`.
+
+        Without a number, go on until the study sees no plan that may win.
+        """
         reserve = _RETIMING_SHARE * (deadline - time.monotonic()) if self.groups else 0
         self.study.deadline = deadline - reserve if isfinite(deadline) else deadline
         with ThreadPoolExecutor(max(1, len(self.groups))) as workers:
             try:
-                self._try_plans(workers, trials, deadline)
+                self._recall_best()
+                self._try_plans(workers, trials or MOST_AUTOMATIC_TRIALS, deadline)
             except BaseException:
                 self._abort()
                 raise
-        if self.groups and not self.groups[0].closed:
-            self._retime_leaders(self.groups[0], deadline)
+        if trials is None and time.monotonic() < self.study.deadline:
+            is_full = len(self.writer.records) >= MOST_AUTOMATIC_TRIALS
+            self.writer.stop(_FULL if is_full else self.study.why_ended)
+        if self.groups and not self.groups[0].closed and not self.writer.is_settled:
+            self.progress.doing("timing the fastest plans again")
+            predicted = self._recorder.learner.fastest_predicted[: LEADERS // 2]
+            Retiming(self.groups[0], self.workload, self.writer, deadline).run(predicted)
+
+    def _recall_best(self) -> None:
+        """A continued search has the best plan of the earlier ones to beat."""
+        assert self.writer.history
+        for trial in ranked(self.writer.results)["trial"][:1]:
+            with suppress(TimeIsUp), time_limit(self.study.deadline):
+                self.study.prospects.add_tried(self.planner.assess(self.writer.history.plan(trial)))
 
     def _abort(self) -> None:
         for group in self.groups:
             group.abort()
+        self._is_resting.set()
+
+    def _time_steps(self, group: DeviceGroup) -> Steps:
+        self._is_resting.wait()
+        return self._budget.time(group)
 
     def _try_plans(self, workers: ThreadPoolExecutor, trials: int, deadline: float) -> None:
         def measure_in_time(*arguments: Any) -> TrialResult:
             with time_limit(deadline):  # for the driver's part of a trial, such as loading weights
-                return measure(*arguments)
+                start = time.monotonic()
+                result = measure(*arguments, self._time_steps)
+                self._trial_seconds = time.monotonic() - start
+                return result
 
         idle = list(self.groups)
         running: dict[Future[TrialResult], tuple[StartedTrial, DeviceGroup]] = {}
@@ -84,15 +121,22 @@ class Loop:
                     self._record(started, result)
                 else:
                     assert self.checker
-                    group, best = idle.pop(), self._recorder.best_seconds
+                    group = idle.pop()
                     started = replace(started, devices_per_core=group.pool.devices_per_core)
-                    future = workers.submit(measure_in_time, group, candidate, self.checker, best)
+                    future = workers.submit(measure_in_time, group, candidate, self.checker)
                     running[future] = started, group
                 continue
             if not running:
                 return None
+            # The next plan is made while the devices load and check this one. Under a timeout,
+            # that could cost the time in which this trial would have finished.
+            if wanted and not isfinite(deadline):
+                self.study.prepare()
+            self.progress.doing(f"running trial {len(self.writer.records)}")
             left = max(0, deadline - time.monotonic()) if isfinite(deadline) else None
+            self._is_resting.set()
             done = wait(running, left, FIRST_COMPLETED).done
+            self._is_resting.clear()
             finished = [each for each in done if not isinstance(each.exception(), TimeIsUp)]
             if not finished:  # out of time: the trials under way get no row
                 return self._abort()
@@ -103,6 +147,10 @@ class Loop:
 
     def _next_trial(self) -> StartedTrial | None:
         """None when the plans, or the time to make them, have run out."""
+        self.progress.doing(f"planning trial {len(self.writer.records)}")
+        left = self.study.deadline - time.monotonic()
+        spare = _REFINING_SHARE_OF_TIMEOUT * left if isfinite(left) else 0
+        self.planner.refine_seconds = max(spare, _REFINING_SHARE_OF_TRIAL * self._trial_seconds)
         with suppress(TimeIsUp), time_limit(self.study.deadline):
             if proposal := self.study.ask():
                 return StartedTrial(proposal, proposal.candidate.predict(self.planner.cost))
@@ -119,36 +167,4 @@ class Loop:
     def _record(self, started: StartedTrial, result: TrialResult) -> None:
         record = self._recorder.record(started, result)
         self.study.tell(started.proposal, record)
-        self.on_trial(record.row)
-
-    def _retime_leaders(self, group: DeviceGroup, deadline: float) -> None:
-        if self.writer.is_settled:
-            return
-        board, history = ranked(self.writer.results), self.writer.history
-        assert history
-        known = dict(zip(board["trial"], board["step_ms"], strict=True))
-        predicted = self._recorder.learner.fastest_predicted[: LEADERS // 2]
-        job_of = cache(lambda trial: compile_plan(history.plan(trial)).job)
-        time_again = partial(time_in_turns, group, self.workload, job_of, deadline)
-        comparison = None
-        try:
-            with time_limit(deadline):
-                group.ensure_started()
-            for comparison in compare_leaders(known, predicted, time_again):
-                self.writer.revise(comparison.columns)
-            if not comparison:
-                return
-            self.writer.settle(comparison.fastest)
-            best = ranked(self.writer.results).iloc[0]
-            in_time = time.monotonic() + 4 * best["step_ms"] / 1e3 < deadline
-            if in_time and not history.note(f"timeline:{best['trial']}"):
-                with time_limit(deadline):
-                    job = job_of(best["trial"])
-                    set_up(group, self.workload, job)
-                    group.time(1)
-                    profiles = group.profile()
-                self._recorder.keep_timeline(best["trial"], job.program, profiles)
-        except TimeIsUp:
-            logger.info("there was no time to time the fastest plans again")
-        except DeviceFault as error:
-            logger.warning("the fastest plans could not be timed again: %s", error)
+        self.progress.finished(record.row)

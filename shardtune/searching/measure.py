@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,25 +11,22 @@ import numpy as np
 from opgraph.build.rewrite import in_float32, in_float64
 from opgraph.errors import ClusterError
 from opgraph.ir.dtypes import BFLOAT16
-from runtime.group import DeviceGroup, DeviceLost, summarize
+from runtime.group import DeviceGroup, DeviceLost
 from shardtune.planning.planner import Candidate
 from shardtune.searching.check import TOLERANCE, Checker
 from shardtune.searching.result import Measured, Status, TrialResult
+from shardtune.searching.steps import Steps
 
-_BUDGET_SECONDS = 0.4
-_FEWEST, _USUAL, _MOST = 2, 3, 100
-"""Timed steps: for a plan that is clearly slow, at least for any other, and at most."""
-_CLEARLY_SLOW = 1.25
+PROFILED_STEPS = 3
 
 logger = logging.getLogger(__name__)
 
 
-def steps_within(budget: float, seconds: float, fewest: int) -> int:
-    return int(np.clip(budget / max(seconds, 1e-9), fewest, _MOST))
-
-
 def measure(
-    group: DeviceGroup, candidate: Candidate, checker: Checker, best_seconds: float
+    group: DeviceGroup,
+    candidate: Candidate,
+    checker: Checker,
+    time_steps: Callable[[DeviceGroup], Steps],
 ) -> TrialResult:
     """A fault gives a failed result. After a lost device the plan gets one more try.
 
@@ -37,7 +35,7 @@ def measure(
     for may_retry in (True, False):
         try:
             group.ensure_started()
-            return _measure(group, candidate, checker, best_seconds)
+            return _measure(group, candidate, checker, time_steps)
         except ClusterError:
             raise
         except Exception as error:
@@ -50,7 +48,10 @@ def measure(
 
 
 def _measure(
-    group: DeviceGroup, candidate: Candidate, checker: Checker, best_seconds: float
+    group: DeviceGroup,
+    candidate: Candidate,
+    checker: Checker,
+    time_steps: Callable[[DeviceGroup], Steps],
 ) -> TrialResult:
     job, weights = candidate.job, candidate.plan.graph.weights
     graph = job.program.graph
@@ -66,13 +67,9 @@ def _measure(
     if mixed:
         group.load(job, weights)
         rounding = checker.precision_error(group)
-    timings = group.time(_FEWEST)
-    first = timings[..., 0].max(axis=0).min()
-    slow = first > _CLEARLY_SLOW * best_seconds
-    steps = steps_within(_BUDGET_SECONDS / (8 if slow else 1), first, _FEWEST if slow else _USUAL)
-    if steps > _FEWEST:
-        timings = np.concatenate([timings, group.time(steps - _FEWEST)], axis=1)
-    measured = Measured(summarize(timings), group.profile(), difference.error)
+    steps = time_steps(group)
+    profiles = group.profile(min(len(steps), PROFILED_STEPS))
+    measured = Measured(steps, profiles, difference.error)
     if rounding:
         measured = replace(measured, precision_error=rounding.error)
     spill, remark = too_large(4 if mixed else 2), ""

@@ -32,7 +32,7 @@ def stored_bytes(names: Collection[str], profiles: Sequence[StepProfile]) -> int
 
 
 def timeline_of(program: Program, profiles: Sequence[StepProfile]) -> Json:
-    """Each device's milliseconds in each node of the final program, from one profiled step."""
+    """Each device's milliseconds in each node of the final program, in a typical step."""
     nodes = program.graph.nodes
     busy = [i for i in range(len(nodes)) if any(p.node_seconds[i] for p in profiles)]
     return {

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
 
-from opgraph.ir.program import Program
 from opgraph.serialize import Json
-from runtime.execution.protocol import StepProfile
 from shardtune.common.quantities import format_bytes
 from shardtune.planning.planner import Planner
 from shardtune.planning.predict import by_operator
 from shardtune.searching.learning import Learner, objective
+from shardtune.searching.measure import PROFILED_STEPS
 from shardtune.searching.outline import outline_of
 from shardtune.searching.profiles import node_seconds, timeline_of
 from shardtune.searching.result import StartedTrial, Status, TrialResult
@@ -37,11 +34,9 @@ class Recorder:
 
     def __init__(self, planner: Planner, writer: RunWriter) -> None:
         self._bounds, self._writer = planner.bounds, writer
-        self.learner = Learner(planner.cost)
-
-    @property
-    def best_seconds(self) -> float:
-        return float(min(ranked(self._writer.results)["step_ms"], default=inf)) / 1e3
+        assert writer.history
+        self._history = writer.history
+        self.learner = Learner(planner.cost, writer.history, writer.description["hardware"])
 
     def record(self, started: StartedTrial, result: TrialResult) -> Record:
         number, measured = len(self._writer.records), result.measured
@@ -55,21 +50,20 @@ class Recorder:
         if measured:
             seconds = node_seconds(candidate.program, measured.profiles)
             times["measured"] = by_operator(candidate, seconds)
+            times["profiled_steps"] = min(len(measured.steps), PROFILED_STEPS)
             self.learner.learn(number, candidate, result, seconds)
         if not candidate.error:
             times["outline"] = outline_of(started, measured)
         row = row_of(number, started, result, self._bounds.devices)
         params = (trial.params, trial.distributions) if trial else ({}, {})
         record = Record(candidate.key, objective(started, result), row, excess, *params)
+        self._history.set_steps(number, [measured.steps.to_json()] if measured else [])
         self._writer.add(record, candidate.plan, times)
         if measured and self._is_leader(number):
-            self.keep_timeline(number, candidate.program, measured.profiles)
+            timeline = timeline_of(candidate.program, measured.profiles)
+            self._history.set_note(f"timeline:{number}", timeline)
         _log(number, result)
         return record
-
-    def keep_timeline(self, trial: int, program: Program, profiles: Sequence[StepProfile]) -> None:
-        assert self._writer.history
-        self._writer.history.set_note(f"timeline:{trial}", timeline_of(program, profiles))
 
     def _is_leader(self, trial: int) -> bool:
         """Whether it is among the fastest so far, as measured or as predicted."""

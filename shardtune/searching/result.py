@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from runtime.execution.protocol import StepProfile
-from runtime.group import Measurement
 from shardtune.planning.predict import Prediction
 from shardtune.planning.study import Proposal
+from shardtune.searching.steps import Steps
 
 
 class Status(StrEnum):
@@ -26,9 +26,9 @@ class Status(StrEnum):
 class Measured:
     """What the devices reported about a plan that they ran."""
 
-    timing: Measurement
+    steps: Steps
     profiles: Sequence[StepProfile]
-    """One profiled step, for each rank."""
+    """A typical step, for each rank."""
     max_error: float
     """The largest difference from the reference."""
     float64_error: float | None = None

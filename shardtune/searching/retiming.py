@@ -1,108 +1,163 @@
-"""Times the leading plans afresh, in turns, since the least of many noisy timings is biased."""
+"""The end of a search: times disturbed trials again, and races the fastest plans.
+
+The least of many noisy timings is biased, so the winner is chosen by fresh ones.
+"""
 
 from __future__ import annotations
 
+import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from statistics import median
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cache, reduce
+from operator import add
 
-import numpy as np
+import pandas as pd
 
 from opgraph.ir.job import Job
-from opgraph.serialize import Json
-from runtime.group import DeviceGroup, summarize
+from passes.compile import compile_plan
+from runtime.group import DeviceFault, DeviceGroup
 from shardtune.common.time_limit import TimeIsUp, time_limit
-from shardtune.searching.measure import steps_within
+from shardtune.searching.measure import PROFILED_STEPS
+from shardtune.searching.profiles import timeline_of
+from shardtune.searching.race import Race
 from shardtune.searching.rows import timing_columns
+from shardtune.searching.step_budget import steps_within
+from shardtune.searching.steps import Steps
+from shardtune.store.results import complexity, quiet_ms, ranked
+from shardtune.store.writer import RunWriter
 from shardtune.workload.workload import Workload
 
 LEADERS = 4
-"""How many of the fastest plans are timed again."""
+"""How many plans a race begins with."""
 _CLOSE = 1.15
 """A plan within this factor of the fastest might be the faster one."""
-_MOST_COMPARISONS = 3
-_ROUNDS = 3
-_ROUND_SECONDS = 0.15
+_MOST_RACES = 3
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10
+_RACE_SECONDS = 3.0
+"""A race that is not decided after the fewest rounds goes on for this long in all."""
+_TURN_SECONDS = 0.1
+_PATIENCE_SECONDS = 10.0
+"""For how long, in all, disturbed turns are repeated in the hope that the machine calms down."""
 
-Times = Mapping[int, float]
-"""Milliseconds per step, by trial."""
-
-
-class Comparison(NamedTuple):
-    """The result of timing some plans interleaved."""
-
-    fastest: int
-    columns: dict[int, Json]
-    """The new timings by trial, which replace those in the rows."""
+logger = logging.getLogger(__name__)
 
 
-def compare_leaders(
-    known: Times, fastest_predicted: Sequence[int], time_again: Callable[[Times], dict[int, Json]]
-) -> Iterator[Comparison]:
-    """Time the fastest measured and the fastest predicted plans again, with `time_again`.
-
-    A plan that is predicted to be fast may have been timed at a bad moment. If the new timings
-    leave other plans ahead, those are compared with the fastest next. The timings of one
-    comparison are kept or dropped together, since they compare only with each other.
-    """
-    times = dict(known)
-    top, *close = (t for t in sorted(times, key=known.__getitem__) if _is_close(t, known))
-    picks = list(dict.fromkeys([top, *fastest_predicted, *close]))[:LEADERS]
-    for _ in range(_MOST_COMPARISONS):
-        fresh = time_again({trial: times[trial] for trial in picks})
-        if not fresh:
-            return
-        after = times | {trial: each["step_ms"] for trial, each in fresh.items()}
-        fastest = min(fresh, key=after.__getitem__)
-        ahead = [t for t in sorted(after, key=after.__getitem__) if after[t] < after[fastest]]
-        slowed = median(after[trial] / times[trial] for trial in fresh) > _CLOSE
-        if ahead and slowed and times[fastest] == min(times.values()):
-            # The machine has slowed down, and the same plan is still the fastest. Keeping the new
-            # timings would only rank it behind slower plans that were timed earlier.
-            yield Comparison(fastest, {})
-            return
-        yield Comparison(fastest, fresh)
-        if not ahead:
-            return
-        times, picks = after, [fastest, *ahead][: 2 * LEADERS]
+def entrants(known: pd.Series, fastest_predicted: Sequence[int]) -> list[int]:
+    """The fastest measured and the fastest predicted plans, which may have been timed at a bad
+    moment. `known` has the milliseconds by trial."""
+    top, *close = known[known <= _CLOSE * known.min()].sort_values(kind="stable").index
+    return list(map(int, dict.fromkeys([top, *fastest_predicted, *close])))[:LEADERS]
 
 
-def _is_close(trial: int, times: Times) -> bool:
-    return times[trial] <= _CLOSE * min(times.values())
+class Retiming:
+    """Times plans of a run in turns on one group of devices, and writes what it finds."""
 
+    def __init__(
+        self, group: DeviceGroup, workload: Workload, writer: RunWriter, deadline: float
+    ) -> None:
+        assert writer.history
+        self._group, self._workload, self._deadline = group, workload, deadline
+        self._writer, self._history = writer, writer.history
+        self._job_of = cache(lambda trial: compile_plan(self._history.plan(trial)).job)
+        self._patience = _PATIENCE_SECONDS
 
-def set_up(group: DeviceGroup, workload: Workload, job: Job) -> None:
-    assert workload.inputs is not None
-    group.load(job, workload.step.weights)
-    group.feed(workload.inputs, workload.step.sizes)
+    def run(self, fastest_predicted: Sequence[int]) -> None:
+        try:
+            with time_limit(self._deadline):
+                self._group.ensure_started()
+            self._time_disturbed_trials()
+            self._find_winner(fastest_predicted)
+            self._keep_timeline(int(self._board.index[0]))
+        except TimeIsUp:
+            logger.info("there was no time to time the fastest plans again")
+        except DeviceFault as error:
+            logger.warning("the fastest plans could not be timed again: %s", error)
 
+    @property
+    def _board(self) -> pd.DataFrame:
+        return ranked(self._writer.results)
 
-def time_in_turns(
-    group: DeviceGroup,
-    workload: Workload,
-    job_of: Callable[[int], Job],
-    deadline: float,
-    leaders: Times,
-) -> dict[int, Json]:
-    """Time the plans in interleaved rounds. Empty if there is no time for one whole round."""
-    rounds: list[dict[int, np.ndarray]] = []
-    with suppress(TimeIsUp), time_limit(deadline):
-        jobs = {trial: job_of(trial) for trial in leaders}
-        while len(rounds) < _ROUNDS:
-            turn = {}
-            for trial, ms in leaders.items():
-                steps = steps_within(_ROUND_SECONDS, ms / 1e3, 1)
-                if time.monotonic() + (steps + 2) * ms / 1e3 > deadline:
+    def _time_disturbed_trials(self) -> None:
+        """The fastest come first. If the machine is still busy, the rest stay as they are."""
+        board = self._board
+        for trial in quiet_ms(board[board["disturbed"]]).sort_values().index:
+            steps = self.turn(trial, fewest=2)
+            self._store({trial: [steps]})
+            if steps.is_disturbed:
+                return
+
+    def _find_winner(self, fastest_predicted: Sequence[int]) -> None:
+        """Plans whose first timings are ahead of the winner's fresh ones race against it next."""
+        trials, raced = entrants(quiet_ms(self._board), fastest_predicted), set[int]()
+        for _ in range(_MOST_RACES):
+            race, board = self.race(trials), self._board
+            winner = race.winner({t: complexity(row) for t, row in board.iterrows()}.__getitem__)
+            self._writer.settle(winner, race.remaining)
+            raced.update(trials)
+            known = quiet_ms(board).sort_values()
+            ahead = [t for t in known.index[known < known[race.remaining].min()] if t not in raced]
+            if not ahead:
+                return
+            trials = [winner, *ahead[:LEADERS], *(t for t in race.remaining if t != winner)]
+            trials = trials[: LEADERS + 1]
+
+    def race(self, trials: Sequence[int]) -> Race:
+        """If time runs out, the whole rounds count. Without one it raises `TimeIsUp`."""
+        race, start = Race(trials), time.monotonic()
+        turns: dict[int, list[Steps]] = {trial: [] for trial in trials}
+
+        def seconds_of(trial: int) -> float:
+            turns[trial].append(self.turn(trial, fewest=1 if trials[1:] else 3))
+            return turns[trial][-1].estimate
+
+        try:
+            race.run_round(seconds_of)
+            while race.rounds < _MOST_ROUNDS and not race.is_decided:
+                if race.rounds >= _FEWEST_ROUNDS and time.monotonic() - start > _RACE_SECONDS:
                     break
-                set_up(group, workload, jobs[trial])
-                turn[trial] = group.time(steps + 1)[:, 1:]
-            if len(turn) < len(leaders):
-                break
-            rounds.append(turn)
-    return {
-        trial: timing_columns(summarize(np.concatenate([turn[trial] for turn in rounds], axis=1)))
-        | {"retimed": True}
-        for trial in (leaders if rounds else ())
-    }
+                race.run_round(seconds_of)
+        except TimeIsUp:
+            if not race.rounds:
+                raise
+            self._deadline = 0  # The devices may be in the middle of a step.
+        self._store(turns)
+        return race
+
+    def turn(self, trial: int, fewest: int) -> Steps:
+        """Load a plan, and time a few steps after one that does not count."""
+        seconds = quiet_ms(self._writer.results)[trial] / 1e3
+        count = steps_within(_TURN_SECONDS, seconds, fewest)
+        if time.monotonic() + (count + 2) * seconds > self._deadline:
+            raise TimeIsUp
+        with time_limit(self._deadline):
+            self._set_up(self._job_of(trial))
+            steps = Steps.take(self._group, count, warm_up=1)
+            while steps.is_disturbed and self._patience > 0:
+                start = time.monotonic()
+                steps = Steps.take(self._group, count)
+                self._patience -= time.monotonic() - start
+        return steps
+
+    def _set_up(self, job: Job) -> None:
+        assert self._workload.inputs is not None
+        if self._group.job is not job:
+            self._group.load(job, self._workload.step.weights)
+            self._group.feed(self._workload.inputs, self._workload.step.sizes)
+
+    def _store(self, turns: dict[int, list[Steps]]) -> None:
+        """Fresh figures replace a row's, unless they are disturbed and the row's are not."""
+        was_disturbed, columns = self._writer.results["disturbed"], {}
+        for trial, each in turns.items():
+            self._history.add_steps(trial, [steps.to_json() for steps in each])
+            steps = reduce(add, each)
+            if len(steps) > 1 and (was_disturbed[trial] or not steps.is_disturbed):
+                columns[trial] = timing_columns(steps) | {"retimed": True}
+        self._writer.revise(columns)
+
+    def _keep_timeline(self, trial: int) -> None:
+        if not self._history.note(f"timeline:{trial}"):
+            self.turn(trial, PROFILED_STEPS)
+            with time_limit(self._deadline):
+                profiles = self._group.profile(PROFILED_STEPS)
+            timeline = timeline_of(self._job_of(trial).program, profiles)
+            self._history.set_note(f"timeline:{trial}", timeline)

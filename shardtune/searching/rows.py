@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from datetime import UTC, datetime
 
+import numpy as np
+
 from opgraph.serialize import Json
-from runtime.group import Measurement
 from shardtune.planning.predict import Candidate, collective_counts
 from shardtune.planning.samplers import mesh_name
 from shardtune.searching.profiles import stored_bytes
 from shardtune.searching.result import Measured, StartedTrial, TrialResult
+from shardtune.searching.steps import Steps
 from shardtune.store.results import COLLECTIVE_COLUMNS, MEMORY_COLUMNS
 
 
@@ -40,10 +42,15 @@ def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int
     }
 
 
-def timing_columns(timing: Measurement) -> Json:
+def timing_columns(steps: Steps) -> Json:
+    timing, (low, high) = steps.measurement, steps.interval
     return {
         "step_ms": timing.median * 1e3,
+        "step_low_ms": low * 1e3,
+        "step_high_ms": high * 1e3,
         "step_iqr_ms": timing.spread * 1e3,
+        "disturbed": steps.is_disturbed,
+        "preempted_ms": float(np.median(steps.counted.preempted)) * 1e3,
         "compute_ms": timing.compute * 1e3,
         "comm_ms": timing.comm * 1e3,
         "exposed_comm_ms": timing.comm * 1e3,
@@ -67,7 +74,7 @@ def _measured_columns(candidate: Candidate, measured: Measured) -> Json:
     graph, profiles = candidate.plan.graph, measured.profiles
     state = {name for name in graph.updates if graph.is_optimizer_state(name)}
     return {
-        **timing_columns(measured.timing),
+        **timing_columns(measured.steps),
         "max_error": measured.max_error,
         "float64_error": measured.float64_error,
         "precision_error": measured.precision_error,

@@ -25,8 +25,8 @@ from shardtune.store.identity import with_defaults
 from shardtune.store.migrations import FORMAT
 from shardtune.store.over_memory import nothing_fits
 from shardtune.store.remote import RemoteFolder
-from shardtune.store.results import ranked, results_frame
-from shardtune.store.trials import RETIMED, WHOLE_MODEL, History, Record
+from shardtune.store.results import adding_up, ranked, results_frame, with_standings
+from shardtune.store.trials import RETIMED, RETIMING, WHOLE_MODEL, History, Record
 from strategy.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class RunFolder:
 
     @cached_property
     def results(self) -> pd.DataFrame:
-        return frame_of(self.history.records(), self.history.note(RETIMED) or {})
+        return frame_of(self.history.records(), self.history)
 
     @cached_property
     def training(self) -> Training | None:
@@ -137,6 +137,8 @@ class RunFolder:
     def operators(self, trial: int) -> Json:
         """The times of the nodes of `plan`. A folded node's time is shared among its copies."""
         times, priced = self.history.operators(trial), self.priced_plan(trial)
+        if "profiled_steps" in times:  # Older trials keep the times that they were stored with.
+            times["measured"] = adding_up(times["measured"], self.results["step_ms"][trial])
         if not priced.is_folded:
             return times
         places = self._deep_model.counterparts(priced.graph, self.plan(trial).graph)
@@ -150,6 +152,8 @@ class RunFolder:
         return DeepModel(stack, self.training, self.identity["dtype"])
 
 
-def frame_of(records: list[Record], retimed: Json) -> pd.DataFrame:
+def frame_of(records: list[Record], history: History) -> pd.DataFrame:
+    retimed = history.note(RETIMED) or {}
     rows = [record.row | retimed.get(str(record.row["trial"]), {}) for record in records]
-    return results_frame(rows, [record.params for record in records])
+    results = results_frame(rows, [record.params for record in records])
+    return with_standings(results, history.note(RETIMING))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from opgraph.serialize import Json
@@ -72,6 +73,14 @@ COLUMNS = {
     "oversubscribed": Column("bool", False),
     "error": _TEXT,
     **dict.fromkeys(COLLECTIVE_COLUMNS.values(), Column("int64", 0)),
+    **dict.fromkeys(("step_low_ms", "step_high_ms", "preempted_ms"), _FLOAT),
+    "disturbed": Column("bool", False),
+    "standing": Column("string", ""),
+}
+STEP_COLUMNS = {
+    **dict.fromkeys(("trial", "turn"), "int64"),
+    **dict.fromkeys(("step_ms", "preempted_ms"), "float64"),
+    "disturbed": "bool",
 }
 
 
@@ -93,12 +102,52 @@ def results_frame(rows: Sequence[Json], params: Sequence[Mapping[str, Any]]) -> 
     return pd.concat([frame.astype(dtypes), pd.DataFrame(chosen, index=frame.index)], axis=1)
 
 
+def quiet_ms(results: pd.DataFrame) -> pd.Series:
+    """`step_ms`, less what other processes took from a disturbed trial. It serves only to rank."""
+    return results["step_ms"] - results["preempted_ms"].where(results["disturbed"], 0)
+
+
+def complexity(row: pd.Series) -> tuple[int, ...]:
+    """Of two tied plans, the one for which this is less wins: the simpler, and then the smaller."""
+    techniques = row[["stages", "micro_batches", "recomputed_layers"]]
+    passes = len(list(filter(None, row["passes"].split(","))))
+    return row["mesh"] != "1" or row["stages"] > 1, *techniques, passes, row["peak_bytes"]
+
+
 def ranked(results: pd.DataFrame) -> pd.DataFrame:
-    """The trials that may be chosen, best first: by measurement, or else by prediction."""
+    """The trials that may be chosen: the best, those tied with it, and the rest by their times."""
     predicted = results["status"].eq("predicted")
     if predicted.any():
         return results[predicted].sort_values("predicted_ms", kind="stable")
-    return results[results["status"].eq("ok")].sort_values("step_ms", kind="stable")
+    ran = results[results["status"].eq("ok")]
+    places = ran["standing"].ne("best").astype(int) + ran["standing"].eq("").astype(int)
+    return ran.iloc[np.lexsort((quiet_ms(ran), places))]
+
+
+def with_standings(results: pd.DataFrame, race: Json | None) -> pd.DataFrame:
+    """`race` is the note of the last one. Where trials came after it, the times alone decide."""
+    if race and "tied" in race and race["trials"] == len(results):
+        results.loc[race["tied"], "standing"] = "tied"
+        results.loc[race["winner"], "standing"] = "best"
+    else:
+        results.loc[ranked(results).index[:1], "standing"] = "best"
+    return results
+
+
+def steps_frame(turns_by_trial: Mapping[int, Sequence[Sequence[Json]]]) -> pd.DataFrame:
+    rows = [
+        {"trial": trial, "turn": turn, **step}
+        for trial, turns in turns_by_trial.items()
+        for turn, steps in enumerate(turns)
+        for step in steps
+    ]
+    return pd.DataFrame(rows, columns=list(STEP_COLUMNS)).astype(STEP_COLUMNS)
+
+
+def adding_up(times: Json, step_ms: float) -> Json:
+    """The `compute` and `comm` times of a plan's nodes, scaled so that their sum is the step's."""
+    factor = float(step_ms) / (sum(map(sum, times.values())) or 1)
+    return {part: [ms * factor for ms in each] for part, each in times.items()}
 
 
 def best_recipe(results: pd.DataFrame) -> int | None:

@@ -26,7 +26,12 @@ RETIMED = "retimed"
 WHOLE_MODEL = "whole-model"
 """The note with the graph of the model as it was imported, if the run's plans are folded."""
 RETIMING = "retiming"
-"""The note that says how many `trials` there were at the last retiming, and its `winner`."""
+"""The note that says how many `trials` there were at the last race, its `winner`, and the trials
+that were `tied` with it. Runs of format 1 lack the last."""
+STOPPED = "stopped"
+"""The note that says after how many `trials` a search stopped by itself, and for what `reason`."""
+CORRECTIONS = "corrections"
+"""The note with what the cost model has learned."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,16 @@ class History:
 
     def operators(self, trial: int) -> Json:
         return self._cell("operators", trial)
+
+    def steps(self, trial: int) -> list[list[Json]]:
+        """Every timed step, in a list for each time that the plan was timed."""
+        return self.note(f"steps:{trial}") or []
+
+    def set_steps(self, trial: int, turns: list[list[Json]]) -> None:
+        self.set_note(f"steps:{trial}", turns)
+
+    def add_steps(self, trial: int, turns: list[list[Json]]) -> None:
+        self.set_steps(trial, (self.steps(trial) or [[]]) + turns)
 
     def set_note(self, name: str, data: Any) -> None:
         """Store something beside the trials, replacing what had that name."""

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from shardtune.store.migrations import FORMAT, create_tables, first_format
 from shardtune.store.optuna_study import OptunaCopy, open_study
 from shardtune.store.reader import BEST_PLAN, DESCRIPTION, RESULTS, STUDY, RunFolder, frame_of
 from shardtune.store.results import ranked
-from shardtune.store.trials import RETIMED, RETIMING, History, Record
+from shardtune.store.trials import RETIMED, RETIMING, STOPPED, History, Record
 from shardtune.store.uploads import WorkingCopy, working_copy
 from strategy.plan import Plan, plan_to_json
 
@@ -122,10 +122,22 @@ class RunWriter:
         self.history.set_note(RETIMED, self._retimed)
         self._publish()
 
-    def settle(self, winner: int) -> None:
-        """Note that the fastest of the trials so far were timed again, and which one won."""
+    def settle(self, winner: int, tied: Sequence[int]) -> None:
+        """Note that the fastest of the trials so far have raced, and how that ended."""
         assert self.history
-        self.history.set_note(RETIMING, {"trials": len(self.records), "winner": int(winner)})
+        outcome = {"winner": int(winner), "tied": list(map(int, tied))}
+        self.history.set_note(RETIMING, {"trials": len(self.records)} | outcome)
+        self._publish()
+
+    def stop(self, reason: str) -> None:
+        """Note that the search has seen no use in more trials."""
+        assert self.history
+        self.history.set_note(STOPPED, {"trials": len(self.records), "reason": reason})
+
+    @property
+    def has_stopped(self) -> bool:
+        stopped = self.history.note(STOPPED) if self.history else None
+        return bool(stopped and stopped["trials"] == len(self.records))
 
     @property
     def is_settled(self) -> bool:
@@ -138,7 +150,7 @@ class RunWriter:
         """Write everything that follows from the record, and upload the run."""
         assert self.history
         self._optuna.update(self.records)
-        self.results = frame_of(self.records, self._retimed)
+        self.results = frame_of(self.records, self.history)
         write_atomically(self.path / RESULTS, self.results.to_parquet(index=False))
         best = next(iter(ranked(self.results)["trial"]), None)
         if best is not None and best != self._best:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _TIMINGS_KEPT = 9
 """How many trials' timings of one kernel call are kept."""
@@ -19,7 +19,7 @@ class NodeCost(NamedTuple):
 
     kind: str
     key: int
-    """Equal for nodes that should take equally long."""
+    """Equal for nodes that should take equally long, in every process."""
     modelled: float
     """Seconds for one call."""
     repeats: int = 1
@@ -49,11 +49,32 @@ class Corrections:
         totals = [self._totals[kind] for kind in kinds if kind in self._totals]
         return sum(pair[0] for pair in totals) / sum(pair[1] for pair in totals) if totals else 1.0
 
+    def untimed_share(self, costs: Sequence[NodeCost]) -> float:
+        """The share of these nodes' time that is modelled, since no such call has been timed."""
+        untimed = sum(self.corrected(*cost) for cost in costs if cost.key not in self._typical)
+        return untimed and untimed / sum(self.corrected(*cost) for cost in costs)
+
+    @property
+    def has_timed_calls(self) -> bool:
+        return bool(self._typical)
+
+    def to_json(self) -> dict[str, Any]:
+        timed = [[key, *seconds] for key, seconds in self._timed.items()]
+        return {"timed": timed, "totals": self._totals, "overall": self.overall}
+
+    def restore(self, stored: Mapping[str, Any], with_ratios: bool) -> None:
+        """Ratios to the model hold only while the hardware's figures are the same."""
+        for key, *seconds in stored["timed"]:
+            self._timed[key].extend(seconds)
+            self._typical[key] = median(seconds)
+        if with_ratios:
+            self._totals = {kind: tuple(pair) for kind, pair in stored["totals"].items()}
+        self._note_slowdown(stored["overall"] if with_ratios or self._typical else 1.0)
+
     def learn(
         self, costs: Sequence[NodeCost], node_seconds: Sequence[float], total_seconds: float
     ) -> None:
-        """`node_seconds` come from one profiled step, so they are scaled to add up to
-        `total_seconds`, which rests on many steps."""
+        """`node_seconds` are medians, so they are scaled to add up to `total_seconds`."""
         scale = total_seconds / (sum(node_seconds) or total_seconds)
         timings: dict[NodeCost, list[float]] = defaultdict(list)
         for cost, seconds in zip(costs, node_seconds, strict=True):

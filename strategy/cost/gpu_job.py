@@ -25,7 +25,7 @@ from strategy.cost.gpu_kernels import (
 from strategy.cost.hardware import Hardware
 from strategy.cost.unfolding import unfolded
 
-TENSOR_OVERLAP = 0.6
+TENSOR_OVERLAP = 0.54
 """The share of a collective that is hidden if it runs in pieces between those of its product."""
 _RECOMPUTED_LAUNCHES = 2
 """In a recomputed layer, the host takes this many times as long over each forward kernel."""

@@ -27,7 +27,7 @@ _ALIGNMENT = 16
 """Bytes. The fast kernels need every row of every matrix to start at a multiple of this."""
 _FUSED_PASSES = 1.2
 """A fused kernel that reduces rows does not quite reach the bandwidth of a plain one."""
-SCORE_PASSES = 3.0
+SCORE_PASSES = 3.07
 """Frameworks that fuse kernels but store attention's scores still pass over these this many times
 for a softmax or its gradient. That includes the dropout which their published runs apply."""
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -78,7 +80,13 @@ def _settings(node: Node) -> Hashable:
 def _key(node: Node) -> int:
     """Equal for bound nodes that should take equally long."""
     types = tuple(value.type for value in node.inputs + node.outputs)
-    return hash((node.op.name, types, _settings(node)))
+    return _digest((node.op.name, types, _settings(node)))
+
+
+@lru_cache(maxsize=1 << 16)
+def _digest(call: Hashable) -> int:
+    """Unlike `hash`, it is the same in every process, so that a run can store it."""
+    return int.from_bytes(hashlib.blake2b(repr(call).encode(), digest_size=7).digest())
 
 
 def _reduces_float32(node: Node) -> bool:
@@ -201,7 +209,7 @@ class CostModel:
                 group = self._group(program.mesh, node.attrs["axes"])
                 amounts = self._amounts(node, program.mesh, sizes)
                 seconds = collective_seconds(self.hardware, node.op.name, group, *amounts)
-                kind, key = kind + _FAR * (group.hosts > 1), hash((key, program.mesh))
+                kind, key = kind + _FAR * (group.hosts > 1), _digest((key, program.mesh))
             elif node.op is STAGE_RECEIVE:
                 stages = node.origin.chunk % len(job.stages), node.attrs["peer"]
                 link = self.stage_link(program.mesh, *stages)

@@ -13,15 +13,15 @@ from strategy.cost.hardware import Gpu, Hardware, LinkSpeed, Software
 
 _GIB = 2**30
 
-SUSTAINED = 0.9
+SUSTAINED = 0.88
 """The share of a short burst's arithmetic that an H100 keeps up within its power limit."""
-A100_FLOPS = 260e12
+A100_FLOPS = 240e12
 """What large products keep up on an A100."""
-LAUNCH_COST = 35e-6
+LAUNCH_COST = 40e-6
 """The host's seconds for each kernel, with Python and autograd."""
-CONTENTION = 0.25
+CONTENTION = 0.5
 """NCCL's kernels take multiprocessors and memory bandwidth from those that they overlap."""
-BUSY_NETWORK = 1.0
+BUSY_NETWORK = 0.88
 """The share of a benchmark's bandwidth that is left while all hosts of a job communicate."""
 
 TIME_ERROR, MEMORY_ERROR = 0.07, 0.1

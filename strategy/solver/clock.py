@@ -2,6 +2,15 @@
 
 import math
 import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
+_ITEMS_BETWEEN_LOOKS = 1024
+
+
+class Expired(Exception):
+    """Time ran out in a loop that has no use for a part of its result."""
 
 
 class Clock:
@@ -22,6 +31,13 @@ class Clock:
     @property
     def expired(self) -> bool:
         return self.left == 0
+
+    def watching(self, items: Iterable[Item]) -> Iterator[Item]:
+        """The items, until time runs out. Then it raises `Expired`, but not in a short loop."""
+        for number, item in enumerate(items, 1):
+            if number % _ITEMS_BETWEEN_LOOKS == 0 and self.expired:
+                raise Expired
+            yield item
 
     def part(self, fraction: float) -> "Clock":
         """A clock that runs out after this fraction of the time that is left."""

@@ -4,22 +4,26 @@ from functools import cache
 
 import numpy as np
 
+from strategy.solver.clock import Clock
 from strategy.solver.cost_graph import CostGraph, Table
 from strategy.solver.substitution import Substitution, substitute
 
 
-def presolve(graph: CostGraph) -> Substitution | None:
-    """Drop impossible choices and merge tied variables. None proves that all is forbidden."""
+def presolve(graph: CostGraph, clock: Clock) -> Substitution | None:
+    """Drop impossible choices and merge tied variables. None proves that all is forbidden.
+
+    It raises `Expired` if the clock runs out.
+    """
     whole: Substitution | None = None
     current = graph
     while True:
-        domains = _possible_choices(current)
+        domains = _possible_choices(current, clock)
         if domains is None:
             return None
-        picks, leaders = _follow_leaders(current, domains)
+        picks, leaders = _follow_leaders(current, domains, clock)
         if whole and sum(map(len, domains)) == current.offsets[-1] and _all_lead(leaders):
             return whole
-        step = substitute(current, picks, leaders)
+        step = substitute(current, picks, leaders, clock)
         whole = whole.then(step) if whole else step
         current = whole.inner
 
@@ -28,7 +32,7 @@ def _all_lead(leaders: list[int]) -> bool:
     return leaders == list(range(len(leaders)))
 
 
-def _possible_choices(graph: CostGraph) -> list[np.ndarray] | None:
+def _possible_choices(graph: CostGraph, clock: Clock) -> list[np.ndarray] | None:
     """Arc consistency: keep a choice only if every neighbour has one that it may be paired with."""
 
     @cache
@@ -46,8 +50,7 @@ def _possible_choices(graph: CostGraph) -> list[np.ndarray] | None:
 
     masks = [np.isfinite(cost).tobytes() for cost in graph.costs]
     pending = set(range(len(masks)))
-    while pending:
-        a = pending.pop()
+    for a in clock.watching(iter(lambda: pending.pop() if pending else -1, -1)):
         if not any(masks[a]):
             return None
         for b, table in graph.links[a].items():
@@ -60,7 +63,7 @@ def _possible_choices(graph: CostGraph) -> list[np.ndarray] | None:
 
 
 def _follow_leaders(
-    graph: CostGraph, domains: list[np.ndarray]
+    graph: CostGraph, domains: list[np.ndarray], clock: Clock
 ) -> tuple[list[np.ndarray], list[int]]:
     """Where each choice of one variable allows a single choice of another, the second follows.
 
@@ -78,7 +81,7 @@ def _follow_leaders(
     picks = list(domains)
     leaders = [-1] * len(domains)
     # A follower has no more choices than its leader, so the largest variables lead.
-    for leader in sorted(range(len(domains)), key=lambda v: -len(domains[v])):
+    for leader in clock.watching(sorted(range(len(domains)), key=lambda v: -len(domains[v]))):
         if leaders[leader] >= 0:
             continue
         leaders[leader] = leader

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from strategy.solver.blend import blend
-from strategy.solver.clock import Clock
+from strategy.solver.clock import Clock, Expired
 from strategy.solver.cost_graph import CostGraph
 from strategy.solver.minimiser import ROUNDING
 from strategy.solver.neighbourhoods import MAX_ENTRIES, NODES, Neighbourhoods
@@ -27,13 +27,18 @@ SWEEPS = 16
 # The largest integer programs of the first pass: the whole problem, and the candidates' choices.
 WHOLE_ENTRIES = 1_500
 CANDIDATE_ENTRIES = 3_000
+# Seconds. In less time, refinement would only set itself up.
+_LEAST_REFINEMENT = 0.1
 
 
-def solve(problem: Problem, *, timeout: float | None = None, seed: int = 0) -> Solution:
+def solve(
+    problem: Problem, *, timeout: float | None = None, seed: int = 0, refine_seconds: float = 0
+) -> Solution:
     """The best choices that can be found, and a lower bound on the cost of any that are feasible.
 
     With a `timeout` in seconds, the search goes on until then or until it has a proof. Without
-    one it makes a single quick pass, whose result depends only on the problem and the seed.
+    one it makes a single quick pass, whose result depends only on the problem and the seed. If
+    that pass leaves a gap to the bound, it is refined for `refine_seconds`.
     """
     if not problem.costs:
         return Solution((), 0.0, 0.0, 0, True)
@@ -54,19 +59,27 @@ def solve(problem: Problem, *, timeout: float | None = None, seed: int = 0) -> S
         feasible = bool(fits) and cost < math.inf
         return Solution(tuple(choices.tolist()), cost, min(bound, cost), peak, feasible)
 
-    found = measure(*_search(fitting, usage, rng, clock))
+    found = measure(*_search(fitting, usage, rng, clock, refine_seconds))
     if usage and (found.cost == math.inf or found.peak > limit) and not clock.expired:
         # Nothing fits, so the choices that were ruled out may be the ones with the least peak.
-        choices, _ = _search(graph, usage, rng, clock)
+        choices, _ = _search(graph, usage, rng, clock, 0)
         other = measure(choices, found.lower_bound)
         return min(found, other, key=lambda s: (s.cost == math.inf, s.peak, s.cost))
     return found
 
 
 def _search(
-    graph: CostGraph, usage: Usage | None, rng: np.random.Generator, clock: Clock
+    graph: CostGraph,
+    usage: Usage | None,
+    rng: np.random.Generator,
+    clock: Clock,
+    refine_seconds: float,
 ) -> tuple[np.ndarray, float]:
-    reduced = presolve(graph)
+    try:
+        reduced = presolve(graph, clock)
+    except Expired:
+        unsolved = Progress(graph, usage or Usage.none(graph))
+        return unsolved.best.choices, unsolved.bound
     if reduced is None:
         return np.zeros(len(graph.costs), int), math.inf
     usage = usage.through(reduced) if usage else Usage.none(reduced.inner)
@@ -77,6 +90,8 @@ def _search(
     done = clock.expired or _first_pass(progress, prices, rng, clock)
     if not done and clock.left < math.inf:
         _refine(progress, prices, rng, clock)
+    elif not done and refine_seconds >= _LEAST_REFINEMENT and not progress.within(TOLERANCE):
+        _refine(progress, prices, rng, Clock(refine_seconds))
     return reduced.expand(progress.best.choices), progress.bound
 
 

@@ -7,6 +7,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from strategy.solver.clock import Clock
 from strategy.solver.cost_graph import CostGraph, Links, Table
 
 
@@ -56,7 +57,10 @@ class Substitution:
 
 
 def substitute(
-    graph: CostGraph, picks: Sequence[np.ndarray], leaders: Sequence[int] | None = None
+    graph: CostGraph,
+    picks: Sequence[np.ndarray],
+    leaders: Sequence[int] | None = None,
+    clock: Clock | None = None,
 ) -> Substitution:
     """Restrict each variable to its `picks`. Those with one leader go through them in step."""
     numbers: dict[int, int] = {}
@@ -81,7 +85,7 @@ def substitute(
         terms[owner].append(cost[pick])
     links: Links = [{} for _ in range(len(numbers) + 1)]
     plus = cache(Table.plus)
-    for a, b, table in graph.edges():
+    for a, b, table in (clock or Clock(None)).watching(graph.edges()):
         x, y = owners[a], owners[b]
         if x == y or not x or not y:
             terms[x or y].append(along(table, keys[a], keys[b]))

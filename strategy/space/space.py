@@ -84,6 +84,7 @@ class Request:
     rewrites: Rewrites = field(default_factory=Rewrites)
     comm_weight: float = 1.0
     memory_limit: int | None = None
+    refine_seconds: float = 0.0
 
 
 class Solved(NamedTuple):
@@ -174,7 +175,7 @@ class Space:
             problem, shared = tie(
                 problem, self._stage_roles(request.rewrites), held.window if held else 0
             )
-        solution = solve(problem)
+        solution = solve(problem, refine_seconds=request.refine_seconds)
         picks = [solution.choices[variable] for variable in shared]
         peak = int(held.over_time(picks).max()) if held else 0
         return Solved(picks, solution.cost, peak)

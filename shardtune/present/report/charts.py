@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 import matplotlib
@@ -69,18 +69,39 @@ def _svg(axes: Axes) -> str:
     return "<svg" + text.getvalue().partition("<svg")[2]
 
 
-def baselines(times: Mapping[str, float], unit: str) -> str:
+def _whiskers(rows: pd.DataFrame, column: str) -> np.ndarray:
+    """How far the interval of a measured time reaches down and up. Two steps that differ much give
+    a vast one, which is cut at twice the time."""
+    reach = [rows[column] - rows["step_low_ms"], rows["step_high_ms"] - rows[column]]
+    return np.minimum(np.nan_to_num(np.array(reach, float)), rows[column].to_numpy(float))
+
+
+def baselines(rows: pd.DataFrame, column: str, unit: str) -> str:
+    """`rows` are indexed by their labels, and the best plan is the first."""
     axes = _axes(unit, "", left=1.2)
-    bars = axes.barh(list(times), list(times.values()), 0.6, color=[_GREEN, _GREY, _GREY])
-    axes.bar_label(bars, fmt="%.4g", padding=3)
+    colors = [_GREEN] + [_GREY] * (len(rows) - 1)
+    whiskers = _whiskers(rows, column)
+    bars = axes.barh(rows.index, rows[column], 0.6, color=colors, xerr=whiskers, ecolor="#56616d")
+    marks = [" (disturbed)" * bool(each) for each in rows["disturbed"]]
+    labels = [f"{ms:.4g}{mark}" for ms, mark in zip(rows[column], marks, strict=True)]
+    axes.bar_label(bars, labels, padding=3)
     axes.margins(x=0.15)
     axes.invert_yaxis()
     return _svg(axes)
 
 
+def _trials(axes: Axes, rows: pd.DataFrame, x: pd.Series, y: pd.Series, color: str) -> None:
+    marked = rows["disturbed"]
+    axes.plot(x[~marked], y[~marked], "o", color=color, ms=4, label="trial")
+    if marked.any():
+        axes.plot(x[marked], y[marked], "x", color=_ORANGE, ms=5, label="disturbed")
+
+
 def progress(board: pd.DataFrame, column: str, unit: str) -> str:
     axes, rows = _axes("trial", unit), board.sort_values("trial")
-    axes.plot(rows["trial"], rows[column], "o", color=_GREY, ms=4, label="trial")
+    whiskers = _whiskers(rows, column)
+    axes.vlines(rows["trial"], rows[column] - whiskers[0], rows[column] + whiskers[1], _GREY, lw=1)
+    _trials(axes, rows, rows["trial"], rows[column], _GREY)
     axes.step(rows["trial"], rows[column].cummin(), where="post", color=_GREEN, label="best so far")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.set_ylim(0, rows[column].max() * 1.08)
@@ -96,7 +117,7 @@ def pareto_front(board: pd.DataFrame, time: str, memory: str) -> pd.DataFrame:
 def trade_off(board: pd.DataFrame, time: str, memory: str, unit: str) -> str:
     axes = _axes(f"{'predicted ' * memory.startswith('predicted')}peak MiB per device", unit)
     front = pareto_front(board, time, memory)
-    axes.plot(board[memory].astype(float) / 2**20, board[time], "o", c=_GREY, ms=4, label="trial")
+    _trials(axes, board, board[memory].astype(float) / 2**20, board[time], _GREY)
     sizes = front[memory].astype(float) / 2**20
     axes.step(sizes, front[time], "o-", where="post", color=_GREEN, label="Pareto front")
     axes.set_ylim(0, board[time].max() * 1.08)
@@ -106,7 +127,7 @@ def trade_off(board: pd.DataFrame, time: str, memory: str, unit: str) -> str:
 def accuracy(board: pd.DataFrame) -> str:
     axes = _axes("predicted ms per step", "measured ms per step")
     top = board[["predicted_ms", "step_ms"]].max(axis=None) * 1.08
-    axes.plot(board["predicted_ms"], board["step_ms"], "o", color=_BLUE, ms=4, label="trial")
+    _trials(axes, board, board["predicted_ms"], board["step_ms"], _BLUE)
     axes.plot([0, top], [0, top], "--", color=_GREY, label="exact prediction")
     axes.set(xlim=(0, top), ylim=(0, top))
     return _svg(axes)

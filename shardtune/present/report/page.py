@@ -77,9 +77,9 @@ def _about_best(view: TrialView, timeline: Json | None) -> Json:
         ("step_ms", "peak_bytes") if measured else ("predicted_ms", "predicted_peak_bytes")
     )
     unit = "ms per step" if measured else "predicted ms"
-    times = {label: row[time] for label, row in compared(run).items() if not pd.isna(row[time])}
+    rows = pd.DataFrame(list(compared(run).values()), list(compared(run))).dropna(subset=time)
     figures = {
-        "The best plan and the baselines": charts.baselines(times, unit),
+        "The best plan and the baselines": charts.baselines(rows, time, unit),
         "Best so far": charts.progress(board, time, unit),
         "Time against memory": charts.trade_off(board, time, memory, unit),
     }
@@ -102,7 +102,7 @@ def _about_best(view: TrialView, timeline: Json | None) -> Json:
         "tensors": pictures(plan),
         "passes": passes,
         "about_passes": about_passes,
-        "optional": _with_and_without(board, time, unit),
+        "optional": _with_and_without(board[~board["disturbed"]], time, unit),
     }
 
 

@@ -1,47 +1,174 @@
-from shardtune.searching.retiming import compare_leaders
+"""Searches whose timings are scripted: noise, disturbances and ties."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import shardtune
+from runtime.group import DeviceGroup
+from runtime.system.preemption import preemption_clock
+from shardtune.searching.retiming import Retiming, entrants
+from shardtune.searching.steps import Steps
+from shardtune.store.reader import RunFolder
+from strategy.cost.model import CostModel
+from tests.support.cli import invoke
+
+SMALL = {"batch": 6, "width": 10, "hidden": 14, "layers": 1}
 
 
-def outcome(first, true, predicted=(), slowdown=1.0):
-    """The figures after timing the leaders again, and which were compared."""
-    figures, comparisons = dict(enumerate(first)), []
+@pytest.fixture
+def script(on_threads, monkeypatch, tmp_path):
+    """Searches with `times(trial, is_retiming)`: a step's milliseconds, and those preempted."""
+    monkeypatch.setattr("shardtune.searching.steps.DISTURBED_SHARE", 0.1)
+    monkeypatch.setattr("shardtune.searching.retiming._MOST_ROUNDS", 4)
+    monkeypatch.setattr("shardtune.searching.retiming._PATIENCE_SECONDS", 0)
+    real_time, real_turn, turn_of = DeviceGroup.time, Retiming.turn, []
 
-    def time_again(leaders):
-        comparisons.append(set(leaders))
-        return {trial: {"step_ms": true[trial] * slowdown} for trial in leaders}
+    def search(times, trials=4):
+        jobs = []
 
-    for comparison in compare_leaders(dict(figures), predicted, time_again):
-        figures |= {trial: each["step_ms"] for trial, each in comparison.columns.items()}
-    assert min(figures, key=figures.get) == comparison.fastest
-    return list(figures.values()), comparisons
+        def scripted(group, steps):
+            timings = real_time(group, steps) * 0
+            jobs.extend([group.job] * (group.job not in jobs))
+            trial = turn_of[-1] if turn_of else jobs.index(group.job)
+            timings[..., [0, 3]] = np.array(times(trial, bool(turn_of))) / 1e3
+            return timings
 
+        def noting(retiming, trial, fewest):
+            turn_of.append(trial)
+            return real_turn(retiming, trial, fewest)
 
-def test_a_lucky_timing_is_replaced_and_slow_plans_are_left_alone():
-    assert outcome([95, 100, 200], [108, 101, 200]) == ([108, 101, 200], [{0, 1}])
+        monkeypatch.setattr(DeviceGroup, "time", scripted)
+        monkeypatch.setattr(Retiming, "turn", noting)
+        return shardtune.search("mlp", 2, out=tmp_path, dims=SMALL, trials=trials)
 
-
-def test_the_fastest_predicted_plan_gets_another_chance():
-    assert outcome([100, 150, 160], [100, 90, 160], predicted=[1]) == ([100, 90, 160], [{0, 1}])
-
-
-def test_a_plan_that_ends_up_on_top_is_compared_with_the_fastest():
-    figures, comparisons = outcome([96, 97, 98, 99, 100], [104, 103, 105, 106, 107])
-    assert comparisons == [{0, 1, 2, 3}, {1, 4}]
-    assert min(figures) == figures[1]
-
-
-def test_a_machine_that_slows_down_does_not_choose_a_slow_plan():
-    figures, _ = outcome([100, 102, 130, 131, 132], [105, 101, 130, 131, 132], slowdown=1.5)
-    assert min(figures) == figures[1]
+    return search
 
 
-def test_a_slow_spell_that_confirms_the_order_changes_no_figure():
-    first = [100, 102, 130]
-    assert outcome(first, first, slowdown=1.5) == (first, [{0, 1}])
+def steps_of(seconds, preempted):
+    return Steps(np.array([[(s, 0, 0, p) for s, p in zip(seconds, preempted, strict=True)]]))
 
 
-def test_a_predicted_plan_that_is_fastest_in_a_slow_spell_comes_first():
-    assert outcome([100, 160], [150, 135], predicted=[1])[0] == [150, 135]
+def test_disturbed_steps_do_not_count_while_there_are_quiet_ones():
+    steps = steps_of([0.1, 0.25, 0.11, 0.3, 0.2], [0, 0.14, 0.001, 0.2, 0.1])
+    assert not steps.is_disturbed and steps.measurement.steps == (0.1, 0.11)
+    low, high = steps.interval
+    assert low < 0.1 and high > 0.11
+    all_slowed = steps_of([0.2, 0.21], [0.1, 0.11])
+    assert all_slowed.is_disturbed and all_slowed.estimate == pytest.approx(0.1)
+    assert all_slowed.measurement.median == pytest.approx(0.205)
 
 
-def test_without_time_nothing_changes():
-    assert list(compare_leaders({0: 1.0, 1: 1.1}, [], lambda leaders: {})) == []
+def test_the_clock_sees_a_rival_for_the_core_but_not_a_sleep():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    loop = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    with subprocess.Popen(loop, stdout=subprocess.PIPE) as rival, preemption_clock() as preempted:
+        try:
+            rival.stdout.readline()
+            start, before = time.thread_time(), preempted()
+            while time.thread_time() < start + 0.1:
+                pass
+            shared, before = preempted() - before, preempted()
+            time.sleep(0.5)
+            slept = preempted() - before
+        finally:
+            rival.kill()
+            os.sched_setaffinity(0, cores)
+    if not os.path.exists("/proc/thread-self/schedstat"):  # noqa: PTH110
+        pytest.skip("this system does not count preemption")
+    assert shared > 0.03 and slept < 0.25
+
+
+def test_a_race_takes_the_fastest_measured_and_the_fastest_predicted():
+    assert entrants(pd.Series([105, 100, 200, 160]), [3]) == [1, 3, 0]
+
+
+def test_a_lucky_timing_is_replaced(script):
+    run = script(lambda trial, again: ([95, 100, 200, 300][trial] + 13 * again * (trial == 0), 0))
+    assert run.best.trial == 1 and list(run.results["standing"]) == ["", "best", "", ""]
+    assert list(run.results["step_ms"]) == pytest.approx([108, 100, 200, 300])
+    steps = run.steps.query("trial == 0").groupby("turn")["step_ms"].median()
+    assert steps.iloc[0] == pytest.approx(95) and list(steps[1:]) == pytest.approx([108] * 2)
+
+
+def test_a_disturbed_trial_is_timed_again_and_may_win(script, tmp_path):
+    def times(trial, again):
+        return (230, 140) if trial == 3 and not again else ([200, 100, 150, 90][trial], 0)
+
+    run = script(times)
+    assert run.best.trial == 3 and not run.results["disturbed"].any()
+    assert run.steps.query("trial == 3 and turn == 0")["disturbed"].all()
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+def test_what_stays_disturbed_is_marked_and_teaches_nothing(script, tmp_path, monkeypatch):
+    learned = []
+    monkeypatch.setattr(CostModel, "learn", lambda *arguments: learned.append(arguments[-1]))
+    run = script(lambda trial, _: (400, 200) if trial == 2 else (100 + 30 * trial, 0))
+    assert list(run.results["disturbed"]) == [False, False, True, False]
+    assert learned == pytest.approx([0.1, 0.13, 0.19])
+    for text in (invoke("show", tmp_path).stdout, (tmp_path / "report.html").read_text()):
+        assert "ok, disturbed" in text and "disturbed the timing of trial 2" in text
+
+
+def test_a_tie_is_called_and_goes_to_the_simpler_plan(script, tmp_path):
+    run = script(lambda trial, _: ([100.5, 100, 200, 200][trial], 0))
+    assert list(run.results["standing"]) == ["best", "tied", "", ""]
+    assert json.loads((tmp_path / "best.plan.json").read_text())["trial"] == 0
+    assert "A tie: timed in turns, trial 1 could not" in invoke("show", tmp_path).stdout
+    assert "This is a tie" in invoke("show", tmp_path, "--against", 1).stdout
+
+
+def test_a_machine_that_slows_down_does_not_choose_a_slow_plan(script):
+    run = script(lambda trial, again: ([120, 100, 130, 132][trial] * (1 + again / 2), 0))
+    assert run.best.trial == 1 and run.results["retimed"].all()
+
+
+def test_explanations_add_up_to_the_step(script, tmp_path):
+    run = script(lambda trial, again: ([200, 100, 150, 160][trial] + 7 * again, 0))
+    parts = run.operators.groupby("trial")[["measured_ms", "measured_comm_ms"]].sum()
+    np.testing.assert_allclose(parts.sum(axis=1), run.results["step_ms"])
+    steps = [f"{run.results['step_ms'][trial]:.3g} ms" for trial in (1, 0)]
+    shown = invoke("show", tmp_path, "--against", 0).stdout
+    assert f"The whole step  ({steps[0]} against {steps[1]}" in shown
+
+
+def test_auto_stops_says_why_and_is_then_finished(on_threads, tmp_path, request):
+    command = ["search", "mlp", "--devices=2", "--trials=auto", "--out", tmp_path]
+    assert "The search stopped because" in invoke(*command).stdout
+    results = shardtune.load(tmp_path).results
+    assert list(results["origin"][:2]) == ["single", "data_parallel"] and len(results) < 40
+    request.getfixturevalue("no_devices")
+    assert "The search stopped because" in invoke(*command).stdout
+
+
+def test_auto_tries_only_predicted_gains_and_finds_the_best_of_a_longer_search(tmp_path):
+    def search(trials):
+        options = {"predict_only": True, "train": True, "out": tmp_path / str(trials)}
+        return shardtune.search("mlp", 4, trials=trials, **options)
+
+    short, long = search("auto"), search(30)
+    assert len(short.results) < 12
+    assert short.best.predicted_ms <= 1.03 * long.best.predicted_ms
+
+
+def test_a_continued_search_remembers_timed_calls_from_another_process(on_threads, tmp_path):
+    """Python's own hashes differ between processes, so they would not do as keys."""
+    program = (
+        "import sys, pytest, shardtune, tests.conftest as c\n"
+        "c.on_threads.__wrapped__(pytest.MonkeyPatch())\n"
+        f"shardtune.search('mlp', 2, out=sys.argv[1], dims={SMALL}, trials=2)"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+    before = RunFolder(tmp_path).history.note("corrections")["timed"]
+    shardtune.search("mlp", 2, out=tmp_path, dims=SMALL, trials=8)
+    after = {key: rest for key, *rest in RunFolder(tmp_path).history.note("corrections")["timed"]}
+    assert all(after[key][: len(seconds)] == seconds for key, *seconds in before)
+    assert any(len(after[key]) > len(seconds) for key, *seconds in before)

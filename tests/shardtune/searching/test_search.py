@@ -1,6 +1,5 @@
 """Searches from end to end, on threads."""
 
-import itertools
 import json
 import time
 
@@ -14,7 +13,6 @@ from passes.compile import compile_plan
 from runtime.collectives import flat as collectives
 from runtime.execution import executor
 from runtime.execution.device import Device
-from shardtune.searching.retiming import Comparison
 from shardtune.store.reader import RunFolder
 from strategy.cost.hardware import Hardware
 from tests.support.cli import invoke, refusal
@@ -57,28 +55,13 @@ def test_a_run_has_its_baselines_files_and_best_plan(tmp_path):
     assert list(results["trial"]) == list(range(8))
     assert list(results["origin"][:4]) == ["single", "data_parallel", "solver", "sampled"]
     assert (results[["step_ms", "peak_bytes", "predicted_ms"]] > 0).all(axis=None)
-    assert run.best.trial == results["step_ms"].idxmin()
+    assert list(results["trial"][results["standing"] == "best"]) == [run.best.trial]
     assert RunFolder(tmp_path).history.note("retiming")
     assert "param_mesh" in results
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "results.parquet"), results)
     assert json.loads((tmp_path / "best.plan.json").read_text())["trial"] == run.best.trial
     study = optuna.load_study(study_name=None, storage=f"sqlite:///{tmp_path}/study.db")
     assert len(study.trials) == 8
-
-
-def test_a_winner_from_behind_gets_a_timeline(tmp_path, monkeypatch):
-    def choose_the_last(known, fastest_predicted, time_again):
-        last = max(known)
-        yield Comparison(last, {last: {"step_ms": 1e-6}})
-
-    slower = itertools.count(1)
-    monkeypatch.setattr(
-        "shardtune.searching.rows.timing_columns", lambda _: {"step_ms": next(slower)}
-    )
-    monkeypatch.setattr("shardtune.searching.learning.Learner.fastest_predicted", [])
-    monkeypatch.setattr("shardtune.searching.loop.compare_leaders", choose_the_last)
-    assert search_mlp(tmp_path).best.trial == 5
-    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
 def test_measured_bytes_are_those_that_the_plan_must_move(tmp_path):

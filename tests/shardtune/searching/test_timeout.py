@@ -63,7 +63,10 @@ def test_before_the_first_trial_it_leaves_a_run_that_continues(stage, stall, tmp
 
 @pytest.mark.parametrize(
     ("stage", "after", "trials"),
-    [("shardtune.planning.study.Study.ask", 2, 3), ("shardtune.searching.retiming.set_up", 0, 2)],
+    [
+        ("shardtune.planning.study.Study.ask", 2, 3),
+        ("shardtune.searching.retiming.Retiming._set_up", 0, 2),
+    ],
 )
 def test_finished_trials_are_kept(stage, after, trials, stall, tmp_path):
     stall(stage, after)

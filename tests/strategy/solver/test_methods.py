@@ -51,7 +51,7 @@ def test_presolve_keeps_every_allowed_solution(problems):
         problem = problems.small(seed, limited=False)
         costs, _ = problems.enumerate(problem)
         kept = np.zeros(0)
-        if reduced := presolve(CostGraph.of(problem)):
+        if reduced := presolve(CostGraph.of(problem), Clock(None)):
             edges = [(a, b, table.values) for a, b, table in reduced.inner.edges()]
             kept, _ = problems.enumerate(Problem(reduced.inner.costs, edges))
         assert np.sort(kept[kept < np.inf]) == close(np.sort(costs[costs < np.inf])), seed
@@ -60,7 +60,7 @@ def test_presolve_keeps_every_allowed_solution(problems):
 def test_presolve_merges_variables_that_must_follow_each_other():
     shift = np.where(np.roll(np.eye(3), 1, axis=1), 0, np.inf)
     problem = Problem([np.arange(3.0)] * 50, [(v, v + 1, shift) for v in range(49)])
-    assert presolve(CostGraph.of(problem)).inner.sizes == [1, 3]
+    assert presolve(CostGraph.of(problem), Clock(None)).inner.sizes == [1, 3]
 
 
 def test_every_sweep_gives_a_true_bound(problems):
@@ -83,7 +83,7 @@ def test_prices_give_a_true_bound(problems):
         optimum = costs[peaks <= problem.memory.limit].min(initial=np.inf)
         if optimum < np.inf:
             graph = CostGraph.of(problem)
-            reduced = presolve(graph)
+            reduced = presolve(graph, Clock(None))
             progress = Progress(reduced.inner, Usage.of(problem.memory, graph).through(reduced))
             search = PriceSearch(progress, np.random.default_rng(0))
             search.try_prices(search.prices, 16, 0, Clock(None))
