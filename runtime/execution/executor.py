@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -114,7 +114,7 @@ class Executable:
             self._arrays[name][...] = array
 
     def step(self) -> None:
-        moments = self._moments.data
+        moments: Any = self._moments.data  # A memoryview is quicker to write than an array.
         moments[0] = perf_counter()
         for place, calls in self._busy_calls:
             for call in calls:

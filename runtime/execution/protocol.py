@@ -27,7 +27,7 @@ class StepProfile(NamedTuple):
 
 def typical_node_seconds(steps: Iterable[Sequence[float] | np.ndarray]) -> list[float]:
     """Each node's median over the fastest steps, which are the least disturbed."""
-    return np.median(sorted(steps, key=np.sum)[:_PROFILED_STEPS], axis=0).tolist()
+    return np.median(np.array(sorted(steps, key=np.sum)[:_PROFILED_STEPS]), axis=0).tolist()
 
 
 class DeviceProtocol(Protocol):

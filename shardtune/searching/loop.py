@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf, isfinite
-from typing import Any, Protocol
+from typing import Protocol
 
 from opgraph.serialize import Json
 from runtime.group import DeviceGroup
@@ -104,10 +104,10 @@ class Loop:
         return self._budget.time(group)
 
     def _try_plans(self, workers: ThreadPoolExecutor, trials: int, deadline: float) -> None:
-        def measure_in_time(*arguments: Any) -> TrialResult:
+        def measure_in_time(group: DeviceGroup, plan: Candidate, checker: Checker) -> TrialResult:
             with time_limit(deadline):  # for the driver's part of a trial, such as loading weights
                 start = time.monotonic()
-                result = measure(*arguments, self._time_steps)
+                result = measure(group, plan, checker, self._time_steps)
                 self._trial_seconds = time.monotonic() - start
                 return result
 
