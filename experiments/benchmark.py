@@ -41,6 +41,10 @@ TRAINING = {
         "gpt",
         {"batch": 8, "sequence": 128, "width": 512, "heads": 8, "layers": 4, "vocab": 8192},
     ),
+    "llama-long": (
+        "llama",
+        {"batch": 2, "sequence": 2048, "width": 256, "heads": 4, "kv_heads": 2, "layers": 2},
+    ),
 }
 INFERENCE = ("minilm", "distilgpt2", "vit", "resnet50")
 
@@ -103,7 +107,8 @@ def training_peers(
     group.load(group.program, plan.graph.weights)
     losses = [float(assemble(outputs["loss"])) for outputs, _ in group.run(batch, {}, steps=3)]
     timers = {}
-    for name, script in (("JAX", "with_jax.py"), ("PyTorch", "with_torch.py")):
+    scripts = {"JAX": "with_jax.py"} | ({} if model == "llama" else {"PyTorch": "with_torch.py"})
+    for name, script in scripts.items():
         files = folder / "weights.npz", folder / "batch.npz"
         peer = stack.enter_context(Peer(python, PEERS / script, model, json.dumps(sizes), *files))
         for variant, theirs in peer.greeting.items():

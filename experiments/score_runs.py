@@ -1,6 +1,6 @@
 """Compares the output of `predict_runs.py` with what was measured, for each data set.
 
-    python experiments/score_runs.py runs.csv PREDICTIONS.csv [--plot FILE.svg]
+    python experiments/score_runs.py runs.csv PREDICTIONS.csv
     python experiments/score_runs.py runs.csv --sample SAMPLE.csv
 
 The second form writes the seeded sample of runs on which docs/gpu-accuracy.md reports.

@@ -1,4 +1,4 @@
-"""A training step of `mlp` or `gpt` in JAX: jitted, with donated buffers, on 2 host devices."""
+"""A training step of a built-in model in JAX: jitted, with donated buffers, on 2 host devices."""
 
 import json
 import os
@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from protocol import LR, MOMENTUM, serve
+
+ROPE_BASE = 10_000
 
 
 def mlp_loss(p, batch, sizes):
@@ -45,14 +47,51 @@ def gpt_loss(p, batch, sizes):
         x += linear(mixed.transpose(0, 2, 1, 3).reshape(x.shape), f"{name}.attention.out")
         hidden = jax.nn.gelu(linear(norm(x, f"{name}.norm2"), f"{name}.mlp.up"))
         x += linear(hidden, f"{name}.mlp.down")
-    logits = norm(x, "norm") @ p["head.weight"]
-    following = jnp.roll(batch["labels"], -1, axis=1).reshape(-1, 1)
+    return next_token_loss(norm(x, "norm") @ p["head.weight"], batch["labels"])
+
+
+def llama_loss(p, batch, sizes):
+    def project(x, name):
+        return x @ p[f"{name}.weight"].T
+
+    def norm(x, name):
+        return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-5) * p[f"{name}.weight"]
+
+    def heads(x):
+        """As [rows, key heads, queries of each, positions, size]."""
+        return x.reshape(rows, length, sizes["kv_heads"], -1, size).transpose(0, 2, 3, 1, 4)
+
+    def rotate(x):
+        first, second = jnp.split(x, 2, -1)
+        return x * np.cos(angles) + jnp.concatenate([-second, first], -1) * np.sin(angles)
+
+    (rows, length), size = batch["input_ids"].shape, sizes["width"] // sizes["heads"]
+    frequencies = np.tile(ROPE_BASE ** (-np.arange(0, size, 2) / size), 2).astype(np.float32)
+    angles = np.arange(length, dtype=np.float32)[:, None] * frequencies
+    x = p["model.embed_tokens.weight"][batch["input_ids"]].reshape(rows * length, -1)
+    mask = jnp.where(jnp.tri(length, dtype=bool), 0, -jnp.inf)
+    for layer in range(sizes["layers"]):
+        name = f"model.layers.{layer}"
+        normal = norm(x, f"{name}.input_layernorm")
+        q, k, v = (heads(project(normal, f"{name}.self_attn.{part}_proj")) for part in "qkv")
+        mixed = jax.nn.softmax((rotate(q) * size**-0.5) @ rotate(k).mT + mask) @ v
+        x += project(mixed.transpose(0, 3, 1, 2, 4).reshape(x.shape), f"{name}.self_attn.o_proj")
+        normal = norm(x, f"{name}.post_attention_layernorm")
+        gate, up = (project(normal, f"{name}.mlp.{part}_proj") for part in ("gate", "up"))
+        x += project(jax.nn.silu(gate) * up, f"{name}.mlp.down_proj")
+    return next_token_loss(project(norm(x, "model.norm"), "lm_head"), batch["labels"])
+
+
+def next_token_loss(logits, labels):
+    following = jnp.roll(labels, -1, axis=1).reshape(-1, 1)
     losses = jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, following, -1)[:, 0]
-    return losses.reshape(rows, length)[:, :-1].mean()
+    return losses.reshape(labels.shape)[:, :-1].mean()
 
 
 def megatron(name, array):
     module, kind = name.split(".")[-2:]
+    if module.endswith(("_proj", "lm_head")):  # These are stored transposed.
+        return PartitionSpec(None, "d") if module in ("o_proj", "down_proj") else PartitionSpec("d")
     if module in ("up", "q", "k", "v", "head"):
         return PartitionSpec(*[None] * (array.ndim - 1), "d")
     return PartitionSpec("d") if module in ("down", "out") and kind == "weight" else PartitionSpec()
@@ -81,7 +120,8 @@ def make_step(loss, weights, batch, sizes, devices, weight_spec, batch_spec):
 
 def main():
     model, sizes, weights, batch = sys.argv[1], json.loads(sys.argv[2]), *sys.argv[3:]
-    common = {"mlp": mlp_loss, "gpt": gpt_loss}[model], dict(np.load(weights)), dict(np.load(batch))
+    loss = {"mlp": mlp_loss, "gpt": gpt_loss, "llama": llama_loss}[model]
+    common = loss, dict(np.load(weights)), dict(np.load(batch))
     whole = PartitionSpec()
     serve(
         {

@@ -1,7 +1,7 @@
 """The GPUs and networks that a cluster can name instead of giving figures.
 
 `experiments/fit_gpu.py` fits the kernels' and links' figures, and `experiments/fit_runs.py` the
-few that only whole training steps show. docs/absent-hardware.md names the sources and the errors.
+few that only whole training steps show. docs/gpu-accuracy.md names the sources and the errors.
 """
 
 from __future__ import annotations
