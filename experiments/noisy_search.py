@@ -4,8 +4,8 @@
     python experiments/noisy_search.py ties [--tries 20]
 
 `busy` runs a busy loop on one core for a random third of each search. The chosen plans are then
-timed in turns beside that of a quiet search, and each row that is not marked as disturbed is compared
-with a fresh timing of its plan. `ties` searches two copies of one plan.
+timed in turns beside that of a quiet search, and each row that is not marked as disturbed is
+compared with a fresh timing of its plan. `ties` searches two copies of one plan.
 """
 
 import argparse

@@ -3,8 +3,8 @@
     python experiments/search_quality.py --models DIR [--long 200] [--only WORK...]
 
 For each workload: a search with `--trials auto`, which is then continued to `--long` trials, and 20
-trials of `--sampler random`. Their best plans, the solver's first, data parallel and the best recipe
-are timed afresh, in turns. It writes search_quality.csv to experiments/out.
+trials of `--sampler random`. Their best plans, the solver's first, data parallel and the best
+recipe are timed afresh, in turns. It writes search_quality.csv to experiments/out.
 """
 
 import argparse

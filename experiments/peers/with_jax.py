@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from protocol import LR, MOMENTUM, serve
 
-ROPE_BASE = 10_000
+ROPE_BASE = 500_000
 
 
 def mlp_loss(p, batch, sizes):
