@@ -14,7 +14,7 @@ from tests.cluster.support import free_port, is_listening, wait_until
 def uncalibrated(monkeypatch):
     """Searches take default hardware figures and few timed steps."""
     monkeypatch.setattr(calibration, "calibrate", calibration.layout_of)
-    monkeypatch.setattr("shardtune.searching.measure._MOST", 3)
+    monkeypatch.setattr("shardtune.searching.step_budget._MOST", 3)
 
 
 @pytest.fixture

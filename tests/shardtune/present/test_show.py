@@ -112,7 +112,9 @@ def test_against_gives_the_differences_and_their_cost(training):
     )
     for mine, other, gap in re.findall(r"\((\S+) ms against (\S+) ms: (\S+) ms\)", text):
         assert float(gap) == pytest.approx(float(mine) - float(other), abs=float(mine) / 50)
-    assert show(training, "--trial", 1, "--against", 1).endswith("    none\n")
+    same = show(training, "--trial", 1, "--against", 1)
+    assert "times:\n    none\n" in same
+    assert same.endswith(": +0 ms)\n")
 
 
 def test_ir_gives_the_program_after_each_pass(megatron):
