@@ -14,7 +14,8 @@ from opgraph.ops.user import missing_plugin
 from passes.deal_chunks import dealt
 from passes.graph.expand import expand_updates
 from passes.lower import lower
-from passes.manager import Pass, PassResult, When, checked, run_passes
+from passes.manager import Pass, PassResult, checked, run_passes
+from passes.program.channels_last import channels_last
 from passes.program.concat_matmul import concat_matmul
 from passes.program.drop_update import drop_update
 from passes.program.fuse_collectives import fuse_collectives
@@ -26,14 +27,14 @@ from passes.split_stages import split_stages
 from passes.variants import GRAPH_PASSES
 from strategy.plan import Plan
 
-_LOWERED = When.AFTER_LOWERING
 PROGRAM_PASSES = (
-    Pass("concat-matmul", _LOWERED, concat_matmul, optional=True),
-    Pass("select-formats", _LOWERED, select_formats, ("mesh", "device_profile"), backend="numpy"),
-    Pass("fuse-collectives", _LOWERED, fuse_collectives, ("mesh", "bucket_bytes"), optional=True),
-    Pass("fuse-kernels", _LOWERED, fuse_kernels, backend="numpy"),
-    Pass("expand-updates", _LOWERED, expand_updates, backend="torch"),
-    Pass("overlap", _LOWERED, overlap, ("mesh", "overlap_bytes"), optional=True),
+    Pass("concat-matmul", concat_matmul, optional=True),
+    Pass("select-formats", select_formats, ("mesh", "device_profile"), backend="numpy"),
+    Pass("channels-last", channels_last, ("mesh",), optional=True, backend="numpy"),
+    Pass("fuse-collectives", fuse_collectives, ("mesh", "bucket_bytes"), optional=True),
+    Pass("fuse-kernels", fuse_kernels, backend="numpy"),
+    Pass("expand-updates", expand_updates, backend="torch"),
+    Pass("overlap", overlap, ("mesh", "overlap_bytes"), optional=True),
 )
 """In order, after users' passes. A parameter is `mesh` or a field of `Rewrites`."""
 
@@ -69,7 +70,7 @@ def _passes_of(plan: Plan) -> list[Pass]:
         if name not in ADDED_PASSES:
             raise missing_plugin("pass", name)
     return [
-        *(Pass(name, _LOWERED, partial(user_pass, name)) for name in added),
+        *(Pass(name, partial(user_pass, name)) for name in added),
         *(each for each in PROGRAM_PASSES if not each.optional or each.name in chosen),
     ]
 

@@ -36,8 +36,8 @@ def forward_only(plan: Plan, *, is_training: bool) -> Plan:
     loss = {LOSS: plan.graph.outputs[LOSS]}
     graph = replace(plan.graph, nodes=tuple(shardings), outputs=loss, updates={}, probes={})
     graph = without_dead_code(graph)
-    # Weights are constants now, and this pass would keep a joined copy of them.
-    passes = tuple(name for name in plan.rewrites.passes if name != "concat-matmul")
+    # Weights are constants now, and these passes would keep a copy of them.
+    passes = tuple(n for n in plan.rewrites.passes if n not in ("concat-matmul", "channels-last"))
     return replace(
         plan,
         graph=graph,

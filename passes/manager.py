@@ -4,30 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 from opgraph.ir.graph import Graph
 from opgraph.ir.verify import InvalidGraph, verify
 
 
-class When(Enum):
-    BEFORE_SOLVER = auto()
-    """On the unsharded graph. Each combination of these passes is a variant of the step."""
-    AFTER_LOWERING = auto()
-    """On the program of one plan, whose values are local shards."""
-
-
 @dataclass(frozen=True)
 class Pass:
-    """A named function from graph to graph, with when it runs and what it is given."""
+    """A named function from graph to graph, and what it is given. Its list says when it runs."""
 
     name: str
-    when: When
     function: Callable[..., Graph]
     """Takes a graph, then its `parameters`. It returns that very graph if it changes nothing."""
     parameters: tuple[str, ...] = ()
-    """Names of fields of `Rewrites`, or of the other facts that `compile.py` offers."""
+    """Names of the facts that `variants.py` offers before the solver, or `compile.py` after it."""
     optional: bool = False
     """An optional pass runs only if the plan switches it on. The search tries both ways."""
     backend: str | None = None

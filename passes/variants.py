@@ -12,7 +12,7 @@ from passes.graph.expand import expand_for_sharding, split_cross_entropy
 from passes.graph.fuse_attention import fuse_attention
 from passes.graph.micro_batch import micro_batched
 from passes.graph.mixed_precision import mixed_precision
-from passes.manager import Pass, PassResult, When, checked, run_passes
+from passes.manager import Pass, PassResult, checked, run_passes
 from strategy.plan import Variant
 
 
@@ -27,15 +27,13 @@ def expanded(step: Graph, keep: Collection[str] = ()) -> Graph:
 
 
 GRAPH_PASSES = (
-    Pass("clean-up", When.BEFORE_SOLVER, clean_up),
-    Pass(
-        "fuse-attention", When.BEFORE_SOLVER, fuse_attention, ("training", "pinned"), optional=True
-    ),
-    Pass("autodiff", When.BEFORE_SOLVER, _differentiated, ("training",)),
-    Pass("split-cross-entropy", When.BEFORE_SOLVER, split_cross_entropy),
-    Pass("mixed-precision", When.BEFORE_SOLVER, mixed_precision, ("dtype",)),
-    Pass("expand", When.BEFORE_SOLVER, expanded, ("pinned",), optional=True),
-    Pass("micro-batch", When.BEFORE_SOLVER, micro_batched, ("micro_batches", "is_pipelined")),
+    Pass("clean-up", clean_up),
+    Pass("fuse-attention", fuse_attention, ("training", "pinned"), optional=True),
+    Pass("autodiff", _differentiated, ("training",)),
+    Pass("split-cross-entropy", split_cross_entropy),
+    Pass("mixed-precision", mixed_precision, ("dtype",)),
+    Pass("expand", expanded, ("pinned",), optional=True),
+    Pass("micro-batch", micro_batched, ("micro_batches", "is_pipelined")),
 )
 """In order. A parameter is a field of `Variant`, `training`, `dtype`, or `pinned`: the names of the
 nodes that the user has pinned."""

@@ -131,7 +131,8 @@ def _bands(
 
 def _conv(x: np.ndarray, w: np.ndarray, *, out: np.ndarray, group: int, **attrs: Any) -> None:
     window, weights = _window(w.shape, attrs), _grouped(w, group)
-    if winograd.pays(x, w, out, window) and winograd.convolve(x, w, out, window):
+    pays = x.dtype.kind == "f" and winograd.pays(x.shape, w.shape, out.shape, window)
+    if pays and winograd.convolve(x, winograd.transform(w), out, window):
         return
     for batch in _batches(out):
         for rows, columns in _bands(x[batch], window, out.shape[2:], group):

@@ -16,6 +16,7 @@ from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.collectives import COLLECTIVES, KEEP_FIRST, LOCAL_SLICE, RECEIVE, SEND
 from opgraph.ops.tile_formats import DEFAULT, Format, format_named
+from passes.program.constants import constant_names
 from strategy.layouts.device_profiles import (
     PROFILES,
     Kernel,
@@ -32,16 +33,6 @@ def select_formats(graph: Graph, mesh: Mesh, profile: str) -> Graph:
         return graph
     result = rewrite(graph, _Selection(graph, mesh, profile).rule)
     return graph if result is graph else replace(result, nodes=result.needed_for(result.results))
-
-
-def _constants(graph: Graph) -> set[str]:
-    """The values that no step changes or computes."""
-    names = {name for name in graph.weights if name not in graph.updates}
-    for node in graph.nodes:
-        shows_constant = node.op.view and node.inputs and node.inputs[0].name in names
-        if node.origin.once or shows_constant:
-            names.update(value.name for value in node.outputs)
-    return names
 
 
 def _shards_optimizer(graph: Graph) -> bool:
@@ -124,7 +115,7 @@ def _run(
 class _Selection:
     def __init__(self, graph: Graph, mesh: Mesh, profile: str) -> None:
         self._mesh, self._profile = mesh, profile
-        self._constants = _constants(graph)
+        self._constants = constant_names(graph)
         self._parallel_optimizer = _shards_optimizer(graph)
         self._buffers: dict[tuple[str, Format], Tensor] = {}
 

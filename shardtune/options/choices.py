@@ -7,6 +7,7 @@ PASSES = (
     "fuse-attention",
     "expand",
     "concat-matmul",
+    "channels-last",
     "fuse-collectives",
     "overlap",
     "shard-optimizer",

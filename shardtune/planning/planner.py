@@ -84,6 +84,7 @@ class Planner:
         self._variants = variants
         self._predictor = Predictor(cost, link_bytes, bounds.memory_limit)
         self.assess, self.rating = self._predictor.assess, self._predictor.rating
+        self.compile = self._predictor.compile
         self._pinned: dict[str, Strategy] = {}
         step = self._graph(Variant())
         self.node_count = len(step.nodes)

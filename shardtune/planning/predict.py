@@ -16,7 +16,7 @@ from opgraph.ir.job import Job
 from opgraph.ir.program import Program
 from opgraph.ops.collectives import COMMUNICATION
 from opgraph.ops.fused import FUSED
-from passes.compile import compile_plan
+from passes.compile import Compiled, compile_plan
 from strategy.cost.corrections import NodeCost
 from strategy.cost.memory import Footprint, footprints
 from strategy.cost.model import CostModel
@@ -86,7 +86,7 @@ class Predictor:
 
     def assess(self, plan: Plan) -> Candidate:
         try:
-            compiled = compile_plan(plan, self._backend(plan))
+            compiled = self.compile(plan)
             simulate(compiled.job, [0] * len(compiled.program.graph.nodes))  # raises on a deadlock
         except Error:
             raise
@@ -106,10 +106,11 @@ class Predictor:
         memory = footprints(job, self.link_bytes, self.cost.hardware)
         return Candidate(plan, job, compiled.passes, key, costs, memory)
 
-    def _backend(self, plan: Plan) -> str:
+    def compile(self, plan: Plan) -> Compiled:
         """On GPUs an optimizer is one kernel, so the passes for PyTorch's CPU kernels stay out."""
         backend = plan.rewrites.backend
-        return "cuda" if backend == "torch" and self.cost.hardware.gpu else backend
+        on_gpus = backend == "torch" and self.cost.hardware.gpu
+        return compile_plan(plan, "cuda" if on_gpus else backend)
 
     def rating(self, candidate: Candidate) -> tuple[float, float]:
         """By how many bytes it is predicted to exceed the limit, and its predicted seconds.

@@ -32,7 +32,7 @@ BUCKETS_KIB = (4096, 64, 512, 32768)
 _SHIFTS = {"best": 0, "fewer": -1, "more": 1}
 """Steps from the planner's count of micro-batches."""
 _PLANNERS_OWN = {"micro_batches": "best", "recompute": "best", "schedule": "1f1b"}
-_ON_AT_FIRST = ("shard-optimizer", "fuse-attention", "overlap")
+_ON_AT_FIRST = ("shard-optimizer", "fuse-attention", "channels-last", "overlap")
 _HEAVY_CLASSES = 6
 _YARDSTICK = CostModel(Hardware())
 

@@ -36,6 +36,10 @@ def make_planner(
         passes["expand"] = False
     if not any(node.op.name == "Softmax" for node in workload.step.nodes):
         passes["fuse-attention"] = False
+    has_convolutions = any(node.op.name == "Conv" for node in workload.step.nodes)
+    infers_in_numpy = settings.backend == "numpy" and not (settings.training or hardware.gpu)
+    if passes["channels-last"] is None and not (has_convolutions and infers_in_numpy):
+        passes["channels-last"] = False
     if passes["overlap"] is None and not hardware.gains_from_overlap:
         passes["overlap"] = False
     limit = settings.memory_limit or (hardware.memory if settings.predict_only else None)

@@ -85,7 +85,8 @@ class Loop:
         if self.groups and not self.groups[0].closed and not self.writer.is_settled:
             self.progress.doing("timing the fastest plans again")
             predicted = self._recorder.learner.fastest_predicted[: LEADERS // 2]
-            Retiming(self.groups[0], self.workload, self.writer, deadline).run(predicted)
+            group, compile_plan = self.groups[0], self.planner.compile
+            Retiming(group, self.workload, self.writer, compile_plan, deadline).run(predicted)
 
     def _recall_best(self) -> None:
         """A continued search has the best plan of the earlier ones to beat."""

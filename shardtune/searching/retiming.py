@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import add
 
 import pandas as pd
 
 from opgraph.ir.job import Job
-from passes.compile import compile_plan
+from passes.compile import Compiled
 from runtime.group import DeviceFault, DeviceGroup
 from shardtune.common.time_limit import TimeIsUp, time_limit
 from shardtune.searching.measure import PROFILED_STEPS
@@ -26,6 +26,7 @@ from shardtune.searching.steps import Steps
 from shardtune.store.results import complexity, quiet_ms, ranked
 from shardtune.store.writer import RunWriter
 from shardtune.workload.workload import Workload
+from strategy.plan import Plan
 
 LEADERS = 4
 """How many plans a race begins with."""
@@ -53,7 +54,12 @@ class Retiming:
     """Times plans of a run in turns on one group of devices, and writes what it finds."""
 
     def __init__(
-        self, group: DeviceGroup, workload: Workload, writer: RunWriter, deadline: float
+        self,
+        group: DeviceGroup,
+        workload: Workload,
+        writer: RunWriter,
+        compile_plan: Callable[[Plan], Compiled],
+        deadline: float,
     ) -> None:
         assert writer.history
         self._group, self._workload, self._deadline = group, workload, deadline

@@ -5,7 +5,7 @@ import pytest
 from opgraph.build.builder import Builder
 from opgraph.ir.verify import InvalidGraph
 from passes.graph.clean_up import clean_up
-from passes.manager import Pass, When, run_passes
+from passes.manager import Pass, run_passes
 
 
 @pytest.fixture
@@ -15,9 +15,7 @@ def graph():
 
 
 def test_each_pass_gets_the_last_result_and_reports_whether_it_changed_it(graph):
-    first, second = run_passes(
-        graph, [Pass(name, When.BEFORE_SOLVER, clean_up) for name in ("first", "second")]
-    )
+    first, second = run_passes(graph, [Pass(name, clean_up) for name in ("first", "second")])
     assert [(s.name, s.changed) for s in (first, second)] == [("first", True), ("second", False)]
     assert second.graph is first.graph
     assert (len(graph.nodes), len(first.graph.nodes)) == (4, 2)
@@ -40,6 +38,4 @@ def with_wrong_type(nodes):
 )
 def test_pass_that_breaks_the_graph_is_named(graph, damage, message):
     with pytest.raises(InvalidGraph, match=f"pass 'bad' left an invalid graph: {message}"):
-        run_passes(
-            graph, [Pass("bad", When.BEFORE_SOLVER, lambda g: replace(g, nodes=damage(g.nodes)))]
-        )
+        run_passes(graph, [Pass("bad", lambda g: replace(g, nodes=damage(g.nodes)))])

@@ -37,7 +37,7 @@ def test_winograd_gives_what_the_definition_does(pads, dtype, tolerance):
     want = np.einsum("nchwij,ocij->nohw", windows, w, optimize=True)
     attrs = {"strides": (1, 1), "dilations": (1, 1), "pads": pads}
     got = np.full(want.shape, np.nan, dtype)
-    assert winograd.pays(x, w, got, convolution._window(w.shape, attrs))
+    assert winograd.pays(x.shape, w.shape, got.shape, convolution._window(w.shape, attrs))
     convolution.CONV.kernel(x, w, out=got, group=1, **attrs)
     assert np.abs(got - want).max() < tolerance * np.abs(want).max()
 
@@ -47,7 +47,7 @@ def test_an_infinity_reaches_only_the_results_whose_windows_hold_it():
     x[0, 0, 9, 9] = np.inf
     attrs = {"strides": (1, 1), "dilations": (1, 1), "pads": (1, 1, 1, 1)}
     got = np.empty_like(x)
-    assert winograd.pays(x, w, got, convolution._window(w.shape, attrs))
+    assert winograd.pays(x.shape, w.shape, got.shape, convolution._window(w.shape, attrs))
     with np.errstate(invalid="ignore"):
         convolution.CONV.kernel(x, w, out=got, group=1, **attrs)
     assert np.isposinf(got[0, :, 8:11, 8:11]).all()

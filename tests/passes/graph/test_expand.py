@@ -12,7 +12,7 @@ from opgraph.ops import OPERATORS
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.graph.expand import expand_composites, expand_for_sharding
-from passes.manager import Pass, When, run_passes
+from passes.manager import Pass, run_passes
 from passes.program.fuse_kernels import fuse_kernels
 from strategy.space.space import Request
 from tests.support.layouts import collectives, picked_plan
@@ -78,7 +78,7 @@ def test_fused_node_is_left():
 def test_it_reports_whether_it_changed_anything():
     functions = {"none listed": lambda graph: expand_for_sharding(graph, ["Sigmoid"])}
     functions |= {"all": expand_for_sharding, "again": expand_for_sharding}
-    passes = [Pass(name, When.AFTER_LOWERING, function) for name, function in functions.items()]
+    passes = [Pass(name, function) for name, function in functions.items()]
     assert [s.changed for s in run_passes(gelu_then_softmax(), passes)] == [False, True, False]
 
 

@@ -6,7 +6,7 @@ import torch
 
 from opgraph.build.builder import Builder
 from opgraph.evaluate import evaluate
-from opgraph.ops import OPERATORS, fused, tiled
+from opgraph.ops import OPERATORS, channels_last, fused, tiled
 from opgraph.ops.collectives import COLLECTIVES, STAGE_TRANSFERS, WAIT
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from opgraph.ops.record import Operator
@@ -19,7 +19,10 @@ from tests.support.plans import assert_close
 from tests.support.samples import one_node, sample_case, samples
 
 NUMPY_ONLY = {
-    op for module in (fused, tiled) for op in vars(module).values() if isinstance(op, Operator)
+    op
+    for module in (channels_last, fused, tiled)
+    for op in vars(module).values()
+    if isinstance(op, Operator)
 }
 NUMPY_ONLY -= {op for op in OPERATORS.values() if op.name in FORMS}
 """Only passes that PyTorch's jobs leave out make these."""
