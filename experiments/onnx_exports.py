@@ -3,7 +3,8 @@
     python experiments/onnx_exports.py FOLDER [NAME ...]
 
 Writes NAME.onnx and NAME.inputs.npz for each name that FOLDER lacks. A name that ends in `-legacy`
-comes from PyTorch's TorchScript exporter, which wrote most of the files on model hubs.
+comes from PyTorch's TorchScript exporter, which wrote most of the files on model hubs. DETR needs
+`pip install timm`.
 """
 
 import argparse

@@ -188,6 +188,7 @@ def cluster_of(row: Row) -> str:
         "overlap": not has_own_kernels(row) or number(row, "zero") > 0,
         "tensor_overlap": bool(number(row, "tp_overlap")),
         "recomputes_whole_layers": has_own_kernels(row),
+        "keeps_gathered_activations": not has_own_kernels(row),
         # Loss scaling keeps gradients in float16, and FSDP reduces them in the weights' type.
         "narrow_gradients": row["precision"] == "fp16" or is_fsdp(row),
     }

@@ -1,7 +1,7 @@
 """Compares the output of `predict_runs.py` with what was measured, for each data set.
 
     python experiments/score_runs.py runs.csv PREDICTIONS.csv
-    python experiments/score_runs.py runs.csv --sample SAMPLE.csv
+    python experiments/score_runs.py runs.csv --sample SAMPLE.csv [--seed 0]
 
 The second form writes the seeded sample of runs on which docs/gpu-accuracy.md reports.
 """
@@ -21,8 +21,8 @@ _ROWS = {"llm-foundry": 30, "playbook": 16}
 """How many whole sweeps, or single runs, the sample takes of the large data sets."""
 
 
-def sample(runs: pd.DataFrame) -> pd.DataFrame:
-    rng, parts = np.random.default_rng(0), []
+def sample(runs: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
+    rng, parts = np.random.default_rng(seed), []
     for name, rows in runs.groupby("dataset"):
         if name == "playbook":  # It serves for memory, where there is one stage.
             rows = rows[rows.pp == 1]
@@ -80,11 +80,12 @@ def main() -> None:
     parser.add_argument("runs", type=Path)
     parser.add_argument("predictions", type=Path, nargs="?")
     parser.add_argument("--sample", type=Path)
+    parser.add_argument("--seed", type=int, default=0, help="of the sample")
     arguments = parser.parse_args()
     runs = pd.read_csv(arguments.runs)
     if arguments.sample:
         texts = pd.read_csv(arguments.runs, dtype=str, keep_default_na=False)
-        texts.loc[sample(runs).index].to_csv(arguments.sample, index=False)
+        texts.loc[sample(runs, arguments.seed).index].to_csv(arguments.sample, index=False)
     if arguments.predictions:
         print(scores(runs.merge(pd.read_csv(arguments.predictions))).to_string())
 

@@ -8,6 +8,7 @@ import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ def _count(value: Any) -> int:
 
 def _ratio(value: Any) -> float:
     _check_not_quoted(value)
-    if type(value) not in (int, float) or not value >= 1:
+    if type(value) not in (int, float) or not 1 <= value < inf:
         raise ValueError("it is not a number from 1")
     return float(value)
 
@@ -118,6 +119,7 @@ _SECTIONS = {
         "tensor_overlap": _SWITCH,
         "recomputes_whole_layers": _SWITCH,
         "narrow_gradients": _SWITCH,
+        "keeps_gathered_activations": _SWITCH,
         "launch_cost": _time("10 us", False),
     },
     "within_host": _LINK,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
+from math import ceil
 
 from opgraph.errors import OptionError, StrategyError
 from shardtune.planning.planner import Planner
@@ -58,7 +59,8 @@ class RecipePlanner:
         )
         if cause := self._clash_in_sizes(whole) or self._clash_with_options(whole):
             raise RecipeClash(f"--recipe '{recipe}': {cause}.")
-        return whole
+        recomputes_all = 0 < ceil(self.layers / whole.pp) <= (whole.recompute_layers or 0)
+        return replace(whole, recompute_layers=None) if recomputes_all else whole
 
     def _clash_in_sizes(self, recipe: Recipe) -> str | None:
         (dp, cp, tp), rows, devices = recipe.degrees, self._planner.rows, self._bounds.devices

@@ -101,7 +101,7 @@ class Study:
         self._study.add_trials(record.as_trial() for record in history if record.params)
         self._seen = {record.key for record in history}
         self._done = {record.row["origin"] for record in history}
-        self._earlier_trials = len(history)
+        self._earlier_recipes = [record.row.get("recipe") for record in history]
         self._waiting: list[Proposal] = []
         self._best: Candidate | None = None
         self.prospects = Prospects(planner)
@@ -142,7 +142,10 @@ class Study:
 
     def _propose(self) -> Iterator[Proposal]:
         planner = self._planner
-        for recipe in planner.bounds.recipes[self._earlier_trials :]:
+        for recipe in planner.bounds.recipes:
+            if (text := str(RecipePlanner(planner).completed(recipe))) in self._earlier_recipes:
+                self._earlier_recipes.remove(text)
+                continue
             self._is_fresh(given := RecipePlanner(planner).follow(recipe))
             yield Proposal("recipe", given, is_required=True)
         recipes = RecipeSearch(planner)

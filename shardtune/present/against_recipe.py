@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shardtune.common.quantities import format_number
-from shardtune.present.explain import changes
+from shardtune.present.explain import caution, changes
 from shardtune.present.sentence import listed
 from shardtune.present.trial import TrialView
 from shardtune.store.results import best_recipe
@@ -29,6 +29,8 @@ def against_recipe(view: TrialView) -> Iterator[str]:
         f"{format_number(recipe.step_ms)} ms. This plan takes {abs(gain):.1%} "
         f"{'less' if gain >= 0 else 'more'} time ({view.source})."
     )
+    if view.source == "measured" and (said := caution(view.row, recipe.row)):
+        yield said
     if differences := list(_differences(view, recipe)):
         yield f"Unlike that recipe, it {'; it '.join(differences)}."
 

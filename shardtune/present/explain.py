@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
+import pandas as pd
+
 from opgraph.folding import modules_stood_for
 from opgraph.ir.box import coordinates
 from opgraph.ir.dims import evaluate
@@ -202,3 +204,16 @@ def changes(first: Mapping[str, Module], second: Mapping[str, Module]) -> list[C
         for label, names in fold({name: both for name, both in lines.items() if both[0] != both[1]})
     )
     return sorted(found, key=lambda change: -abs(change.extra_ms))
+
+
+def caution(first: pd.Series, second: pd.Series) -> str:
+    """What keeps the difference between two measured steps from being taken at face value."""
+    if first["disturbed"] or second["disturbed"]:
+        return "A timing was disturbed by other processes, so the difference says little."
+    if first["standing"] and second["standing"]:
+        return "This is a tie: timed in turns, the two could not be told apart."
+    low, high = (pd.Series([first[end], second[end]]) for end in ("step_low_ms", "step_high_ms"))
+    has_raced = first["retimed"] and second["retimed"]
+    if low.notna().all() and low.max() <= high.min() and not has_raced:
+        return "The intervals overlap, so the difference may be noise."
+    return ""

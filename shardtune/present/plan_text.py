@@ -16,7 +16,7 @@ from opgraph.ops.micro_batches import is_repeated
 from passes.lower import lower
 from passes.split_stages import split_stages
 from shardtune.common.terminal import print_table, print_text
-from shardtune.present.explain import changes, folded
+from shardtune.present.explain import caution, changes, folded
 from shardtune.present.overview import overview
 from shardtune.present.stages import stage_ranks
 from shardtune.present.summary import cost_cells, print_leaderboard, print_rows
@@ -81,25 +81,12 @@ def print_comparison(run: RunFolder, trials: Sequence[int]) -> None:
     rest = (step - sum(change.ms[side] for change in found) for side, step in enumerate(steps))
     print_text(f"\nAll other modules  {_against(*(round(ms, 9) for ms in rest))}")
     print_text(f"The whole step  {_against(*steps)}")
-    if source == "measured" and (verdict := _verdict(*(view.row for view in views))):
-        print_text(verdict)
+    if source == "measured" and (said := caution(*(view.row for view in views))):
+        print_text(said)
 
 
 def _against(mine: float, other: float) -> str:
     return f"({mine:.3g} ms against {other:.3g} ms: {mine - other:+.3g} ms)"
-
-
-def _verdict(first: pd.Series, second: pd.Series) -> str:
-    """What keeps the difference between two measured steps from being taken at face value."""
-    if first["disturbed"] or second["disturbed"]:
-        return "A timing was disturbed by other processes, so the difference says little."
-    if first["standing"] and second["standing"]:
-        return "This is a tie: timed in turns, the two could not be told apart."
-    low, high = (pd.Series([first[end], second[end]]) for end in ("step_low_ms", "step_high_ms"))
-    has_raced = first["retimed"] and second["retimed"]
-    if low.notna().all() and low.max() <= high.min() and not has_raced:
-        return "The intervals overlap, so the difference may be noise."
-    return ""
 
 
 def select(names: Sequence[str], patterns: Sequence[str], option: str) -> list[str]:

@@ -159,7 +159,10 @@ def _about_noise(run: RunFolder) -> Iterator[str]:
     if not last or last["trials"] != len(results):
         return
     best, times = run.trial(None), ranked(results)["step_ms"]
-    if tied := results["trial"][results["standing"].eq("tied")].tolist():
+    tied = results["trial"][results["standing"].eq("tied")].tolist()
+    if doubt := last.get("doubt"):
+        yield f"The best plan is in doubt, since {doubt}. The same search command races them again."
+    elif tied:
         why = "is the simplest of the fastest" if times[tied].min() < times[best] else "came first"
         yield (
             f"A tie: timed in turns, {_trials(tied)} could not be told from trial {best}, "

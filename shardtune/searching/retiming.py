@@ -97,8 +97,7 @@ class Retiming:
         trials, raced = entrants(quiet_ms(self._board), fastest_predicted), set[int]()
         for _ in range(_MOST_RACES):
             race, board = self.race(trials), self._board
-            winner = race.winner({t: complexity(row) for t, row in board.iterrows()}.__getitem__)
-            self._writer.settle(winner, race.remaining)
+            winner = self._settle(race, board)
             raced.update(trials)
             known = quiet_ms(board).sort_values()
             ahead = [t for t in known.index[known < known[race.remaining].min()] if t not in raced]
@@ -106,6 +105,23 @@ class Retiming:
                 return
             trials = [winner, *ahead[:LEADERS], *(t for t in race.remaining if t != winner)]
             trials = trials[: LEADERS + 1]
+
+    def _settle(self, race: Race, board: pd.DataFrame) -> int:
+        """Name the winner of a race, and note what makes that doubtful."""
+        winner = race.winner({t: complexity(row) for t, row in board.iterrows()}.__getitem__)
+        left = board.loc[race.remaining]
+        if not self._deadline and race.rounds < _FEWEST_ROUNDS:
+            self._writer.settle(winner, [winner], "time ran out while the fastest plans raced")
+        elif left["disturbed"].any():
+            # A disturbed plan's true time is a guess, so a quiet one that measured less goes first.
+            quiet = left["step_ms"][~left["disturbed"]]
+            if left["disturbed"][winner] and quiet.min() < left["step_ms"][winner]:
+                winner = int(quiet.idxmin())
+            doubt = "the machine was busy while the fastest plans raced"
+            self._writer.settle(winner, race.remaining, doubt)
+        else:
+            self._writer.settle(winner, race.remaining)
+        return winner
 
     def race(self, trials: Sequence[int]) -> Race:
         """If time runs out, the whole rounds count. Without one it raises `TimeIsUp`."""

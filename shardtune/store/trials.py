@@ -26,8 +26,8 @@ RETIMED = "retimed"
 WHOLE_MODEL = "whole-model"
 """The note with the graph of the model as it was imported, if the run's plans are folded."""
 RETIMING = "retiming"
-"""The note that says how many `trials` there were at the last race, its `winner`, and the trials
-that were `tied` with it. Runs of format 1 lack the last."""
+"""The note that says how many `trials` there were at the last race, its `winner`, the trials
+that were `tied` with it, and any cause for `doubt`. Runs of format 1 lack the last two."""
 STOPPED = "stopped"
 """The note that says after how many `trials` a search stopped by itself, and for what `reason`."""
 CORRECTIONS = "corrections"

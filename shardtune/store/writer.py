@@ -122,10 +122,10 @@ class RunWriter:
         self.history.set_note(RETIMED, self._retimed)
         self._publish()
 
-    def settle(self, winner: int, tied: Sequence[int]) -> None:
+    def settle(self, winner: int, tied: Sequence[int], doubt: str = "") -> None:
         """Note that the fastest of the trials so far have raced, and how that ended."""
         assert self.history
-        outcome = {"winner": int(winner), "tied": list(map(int, tied))}
+        outcome = {"winner": int(winner), "tied": list(map(int, tied)), "doubt": doubt}
         self.history.set_note(RETIMING, {"trials": len(self.records)} | outcome)
         self._publish()
 
@@ -141,10 +141,11 @@ class RunWriter:
 
     @property
     def is_settled(self) -> bool:
-        """Whether no trial was timed, or none was added since the last retiming."""
+        """Whether no trial was timed, or none was added since a race that left no doubt."""
         retiming = self.history.note(RETIMING) if self.history else None
         timed = any(record.row["status"] == "ok" for record in self.records)
-        return not timed or bool(retiming and retiming["trials"] == len(self.records))
+        is_current = retiming and retiming["trials"] == len(self.records)
+        return not timed or bool(retiming and is_current and not retiming.get("doubt"))
 
     def _publish(self) -> None:
         """Write everything that follows from the record, and upload the run."""

@@ -10,6 +10,7 @@ from math import prod
 
 from opgraph.ir.graph import Graph, Node, Phase, Section, Value
 from opgraph.memory_plan import Block, MemoryPlan
+from opgraph.ops.collectives import ALL_GATHER
 from opgraph.ops.micro_batches import ACCUMULATE
 from strategy.cost.gpu_kernels import is_streaming
 from strategy.cost.hardware import Software
@@ -29,6 +30,8 @@ def as_pytorch_holds(graph: Graph, plan: MemoryPlan, software: Software) -> list
     _share_attention_results(graph, plan)
     if software.fused_kernels:
         _drop_cheap_activations(graph, plan)
+    if software.keeps_gathered_activations:
+        _keep_gathered_activations(graph, plan)
     scratch = []
     for index, node in enumerate(graph.nodes):
         if node.op.name == "LogitsGrad":
@@ -88,6 +91,21 @@ def _share_attention_results(graph: Graph, plan: MemoryPlan) -> None:
             if maker and maker.op.name == "Attention" and plan.own[result.name] is not copy:
                 plan.own[result.name].last = max(plan.own[result.name].last, copy.last)
                 copy.nbytes = 0
+
+
+def _keep_gathered_activations(graph: Graph, plan: MemoryPlan) -> None:
+    """The forward pass's copy stands in for the one that the backward pass gathers."""
+    forward: dict[Value, Block] = {}
+    for node in graph.nodes:
+        if node.op is not ALL_GATHER or not (block := plan.own.get(node.outputs[0].name)):
+            continue
+        shard, maker = _behind_views(graph, node.inputs[0])
+        if maker is None or maker.op.name in ("Cast", "Pack"):  # These gather weights.
+            continue
+        if node.origin.phase == Phase.FORWARD:
+            forward[shard] = block
+        elif kept := forward.get(shard):
+            kept.last, block.nbytes = max(kept.last, block.last), 0
 
 
 def _drop_cheap_activations(graph: Graph, plan: MemoryPlan) -> None:

@@ -58,6 +58,9 @@ class Software:
     """A recomputed layer runs to its end, as in Megatron. PyTorch stops at the last saved value."""
     narrow_gradients: bool = False
     """Gradients that were summed in float32 are reduced between devices in 16 bits."""
+    keeps_gathered_activations: bool = False
+    """Under sequence parallelism, a product's gathered operand is saved for the backward pass, as
+    autograd does. Megatron and shardtune's own jobs gather it again."""
     launch_cost: float = 10e-6
     """Seconds of the host's time for each kernel. The host runs ahead of the device."""
 

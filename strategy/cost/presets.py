@@ -24,7 +24,7 @@ CONTENTION = 0.5
 BUSY_NETWORK = 0.88
 """The share of a benchmark's bandwidth that is left while all hosts of a job communicate."""
 
-TIME_ERROR, MEMORY_ERROR = 0.07, 0.1
+TIME_ERROR, MEMORY_ERROR = 0.09, 0.1
 """See `Gpu.time_error` and `Gpu.memory_error`."""
 
 

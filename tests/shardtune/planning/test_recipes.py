@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import islice
 
 import pytest
 
@@ -6,6 +7,7 @@ import shardtune
 from opgraph.errors import OptionError
 from opgraph.ir.graph import Phase
 from passes.compile import compile_plan
+from shardtune.planning.study import Study
 from shardtune.store.reader import RunFolder
 from strategy.recipe import Recipe
 from tests.support.cli import refusal
@@ -129,3 +131,19 @@ def test_a_recipe_that_does_not_fit_keeps_its_predictions(tmp_path):
     assert row["status"] == "over_memory"
     assert row["predicted_ms"] > 0
     assert row["predicted_peak_bytes"] > 1000
+
+
+def test_no_more_layers_are_recomputed_than_a_stage_has(tmp_path):
+    results, _ = priced(tmp_path, "pp=2,recompute=layers,recompute_layers=5", layers=4)
+    assert "recompute_layers" not in results["recipe"][0]
+
+
+def test_a_continued_search_tries_the_recipes_that_have_no_row(tmp_path, monkeypatch):
+    """Trials that run side by side may finish in any order."""
+    recipes, options = ["dp=2", "tp=2"], {"out": tmp_path, "predict_only": True}
+    with monkeypatch.context() as patch:
+        propose = Study._propose
+        patch.setattr(Study, "_propose", lambda study: islice(propose(study), 1, None))
+        shardtune.search("mlp", 2, recipes=recipes, trials=1, **options)
+    run = shardtune.search("mlp", 2, recipes=recipes, trials=2, **options)
+    assert ["tp=2" in recipe for recipe in run.results["recipe"]] == [True, False]

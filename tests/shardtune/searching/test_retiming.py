@@ -13,6 +13,7 @@ import pytest
 import shardtune
 from runtime.group import DeviceGroup
 from runtime.system.preemption import preemption_clock
+from shardtune.common.time_limit import TimeIsUp
 from shardtune.searching.retiming import Retiming, entrants
 from shardtune.searching.steps import Steps
 from shardtune.store.reader import RunFolder
@@ -116,6 +117,27 @@ def test_what_stays_disturbed_is_marked_and_teaches_nothing(script, tmp_path, mo
     assert learned == pytest.approx([0.1, 0.13, 0.19])
     for text in (invoke("show", tmp_path).stdout, (tmp_path / "report.html").read_text()):
         assert "ok, disturbed" in text and "disturbed the timing of trial 2" in text
+
+
+def test_a_winner_on_a_busy_machine_is_in_doubt_until_the_command_is_repeated(script, tmp_path):
+    run = script(lambda trial, _: (220, 120) if trial == 0 else ([0, 100, 200, 200][trial], 0))
+    assert list(run.results["standing"]) == ["tied", "best", "", ""]
+    assert "in doubt, since the machine was busy" in invoke("show", tmp_path).stdout
+    run = script(lambda trial, _: ([90, 100, 200, 200][trial], 0))
+    assert run.best.trial == 0 and "doubt" not in invoke("show", tmp_path).stdout
+
+
+def test_a_race_that_runs_out_of_time_calls_no_tie(script, tmp_path):
+    turns = []
+
+    def times(trial, again):
+        turns.extend([trial] * again)
+        if len(turns) > 4:
+            raise TimeIsUp
+        return [105, 100, 110, 112][trial] * (1 + again * trial), 0
+
+    assert list(script(times).results["standing"]) == ["best", "", "", ""]
+    assert "in doubt, since time ran out" in invoke("show", tmp_path).stdout
 
 
 def test_a_tie_is_called_and_goes_to_the_simpler_plan(script, tmp_path):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from strategy.solver import Problem
-from strategy.solver.clock import Clock
+from strategy.solver import Problem, solve
+from strategy.solver.clock import Clock, Expired
 from strategy.solver.cost_graph import CostGraph
 from strategy.solver.elimination import eliminate, find_order
 from strategy.solver.messages import Messages
@@ -101,3 +101,12 @@ def test_neighbourhoods_improve_a_poor_solution(problems):
     for _ in range(3):
         neighbourhoods.improve([], Clock(None))
     assert progress.best.cost == pytest.approx(graph.cost(exactly(graph)), rel=0.02)
+
+
+def test_presolve_stops_when_time_is_up_and_the_solver_still_answers():
+    table = np.array([[0.0, np.inf], [1.0, 0.0]])
+    problem = Problem([np.array([2.0, 1.0])] * 3000, [(n, n + 1, table) for n in range(2999)])
+    with pytest.raises(Expired):
+        presolve(CostGraph.of(problem), Clock(0))
+    solution = solve(problem, timeout=0)
+    assert len(solution.choices) == 3000 and solution.lower_bound <= solve(problem).cost
