@@ -48,10 +48,12 @@ def select(tensor: Any, box: Box, held: Box | None = None) -> Any:
     shape = concrete(held.extents if held else box.factored_shape, {})
     origin = concrete(held.starts, {}) if held else (0,) * len(shape)
     ranges = zip(concrete(box.starts, {}), concrete(box.extents, {}), origin, strict=True)
+    if 0 in box.extents:  # Along its other axes, an empty box may lie outside the part held.
+        return tensor.new_empty(concrete(box.extents, {}))
     part = tensor.reshape(shape)
     for axis, (start, extent, first) in enumerate(ranges):
         if extent != shape[axis]:
-            part = part.narrow(axis, start - first if extent else 0, extent)
+            part = part.narrow(axis, start - first, extent)
     return part
 
 
