@@ -168,7 +168,9 @@ def memory(write: Any, weight_bytes: float) -> None:
         for row in results.itertuples():
             ended = datetime.fromisoformat(str(row.finished_at)).timestamp()
             if row.status == "ok":
-                peak = max(each.together for each in samples if began < each.time <= ended)
+                during = [each.together for each in samples if began < each.time <= ended]
+                # Devices hold the previous plan until they load this one.
+                peak = max(during[np.argmin(during[: len(during) // 2 + 1]) :])
                 predicted = row.predicted_peak_bytes * (1 if row.origin == "single" else DEVICES)
                 print(
                     f"  {row.origin}: {(peak - idle) / GB:.2f} GB above idle, "
