@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -27,6 +28,7 @@ from shardtune.options.settings import Settings, read_settings
 from shardtune.options.values import positive, whole
 from shardtune.planning.best_recipe import check_recipes
 from shardtune.planning.planner import Planner
+from shardtune.planning.samplers import ON_AT_FIRST
 from shardtune.planning.setup import make_planner
 from shardtune.planning.study import Study
 from shardtune.present.progress import search_display
@@ -49,6 +51,8 @@ from strategy.cost.hardware import Hardware
 
 _READING_SECONDS, _REPORT_SECONDS = 0.3 * GRACE_SECONDS, 0.6 * GRACE_SECONDS
 """How long after the timeout reading the model, and writing the report, may still go on."""
+_SLOW_IMPORTS = ("alembic.migration", "alembic.ddl.sqlite", "scipy.special")
+"""Optuna's storage needs the first two, and the intervals of timings the last."""
 
 logger = logging.getLogger(__name__)
 
@@ -229,7 +233,8 @@ def _begin(
         with time_limit(deadline):
             # An import cannot be interrupted, so the report's slow one must not wait for the end.
             import_module("shardtune.present.report.page")
-            groups = start_groups()
+            with _planning_ahead(workload, settings):
+                groups = start_groups()
             hardware, facts = _hardware(settings, groups)
             link_bytes = groups[0].pool.link_bytes if groups else 0
             if groups and (limit := _default_limit(workload, settings, groups)):
@@ -242,6 +247,25 @@ def _begin(
     if workload.deep and writer.history:
         writer.history.set_note(WHOLE_MODEL, graph_to_json(workload.imported))
     return planner, groups
+
+
+@contextmanager
+def _planning_ahead(workload: Workload, settings: Settings) -> Iterator[None]:
+    """While Ray starts, another thread does the slow work that needs no figures of the devices."""
+
+    def work() -> None:
+        with suppress(Exception):  # The search meets the same error again, and reports it.
+            for name in _SLOW_IMPORTS:
+                import_module(name)
+            planner = _planner(workload, settings, Hardware(devices_per_host=settings.devices), 0)
+            planner.step_of(planner.rewrites(*ON_AT_FIRST))  # The workload keeps this graph.
+
+    thread = threading.Thread(target=work, daemon=True)
+    if not settings.predict_only:
+        thread.start()
+    yield
+    if thread.is_alive():
+        thread.join()
 
 
 def _default_limit(workload: Workload, settings: Settings, groups: Sequence[DeviceGroup]) -> int:

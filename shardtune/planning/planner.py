@@ -168,8 +168,11 @@ class Planner:
             others["overlap_bytes"] = int(_OVERLAP_SHARE * self.bounds.memory_limit)
         return Rewrites(passes, device_profile=self.bounds.device_profile, **others)
 
+    def step_of(self, rewrites: Rewrites) -> Graph:
+        return self._graph(rewrites.variant)
+
     def factored(self, rewrites: Rewrites) -> FactoredGraph:
-        graph = self._graph(rewrites.variant)
+        graph = self.step_of(rewrites)
         if graph not in self._factored:
             self._factored[graph] = FactoredGraph.of(graph)
         return self._factored[graph]

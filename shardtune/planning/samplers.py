@@ -32,7 +32,7 @@ BUCKETS_KIB = (4096, 64, 512, 32768)
 _SHIFTS = {"best": 0, "fewer": -1, "more": 1}
 """Steps from the planner's count of micro-batches."""
 _PLANNERS_OWN = {"micro_batches": "best", "recompute": "best", "schedule": "1f1b"}
-_ON_AT_FIRST = ("shard-optimizer", "fuse-attention", "channels-last", "overlap")
+ON_AT_FIRST = ("shard-optimizer", "fuse-attention", "channels-last", "overlap")
 _HEAVY_CLASSES = 6
 _YARDSTICK = CostModel(Hardware())
 
@@ -137,7 +137,7 @@ def _label(sharding: Sharding) -> str:
 
 def solver_defaults(planner: Planner, mesh: Mesh) -> Params:
     """The parameters with which `guided` gives the solver's own optimum."""
-    passes = {name: name in _ON_AT_FIRST for name in planner.free_passes}
+    passes = {name: name in ON_AT_FIRST for name in planner.free_passes}
     others: Params = {"bucket_kib": BUCKETS_KIB[0], "shard_weights": False, "comm_weight": 1.0}
     others |= _PLANNERS_OWN | {"shard_gradients": False}
     stages = planner.bounds.devices // prod(mesh)
