@@ -4,6 +4,7 @@
 
 Each file needs sample data beside it, in NAME.inputs.npz. It is imported with its sizes bound, and
 again with them dynamic. The error is that of the fused graph against onnxruntime.
+A file fails if it has no attention or keeps a Softmax, as one that routes to experts does.
 """
 
 import sys

@@ -25,6 +25,8 @@ import psutil
 import shardtune
 
 STEPS, EVERY = 600, 3
+UNSAVED_STEPS = 6000
+"""Steps without checkpoints are quick, so it takes more for a signal to arrive among them."""
 PLANS = {
     "two": {"devices": 2, "with_passes": ["shard-optimizer"]},
     "three": {"devices": 3},
@@ -118,14 +120,14 @@ def with_kills(kills: int, rng: random.Random) -> np.ndarray:
 def with_signals() -> np.ndarray:
     """No checkpoint is due, so each one is the signal's. A terminal signals the whole group."""
     for number in (signal.SIGINT, signal.SIGTERM):
-        training = Training("signalled", STEPS, every=STEPS)
+        training = Training("signalled", UNSAVED_STEPS, every=UNSAVED_STEPS)
         before = training.saved_steps
         training.wait_for(lambda x=training: "loss" in x.output)
         os.killpg(training.driver.pid, number)
         training.driver.wait()
-        assert training.saved_steps > before, training.output
+        assert before < training.saved_steps < UNSAVED_STEPS, training.output
         print(f"{number.name}: {training.saved_steps} steps are saved", flush=True)
-    return Training("signalled", STEPS, every=STEPS).losses()
+    return Training("signalled", UNSAVED_STEPS, every=UNSAVED_STEPS).losses()
 
 
 def main() -> None:
@@ -140,9 +142,9 @@ def main() -> None:
         common = {"train": True, "loss": "mse", "optimizer": "adamw", "predict_only": True}
         for name, plan in PLANS.items():
             shardtune.search(spec, out=name, trials=2, **common, **plan)
-        unbroken = Training("unbroken", STEPS, every=STEPS).losses()
+        unbroken = Training("unbroken", UNSAVED_STEPS, every=UNSAVED_STEPS).losses()
         killed = with_kills(options.kills, random.Random(options.seed))
-        np.testing.assert_array_equal(killed, unbroken)
+        np.testing.assert_array_equal(killed, unbroken[:STEPS])
         print(f"{options.kills} kills: all {STEPS} losses are exactly those of an unbroken run")
         np.testing.assert_array_equal(with_signals(), unbroken)
         print("after both signals too")

@@ -91,7 +91,8 @@ def check_operators(
 def _check_names(file: OnnxFile) -> None:
     names = Counter(name for node in file.graph.node for name in node.output if name)
     names.update(tensor.name for tensor in file.graph.initializer)
-    names.update(value.name for value in file.inputs)
+    stored = {tensor.name for tensor in file.graph.initializer}
+    names.update(info.name for info in file.graph.input if info.name not in stored)
     if twice := [name for name, count in names.items() if count > 1]:
         raise InvalidOnnxError(
             f"'{file.path}' defines {some_of(twice)} more than once, which ONNX forbids. Rename "
