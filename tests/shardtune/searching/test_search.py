@@ -320,3 +320,10 @@ def test_a_moved_model_is_found_with_model_and_another_is_refused(tmp_path):
     assert "is not the model" in refusal(*command, "--model", CASES / "traps" / "mean-uneven.onnx")
     invoke(*command, "--model", moved)
     assert_close(dict(np.load(tmp_path / "y.npz")), arrays(case, "expected"))
+
+
+def test_a_run_of_an_input_without_a_declared_rank_executes(on_threads, tmp_path):
+    model = CASES / "reports" / "input-of-unknown-rank.onnx"
+    shardtune.search(model, 2, out=tmp_path, inputs=arrays(model, "inputs"), trials=2)
+    with shardtune.load(tmp_path) as run:
+        assert_close(run.execute(arrays(model, "inputs")), arrays(model, "expected"))
