@@ -75,7 +75,7 @@ def _measured_columns(candidate: Candidate, measured: Measured) -> Json:
     state = {name for name in graph.updates if graph.is_optimizer_state(name)}
     return {
         **timing_columns(measured.steps),
-        "max_error": measured.max_error,
+        "max_error": abs(measured.max_error),
         "float64_error": measured.float64_error,
         "precision_error": measured.precision_error,
         "comm_bytes": max(profile.received_bytes for profile in profiles),
