@@ -25,8 +25,6 @@ import psutil
 import shardtune
 
 STEPS, EVERY = 600, 3
-UNSAVED_STEPS = 6000
-"""Steps without checkpoints are quick, so it takes more for a signal to arrive among them."""
 PLANS = {
     "two": {"devices": 2, "with_passes": ["shard-optimizer"]},
     "three": {"devices": 3},
@@ -120,20 +118,21 @@ def with_kills(kills: int, rng: random.Random) -> np.ndarray:
 def with_signals() -> np.ndarray:
     """No checkpoint is due, so each one is the signal's. A terminal signals the whole group."""
     for number in (signal.SIGINT, signal.SIGTERM):
-        training = Training("signalled", UNSAVED_STEPS, every=UNSAVED_STEPS)
+        training = Training("signalled", STEPS, every=STEPS)
         before = training.saved_steps
         training.wait_for(lambda x=training: "loss" in x.output)
         os.killpg(training.driver.pid, number)
         training.driver.wait()
-        assert before < training.saved_steps < UNSAVED_STEPS, training.output
+        assert before < training.saved_steps < STEPS, training.output
         print(f"{number.name}: {training.saved_steps} steps are saved", flush=True)
-    return Training("signalled", UNSAVED_STEPS, every=UNSAVED_STEPS).losses()
+    return Training("signalled", STEPS, every=STEPS).losses()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background it is ignored.
     options, spec = parser.parse_args(), f"{Path(__file__).absolute()}:model"
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
@@ -142,9 +141,9 @@ def main() -> None:
         common = {"train": True, "loss": "mse", "optimizer": "adamw", "predict_only": True}
         for name, plan in PLANS.items():
             shardtune.search(spec, out=name, trials=2, **common, **plan)
-        unbroken = Training("unbroken", UNSAVED_STEPS, every=UNSAVED_STEPS).losses()
+        unbroken = Training("unbroken", STEPS, every=STEPS).losses()
         killed = with_kills(options.kills, random.Random(options.seed))
-        np.testing.assert_array_equal(killed, unbroken[:STEPS])
+        np.testing.assert_array_equal(killed, unbroken)
         print(f"{options.kills} kills: all {STEPS} losses are exactly those of an unbroken run")
         np.testing.assert_array_equal(with_signals(), unbroken)
         print("after both signals too")

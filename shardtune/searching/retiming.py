@@ -37,6 +37,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10
 _RACE_SECONDS = 3.0
 """A race that is not decided after the fewest rounds goes on for this long in all."""
 _TURN_SECONDS = 0.1
+_STEPS_FOR_A_MEDIAN = 3
 _PATIENCE_SECONDS = 10.0
 """For how long, in all, disturbed turns are repeated in the hope that the machine calms down."""
 
@@ -152,7 +153,10 @@ class Retiming:
         if time.monotonic() + (count + 2) * seconds > self._deadline:
             raise TimeIsUp
         with time_limit(self._deadline):
+            start = time.monotonic()
             self._set_up(self._job_of(trial))
+            # Where loading takes longer than the steps, a few more of them cost little.
+            count = max(count, min(_STEPS_FOR_A_MEDIAN, int((time.monotonic() - start) / seconds)))
             steps = Steps.take(self._group, count, warm_up=1)
             while steps.is_disturbed and self._patience > 0:
                 start = time.monotonic()
