@@ -14,6 +14,8 @@ _ROUNDS = 4
 """How often the solver's limit is adjusted by the true peak of the plan that it gave."""
 _HOPELESS = 1.5
 """A plan this far over the limit in the solver's own model is not worth compiling."""
+_MAY_GAIN = 1.1
+"""By up to this factor a plan may become faster while it is being fitted."""
 _ROOMY = 0.9
 """A plan under this share of the limit may have given up more time than it had to."""
 _FREE = 1.03
@@ -34,7 +36,7 @@ class Fitter:
     predictor: Predictor
     limit: int
     seconds_to_beat: float = inf
-    """No work goes into a plan that is slower than this. It is returned whatever its peak."""
+    """No more work goes into a plan that will not get under this. It is returned as it is."""
 
     def fit(self, request: Request, policies: Sequence[str], fewest_layers: int = 0) -> Fitted:
         """The fastest plan that fits under any of these policies for recomputation or, if none
@@ -66,7 +68,7 @@ class Fitter:
         return not self.predictor.rating(candidate)[0]
 
     def _cannot_win(self, candidate: Candidate) -> bool:
-        return self.predictor.rating(candidate)[1] > self.seconds_to_beat
+        return self.predictor.rating(candidate)[1] > _MAY_GAIN * self.seconds_to_beat
 
     def _solve(self, request: Request, budget: int) -> Solved:
         return self.space.solve(replace(request, memory_limit=budget), track_memory=True)
@@ -108,6 +110,9 @@ class Fitter:
             counts = [bracket.guess() for bracket in brackets]
             if (candidate := with_layers(counts)).error:
                 break
+            excess, seconds = self.predictor.rating(candidate)
+            if excess and seconds > self.seconds_to_beat:  # Recomputing more only takes longer.
+                return fitting
             for bracket, count, footprint in zip(
                 brackets, counts, candidate.footprints, strict=True
             ):

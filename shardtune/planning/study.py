@@ -50,7 +50,7 @@ _EVERY_MESH_UP_TO = 8
 _MESHES_SHARE = 0.2
 """Of the time that is left, how much may go into comparing meshes before that plan runs."""
 _HOPELESS = 1.1
-"""A plan this much slower than the best recipe will not become faster by saving memory."""
+"""No plan is looked for near a recipe that is this much slower than the best one."""
 _NEAR = 2
 """The recipes, each with another mesh or other stages, near which a deep model's trials stay."""
 _CHANGES: tuple[Params, ...] = (
@@ -194,7 +194,8 @@ class Study:
         """
         planner, frames = self._planner, dict[Hashable, Plan]()
         priced = [each for each in priced if not planner.rating(each)[0]]
-        limit = planner.seconds_to_beat = _HOPELESS * planner.rating(priced[0])[1]
+        planner.seconds_to_beat = planner.rating(priced[0])[1]
+        limit = _HOPELESS * planner.seconds_to_beat
         for plan in (each.plan for each in priced if planner.rating(each)[1] <= limit):
             frames.setdefault((plan.mesh, plan.rewrites.stages), plan)
         planner.near = {plan.rewrites.recipe: plan for plan in islice(frames.values(), _NEAR)}
@@ -304,6 +305,8 @@ class Study:
 
     def _is_fresh(self, candidate: Candidate) -> bool:
         self._best = min(self._best or candidate, candidate, key=self._planner.rating)
+        if self._planner.near:
+            self._planner.seconds_to_beat = self._planner.rating(self._best)[1]
         fresh = candidate.key not in self._seen
         self._seen.add(candidate.key)
         return fresh
