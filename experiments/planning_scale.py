@@ -17,9 +17,10 @@ from pathlib import Path
 import shardtune
 
 FILE = Path(__file__).parent / "clusters" / "h100-8x8.toml"
+LARGER = FILE.with_name("h100-32x8.toml")
 RECIPE_70B = "--recipe=dp=8,tp=4,pp=4,cp=2,virtual=5,zero=1,sp=on,micro_batch=1 --trials=1"
 CASES = {
-    "70b-recipe": f"llama3-70b --cluster=h100:32x8 --dim=batch=512 {RECIPE_70B}",
+    "70b-recipe": f"llama3-70b --cluster={LARGER} --dim=batch=512 {RECIPE_70B}",
     "8b-64": f"llama3-8b --cluster={FILE} --dim=batch=128",
     # Memory grows with the layers, so that the problem stays the same.
     "8b-64-deep": f"llama3-8b --cluster={FILE} --dim=batch=128 --dim=layers=320 "
@@ -27,10 +28,10 @@ CASES = {
     "405b-16384": "llama3-405b --cluster=h100:2048x8 --dim=batch=2048",
     "8b-64-long": f"llama3-8b --cluster={FILE} --dim=batch=8 --dim=sequence=131072",
     "70b-64": f"llama3-70b --cluster={FILE} --dim=batch=64",
-    "8b-8": "llama3-8b --cluster=h100:1x8 --dim=batch=128",
-    "8b-8-recipe": "llama3-8b --cluster=h100:1x8 --dim=batch=128 "
+    "8b-8": f"llama3-8b --cluster={FILE} --devices=8 --dim=batch=128",
+    "8b-8-recipe": f"llama3-8b --cluster={FILE} --devices=8 --dim=batch=128 "
     "--recipe=dp=4,cp=2,zero=1,micro_batch=1 --trials=1",
-    "70b-256": "llama3-70b --cluster=h100:32x8 --dim=batch=512",
+    "70b-256": f"llama3-70b --cluster={LARGER} --dim=batch=512",
 }
 COMMON = "--train --optimizer=adamw --dtype=bfloat16 --predict-only --dim=sequence=8192"
 
