@@ -78,8 +78,9 @@ def main() -> None:
     args = parser.parse_args()
     dims = {"batch": args.batch, "sequence": args.sequence}
     with benchmarking(DEVICES):
-        found = {name: compare(name, dims, args.fraction, args.trials) for name in args.models}
-    print(pd.DataFrame(found).to_string(float_format="{:.2f}".format))
+        for name in args.models:
+            found = compare(name, dims, args.fraction, args.trials)
+            print(pd.Series(found).to_string(float_format="{:.2f}".format), flush=True)
 
 
 if __name__ == "__main__":

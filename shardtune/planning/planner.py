@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from math import inf, prod
+from math import ceil, inf, prod
 from typing import Any
 
 from opgraph.ir.graph import Graph
@@ -106,6 +106,8 @@ class Planner:
         for recomputation of one of these recipes' plans."""
         self.seconds_to_beat = inf
         """Plans that are slower than this are not worth fitting into the memory limit."""
+        self.headroom = 0.0
+        """The share of the memory limit that plans leave free, since measured peaks are higher."""
         self.refine_seconds = 0.0
         """How long the solver may refine an answer that it has not proven to be near the best."""
         self.meshes = self.meshes_for(self.stage_counts[0])
@@ -274,7 +276,8 @@ class Planner:
     def _fit(self, space: Space, request: Request) -> Fitted:
         """The last few answers are kept, since choosing the micro-batches has asked the same."""
         allowed = tuple((variable, tuple(each)) for variable, each in request.allowed.items())
-        key = space, allowed, request.rewrites, request.comm_weight, self.cost.corrections.version
+        learned = self.cost.corrections.version, self.headroom
+        key = space, allowed, request.rewrites, request.comm_weight, learned
         if key not in self._last_fits:
             self._last_fits = dict(list(self._last_fits.items())[-_FITS_KEPT:])
             self._last_fits[key] = self._fit_anew(space, self._bounded(space, request))
@@ -294,7 +297,10 @@ class Planner:
                 if any(space.recomputing_all(each).recomputed_layers)
             ]
         fewest = int(bool(self.bounds.recompute))
-        fitter = Fitter(space, self._predictor, limit, self.seconds_to_beat)
+        aim = ceil(limit * (1 - self.headroom))
+        fitter = Fitter(
+            space, replace(self._predictor, memory_limit=aim), aim, self.seconds_to_beat
+        )
         return fitter.fit(request, policies, fewest)
 
     def _bounded(self, space: Space, request: Request) -> Request:

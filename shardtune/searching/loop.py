@@ -29,6 +29,8 @@ from shardtune.workload.workload import Workload
 
 MOST_AUTOMATIC_TRIALS = 40
 _FULL = f"{MOST_AUTOMATIC_TRIALS} trials are the most that --trials auto takes"
+_FIRST_HEADROOM, _MOST_HEADROOM = 0.04, 0.25
+"""Kernels' temporaries add a few percent to a predicted peak. A trial may show that it is more."""
 _RETIMING_SHARE = 0.1
 """The share of a timeout that is kept for timing the fastest plans again."""
 _REFINING_SHARE_OF_TIMEOUT, _REFINING_SHARE_OF_TRIAL = 0.002, 0.02
@@ -64,6 +66,7 @@ class Loop:
         self._is_resting = threading.Event()
         """Set while the calling thread only waits. Planning would disturb a trial's timing."""
         self._trial_seconds = 0.0
+        self.planner.headroom = _FIRST_HEADROOM if self.groups else 0
 
     def run(self, trials: int | None, deadline: float) -> None:
         """Go on until the run has `trials` trials, or the monotonic clock reaches `deadline`.
@@ -167,5 +170,8 @@ class Loop:
 
     def _record(self, started: StartedTrial, result: TrialResult) -> None:
         record = self._recorder.record(started, result)
+        if record.excess_bytes and result.measured:
+            missed = 1 - started.proposal.candidate.peak_bytes / result.measured.peak_bytes
+            self.planner.headroom = min(max(self.planner.headroom, missed), _MOST_HEADROOM)
         self.study.tell(started.proposal, record)
         self.progress.finished(record.row)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 
 import numpy as np
 import optuna
@@ -13,6 +14,7 @@ from passes.compile import compile_plan
 from runtime.collectives import flat as collectives
 from runtime.execution import executor
 from runtime.execution.device import Device
+from shardtune.searching import loop
 from shardtune.store.reader import RunFolder
 from strategy.cost.hardware import Hardware
 from tests.support.cli import invoke, refusal
@@ -327,3 +329,20 @@ def test_a_run_of_an_input_without_a_declared_rank_executes(on_threads, tmp_path
     shardtune.search(model, 2, out=tmp_path, inputs=arrays(model, "inputs"), trials=2)
     with shardtune.load(tmp_path) as run:
         assert_close(run.execute(arrays(model, "inputs")), arrays(model, "expected"))
+
+
+def test_plans_leave_more_room_once_a_measured_peak_was_over(on_threads, tmp_path, monkeypatch):
+    """Here every plan takes 15% more than predicted, so one that fills the limit is over it."""
+    real = loop.measure
+
+    def heavier(group, candidate, *arguments):
+        result, peak = real(group, candidate, *arguments), int(1.15 * candidate.peak_bytes)
+        profiles = [each._replace(peak_bytes=peak) for each in result.measured.profiles]
+        return replace(result, measured=replace(result.measured, profiles=profiles))
+
+    monkeypatch.setattr(loop, "measure", heavier)
+    dims = {"batch": 512, "width": 32, "hidden": 256, "layers": 12}
+    options = {"train": True, "micro_batches": 1, "stages": 1, "memory_limit": "4MiB"}
+    results = shardtune.search("mlp", 2, out=tmp_path, dims=dims, trials=7, **options).results
+    statuses = list(results.dropna(subset="peak_bytes")["status"])
+    assert statuses[0] == "over_memory" and "ok" in statuses
