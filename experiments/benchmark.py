@@ -29,6 +29,7 @@ from opgraph.build.builder import Builder
 from opgraph.compare import error_scale, relative_error
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.inputs import make_up, size_names
+from opgraph.ops.channels_last import CHANNELS_LAST_CONV
 from runtime.group import DeviceGroup, assemble
 from shardtune.executing.devices import start_group
 from shardtune.searching.calibration import load_replicated
@@ -51,7 +52,8 @@ INFERENCE = ("minilm", "distilgpt2", "vit", "resnet50")
 
 def searched(model: object, trials: int, **options: object) -> Plan:
     with tempfile.TemporaryDirectory() as out:
-        shardtune.search(model, 2, out=out, trials=trials, **options)
+        run = shardtune.search(model, 2, out=out, trials=trials, **options)
+        print(run.results[["origin", "passes", "step_ms", "standing"]], flush=True)
         return stored_plan(Path(out))
 
 
@@ -78,6 +80,7 @@ def anatomy(group: DeviceGroup, plan: Plan, seconds: float, peak: float, idle: i
     profile = group.profile()[0]
     products = [node.op.work(node).flops if node.op.kernel else 0 for node in plan.graph.nodes]
     heavy = {node.op for node, flops in zip(plan.graph.nodes, products, strict=True) if flops}
+    heavy.add(CHANNELS_LAST_CONV)
     local = zip(group.program.graph.nodes, profile.node_seconds, strict=True)
     in_gemm = sum(t for n, t in local if n.op in heavy)
     return {

@@ -6,6 +6,7 @@ runs. The `channels-last` pass makes these nodes, for weights that no step chang
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,7 +31,7 @@ _WINOGRAD_SHARE = 0.55
 
 def _as_matrix(w: np.ndarray) -> np.ndarray:
     """A row for each tap and input channel, and a column for each output channel."""
-    return w.transpose(2, 3, 1, 0).reshape(product(w.shape[1:]), len(w))
+    return w.transpose(2, 3, 1, 0).reshape(math.prod(w.shape[1:]), len(w))
 
 
 def _prepared_type(w: Value, for_winograd: bool) -> Type:
