@@ -90,7 +90,12 @@ class Stack:
             for node in self.model.nodes
             if self._layer(node) not in gone
         )
-        return without_dead_code(replace(self.model, nodes=tuple(nodes)))
+        folded = without_dead_code(replace(self.model, nodes=tuple(nodes)))
+        # A role without a weight would count as a tensor that is not trained.
+        stood_for = {name for name, weight in self.model.weights.items() if weight.trainable}
+        stood_for -= folded.weights.keys()
+        roles = {name: role for name, role in folded.roles.items() if name not in stood_for}
+        return replace(folded, roles=roles)
 
     def kept(self, depth: int) -> list[str]:
         """The names of the layers of `folded(depth)`."""

@@ -20,6 +20,7 @@ from shardtune.export.document import plan_document
 from shardtune.store.reader import RunFolder
 from shardtune.workload.model_kinds import open_model
 from tests.support import torch_models
+from tests.support.cli import invoke
 from tests.support.torch_oracle import assert_same_outputs, assert_same_step, imported
 
 
@@ -226,6 +227,16 @@ def test_a_head_that_the_files_lack_is_drawn_by_transformers(tmp_path):
     sources = open_model(f"hf:{tmp_path}", {}).sources()
     assert sources["model.norm.weight"].files
     assert sources["lm_head.weight"].load(tuple(model.lm_head.weight.shape)).std() > 0
+
+
+def test_the_layers_that_a_folded_plan_leaves_out_are_not_called_untrained(tmp_path):
+    config = torch_models.build("llama").config
+    config.num_hidden_layers = 8
+    config.save_pretrained(tmp_path)
+    options = "--train", "--predict-only", "--trials", 1, "--out", tmp_path / "run"
+    text = " ".join(invoke("search", f"hf:{tmp_path}", "--devices", 2, *options).stdout.split())
+    assert f"{3 + 8 * 9} weights" in text
+    assert "layers." not in text.partition("Not trained:")[2].partition("Run folder")[0]
 
 
 def test_a_prediction_needs_only_the_configuration(tmp_path):
