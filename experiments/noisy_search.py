@@ -5,7 +5,8 @@
 
 `busy` runs a busy loop on one core for a random third of each search. The chosen plans are then
 timed in turns beside that of a quiet search, and each row that is not marked as disturbed is
-compared with a fresh timing of its plan. `ties` searches two copies of one plan.
+compared with a fresh timing of its plan. The quiet search's rows show how much of that difference
+is the machine's own noise. `ties` searches two copies of one plan.
 """
 
 import argparse
@@ -39,29 +40,34 @@ while time.monotonic() < end:
 """
 
 
+def worst_unmarked(run: shardtune.Run) -> float:
+    """The largest ratio of a row that is not marked as disturbed to a fresh timing of its plan."""
+    rows = run.results.query("status == 'ok' and not disturbed")
+    with start_group(2, None, "auto") as group:
+        each = {trial: plan_timer(group, stored_plan(run.path, trial)) for trial in rows["trial"]}
+        fresh = np.array(list(in_turns(each, rounds=2, steps=4).values())) * 1e3
+    return float((rows["step_ms"] / fresh).max())
+
+
 def busy(folder: Path, tries: int, trials: int) -> None:
     rng = np.random.default_rng(0)
     shardtune.search(**WORK, trials=1, out=folder / "first")  # It calibrates.
-    start = time.monotonic()
-    shardtune.search(**WORK, trials=trials, out=folder / "quiet")
-    third = (time.monotonic() - start) / 3
     for number in range(tries):
-        core, out = rng.choice(sorted(os.sched_getaffinity(0))), folder / str(number)
+        start = time.monotonic()
+        quiet = shardtune.search(**WORK, trials=trials, seed=number, out=folder / f"quiet{number}")
+        third = (time.monotonic() - start) / 3
+        core = rng.choice(sorted(os.sched_getaffinity(0)))
         words = map(str, (core, rng.uniform(0, 2 * third), third))
         with subprocess.Popen([sys.executable, "-c", BUSY_LOOP, *words]):
-            run = shardtune.search(**WORK, trials=trials, seed=number, out=out)
-        rows = run.results.query("status == 'ok' and not disturbed")
+            run = shardtune.search(**WORK, trials=trials, seed=number, out=folder / str(number))
         with start_group(2, None, "auto") as group:
-            each = {trial: plan_timer(group, stored_plan(out, trial)) for trial in rows["trial"]}
-            fresh = np.array(list(in_turns(each, rounds=1, steps=4).values())) * 1e3
-            runs = {"busy": out, "quiet": folder / "quiet"}
-            pair = {name: plan_timer(group, stored_plan(path)) for name, path in runs.items()}
-            seconds = in_turns(pair, rounds=8, steps=6)
+            pair = {each: plan_timer(group, stored_plan(each)) for each in (run.path, quiet.path)}
+            seconds = in_turns(pair, rounds=10, steps=6)
         print(
-            f"chosen / quiet search's: {seconds['busy'] / seconds['quiet']:.3f}; "
+            f"chosen / quiet search's: {seconds[run.path] / seconds[quiet.path]:.3f}; "
             f"{run.steps['disturbed'].sum()} of {len(run.steps)} steps disturbed, "
-            f"{run.results['disturbed'].sum()} rows marked; "
-            f"worst unmarked row / fresh timing: {(rows['step_ms'] / fresh).max():.2f}",
+            f"{run.results['disturbed'].sum()} rows marked; worst unmarked row / fresh timing: "
+            f"{worst_unmarked(run):.2f}, and {worst_unmarked(quiet):.2f} in the quiet search",
             flush=True,
         )
 

@@ -66,6 +66,8 @@ def loopback_settings() -> Iterator[Mapping[str, str]]:
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: listen on loopback only
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
             "RAY_TMPDIR": scratch,
+            # At Ray's default of 15, a device gets a thirtieth of a core that others want.
+            "RAY_worker_niceness": "0",
             "PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", ""),  # Ray would leave its own
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),

@@ -16,6 +16,9 @@ _FIRST_RUNG_SECONDS, _GROWTH, _RUNGS = 0.04, 3, 3
 _FEWEST, _FEWEST_IF_PROMOTED, _MOST = 2, 3, 100
 """Timed steps."""
 _CLEARLY_SLOW = 1.25
+_COLD_SECONDS = 0.1
+"""Caches and the allocator take a few short steps to settle. If the first steps together take less
+than this, they do not count."""
 
 
 def steps_within(budget: float, seconds: float, fewest: int) -> int:
@@ -35,6 +38,8 @@ class StepBudget:
     def time(self, group: DeviceGroup) -> Steps:
         """Time the job that the group holds and has taken a step with."""
         trial, steps = self._study.ask(), Steps.take(group, _FEWEST)
+        if steps.seconds.sum() < _COLD_SECONDS:
+            steps = Steps.take(group, _FEWEST_IF_PROMOTED, warm_up=1)
         for rung in range(_RUNGS):
             resource = _GROWTH**rung
             fewest = _FEWEST_IF_PROMOTED if rung else _FEWEST
