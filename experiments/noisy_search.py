@@ -62,7 +62,7 @@ def busy(folder: Path, tries: int, trials: int) -> None:
             run = shardtune.search(**WORK, trials=trials, seed=number, out=folder / str(number))
         with start_group(2, None, "auto") as group:
             pair = {each: plan_timer(group, stored_plan(each)) for each in (run.path, quiet.path)}
-            seconds = in_turns(pair, rounds=10, steps=6)
+            seconds = in_turns(pair, rounds=30, steps=3)
         print(
             f"chosen / quiet search's: {seconds[run.path] / seconds[quiet.path]:.3f}; "
             f"{run.steps['disturbed'].sum()} of {len(run.steps)} steps disturbed, "

@@ -21,6 +21,7 @@ from runtime.execution.protocol import StepProfile, typical_node_seconds
 from runtime.execution.tasks import Read
 from runtime.system.preemption import preemption_clock
 from runtime.system.spool import Allocator
+from runtime.system.yardstick import Yardstick
 from runtime.transport.link import Call
 
 _STEPS_KEPT = 15
@@ -35,6 +36,7 @@ class Device(Holdings[np.ndarray]):
         self._job: Job | None = None
         self._executable: Executable | None = None
         self._barrier: list[Call] = []
+        self._yardstick = Yardstick()
         self._overlaps = False
         """Whether collectives run in the background, so that a timed step hides their times."""
         self._allocate: Allocate = aligned_array
@@ -84,16 +86,22 @@ class Device(Holdings[np.ndarray]):
 
     def time(self, steps: int) -> list[Timing]:
         timings, executable = [], self._bound
+        slow_before = self._lost_share()
         with np.errstate(all="ignore"), preemption_clock() as preempted:
             for _ in range(steps):
                 self._synchronize()
                 before = preempted()
                 executable.step()
                 lost = max(0.0, preempted() - before)
-                timings.append(executable.last_timing()._replace(preempted_seconds=lost))
+                timings.append(executable.last_timing()._replace(lost_seconds=lost))
                 if not self._overlaps:
                     self._node_seconds.append(executable.last_node_seconds())
-        return timings
+        share = min(slow_before, self._lost_share())
+        return [timing.slowed_by(share) for timing in timings]
+
+    def _lost_share(self) -> float:
+        self._synchronize()
+        return self._yardstick.lost_share(self._bound.job.devices)
 
     def profile(self, steps: int) -> StepProfile:
         executable = self._bound

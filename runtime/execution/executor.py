@@ -49,8 +49,12 @@ class Timing(NamedTuple):
     to other stages."""
     idle_seconds: float = 0.0
     """Waiting for what other stages send."""
-    preempted_seconds: float = 0.0
-    """In which other processes had the device's core. This is a part of the times above."""
+    lost_seconds: float = 0.0
+    """In which other processes had the device's core, or by which the core was slower than usual.
+    This is a part of the times above."""
+
+    def slowed_by(self, lost_share: float) -> Timing:
+        return self._replace(lost_seconds=max(self.lost_seconds, lost_share * self.seconds))
 
 
 def aligned_array(shape: Shape, dtype: np.dtype) -> np.ndarray:

@@ -20,6 +20,7 @@ from runtime.execution.holdings import Holdings
 from runtime.execution.protocol import StepProfile, typical_node_seconds
 from runtime.execution.tasks import Read
 from runtime.system.preemption import preemption_clock
+from runtime.system.yardstick import Yardstick
 from runtime.torch_backend.groups import create_groups, process_group
 from runtime.torch_backend.peak_memory import peak_bytes
 from runtime.torch_backend.runner import Runner, StepResults, Tensors
@@ -73,6 +74,7 @@ class TorchDevice(Holdings[torch.Tensor]):
         self._inputs: Tensors = {}
         self._sizes: Mapping[str, int] = {}
         self._loaded: _Loaded | None = None
+        self._yardstick = Yardstick()
 
     @_naming_faults()
     def load(self, job: Job, keep: Collection[str], spill: bool) -> None:
@@ -120,11 +122,18 @@ class TorchDevice(Holdings[torch.Tensor]):
 
     @_naming_faults()
     def time(self, steps: int) -> list[Timing]:
-        timings = []
+        timings, slow_before = [], self._lost_share()
         for _ in range(steps):
             spent, lost = self._timed_step(self._current.by_heading)
             timings.append(Timing(sum(spent.values()), spent["comm"], spent["idle"], lost))
-        return timings
+        share = min(slow_before, self._lost_share())
+        return [timing.slowed_by(share) for timing in timings]
+
+    def _lost_share(self) -> float:
+        if self._device.type == "cuda":  # The speed of a core says little about a GPU's.
+            return 0.0
+        dist.all_reduce(torch.zeros(1), group=self._current.ranks)
+        return self._yardstick.lost_share(self._current.job.devices)
 
     @_naming_faults()
     def profile(self, steps: int) -> StepProfile:

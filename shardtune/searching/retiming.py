@@ -35,7 +35,8 @@ _CLOSE = 1.15
 _MOST_RACES = 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10
 _RACE_SECONDS = 3.0
-"""A race that is not decided after the fewest rounds goes on for this long in all."""
+"""A race that is not decided after the fewest rounds goes on for this long in all. Turns that
+are repeated do not count."""
 _TURN_SECONDS = 0.1
 _STEPS_FOR_A_MEDIAN = 3
 _PATIENCE_SECONDS = 10.0
@@ -126,7 +127,7 @@ class Retiming:
 
     def race(self, trials: Sequence[int]) -> Race:
         """If time runs out, the whole rounds count. Without one it raises `TimeIsUp`."""
-        race, start = Race(trials), time.monotonic()
+        race, start, patience = Race(trials), time.monotonic(), self._patience
         turns: dict[int, list[Steps]] = {trial: [] for trial in trials}
 
         def seconds_of(trial: int) -> float:
@@ -136,7 +137,8 @@ class Retiming:
         try:
             race.run_round(seconds_of)
             while race.rounds < _MOST_ROUNDS and not race.is_decided:
-                if race.rounds >= _FEWEST_ROUNDS and time.monotonic() - start > _RACE_SECONDS:
+                spent = time.monotonic() - start - (patience - self._patience)
+                if race.rounds >= _FEWEST_ROUNDS and spent > _RACE_SECONDS:
                     break
                 race.run_round(seconds_of)
         except TimeIsUp:

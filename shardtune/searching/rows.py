@@ -50,7 +50,7 @@ def timing_columns(steps: Steps) -> Json:
         "step_high_ms": high * 1e3,
         "step_iqr_ms": timing.spread * 1e3,
         "disturbed": steps.is_disturbed,
-        "preempted_ms": float(np.median(steps.counted.preempted)) * 1e3,
+        "lost_ms": float(np.median(steps.counted.lost)) * 1e3,
         "compute_ms": timing.compute * 1e3,
         "comm_ms": timing.comm * 1e3,
         "exposed_comm_ms": timing.comm * 1e3,

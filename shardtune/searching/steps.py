@@ -12,7 +12,7 @@ from opgraph.serialize import Json
 from runtime.group import DeviceGroup, Measurement, summarize
 
 DISTURBED_SHARE = 0.1
-"""A step is disturbed if other processes had a device's core for more than this share of it."""
+"""A step is disturbed if a device lost more than this share of it to others, or to a slow core."""
 _LEAST_DISTURBANCE = 3e-4
 """Seconds. Waking a device up on an idle core can take this long."""
 
@@ -50,12 +50,12 @@ class Steps:
         return self.timings[..., 0].max(axis=0)
 
     @property
-    def preempted(self) -> np.ndarray:
+    def lost(self) -> np.ndarray:
         return np.minimum(self.timings[..., 3].max(axis=0), 0.9 * self.seconds)
 
     @property
     def is_quiet(self) -> np.ndarray:
-        return self.preempted <= np.maximum(DISTURBED_SHARE * self.seconds, _LEAST_DISTURBANCE)
+        return self.lost <= np.maximum(DISTURBED_SHARE * self.seconds, _LEAST_DISTURBANCE)
 
     @property
     def is_disturbed(self) -> bool:
@@ -73,7 +73,7 @@ class Steps:
     def estimate(self) -> float:
         """The seconds of a step on a quiet machine. It steers the search, and is never shown."""
         counted = self.counted
-        return float(np.median(counted.seconds - counted.preempted * self.is_disturbed))
+        return float(np.median(counted.seconds - counted.lost * self.is_disturbed))
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -85,8 +85,8 @@ class Steps:
         return median * exp(-reach), median * exp(reach)
 
     def to_json(self) -> list[Json]:
-        each = zip(self.seconds.tolist(), self.preempted.tolist(), self.is_quiet, strict=True)
+        each = zip(self.seconds.tolist(), self.lost.tolist(), self.is_quiet, strict=True)
         return [
-            {"step_ms": seconds * 1e3, "preempted_ms": lost * 1e3, "disturbed": not is_quiet}
+            {"step_ms": seconds * 1e3, "lost_ms": lost * 1e3, "disturbed": not is_quiet}
             for seconds, lost, is_quiet in each
         ]

@@ -73,13 +73,13 @@ COLUMNS = {
     "oversubscribed": Column("bool", False),
     "error": _TEXT,
     **dict.fromkeys(COLLECTIVE_COLUMNS.values(), Column("int64", 0)),
-    **dict.fromkeys(("step_low_ms", "step_high_ms", "preempted_ms"), _FLOAT),
+    **dict.fromkeys(("step_low_ms", "step_high_ms", "lost_ms"), _FLOAT),
     "disturbed": Column("bool", False),
     "standing": Column("string", ""),
 }
 STEP_COLUMNS = {
     **dict.fromkeys(("trial", "turn"), "int64"),
-    **dict.fromkeys(("step_ms", "preempted_ms"), "float64"),
+    **dict.fromkeys(("step_ms", "lost_ms"), "float64"),
     "disturbed": "bool",
 }
 
@@ -104,7 +104,7 @@ def results_frame(rows: Sequence[Json], params: Sequence[Mapping[str, Any]]) -> 
 
 def quiet_ms(results: pd.DataFrame) -> pd.Series:
     """`step_ms`, less what other processes took from a disturbed trial. It serves only to rank."""
-    return results["step_ms"] - results["preempted_ms"].where(results["disturbed"], 0)
+    return results["step_ms"] - results["lost_ms"].where(results["disturbed"], 0)
 
 
 def complexity(row: pd.Series) -> tuple[int, ...]:

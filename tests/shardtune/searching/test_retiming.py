@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,7 @@ import pytest
 import shardtune
 from runtime.group import DeviceGroup
 from runtime.system.preemption import preemption_clock
+from runtime.system.yardstick import Yardstick
 from shardtune.common.time_limit import TimeIsUp
 from shardtune.searching.retiming import Retiming, entrants
 from shardtune.searching.steps import Steps
@@ -85,6 +88,25 @@ def test_the_clock_sees_a_rival_for_the_core_but_not_a_sleep():
     if not os.path.exists("/proc/thread-self/schedstat"):  # noqa: PTH110
         pytest.skip("this system does not count preemption")
     assert shared > 0.03 and slept < 0.25
+
+
+def test_the_yardstick_sees_a_slow_spell_but_not_what_more_devices_always_cost(monkeypatch):
+    readings = iter([50, 52, 49, 60, 50, 66, 102, 100, 100])
+    monkeypatch.setattr(Yardstick, "_read", lambda _: next(readings))
+    yardstick = Yardstick()
+    shares = [yardstick.lost_share(devices) for devices in [1] * 7 + [2] * 2]
+    assert shares == pytest.approx([0] * 6 + [0.5, 0, 0])
+
+
+@pytest.mark.parametrize(("shares", "lost"), [((0.5, 0.6), True), ((0.5, 0), False)])
+def test_steps_between_two_slow_readings_are_disturbed(
+    on_threads, monkeypatch, tmp_path, shares, lost
+):
+    readings = cycle(shares)
+    monkeypatch.setattr(Yardstick, "lost_share", lambda *_: next(readings))
+    monkeypatch.setattr("runtime.execution.device.preemption_clock", lambda: nullcontext(lambda: 0))
+    run = shardtune.search("mlp", 1, out=tmp_path, dims=SMALL, trials=1)
+    assert list(run.steps["lost_ms"]) == pytest.approx(list(run.steps["step_ms"] * 0.5 * lost))
 
 
 def test_a_race_takes_the_fastest_measured_and_the_fastest_predicted():
