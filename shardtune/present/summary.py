@@ -163,7 +163,8 @@ def _about_noise(run: RunFolder) -> Iterator[str]:
     if doubt := last.get("doubt"):
         yield f"The best plan is in doubt, since {doubt}. The same search command races them again."
     elif tied:
-        why = "is the simplest of the fastest" if times[tied].min() < times[best] else "came first"
+        is_fastest = times[best] <= times[tied].min()
+        why = "measured fastest" if is_fastest else "is the simplest of the fastest"
         yield (
             f"A tie: timed in turns, {_trials(tied)} could not be told from trial {best}, "
             f"which {why}."
