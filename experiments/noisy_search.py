@@ -21,6 +21,7 @@ import numpy as np
 from harness import benchmarking, in_turns, plan_timer, stored_plan
 
 import shardtune
+from runtime.group import DeviceGroup
 from shardtune.executing.devices import start_group
 
 WORK = {
@@ -40,12 +41,11 @@ while time.monotonic() < end:
 """
 
 
-def worst_unmarked(run: shardtune.Run) -> float:
+def worst_unmarked(group: DeviceGroup, run: shardtune.Run) -> float:
     """The largest ratio of a row that is not marked as disturbed to a fresh timing of its plan."""
     rows = run.results.query("status == 'ok' and not disturbed")
-    with start_group(2, None, "auto") as group:
-        each = {trial: plan_timer(group, stored_plan(run.path, trial)) for trial in rows["trial"]}
-        fresh = np.array(list(in_turns(each, rounds=2, steps=4).values())) * 1e3
+    each = {trial: plan_timer(group, stored_plan(run.path, trial)) for trial in rows["trial"]}
+    fresh = np.array(list(in_turns(each, rounds=2, steps=4).values())) * 1e3
     return float((rows["step_ms"] / fresh).max())
 
 
@@ -63,11 +63,12 @@ def busy(folder: Path, tries: int, trials: int) -> None:
         with start_group(2, None, "auto") as group:
             pair = {each: plan_timer(group, stored_plan(each)) for each in (run.path, quiet.path)}
             seconds = in_turns(pair, rounds=30, steps=3)
+            worst, worst_if_quiet = worst_unmarked(group, run), worst_unmarked(group, quiet)
         print(
             f"chosen / quiet search's: {seconds[run.path] / seconds[quiet.path]:.3f}; "
             f"{run.steps['disturbed'].sum()} of {len(run.steps)} steps disturbed, "
             f"{run.results['disturbed'].sum()} rows marked; worst unmarked row / fresh timing: "
-            f"{worst_unmarked(run):.2f}, and {worst_unmarked(quiet):.2f} in the quiet search",
+            f"{worst:.2f}, and {worst_if_quiet:.2f} in the quiet search",
             flush=True,
         )
 

@@ -92,9 +92,9 @@ class Stack:
         )
         folded = without_dead_code(replace(self.model, nodes=tuple(nodes)))
         # A role without a weight would count as a tensor that is not trained.
-        stood_for = {name for name, weight in self.model.weights.items() if weight.trainable}
-        stood_for -= folded.weights.keys()
-        roles = {name: role for name, role in folded.roles.items() if name not in stood_for}
+        trained = {name for name, weight in self.model.weights.items() if weight.trainable}
+        left_out = trained - folded.weights.keys()
+        roles = {name: role for name, role in folded.roles.items() if name not in left_out}
         return replace(folded, roles=roles)
 
     def kept(self, depth: int) -> list[str]:

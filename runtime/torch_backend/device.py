@@ -132,7 +132,7 @@ class TorchDevice(Holdings[torch.Tensor]):
     def _lost_share(self) -> float:
         if self._device.type == "cuda":  # The speed of a core says little about a GPU's.
             return 0.0
-        dist.all_reduce(torch.zeros(1), group=self._current.ranks)
+        self._synchronize()
         return self._yardstick.lost_share(self._current.job.devices)
 
     @_naming_faults()
@@ -159,6 +159,10 @@ class TorchDevice(Holdings[torch.Tensor]):
         assert self._loaded, "load a job first"
         return self._loaded
 
+    def _synchronize(self) -> None:
+        """Wait for the job's other devices, so that all begin together."""
+        dist.all_reduce(torch.zeros(1), group=self._current.ranks)
+
     def _timed_step(self, stopwatch: Stopwatch) -> tuple[dict[Hashable, float], float]:
         """The seconds under each label, and those for which the device was preempted."""
         for call in self._current.runner.calls(self._sizes):  # emitting is not part of a step
@@ -166,7 +170,7 @@ class TorchDevice(Holdings[torch.Tensor]):
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         with preemption_clock() as preempted:
-            dist.all_reduce(torch.zeros(1), group=self._current.ranks)  # so that all begin together
+            self._synchronize()
             before = preempted()
             spent = stopwatch.time(partial(self._step, stopwatch))
             return spent, max(0.0, preempted() - before)
