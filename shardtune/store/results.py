@@ -103,7 +103,7 @@ def results_frame(rows: Sequence[Json], params: Sequence[Mapping[str, Any]]) -> 
 
 
 def quiet_ms(results: pd.DataFrame) -> pd.Series:
-    """`step_ms`, less what other processes took from a disturbed trial. It serves only to rank."""
+    """`step_ms`, less the time that a disturbed trial lost. It serves only to rank."""
     return results["step_ms"] - results["lost_ms"].where(results["disturbed"], 0)
 
 
