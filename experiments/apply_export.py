@@ -31,8 +31,8 @@ def write_cases(model: str | Path, target: str, folder: Path, trials: int) -> No
     import shardtune
     from opgraph.ir.box import coordinates
     from shardtune.cli import cli
-    from shardtune.store.reader import RunFolder
-    from shardtune.workload.model_kinds import open_model
+    from shardtune.models.model_kinds import open_model
+    from shardtune.storage.runs.reader import RunFolder
 
     is_mlp, name = model == "mlp", Path(model).stem
     x = np.random.default_rng(0).standard_normal((MLP["batch"], MLP["width"]), np.float32)
@@ -64,7 +64,7 @@ def write_module_cases(name: str, folder: Path, trials: int) -> None:
     import shardtune
     from opgraph.ir.box import coordinates
     from shardtune.cli import cli
-    from shardtune.store.reader import RunFolder
+    from shardtune.storage.runs.reader import RunFolder
     from tests.support import torch_models
 
     model, batch = torch_models.build(name, dropout=0.1), torch_models.batch(name, rows=8)

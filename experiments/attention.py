@@ -16,8 +16,8 @@ from passes.graph.clean_up import clean_up
 from passes.graph.fuse_attention import fuse_attention
 from passes.variants import prepare
 from runtime.group import DeviceGroup
-from shardtune.executing.devices import start_group
-from shardtune.workload.model_kinds import open_model
+from shardtune.models.model_kinds import open_model
+from shardtune.training.devices import start_group
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.plan import Plan

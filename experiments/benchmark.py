@@ -26,13 +26,13 @@ from peers.protocol import time_steps
 
 import shardtune
 from opgraph.build.builder import Builder
-from opgraph.compare import error_scale, relative_error
+from opgraph.evaluation.compare import error_scale, relative_error
+from opgraph.evaluation.inputs import make_up, size_names
 from opgraph.frontends.onnx.file import OnnxFile
-from opgraph.inputs import make_up, size_names
 from opgraph.ops.channels_last import CHANNELS_LAST_CONV
 from runtime.group import DeviceGroup, assemble
-from shardtune.executing.devices import start_group
-from shardtune.searching.calibration import load_replicated
+from shardtune.training.devices import start_group
+from shardtune.trials.calibration import load_replicated
 from strategy.plan import Plan
 
 TRAINING = {

@@ -21,7 +21,7 @@ from opgraph.ir.program import Program
 from runtime.execution.protocol import DeviceProtocol
 from runtime.group import DeviceGroup, summarize
 from runtime.system.host import usable_cores
-from shardtune.executing.devices import start_group
+from shardtune.training.devices import start_group
 from strategy.layouts.layout import Layout
 
 OPS = ("AllReduce", "ReduceScatter", "AllGather")

@@ -32,12 +32,12 @@ from score_runs import FITTED, sample, scores
 
 import shardtune
 from opgraph.ir.job import Job
+from shardtune.models.model_kinds import open_model
+from shardtune.models.workload import make_workload
 from shardtune.options.cluster_file import read_cluster
 from shardtune.options.settings import read_settings
-from shardtune.planning.recipes import RecipePlanner
-from shardtune.planning.setup import make_planner
-from shardtune.workload.model_kinds import open_model
-from shardtune.workload.workload import make_workload
+from shardtune.planner.recipes import RecipePlanner
+from shardtune.planner.setup import make_planner
 from strategy.cost import gpu_job, gpu_kernels, presets
 from strategy.cost.hardware import Hardware
 from strategy.cost.memory import footprints

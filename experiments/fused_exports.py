@@ -14,14 +14,14 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from opgraph.compare import error_scale, relative_error
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.compare import error_scale, relative_error
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import bind_sizes
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.importer import import_onnx
-from opgraph.inputs import bind_sizes
 from passes.graph.clean_up import clean_up
 from passes.graph.fuse_attention import fuse_attention
-from shardtune.searching.check import TOLERANCE
+from shardtune.trials.check import TOLERANCE
 
 
 def is_fused(path: Path) -> bool:

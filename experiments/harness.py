@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from peers.protocol import PREFIX
 
-from opgraph.evaluate import Arrays
-from opgraph.inputs import make_up
+from opgraph.evaluation.evaluate import Arrays
+from opgraph.evaluation.inputs import make_up
 from opgraph.ir.sources import Detached
 from passes.compile import compile_plan
 from runtime.group import DeviceGroup, summarize
 from runtime.ray_backend.connection import CONNECTION
-from shardtune.store.reader import RunFolder
-from shardtune.workload.model_kinds import open_model
+from shardtune.models.model_kinds import open_model
+from shardtune.storage.runs.reader import RunFolder
 from strategy.plan import Plan
 
 PEERS = Path(__file__).parent / "peers"

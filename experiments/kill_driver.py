@@ -20,7 +20,7 @@ from pathlib import Path
 import pandas as pd
 import psutil
 
-from shardtune.store.reader import RunFolder
+from shardtune.storage.runs.reader import RunFolder
 
 _MARK = "SHARDTUNE_KILL_DRIVER"
 _CLEAN_UP_SECONDS = 45

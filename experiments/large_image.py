@@ -14,7 +14,7 @@ from harness import benchmarking, in_turns, plan_timer, stored_plan
 from onnx_exports import UNet
 
 import shardtune
-from shardtune.executing.devices import start_group
+from shardtune.training.devices import start_group
 
 
 def main() -> None:

@@ -32,10 +32,10 @@ import shardtune
 from opgraph.ir.graph import Graph
 from opgraph.ir.sources import Seeded, blocks_of
 from opgraph.ops.collectives import ALL_REDUCE, REDUCE_SCATTER
-from shardtune.checkpoints.safetensors_file import encoded
 from shardtune.cli import main as command_line
 from shardtune.common.files import bytes_in, write_atomically
-from shardtune.searching import loop
+from shardtune.storage.checkpoints.safetensors_file import encoded
+from shardtune.trials import loop
 
 DEVICES, BATCH, LAYERS = 4, 4, 12
 GB = 1e9

@@ -16,10 +16,10 @@ import shardtune
 from opgraph.training.step import Training
 from passes.variants import prepare
 from runtime.group import DeviceGroup
-from shardtune.executing.devices import start_group
-from shardtune.present.trial import TrialView
-from shardtune.store.reader import RunFolder
-from shardtune.workload.model_kinds import open_model
+from shardtune.models.model_kinds import open_model
+from shardtune.report.trial import TrialView
+from shardtune.storage.runs.reader import RunFolder
+from shardtune.training.devices import start_group
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.layouts.factoring import FactoredGraph

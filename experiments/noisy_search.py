@@ -22,7 +22,7 @@ from harness import benchmarking, in_turns, plan_timer, stored_plan
 
 import shardtune
 from runtime.group import DeviceGroup
-from shardtune.executing.devices import start_group
+from shardtune.training.devices import start_group
 
 WORK = {
     "model": "gpt",

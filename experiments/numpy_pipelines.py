@@ -14,7 +14,7 @@ from itertools import product
 
 import numpy as np
 
-from opgraph.inputs import conform
+from opgraph.evaluation.inputs import conform
 from opgraph.ir.schedules import SCHEDULES
 from opgraph.training.step import Training
 from passes.compile import compile_plan

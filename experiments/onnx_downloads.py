@@ -18,10 +18,10 @@ import onnxruntime
 from onnx import numpy_helper
 
 import shardtune
-from opgraph.compare import error_scale, relative_error
-from opgraph.evaluate import Arrays
+from opgraph.evaluation.compare import error_scale, relative_error
+from opgraph.evaluation.evaluate import Arrays
 from runtime.ray_backend.connection import CONNECTION
-from shardtune.searching.check import TOLERANCE
+from shardtune.trials.check import TOLERANCE
 
 
 def onnxruntime_outputs(model: Path | bytes, inputs: Arrays, optimized: bool = True) -> Arrays:

@@ -16,8 +16,8 @@ import numpy as np
 from hosts import ADDRESS, Hosts, bytes_crossed, start_hosts
 
 from opgraph.build.rewrite import with_sizes
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import gpt
-from opgraph.inputs import make_up
 from opgraph.ir.graph import Phase
 from opgraph.ir.job import Job
 from opgraph.ops.collectives import COMMUNICATION
@@ -25,8 +25,8 @@ from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import StepVariants
 from runtime.group import Backend, DeviceGroup, Measurement, summarize
-from shardtune.executing.devices import start_group
-from shardtune.searching.calibration import calibrate
+from shardtune.training.devices import start_group
+from shardtune.trials.calibration import calibrate
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.cost.simulate import Simulation, simulate

@@ -12,9 +12,9 @@ from harness import benchmarking, in_turns, plan_timer
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import expanded, prepare
-from shardtune.executing.devices import start_group
+from shardtune.models.model_kinds import open_model
 from shardtune.options.choices import PASSES
-from shardtune.workload.model_kinds import open_model
+from shardtune.training.devices import start_group
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.plan import Plan, Rewrites

@@ -20,8 +20,8 @@ from opgraph.ir.schedules import SCHEDULES
 from opgraph.training.step import Training
 from passes.variants import StepVariants
 from runtime.group import Backend, DeviceGroup
-from shardtune.executing.devices import start_group
-from shardtune.planning.stages import with_even_cuts
+from shardtune.planner.stages import with_even_cuts
+from shardtune.training.devices import start_group
 from strategy.cost.hardware import Hardware
 from strategy.cost.memory import footprints
 from strategy.cost.model import CostModel

@@ -15,7 +15,7 @@ import pandas as pd
 from harness import OUT, benchmarking, in_turns, plan_timer, stored_plan
 
 import shardtune
-from shardtune.executing.devices import start_group
+from shardtune.training.devices import start_group
 
 RANDOM_TRIALS = 20
 TEXT = {"batch": 4, "sequence": 32, "width": 256, "heads": 4, "layers": 2, "vocab": 1024}

@@ -17,7 +17,7 @@ from statistics import median
 
 from harness import benchmarking, in_turns, plan_timer, stored_plan
 
-from shardtune.executing.devices import start_group
+from shardtune.training.devices import start_group
 
 ROOT = Path(__file__).parents[1]
 SEARCHES = {

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 import shardtune
-from opgraph.compare import error_scale, relative_error
+from opgraph.evaluation.compare import error_scale, relative_error
+from opgraph.evaluation.inputs import bind_sizes
 from opgraph.frontends.onnx.file import OnnxFile
-from opgraph.inputs import bind_sizes
 from runtime.ray_backend.connection import CONNECTION
 
 CASES = Path(__file__).parent.parent / "tests" / "cases"

@@ -21,7 +21,7 @@ from opgraph.ir.schedules import SCHEDULES
 from opgraph.training.recompute import POLICIES
 from opgraph.training.step import Training
 from passes.compile import OPTIONAL
-from shardtune.store.reader import RunFolder
+from shardtune.storage.runs.reader import RunFolder
 from strategy.plan import Plan
 from tests.support import torch_models, torch_training
 from tests.support.plans import variant_plan

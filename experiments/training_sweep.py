@@ -17,7 +17,7 @@ import numpy as np
 
 sys.path.append(str(Path(__file__).parent.parent))  # for the tests' helpers
 
-from opgraph.inputs import conform
+from opgraph.evaluation.inputs import conform
 from opgraph.training.recompute import POLICIES
 from opgraph.training.step import Training
 from tests.support.plans import CASES, arrays, load_case, plan_losses, variant_plan

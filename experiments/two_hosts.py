@@ -23,7 +23,7 @@ from hosts import ADDRESS, Hosts, bytes_crossed, start_hosts
 
 import shardtune
 from runtime.group import summarize
-from shardtune.executing.devices import start_group
+from shardtune.training.devices import start_group
 
 MLP = {"batch": 4096, "width": 64, "hidden": 4096}
 GPT = {"batch": 16, "sequence": 128, "width": 256, "heads": 4, "layers": 4, "vocab": 2048}

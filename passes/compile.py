@@ -11,7 +11,6 @@ from opgraph.ir.program import Program
 from opgraph.ops.attention import ATTENTION
 from opgraph.ops.collectives import STAGE_SEND
 from opgraph.ops.user import missing_plugin
-from passes.deal_chunks import dealt
 from passes.graph.expand import expand_updates
 from passes.lower import lower
 from passes.manager import Pass, PassResult, checked, run_passes
@@ -23,7 +22,8 @@ from passes.program.fuse_kernels import fuse_kernels
 from passes.program.overlap import overlap
 from passes.program.select_formats import select_formats
 from passes.program.user_pass import ADDED_PASSES, user_pass
-from passes.split_stages import split_stages
+from passes.stages.deal_chunks import dealt
+from passes.stages.split_stages import split_stages
 from passes.variants import GRAPH_PASSES
 from strategy.plan import Plan
 

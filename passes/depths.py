@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
-from opgraph.chunks import in_chunks, main_nodes
-from opgraph.folding import LayerGroup, Stack
 from opgraph.ir.graph import Graph, Node, Phase
+from opgraph.structure.chunks import in_chunks, main_nodes
+from opgraph.structure.folding import LayerGroup, Stack
 from opgraph.training.recompute import Recomputation, recomputable_layers
 from opgraph.training.step import Training
 from passes.variants import StepVariants

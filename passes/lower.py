@@ -7,13 +7,13 @@ from dataclasses import replace
 from math import prod
 
 from opgraph.build.rewrite import Rewriter
-from opgraph.chunks import by_section
 from opgraph.ir.box import Box, coordinate
 from opgraph.ir.graph import Node, Origin, Phase, Section, Value
 from opgraph.ir.program import Program
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.collectives import LOCAL_SLICE
 from opgraph.ops.micro_batches import is_repeated
+from opgraph.structure.chunks import by_section
 from strategy.layouts.halo import Exchange, Halo, halo_of
 from strategy.layouts.layout import Layout
 from strategy.layouts.redistribution import LOCAL, Step, redistribute

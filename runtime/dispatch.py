@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.evaluate import Arrays
+from opgraph.evaluation.evaluate import Arrays
 from opgraph.ir.region import Region
 from opgraph.ir.sources import File, InMemory, Shape, Source, resolved
 from runtime.execution.protocol import DeviceProtocol

@@ -10,7 +10,7 @@ from typing import Protocol, Self, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from opgraph.evaluate import Arrays
+from opgraph.evaluation.evaluate import Arrays
 from opgraph.ir.box import Box, coordinates
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Weight

@@ -21,22 +21,22 @@ from shardtune import shadowing as _shadowing
 if TYPE_CHECKING:
     from opgraph.build.builder import Builder
     from shardtune.api import search
-    from shardtune.executing.training import TrainingStep
     from shardtune.extending import add_converter, add_operator, add_pass
-    from shardtune.parallel.parallelize import parallelize
+    from shardtune.pytorch.parallelize import parallelize
     from shardtune.run import Run, load, load_results
+    from shardtune.training.training import TrainingStep
 
 # Imported on first use, so that `--help` does not wait for numpy, pandas, Optuna or Ray.
 _LAZY = {
     "Builder": "opgraph.build.builder",
     "Run": "shardtune.run",
-    "TrainingStep": "shardtune.executing.training",
+    "TrainingStep": "shardtune.training.training",
     "add_converter": "shardtune.extending",
     "add_operator": "shardtune.extending",
     "add_pass": "shardtune.extending",
     "load": "shardtune.run",
     "load_results": "shardtune.run",
-    "parallelize": "shardtune.parallel.parallelize",
+    "parallelize": "shardtune.pytorch.parallelize",
     "search": "shardtune.api",
 }
 

@@ -22,31 +22,31 @@ from runtime.group import Backend, DeviceGroup
 from shardtune.common.files import PathLike, read_arrays, user_path
 from shardtune.common.memory import explaining_memory_errors
 from shardtune.common.time_limit import GRACE_SECONDS, TimeIsUp, time_limit
-from shardtune.executing import devices as device_groups
 from shardtune.export import expressible
+from shardtune.models.earlier_runs import as_in_stored_run, continuing
+from shardtune.models.fitting import check_machine_can_hold, unsharded_bytes
+from shardtune.models.model import Given
+from shardtune.models.model_kinds import Model, ModelSpec, OnnxModel, open_model
+from shardtune.models.workload import Workload, make_workload
 from shardtune.options.settings import Settings, read_settings
 from shardtune.options.values import positive, whole
-from shardtune.planning.best_recipe import check_recipes
-from shardtune.planning.planner import Planner
-from shardtune.planning.samplers import ON_AT_FIRST
-from shardtune.planning.setup import make_planner
-from shardtune.planning.study import Study
-from shardtune.present.progress import search_display
-from shardtune.present.report import REPORT, TRACE, write_report
+from shardtune.planner.best_recipe import check_recipes
+from shardtune.planner.planner import Planner
+from shardtune.planner.samplers import ON_AT_FIRST
+from shardtune.planner.setup import make_planner
+from shardtune.planner.study import Study
+from shardtune.report.html import REPORT, TRACE, write_report
+from shardtune.report.progress import search_display
 from shardtune.run import Run
-from shardtune.searching.calibration import calibrate_cached
-from shardtune.searching.check import Checker
-from shardtune.searching.loop import Loop
-from shardtune.store.identity import default_folder, describe
-from shardtune.store.migrations import first_format
-from shardtune.store.reader import RunFolder
-from shardtune.store.trials import WHOLE_MODEL
-from shardtune.store.writer import RunWriter, check_outlives_job, writing
-from shardtune.workload.earlier_runs import as_in_stored_run, continuing
-from shardtune.workload.fitting import check_machine_can_hold, unsharded_bytes
-from shardtune.workload.model import Given
-from shardtune.workload.model_kinds import Model, ModelSpec, OnnxModel, open_model
-from shardtune.workload.workload import Workload, make_workload
+from shardtune.storage.runs.identity import default_folder, describe
+from shardtune.storage.runs.migrations import first_format
+from shardtune.storage.runs.reader import RunFolder
+from shardtune.storage.runs.trials import WHOLE_MODEL
+from shardtune.storage.runs.writer import RunWriter, check_outlives_job, writing
+from shardtune.training import devices as device_groups
+from shardtune.trials.calibration import calibrate_cached
+from shardtune.trials.check import Checker
+from shardtune.trials.loop import Loop
 from strategy.cost.hardware import Hardware
 
 _READING_SECONDS, _REPORT_SECONDS = 0.3 * GRACE_SECONDS, 0.6 * GRACE_SECONDS
@@ -232,7 +232,7 @@ def _begin(
     try:
         with time_limit(deadline):
             # An import cannot be interrupted, so the report's slow one must not wait for the end.
-            import_module("shardtune.present.report.page")
+            import_module("shardtune.report.html.page")
             with _planning_ahead(workload, settings):
                 groups = start_groups()
             hardware, facts = _hardware(settings, groups)

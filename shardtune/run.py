@@ -16,17 +16,17 @@ from opgraph.errors import InputError, ModelError, OptionError, RunError
 from opgraph.training.step import Training
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.memory import explaining_memory_errors
-from shardtune.executing.checkpointing import Checkpoints
-from shardtune.executing.outputs import check_output
-from shardtune.executing.saving import model_saver, with_copies
-from shardtune.executing.session import Batch, Session, Sessions
-from shardtune.executing.training import Regimen, TrainingStep
-from shardtune.present.progress import training_display
-from shardtune.store.migrations import first_format
-from shardtune.store.reader import RunFolder
-from shardtune.store.results import operators_frame, steps_frame
-from shardtune.workload.earlier_runs import as_in_stored_run, warn_if_outdated
-from shardtune.workload.model_kinds import Model, ModelSpec, open_model
+from shardtune.models.earlier_runs import as_in_stored_run, warn_if_outdated
+from shardtune.models.model_kinds import Model, ModelSpec, open_model
+from shardtune.report.progress import training_display
+from shardtune.storage.runs.migrations import first_format
+from shardtune.storage.runs.reader import RunFolder
+from shardtune.storage.runs.results import operators_frame, steps_frame
+from shardtune.training.checkpointing import Checkpoints
+from shardtune.training.outputs import check_output
+from shardtune.training.saving import model_saver, with_copies
+from shardtune.training.session import Batch, Session, Sessions
+from shardtune.training.training import Regimen, TrainingStep
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 import pytest
 
 from runtime.group import DeviceGroup
-from shardtune.executing import devices
-from shardtune.searching import calibration
+from shardtune.training import devices
+from shardtune.trials import calibration
 from tests.support.ranks import Ranks
 from tests.support.threads import ThreadPool
 
@@ -21,9 +21,11 @@ def on_threads(monkeypatch):
     """Searches and runs use devices on threads, default hardware figures and few timed steps."""
     monkeypatch.setattr(devices, "start_group", lambda n, *_, **__: DeviceGroup(ThreadPool(n)))
     monkeypatch.setattr(calibration, "calibrate", calibration.layout_of)
-    monkeypatch.setattr("shardtune.searching.step_budget._MOST", 3)
-    monkeypatch.setattr("shardtune.searching.retiming._MOST_ROUNDS", 1)
-    monkeypatch.setattr("shardtune.searching.steps.DISTURBED_SHARE", 1)  # Tests share the cores.
+    monkeypatch.setattr("shardtune.trials.timing.step_budget._MOST", 3)
+    monkeypatch.setattr("shardtune.trials.retiming._MOST_ROUNDS", 1)
+    monkeypatch.setattr(
+        "shardtune.trials.timing.steps.DISTURBED_SHARE", 1
+    )  # Tests share the cores.
 
 
 @pytest.fixture(scope="session")

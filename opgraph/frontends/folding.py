@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import run_node
+from opgraph.evaluation.evaluate import run_node
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import Dim, Expr, evaluate, never_negative
 from opgraph.ir.graph import Guard, Node, Value

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgraph.evaluate import run_node
+from opgraph.evaluation.evaluate import run_node
 from opgraph.frontends.folding import FoldingBuilder
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import Dim, Expr, divide

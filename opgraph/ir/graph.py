@@ -116,7 +116,7 @@ class Origin:
     """The node is to stay as it is: never expanded before sharding, never fused."""
     layers: tuple[int, ...] = ()
     """In a folded graph, the first of the model's layers for which the node's layer stands, and
-    how many these are. `opgraph/folding.py` explains."""
+    how many these are. `opgraph/structure/folding.py` explains."""
 
     @property
     def copies(self) -> int:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.evaluate import Arrays, run_node
-from opgraph.inputs import bind_sizes
+from opgraph.evaluation.evaluate import Arrays, run_node
+from opgraph.evaluation.inputs import bind_sizes
 from opgraph.ir.graph import Graph, Node, Phase, Value
 
 

@@ -15,8 +15,8 @@ import numpy as np
 
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase, Section, Value
-from opgraph.layers import layer_paths
 from opgraph.ops.micro_batches import ACCUMULATE
+from opgraph.structure.layers import layer_paths
 
 _SUFFIX = ".again"
 _PRODUCTS = ("MatMul", "Conv", "Attention")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.evaluate import Arrays, Results
+from opgraph.evaluation.evaluate import Arrays, Results
 from opgraph.ir.job import Job
 from opgraph.ir.sources import Allocate
 from opgraph.ops.collectives import awaited

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgraph.evaluate import Keep, Results, result_names
+from opgraph.evaluation.evaluate import Keep, Results, result_names
 from opgraph.ir.box import coordinates
 from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import Job
 from opgraph.ir.sources import Allocate, Shape
-from opgraph.memory_plan import MemoryPlan, is_view, views_of
 from opgraph.ops.buffers import aligned_bytes
 from opgraph.ops.collectives import (
     COLLECTIVES,
@@ -30,6 +29,7 @@ from opgraph.ops.collectives import (
     WAIT,
     awaited,
 )
+from opgraph.structure.memory_plan import MemoryPlan, is_view, views_of
 from runtime.collectives.flat import Endpoint, schedule
 from runtime.execution.background import Background
 from runtime.execution.kernels import Scratch, kernel_calls

@@ -13,15 +13,15 @@ from math import prod
 
 import numpy as np
 
-from opgraph.evaluate import kernel_call
+from opgraph.evaluation.evaluate import kernel_call
+from opgraph.evaluation.widening import needs_widening
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import concrete
 from opgraph.ir.dtypes import BFLOAT16, FLOAT32, widened
 from opgraph.ir.graph import Graph, Node
-from opgraph.memory_plan import BLOCK_BYTES, may_overwrite
 from opgraph.ops.buffers import aligned_bytes
 from opgraph.ops.fused import FUSED
-from opgraph.widening import needs_widening
+from opgraph.structure.memory_plan import BLOCK_BYTES, may_overwrite
 from runtime.blocks import Index, blocks
 from runtime.transport.link import Call
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from opgraph.evaluate import Arrays, Results
+from opgraph.evaluation.evaluate import Arrays, Results
 from opgraph.ir.job import Job
 from runtime.execution.executor import Timing
 from runtime.execution.tasks import Read, Task

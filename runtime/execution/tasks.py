@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgraph.evaluate import Arrays
+from opgraph.evaluation.evaluate import Arrays
 from opgraph.ir.region import Region
 from opgraph.ir.sources import Allocate, Source, read_into
 

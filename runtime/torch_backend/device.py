@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from opgraph.evaluate import Arrays, Results
+from opgraph.evaluation.evaluate import Arrays, Results
 from opgraph.ir.job import Job
 from opgraph.ops.collectives import COLLECTIVES, STAGE_RECEIVE, STAGE_SEND
 from runtime.execution.executor import Timing

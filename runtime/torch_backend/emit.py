@@ -19,7 +19,7 @@ from torch import fx
 
 from opgraph.build.composites import body_of, has_body
 from opgraph.build.rewrite import as_tuple
-from opgraph.evaluate import run_node
+from opgraph.evaluation.evaluate import run_node
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node, Value

@@ -36,9 +36,9 @@ def show(
     csv: bool,
 ) -> None:
     """Show a run's leaderboard and a plan."""
-    from shardtune.present import plan_text, summary
-    from shardtune.store.reader import RunFolder
-    from shardtune.store.results import operators_frame, to_csv
+    from shardtune.report import plan_text, summary
+    from shardtune.storage.runs.reader import RunFolder
+    from shardtune.storage.runs.results import operators_frame, to_csv
 
     if sum(map(bool, (against is not None, tensor, ir, csv or node))) > 1:
         raise OptionError("give only one of --against, --tensor, --ir, and --node or --csv.")
@@ -69,9 +69,9 @@ def show(
 @plugin_option
 def report(folder: str, output: Path | None) -> None:
     """Write report.html, and the best plan's timeline as trace.json."""
-    from shardtune.common.uris import is_uri
-    from shardtune.present.report import write_report
-    from shardtune.store.reader import RunFolder
+    from shardtune.report.html import write_report
+    from shardtune.storage.runs.reader import RunFolder
+    from shardtune.storage.uris import is_uri
 
     if is_uri(folder) and not output:
         raise OptionError("the run is not a local folder. Say where to write, with --output.")
@@ -89,9 +89,9 @@ def export(folder: str, to: str, trial: int | None, output: Path) -> None:
     """Write a plan's placements for JAX, DTensor or MindSpore, or its flags for Megatron."""
     from opgraph.names import some_of
     from shardtune.common.files import write_atomically
-    from shardtune.executing.outputs import check_output
     from shardtune.export import export
-    from shardtune.store.reader import RunFolder
+    from shardtune.storage.runs.reader import RunFolder
+    from shardtune.training.outputs import check_output
 
     run = RunFolder(folder)
     check_output("--output", output, run)

@@ -38,7 +38,7 @@ from shardtune.options import choices
 def strategies(op: str, as_json: bool, **query: object) -> None:
     """List the strategies of one operator, with their device matrices and tensor maps."""
     from shardtune.common.terminal import print_table
-    from shardtune.planning.strategies import StrategyQuery
+    from shardtune.planner.strategies import StrategyQuery
 
     found = StrategyQuery(op, **query).answer()  # type: ignore[arg-type]
     if as_json:
@@ -65,10 +65,10 @@ def calibrate(
 ) -> None:
     """Time kernels and collectives on real devices, and write a cluster file."""
     from shardtune.common.files import check_writable, write_atomically
-    from shardtune.executing.devices import check_device_count, start_group
     from shardtune.options.backend import read_backend
     from shardtune.options.cluster_file import format_cluster
-    from shardtune.searching import calibration
+    from shardtune.training.devices import check_device_count, start_group
+    from shardtune.trials import calibration
 
     check_writable(output)
     chosen = read_backend(backend, accelerator, transport)

@@ -57,9 +57,9 @@ def run(
     from opgraph.ir.dims import format_shape
     from shardtune.common.files import read_arrays, write_arrays
     from shardtune.common.terminal import print_text
-    from shardtune.executing.outputs import check_output
     from shardtune.run import Run
-    from shardtune.store.reader import RunFolder
+    from shardtune.storage.runs.reader import RunFolder
+    from shardtune.training.outputs import check_output
 
     stored, batch = RunFolder(folder), read_arrays(inputs)
     others = {"--inputs": inputs, "--save-model": save_model}

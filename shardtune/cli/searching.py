@@ -146,8 +146,8 @@ def search(model: str, timeout: float | None, **options: Any) -> None:
     llama3-70b, llama3-405b or gpt3-175b.
     """
     from shardtune import api
-    from shardtune.present.summary import print_summary
-    from shardtune.store.reader import RunFolder
+    from shardtune.report.summary import print_summary
+    from shardtune.storage.runs.reader import RunFolder
 
     run = api.search(model, timeout=seconds_left(timeout), progress=True, **options)
     statuses = set(run.results["status"])

@@ -9,7 +9,7 @@ from opgraph.serialize import Json
 from shardtune.export.document import plan_document
 from shardtune.export.megatron import megatron_document
 from shardtune.export.targets import PLACEMENTS, Inexpressible
-from shardtune.store.reader import RunFolder
+from shardtune.storage.runs.reader import RunFolder
 from strategy.layouts.layout import Layout
 
 FORMAT = 1

@@ -14,7 +14,7 @@ from opgraph.ir.sources import Seeded
 from opgraph.serialize import Json
 from shardtune.export.mindspore import strategy_file
 from shardtune.export.targets import PLACEMENTS, Inexpressible, axis_name, cuts, layout_to_ask_for
-from shardtune.workload.parameters import parameter_of
+from shardtune.models.parameters import parameter_of
 from strategy.layouts.layout import Layout
 from strategy.plan import Plan
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from opgraph.errors import StrategyError
 from opgraph.ir.graph import Phase
 from opgraph.serialize import Json
-from shardtune.store.reader import RunFolder
-from shardtune.store.results import best_recipe
+from shardtune.storage.runs.reader import RunFolder
+from shardtune.storage.runs.results import best_recipe
 from strategy.layouts.factoring import FactoredGraph
 from strategy.plan import Plan
 from strategy.recipe import Recipe, megatron_objection

@@ -12,10 +12,10 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 from opgraph.ir.graph import Graph, Node, Phase, Value
-from opgraph.layers import layer_paths
 from opgraph.ops.collectives import ALL_GATHER, COMMUNICATION, REDUCE_SCATTER, STAGE_TRANSFERS
 from opgraph.ops.micro_batches import ACCUMULATE
 from opgraph.ops.record import nbytes
+from opgraph.structure.layers import layer_paths
 from strategy.cost.gpu_kernels import (
     fused_seconds,
     is_product,

@@ -9,9 +9,9 @@ from __future__ import annotations
 from math import prod
 
 from opgraph.ir.graph import Graph, Node, Phase, Section, Value
-from opgraph.memory_plan import Block, MemoryPlan
 from opgraph.ops.collectives import ALL_GATHER
 from opgraph.ops.micro_batches import ACCUMULATE
+from opgraph.structure.memory_plan import Block, MemoryPlan
 from strategy.cost.gpu_kernels import is_streaming
 from strategy.cost.hardware import Software
 

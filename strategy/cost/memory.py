@@ -12,11 +12,11 @@ import numpy as np
 from opgraph.ir.box import coordinates
 from opgraph.ir.graph import Graph, Node, Phase, Section
 from opgraph.ir.job import Job, Stage
-from opgraph.memory_plan import BLOCK_BYTES, Block, MemoryPlan
 from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
 from opgraph.ops.fused import FUSED
 from opgraph.ops.micro_batches import ACCUMULATE, is_repeated
 from opgraph.ops.packing import PACK
+from opgraph.structure.memory_plan import BLOCK_BYTES, Block, MemoryPlan
 from strategy.cost.gpu_memory import LIBRARY_BYTES, as_pytorch_holds
 from strategy.cost.hardware import Hardware
 from strategy.cost.unfolding import unfolded

@@ -9,11 +9,11 @@ from math import inf, prod
 
 import numpy as np
 
-from opgraph.chunks import chunk_numbers, main_nodes
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase, Section
-from opgraph.layers import layer_paths
 from opgraph.ops.micro_batches import is_repeated
+from opgraph.structure.chunks import chunk_numbers, main_nodes
+from opgraph.structure.layers import layer_paths
 from strategy.space.space import Space
 from strategy.space.usage import lifetimes
 

@@ -12,8 +12,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from opgraph.ir.graph import Graph, Phase
-from opgraph.layers import layer_paths
 from opgraph.ops.micro_batches import MICRO_BATCH
+from opgraph.structure.layers import layer_paths
 from strategy.layouts.batch import Place, batched_inputs, factor_places, linked_places
 from strategy.layouts.factoring import FactoredGraph
 from strategy.layouts.layout import Axes

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.chunks import in_chunks
 from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ops.matmul import MATMUL
 from opgraph.ops.micro_batches import is_repeated
+from opgraph.structure.chunks import in_chunks
 from opgraph.training.recompute import (
     Recomputation,
     recomputable_layers,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opgraph.layers import layer_paths
+from opgraph.structure.layers import layer_paths
 from strategy.solver import Memory, Problem
 from strategy.space.usage import Usage
 

@@ -6,7 +6,7 @@ import pytest
 from pyarrow import fs
 
 from runtime.group import DeviceGroup
-from shardtune.searching import calibration
+from shardtune.trials import calibration
 from tests.cluster.support import free_port, is_listening, wait_until
 
 
@@ -14,7 +14,7 @@ from tests.cluster.support import free_port, is_listening, wait_until
 def uncalibrated(monkeypatch):
     """Searches take default hardware figures and few timed steps."""
     monkeypatch.setattr(calibration, "calibrate", calibration.layout_of)
-    monkeypatch.setattr("shardtune.searching.step_budget._MOST", 3)
+    monkeypatch.setattr("shardtune.trials.timing.step_budget._MOST", 3)
 
 
 @pytest.fixture

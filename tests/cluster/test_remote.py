@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import pytest
 from pyarrow import fs
 
-from shardtune.store.remote import RemoteFolder
+from shardtune.storage.runs.remote import RemoteFolder
 
 OLD, NEW = b"old" * 1000, b"newer" * 1000
 

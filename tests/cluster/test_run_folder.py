@@ -10,15 +10,15 @@ import pytest
 from pyarrow import fs
 
 import shardtune
-from shardtune.searching.loop import Loop
-from shardtune.store import remote
-from shardtune.store.remote import RemoteFolder
+from shardtune.storage.runs import remote
+from shardtune.storage.runs.remote import RemoteFolder
+from shardtune.trials.loop import Loop
 from tests.cluster.support import SEARCH, SMALL
 
 
 @pytest.fixture(autouse=True)
 def short_reports(monkeypatch):
-    monkeypatch.setattr("shardtune.present.report.page.render", lambda *_: "<p>a report</p>")
+    monkeypatch.setattr("shardtune.report.html.page.render", lambda *_: "<p>a report</p>")
 
 
 @pytest.fixture(autouse=True)

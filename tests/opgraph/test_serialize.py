@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import gpt
-from opgraph.inputs import make_up
 from opgraph.ir.dims import minimum, symbol
 from opgraph.ir.verify import verify
 from opgraph.serialize import decode, encode, graph_from_json, graph_to_json

@@ -9,7 +9,7 @@ import pytest
 from ray import cloudpickle
 
 import shardtune
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ops import ADDED_OPERATORS
 from opgraph.training.step import Training, training_step
 from tests.support.cli import invoke, refusal

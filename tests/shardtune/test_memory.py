@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardtune
-from shardtune.workload import fitting
+from shardtune.models import fitting
 from tests.support.cli import refusal
 
 SMALL = {"batch": 4, "width": 4, "hidden": 8, "layers": 1}
@@ -18,7 +18,7 @@ def exhaust(*_, **__):
 
 
 def test_a_failed_allocation_in_a_search_gets_a_message(tmp_path, monkeypatch, no_devices):
-    monkeypatch.setattr("shardtune.searching.reference.evaluate_streaming", exhaust)
+    monkeypatch.setattr("shardtune.trials.reference.evaluate_streaming", exhaust)
     with pytest.raises(shardtune.Error, match=r"ran out of memory \(Unable to allocate") as raised:
         shardtune.search("mlp", 2, out=tmp_path, dims=SMALL)
     assert isinstance(raised.value, MemoryError)
@@ -27,7 +27,7 @@ def test_a_failed_allocation_in_a_search_gets_a_message(tmp_path, monkeypatch, n
 def test_a_failed_allocation_elsewhere_gets_a_message(tmp_path, monkeypatch, on_threads):
     monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
     run = shardtune.search("mlp", 2, out=tmp_path, dims=SMALL, predict_only=True, trials=1)
-    monkeypatch.setattr("shardtune.store.reader.RunFolder.plan", exhaust)
+    monkeypatch.setattr("shardtune.storage.runs.reader.RunFolder.plan", exhaust)
     with pytest.raises(shardtune.Error, match="ran out of memory"):
         run.execute({"x": np.ones((4, 4))})
     assert "ran out of memory" in refusal(
@@ -66,7 +66,7 @@ def test_a_lack_of_disk_is_refused_at_once(tmp_path, monkeypatch, no_devices):
 )
 def test_what_this_machine_cannot_hold_is_refused(dims, cause, tmp_path, monkeypatch, no_devices):
     monkeypatch.setattr(fitting, "total_memory", lambda: 16 << 30)
-    monkeypatch.setattr("shardtune.executing.devices.joins_a_cluster", lambda _: False)
+    monkeypatch.setattr("shardtune.training.devices.joins_a_cluster", lambda _: False)
     with pytest.raises(shardtune.OptionError, match=cause):
         shardtune.search("mlp", 2, out=tmp_path, dims=SMALL | dims)
 

@@ -17,8 +17,8 @@ import shardtune
 from opgraph.errors import InputError, ModelError, OptionError, RunError
 from opgraph.training.step import Training
 from shardtune.export.document import plan_document
-from shardtune.store.reader import RunFolder
-from shardtune.workload.model_kinds import open_model
+from shardtune.models.model_kinds import open_model
+from shardtune.storage.runs.reader import RunFolder
 from tests.support import torch_models
 from tests.support.cli import invoke
 from tests.support.torch_oracle import assert_same_outputs, assert_same_step, imported

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ir.verify import verify
 from opgraph.training.step import Training, training_step
 from passes.graph.clean_up import clean_up

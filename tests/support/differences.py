@@ -3,7 +3,7 @@
 import numpy as np
 
 from opgraph.build.rewrite import Rewriter, in_float64
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ir.verify import verify
 from opgraph.training.autodiff import gradients
 

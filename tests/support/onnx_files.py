@@ -7,10 +7,10 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper, parser
 
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import conform
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.importer import import_onnx
-from opgraph.inputs import conform
 from passes.graph.clean_up import clean_up
 from passes.graph.fuse_attention import fuse_attention
 from tests.support.layouts import picked_plan

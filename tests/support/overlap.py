@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from opgraph.build.builder import Builder
-from opgraph.inputs import make_up
+from opgraph.evaluation.inputs import make_up
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import StepVariants

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from opgraph.compare import error_scale, ordinary_magnitude, relative_error
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.compare import error_scale, ordinary_magnitude, relative_error
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import bind_sizes
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.importer import import_onnx
-from opgraph.inputs import bind_sizes
 from passes.compile import compile_plan
 from passes.variants import StepVariants
 from runtime.group import DeviceGroup, assemble
-from shardtune.planning.stages import with_cuts
+from shardtune.planner.stages import with_cuts
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.plan import Rewrites

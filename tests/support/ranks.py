@@ -15,7 +15,7 @@ _PATIENCE = 240
 """Seconds."""
 _PRELOADED = [
     "torch._dynamo",
-    "shardtune.parallel.build",
+    "shardtune.pytorch.build",
     "tests.support.torch_training",
     "transformers.modeling_utils",
     "transformers.models.llama.modeling_llama",

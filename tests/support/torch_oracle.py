@@ -4,14 +4,14 @@ import copy
 
 import torch
 
-from opgraph.compare import error_scale, is_exact, relative_error
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.compare import error_scale, is_exact, relative_error
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import bind_sizes, conform
 from opgraph.frontends.torch.arguments import split_arguments
 from opgraph.frontends.torch.outputs import take_apart
-from opgraph.inputs import bind_sizes, conform
 from opgraph.ir.verify import verify
 from opgraph.training.step import Training, training_step
-from shardtune.workload.model_kinds import open_model
+from shardtune.models.model_kinds import open_model
 from tests.support.torch_models import loss_of
 
 

@@ -5,7 +5,7 @@ import json
 import torch
 import torch.distributed as dist
 
-from opgraph.inputs import bind_sizes, conform
+from opgraph.evaluation.inputs import bind_sizes, conform
 from opgraph.training.step import LOSS, Training
 from passes.compile import compile_plan
 from runtime.group import Backend, DeviceGroup, assemble

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import shardtune
-from shardtune.store.reader import RunFolder
+from shardtune.storage.runs.reader import RunFolder
 from strategy.space.space import Request
 from tests.support import torch_models
 from tests.support.plans import make_space

@@ -17,7 +17,7 @@ from opgraph.errors import Error, InputError, ModelError
 from opgraph.frontends import ADDED_CONVERTERS
 from opgraph.frontends.dynamic import UnfitNode, import_dynamic
 from opgraph.frontends.folding import FoldingBuilder
-from opgraph.frontends.onnx import (
+from opgraph.frontends.onnx.converters import (
     activation_ops,
     attention_ops,
     control_ops,
@@ -35,9 +35,15 @@ from opgraph.frontends.onnx import (
     shape_ops,
     window_ops,
 )
+from opgraph.frontends.onnx.converters.node import (
+    OnnxNode,
+    Result,
+    metadata,
+    node_name,
+    operator_name,
+)
 from opgraph.frontends.onnx.file import PACKED, OnnxFile, compute_dtype, stored_shape
 from opgraph.frontends.onnx.functions import MOST_NODES
-from opgraph.frontends.onnx.node import OnnxNode, Result, metadata, node_name, operator_name
 from opgraph.frontends.onnx.roles import find_roles
 from opgraph.frontends.onnx.sample import warn_of_misnamed
 from opgraph.frontends.onnx.support import check_file, check_operators, check_valid

@@ -13,9 +13,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from opgraph.frontends.onnx.converters.node import metadata
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.guessing import Guesser
-from opgraph.frontends.onnx.node import metadata
 from opgraph.ir.roles import Form, Role, is_transposed_copy
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"

@@ -10,9 +10,9 @@ import onnx
 from onnx.defs import OpSchema
 
 from opgraph.errors import InvalidOnnxError, ModelError
+from opgraph.frontends.onnx.converters.node import node_name, operator_name
 from opgraph.frontends.onnx.file import OLDEST_OPSET, OnnxFile
 from opgraph.frontends.onnx.nesting import all_nodes
-from opgraph.frontends.onnx.node import node_name, operator_name
 from opgraph.names import some_of
 
 NEWEST_OPSET = 29

@@ -14,8 +14,8 @@ from torch import fx
 from opgraph.build.rewrite import as_tuple, without_dead_code
 from opgraph.errors import Error, ModelError
 from opgraph.frontends.torch.builder import TorchBuilder
-from opgraph.frontends.torch.call import AtenCall
-from opgraph.frontends.torch.converters import added_converter, check_supported, converter
+from opgraph.frontends.torch.converters.call import AtenCall
+from opgraph.frontends.torch.lookup import added_converter, check_supported, converter
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.sizes import ARITHMETIC, compute
 from opgraph.frontends.torch.tensors import Held, to_numpy

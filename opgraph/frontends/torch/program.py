@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from opgraph.frontends.torch.converters import is_supported, writes
+from opgraph.frontends.torch.lookup import is_supported, writes
 from opgraph.frontends.torch.tensors import Held
 from opgraph.ir.graph import Guard, Value
 

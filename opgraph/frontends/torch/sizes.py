@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from opgraph.errors import ModelError
-from opgraph.frontends.torch.call import AtenCall
+from opgraph.frontends.torch.converters.call import AtenCall
 from opgraph.ir.dims import Dim, Expr, minimum, never_negative, product
 from opgraph.ir.graph import Guard
 from opgraph.ir.tensor import Tensor

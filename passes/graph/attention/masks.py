@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgraph.build.rewrite import Rewriter
-from opgraph.evaluate import run_node
+from opgraph.evaluation.evaluate import run_node
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.graph import Node, Value
 from opgraph.ir.sources import Detached

@@ -3,7 +3,7 @@ import pytest
 
 from opgraph.build.builder import Builder
 from opgraph.errors import InputError, ModelError
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ir.dims import symbol
 
 

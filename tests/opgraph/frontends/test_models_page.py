@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.frontends.builtin import BUILT_IN
 from opgraph.frontends.onnx.importer import CONVERTERS
 from opgraph.frontends.onnx.support import NEWEST_OPSET, OLDEST_OPSET

@@ -11,7 +11,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
 from opgraph.errors import ModelError
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.importer import CONVERTERS, import_onnx
 from tests.support.onnx_files import onnxruntime_outputs

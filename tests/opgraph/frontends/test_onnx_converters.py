@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from opgraph.errors import ModelError
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ir.dims import concrete
 from opgraph.training.step import Training, training_step
 from passes.variants import prepare

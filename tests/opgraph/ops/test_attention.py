@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ops import attention_blocks
 from opgraph.ops.attention import ATTENTION, MASKINGS
 from opgraph.ops.dropout import kept, seeds

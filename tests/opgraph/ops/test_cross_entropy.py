@@ -6,10 +6,10 @@ import torch
 
 from opgraph.build.builder import Builder
 from opgraph.errors import InputError
-from opgraph.evaluate import evaluate
-from opgraph.inputs import make_up
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import make_up
 from opgraph.ir.box import coordinates
-from opgraph.memory_plan import MemoryPlan
+from opgraph.structure.memory_plan import MemoryPlan
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import StepVariants

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ir.sources import Seeded
 from opgraph.training.step import Training, training_step
 from passes.graph.clean_up import clean_up

@@ -7,8 +7,8 @@ import pytest
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import Rewriter, in_float64
 from opgraph.errors import ModelError
-from opgraph.evaluate import evaluate
-from opgraph.inputs import make_up
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import make_up
 from opgraph.ir.verify import verify
 from opgraph.ops import OPERATORS
 from opgraph.training.autodiff import gradients

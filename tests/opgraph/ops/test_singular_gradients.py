@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.training.step import Training, training_step
 from passes.variants import expanded, prepare
 from tests.support.onnx_files import imported, model_of, normal

@@ -5,7 +5,7 @@ import pytest
 
 from opgraph.build.builder import Builder
 from opgraph.errors import ModelError
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ops.tile_formats import FORMATS, padded_to_4d
 from tests.support.reference import mindspore_cases
 from tests.support.samples import one_node, sample_case, samples

@@ -4,7 +4,7 @@ from opgraph.build.builder import Builder
 from opgraph.build.rewrite import with_sizes
 from opgraph.frontends.builtin import gpt
 from opgraph.ir.graph import Phase
-from opgraph.layers import layer_paths
+from opgraph.structure.layers import layer_paths
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from strategy.cost.memory import footprints

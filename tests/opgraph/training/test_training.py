@@ -6,8 +6,8 @@ from scipy.special import log_softmax
 
 from opgraph.build.builder import Builder
 from opgraph.errors import InputError, OptionError
-from opgraph.evaluate import evaluate
-from opgraph.inputs import conform
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import conform
 from opgraph.ir.dims import concrete
 from opgraph.ir.sources import InMemory
 from opgraph.training.step import Training, training_step

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
-from opgraph.inputs import make_up
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import make_up
 from opgraph.ir.graph import Origin, Phase
 from opgraph.ir.text import format_graph
 from opgraph.training.step import Training, training_step

@@ -5,8 +5,8 @@ import pytest
 from scipy import special
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
-from opgraph.inputs import make_up
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import make_up
 from opgraph.ir.verify import verify
 from opgraph.ops import OPERATORS
 from opgraph.training.step import Training

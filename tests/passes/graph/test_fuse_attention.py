@@ -5,7 +5,7 @@ import pytest
 
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import with_sizes
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.frontends.builtin import BUILT_IN
 from opgraph.training.step import Training, training_step
 from passes.compile import compile_plan

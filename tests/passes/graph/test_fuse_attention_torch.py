@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from opgraph.evaluation.inputs import conform
 from opgraph.frontends.torch.arguments import split_arguments
-from opgraph.inputs import conform
 from opgraph.training.step import Training
 from tests.support import torch_models, torch_oracle
 from tests.support.attention import assert_same_step, attention_nodes, fused, quadratic_values

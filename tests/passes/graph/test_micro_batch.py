@@ -6,9 +6,9 @@ import pytest
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import with_sizes
 from opgraph.errors import OptionError
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import conform, make_up
 from opgraph.frontends.builtin import gpt, mlp
-from opgraph.inputs import conform, make_up
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import prepare

@@ -8,11 +8,11 @@ import pytest
 
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import in_float32, with_sizes
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import bind_sizes, make_up
 from opgraph.frontends.builtin import BUILT_IN
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.importer import import_onnx
-from opgraph.inputs import bind_sizes, make_up
 from opgraph.ir.dtypes import BFLOAT16, FLOAT32
 from opgraph.ir.graph import Phase
 from opgraph.ops.record import nbytes

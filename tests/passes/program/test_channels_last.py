@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from passes.compile import compile_plan
 from passes.manager import checked
 from passes.program.channels_last import channels_last

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from passes.manager import checked
 from passes.program.concat_matmul import concat_matmul
 from passes.program.select_formats import select_formats

@@ -7,9 +7,9 @@ import pytest
 
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import with_sizes
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import gpt
-from opgraph.inputs import make_up
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import prepare

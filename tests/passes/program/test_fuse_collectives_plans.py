@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from opgraph.build.rewrite import with_sizes
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import BUILT_IN, gpt
-from opgraph.inputs import make_up
 from opgraph.ir.box import coordinates
-from opgraph.memory_plan import MemoryPlan
+from opgraph.structure.memory_plan import MemoryPlan
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import prepare

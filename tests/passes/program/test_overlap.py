@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opgraph.build.rewrite import with_sizes
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import mlp
-from opgraph.inputs import make_up
 from opgraph.ir.graph import Section
 from opgraph.ir.schedules import SCHEDULES
 from opgraph.ops.collectives import WAIT

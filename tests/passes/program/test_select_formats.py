@@ -8,8 +8,8 @@ import pytest
 
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import in_float64
-from opgraph.evaluate import evaluate
-from opgraph.inputs import bind_sizes
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import bind_sizes
 from opgraph.ir.dims import concrete
 from opgraph.ir.text import format_graph
 from opgraph.ir.verify import verify

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from opgraph.inputs import conform
+from opgraph.evaluation.inputs import conform
 from opgraph.training.step import Training
 from passes.variants import expanded, prepare
 from tests.support.layouts import picked_plan

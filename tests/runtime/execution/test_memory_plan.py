@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ir.sources import InMemory
-from opgraph.memory_plan import ALIGNMENT, MemoryPlan
+from opgraph.structure.memory_plan import ALIGNMENT, MemoryPlan
 from opgraph.training.step import Training
 from passes.program.fuse_kernels import fuse_kernels
 from passes.variants import prepare

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import Target, emit
 from runtime.torch_backend.forms import attention_scores

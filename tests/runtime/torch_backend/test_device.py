@@ -7,8 +7,8 @@ import torch
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import with_sizes
 from opgraph.errors import InputError
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import mlp
-from opgraph.inputs import make_up
 from opgraph.ops.collectives import COLLECTIVES
 from opgraph.training.step import Training, training_step
 from runtime.torch_backend import device

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ops import OPERATORS, channels_last, fused, tiled
 from opgraph.ops.collectives import COLLECTIVES, STAGE_TRANSFERS, WAIT
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES

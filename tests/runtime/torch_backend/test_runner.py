@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import with_sizes
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import bind_sizes, make_up
 from opgraph.frontends.builtin import gpt, llama
-from opgraph.inputs import bind_sizes, make_up
 from opgraph.training.step import Training, training_step
 from passes.compile import compile_plan
 from passes.graph.clean_up import clean_up

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from opgraph.build.rewrite import with_sizes
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import mlp
-from opgraph.inputs import make_up
 from opgraph.ir.schedules import SCHEDULES
 from opgraph.training.step import Training
 from passes.variants import prepare
 from runtime.group import assemble
 from strategy.cost.memory import footprints
-from tests.passes.test_split_stages import u_net
+from tests.passes.stages.test_split_stages import u_net
 from tests.support.plans import assert_close, variant_plan
 from tests.support.torch_pool import case_losses, loaded
 

@@ -12,8 +12,8 @@ from opgraph.ir.box import coordinates
 from shardtune.export import expressible
 from shardtune.export.mindspore import layout_item
 from shardtune.export.targets import PLACEMENTS
-from shardtune.store.reader import RunFolder
-from shardtune.workload.parameters import parameter_of
+from shardtune.models.parameters import parameter_of
+from shardtune.storage.runs.reader import RunFolder
 from strategy.layouts.layout import Layout
 from tests.support.cli import invoke, refusal
 from tests.support.onnx_files import imported, model_of, normal

@@ -6,7 +6,7 @@ import shardtune
 from opgraph.errors import OptionError
 from runtime.group import DeviceGroup
 from shardtune.options.cluster_file import format_cluster, open_cluster, read_cluster
-from shardtune.searching.calibration import calibrate_gpus
+from shardtune.trials.calibration import calibrate_gpus
 from strategy.cost.presets import PRESETS, preset
 from tests.support.cli import invoke, refusal
 from tests.support.torch_pool import TorchPool

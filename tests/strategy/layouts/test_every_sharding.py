@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 import pytest
 
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ir.box import coordinates, group_of
 from opgraph.ops import OPERATORS
 from passes.compile import compile_plan

@@ -5,7 +5,7 @@ import pytest
 
 import shardtune
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from strategy.layouts import factoring
 from strategy.space.space import Request
 from tests.support.plans import CASES, assert_close, make_space, run_plan

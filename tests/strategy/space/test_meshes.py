@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from opgraph.build.rewrite import with_sizes
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import llama, mlp
-from opgraph.inputs import make_up
 from opgraph.training.step import Training
 from passes.variants import prepare
 from strategy.space.meshes import meshes

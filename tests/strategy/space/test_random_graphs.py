@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 
 from opgraph.build.builder import Builder
-from opgraph.evaluate import evaluate
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.ir.dims import concrete
 from opgraph.training.recompute import POLICIES
 from opgraph.training.step import Training

@@ -1,0 +1,105 @@
+"""Converters for matrix products and attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from opgraph.frontends.torch.converters.call import (
+    AtenCall,
+    Converters,
+    along,
+    with_axis,
+    without_axes,
+)
+from opgraph.ir.dims import Dim
+from opgraph.ir.tensor import Tensor
+from opgraph.ops.shapes import require, wrap_axes
+
+
+def _matmul(call: AtenCall, a: Tensor, b: Tensor) -> Tensor:
+    """A vector counts as a row on the left and as a column on the right."""
+    y = (with_axis(a, 0) if a.rank == 1 else a) @ (with_axis(b, 1) if b.rank == 1 else b)
+    added = [axis for axis, operand in ((-2, a), (-1, b)) if operand.rank == 1]
+    return without_axes(y, wrap_axes(added, y.rank))
+
+
+def _linear(call: AtenCall, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.rank == 1 or weight.rank == 1:
+        y = _matmul(call, x, weight.transpose(range(weight.rank)[::-1]))
+    else:
+        y = x.apply("MatMul", weight, transpose_b=True)
+    return y if bias is None else y + bias
+
+
+def _add_product(
+    call: AtenCall, x: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float
+) -> Tensor:
+    y = _matmul(call, a, b)
+    y = y if alpha == 1 else y * alpha
+    return y if beta == 0 else y + (x if beta == 1 else x * beta)
+
+
+def _bilinear(call: AtenCall, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    pairs = with_axis(a, a.rank) * with_axis(b, b.rank - 1)
+    flat = weight.reshape((weight.shape[0], -1))
+    return _linear(call, pairs.reshape((*a.shape[:-1], flat.shape[1])), flat, bias)
+
+
+def _grouped_product(
+    call: AtenCall, x: Tensor, weights: Tensor, ends: Tensor, bias: None = None, *ignored: Any
+) -> Tensor:
+    """Rows that are sorted by expert, each times its expert's matrix. A graph's sizes cannot depend
+    on the data, so every expert multiplies every row, and one product per row is kept."""
+    require((x.rank, weights.rank, bias) == (2, 3, None), "it needs rows and a stack of matrices.")
+    rows, ends = call.positions(x.shape[0]), along(ends.cast("int64"), 0, 2)
+    expert_of_row = ends.apply("LessOrEqual", rows).cast("int64").sum([0])
+    chosen = expert_of_row.apply("Equal", along(call.positions(weights.shape[0]), 0, 2))
+    return without_axes(with_axis(chosen, 2).apply("Where", x @ weights, 0).sum([0]), (0,))
+
+
+def _for_each_query_head(x: Tensor, heads: Dim) -> Tensor:
+    *batch, own, length, width = x.shape
+    repeated = with_axis(x, x.rank - 2).expand((*batch, own, heads // own, length, width))
+    return repeated.reshape((*batch, heads, length, width))
+
+
+def _attention(
+    call: AtenCall,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """Written out, so that the reference does not depend on the `fuse-attention` pass."""
+    if enable_gqa:
+        key, value = (_for_each_query_head(x, query.shape[-3]) for x in (key, value))
+    scores = query.apply("MatMul", key, transpose_b=True)
+    if scale != 1:
+        scores *= call.tensor(query.shape[-1]).apply("Pow", -0.5) if scale is None else scale
+    masks = [] if mask is None else [mask]
+    if is_causal:
+        queries, keys = map(call.positions, scores.shape[-2:])
+        masks.append(keys.apply("LessOrEqual", along(queries, 0, 2)))
+    for each in masks:
+        if each.dtype == bool:
+            each = each.apply("Where", call.tensor(0), call.tensor(-math.inf))
+        scores += call.tensor(each)
+    weights = scores.apply("Softmax", axis=-1)
+    if mask is not None:  # a row that is masked throughout gives zeros
+        weights = weights.apply("IsNaN").apply("Where", 0, weights)
+    return call.builder.dropout(weights, dropout_p) @ value
+
+
+CONVERTERS: Converters = {
+    **dict.fromkeys(("bmm.default", "dot", "matmul", "mm.default", "mv"), _matmul),
+    **dict.fromkeys(("addmm.default", "addmv", "baddbmm.default"), _add_product),
+    **dict.fromkeys(("_grouped_mm", "transformers.grouped_mm_fallback"), _grouped_product),
+    "bilinear": _bilinear,
+    "linear": _linear,
+    "scaled_dot_product_attention": _attention,
+}

@@ -1,0 +1,1 @@
+"""What can be read off a graph without running it: its layers, chunks and lifetimes."""

@@ -1,0 +1,143 @@
+"""PyTorch's kinds of MODEL: a module, and a `.pt2` file. Importing this file imports torch."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from opgraph.errors import InputError
+from opgraph.frontends.torch.archive import Archive
+from opgraph.frontends.torch.arguments import (
+    Arguments,
+    check_constants,
+    named_inputs,
+    split_arguments,
+)
+from opgraph.frontends.torch.fingerprint import fingerprint
+from opgraph.frontends.torch.importer import import_program
+from opgraph.frontends.torch.skeleton import is_hugging_face
+from opgraph.frontends.torch.tensors import Held, compute_dtype, held_tensors
+from opgraph.frontends.torch.tracing import float_dtype, import_module
+from opgraph.ir.graph import Graph, Value
+from opgraph.ir.sources import Source, blocks_of
+from opgraph.names import some_of
+from opgraph.serialize import Json
+from opgraph.training.step import LABELS, Training
+from shardtune.common.files import bytes_in
+from shardtune.models.model import Given, Model, Sizes
+from shardtune.models.usual_inputs import usual_inputs
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _TorchModel(Model):
+    held: Mapping[str, Held]
+    name: str
+    reference: str | None = None
+    sizes: Sizes = field(default_factory=dict)
+    loss: str | None = None
+    arguments: Arguments = field(default_factory=Arguments)
+    training: Training | None = None
+    hashes_values: bool = True
+    """False if the digest is to leave the weights unread."""
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        return self.arguments.inputs
+
+    @property
+    def details(self) -> Json:
+        return {"arguments": self.arguments.to_json()}
+
+    @property
+    def state_dict(self) -> Mapping[str, Held]:
+        return {name: held for name, held in self.held.items() if held.saved}
+
+    def digest(self) -> str:
+        """Of the state dict, which is read a block at a time."""
+        hashes = hashlib.sha256()
+        for name, held in self.state_dict.items():
+            hashes.update(f"{name} {held.name} {held.shape}".encode())
+            if self.hashes_values and held.has_values and name == held.name:
+                for block in blocks_of(held.source, held.shape):
+                    hashes.update(bytes_in(np.asarray(block, compute_dtype(held.dtype))))
+        return hashes.hexdigest()
+
+    def sources(self) -> Mapping[str, Source]:
+        return {name: held.source for name, held in self.held.items()}
+
+    def _noting_made_up_values(self, graph: Graph) -> Graph:
+        used = (self.held[name] for name in graph.weights if name in self.held)
+        if lost := [held.name for held in used if not held.has_values and not held.saved]:
+            logger.warning(
+                f"{some_of(lost)}: on the meta device and in no state dict, so the values are made "
+                "up. Create such buffers on the CPU."
+            )
+        return graph
+
+
+@dataclass(kw_only=True)
+class ModuleModel(_TorchModel):
+    """An `nn.Module`. Its graph depends on how it is called, which `called_with` settles."""
+
+    module: nn.Module
+
+    def called_with(self, given: Given, training: Training | None) -> tuple[Model, Given]:
+        if given is None:
+            return self._with_usual_inputs(training), None
+        arrays, constants = split_arguments(given)
+        check_constants(constants)
+        for_the_loss = LABELS if training and training.loss else None
+        taken = {name: array for name, array in arrays.items() if name != for_the_loss}
+        inputs = named_inputs(taken, compute_dtype(float_dtype(self.module)))
+        return replace(self, arguments=Arguments(inputs, constants), training=training), arrays
+
+    @property
+    def details(self) -> Json:
+        return super().details | {"module": fingerprint(self.module, self.held)}
+
+    def _with_usual_inputs(self, training: Training | None) -> Model:
+        if not (usual := is_hugging_face(self.module) and usual_inputs(self.module, training)):
+            raise InputError(
+                f"{self.name} needs a sample of the keyword arguments of its `forward`. "
+                "Give them with --inputs."
+            )
+        inputs, sizes = usual
+        sizes = {**sizes, **self.sizes}
+        return replace(self, arguments=Arguments(inputs), sizes=sizes, training=training)
+
+    def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
+        call = self.module, self.arguments, static, dynamic, self.training, self.held
+        return self._noting_made_up_values(import_module(*call).graph)
+
+
+@dataclass(kw_only=True)
+class ArchiveModel(_TorchModel):
+    """A `.pt2` file. Its mode and its dynamic sizes are those with which it was exported."""
+
+    archive: Archive
+
+    def called_with(self, given: Given, training: Training | None) -> tuple[Model, Given]:
+        arrays = None if given is None else split_arguments(given)[0]
+        return replace(self, training=training), arrays
+
+    def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
+        exported = self.archive.exported(self.training)
+        return self._noting_made_up_values(import_program(exported, static, dynamic))
+
+
+def module_model(module: nn.Module, name: str, reference: str | None, sizes: Sizes) -> Model:
+    return ModuleModel(held_tensors(module), name, reference, sizes, module=module)
+
+
+def archive_model(path: Path) -> Model:
+    archive = Archive(path)
+    known = archive.held, path.stem, str(path.absolute()), archive.sizes
+    return ArchiveModel(*known, arguments=Arguments(archive.inputs), archive=archive)

@@ -1,0 +1,218 @@
+"""What a search works on: the graph of one step, and sample data for it."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from opgraph.build.rewrite import without_dead_code
+from opgraph.errors import InputError, ModelError, OptionError
+from opgraph.evaluation.evaluate import Arrays
+from opgraph.evaluation.inputs import (
+    bind_sizes,
+    check_names,
+    conform,
+    index_bound,
+    make_up,
+    size_names,
+)
+from opgraph.frontends.builtin import SWITCHES
+from opgraph.ir.dims import concrete
+from opgraph.ir.graph import Graph
+from opgraph.ir.sources import Seeded
+from opgraph.names import some_of
+from opgraph.ops.losses import IGNORED
+from opgraph.structure.folding import Stack
+from opgraph.training.selection import with_unfrozen
+from opgraph.training.step import LABELS, Training, predictions
+from passes.depths import DeepModel
+from passes.variants import StepVariants
+from shardtune.common.quantities import format_bytes
+from shardtune.models.fitting import bytes_of, check_driver_can_hold
+from shardtune.models.model_kinds import Model, OnnxModel
+from shardtune.options.settings import Settings
+from shardtune.options.values import whole
+from strategy.cost.hardware import MAX_NODES
+from strategy.plan import Variant
+
+logger = logging.getLogger(__name__)
+
+_FOLDED_FROM = 7
+"""Layers."""
+_MOST_BYTES = 1 << 58
+"""Of all a step's tensors. Sums of sizes then fit 64 bits, with room for copies."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    imported: Graph
+    """The model as it was read, before any pass."""
+    variants: StepVariants
+    step: Graph
+    """The plain variant: with no optional pass, and the whole batch at once."""
+    training: Training | None
+    sizes: Mapping[str, int]
+    """Every size of the model, static or dynamic."""
+    inputs: Arrays | None
+    """None if plans are only predicted."""
+    inputs_digest: str | None
+    """None if the data is made up."""
+    deep: DeepModel | None = None
+    """If plans are folded. `variants` and `step` are then those of the model at its shallowest."""
+
+
+def accept(graph: Graph, given: Mapping[str, ArrayLike], training: Training | None) -> Arrays:
+    """Data for a step, checked. Labels that the step does not need are passed over."""
+    wanted = {value.name for value in graph.inputs}
+    arrays = conform(graph, {k: v for k, v in given.items() if k != LABELS or k in wanted})
+    if training and training.loss in ("cross-entropy", "causal-lm"):
+        _check_labels(arrays[LABELS], index_bound(graph, graph.values[LABELS]) or 0, training.loss)
+    return arrays
+
+
+def _check_labels(labels: np.ndarray, classes: int, loss: str) -> None:
+    wrong = labels[(labels != IGNORED) & ((labels < 0) | (labels >= classes))]
+    if wrong.size:
+        raise InputError(
+            f"'{LABELS}' holds {wrong[0]}, but the classes are 0 to {classes - 1}. "
+            f"Only {IGNORED} marks a row to ignore."
+        )
+    if np.all((labels[..., 1:] if loss == "causal-lm" else labels) == IGNORED):
+        raise InputError(f"'{LABELS}' leaves no row to predict, so there is no loss.")
+
+
+def _with_class_axis(training: Training, model: Graph, labels: ArrayLike) -> Training:
+    """Classes are on the output's last axis, unless the labels fit only PyTorch's convention of
+    [batch, classes, ...]."""
+    shape = concrete(predictions(model, training).shape, model.sizes)
+    if (
+        training.loss != "cross-entropy"
+        or len(shape) < 3
+        or np.shape(labels) != (shape[0], *shape[2:])
+    ):
+        return training
+    if np.shape(labels) != shape[:-1]:
+        return replace(training, class_axis=1)
+    logger.warning(
+        "the labels fit classes on axis 1 and on the last axis of the output, %s. They are taken "
+        "to be on the last; if they are not, transpose the output in the model.",
+        list(shape),
+    )
+    return training
+
+
+def _sizes(
+    model: Model, settings: Settings, given: Mapping[str, ArrayLike] | None
+) -> dict[str, int]:
+    for name, size in model.sizes.items():
+        whole(f"--dim {name}", size, least=0 if name in SWITCHES else 1)
+    inputs = model.inputs
+    symbols = size_names(inputs)
+    known = list(dict.fromkeys([*symbols, *model.sizes]))
+    for name in settings.dims.keys() - set(known):
+        raise OptionError(
+            f"--dim {name}: the model's sizes are {some_of(known, 12) or 'all fixed'}."
+        )
+    for name in set(settings.dynamic) - set(symbols):
+        can = some_of(symbols) or "none"
+        raise OptionError(f"--dynamic {name}: the sizes that can be dynamic are {can}.")
+    sizes = {**model.sizes, **settings.dims}
+    if given is not None:
+        wanted = {value.name for value in inputs}
+        arrays = {k: np.asarray(v) for k, v in given.items() if k != LABELS or k in wanted}
+        check_names(inputs, arrays)
+        for name, size in bind_sizes(inputs, arrays).items():
+            if settings.dims.get(name, size) != size:
+                raise InputError(
+                    f"--dim says that {name} is {sizes[name]}, but the inputs have {size}."
+                )
+            sizes[name] = size
+    if unbound := [name for name in symbols if name not in sizes]:
+        flags = " ".join(f"--dim {name}=SIZE" for name in unbound)
+        raise InputError(f"the size of {some_of(unbound)} is not bound. Give --inputs, or {flags}.")
+    for name in (name for name in symbols if sizes[name] == 0):
+        # One empty input has a use: a decoder's cache is empty at the first token.
+        if all(0 in concrete(value.shape, sizes) for value in inputs):
+            raise InputError(
+                f"the size '{name}' is 0, which leaves every input empty. Give it at least 1, "
+                f"in --inputs or --dim {name}."
+            )
+        if name in settings.dynamic and not isinstance(model, OnnxModel):
+            raise InputError(
+                f"the size '{name}' is 0, but a dynamic size is at least 1. Drop --dynamic {name}, "
+                "or give a larger sample."
+            )
+    return sizes
+
+
+def _digest(arrays: Arrays) -> str:
+    hashes = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        hashes.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return hashes.hexdigest()
+
+
+def _for_inference(model: Graph) -> Graph:
+    """Only training changes the weights that a model stores, such as its running statistics.
+    State that the graph makes for itself, such as dropout's step counter, still advances."""
+    updates = {
+        name: value
+        for name, value in model.updates.items()
+        if isinstance(model.weights[name].source, Seeded)
+    }
+    return without_dead_code(replace(model, updates=updates))
+
+
+def _deep_model(model: Graph, training: Training | None, settings: Settings) -> DeepModel | None:
+    """Plans that are only predicted are folded, unless an option may treat layers differently."""
+    by_name = settings.pins or (training and (training.freeze or training.unfreeze))
+    if not settings.predict_only or by_name or not (stack := Stack(model)).can_fold:
+        return None
+    fits = len(stack) >= max(_FOLDED_FROM, 2 * (settings.stages or 1))
+    return DeepModel(stack, training, settings.dtype) if fits else None
+
+
+def make_workload(
+    model: Model, settings: Settings, given: Mapping[str, ArrayLike] | None
+) -> Workload:
+    sizes = _sizes(model, settings, given)
+    dynamic = {name: sizes[name] for name in settings.dynamic}
+    if sizes.get("layers", 0) > MAX_NODES // 200 and model.loss:
+        raise OptionError(f"--dim layers: the limit is {MAX_NODES // 200}.")
+    training = settings.training
+    if training and training.unfreeze and isinstance(model, OnnxModel):
+        model = model.with_roles(with_unfrozen(model.roles, training.unfreeze))
+    imported = model.graph({k: v for k, v in sizes.items() if k not in dynamic}, dynamic)
+    if len(imported.nodes) > MAX_NODES:
+        raise ModelError(
+            f"the model has {len(imported.nodes)} operators; the limit is {MAX_NODES}."
+        )
+    if not training:
+        imported = _for_inference(imported)
+    elif given is not None and LABELS in given:
+        training = _with_class_axis(training, imported, given[LABELS])
+    if deep := _deep_model(imported, training, settings):
+        variants = deep.variants(len(deep.stack.groups()))
+    else:
+        variants = StepVariants(imported, training, settings.dtype)
+    step = variants.graph(Variant())
+    variants.graph(Variant(micro_batches=settings.micro_batches or 1))  # refuses a bad count
+    inputs = None if given is None else accept(step, given, training)
+    digest = None if inputs is None else _digest(inputs)
+    for name, array in (inputs or {}).items():
+        if array.dtype.kind == "f" and np.isnan(array).any():
+            raise InputError(f"input '{name}' holds NaN, so results could not be checked.")
+    if not settings.predict_only:
+        check_driver_can_hold(step)
+        inputs = inputs or make_up(step)
+    elif (total := bytes_of(step, step.values.values())) > _MOST_BYTES:
+        raise OptionError(
+            f"the model's tensors take {format_bytes(total)}; the limit is "
+            f"{format_bytes(_MOST_BYTES)}. Use smaller sizes."
+        )
+    return Workload(imported, variants, step, training, sizes, inputs, digest, deep)

@@ -1,0 +1,52 @@
+"""How a plan differs from the best recipe of its run, and what that gains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shardtune.common.quantities import format_number
+from shardtune.report.explain import caution, changes
+from shardtune.report.sentence import listed
+from shardtune.report.trial import TrialView
+from shardtune.storage.runs.results import best_recipe
+
+_MOST_NAMED = 3
+
+
+def against_recipe(view: TrialView) -> Iterator[str]:
+    """Nothing if no recipe fits, or if the two plans' times are not of one kind."""
+    number, own = best_recipe(view.run.results), view.row["recipe"]
+    if own:
+        yield f"Recipe: {own}{', which is the best one' * (number == view.number)}."
+    if number is None or number == view.number:
+        return
+    recipe = TrialView(view.run, number)
+    if recipe.source != view.source:
+        return
+    gain = 1 - view.step_ms / recipe.step_ms if recipe.step_ms else 0
+    yield (
+        f"Best recipe (trial {number}): {recipe.row['recipe']}, at "
+        f"{format_number(recipe.step_ms)} ms. This plan takes {abs(gain):.1%} "
+        f"{'less' if gain >= 0 else 'more'} time ({view.source})."
+    )
+    if view.source == "measured" and (said := caution(view.row, recipe.row)):
+        yield said
+    if differences := list(_differences(view, recipe)):
+        yield f"Unlike that recipe, it {'; it '.join(differences)}."
+
+
+def _differences(view: TrialView, recipe: TrialView) -> Iterator[str]:
+    ours, theirs = view.words.phrases(), recipe.words.phrases()
+    added, dropped = [p for p in ours if p not in theirs], [p for p in theirs if p not in ours]
+    if added:
+        yield f"has {listed(added)}" + f" instead of {listed(dropped)}" * bool(dropped)
+    elif dropped:
+        yield f"does without {listed(dropped)}"
+    passes = [set(filter(None, each.row["passes"].split(","))) for each in (view, recipe)]
+    for verb, names in (("adds", passes[0] - passes[1]), ("leaves out", passes[1] - passes[0])):
+        if names:
+            yield f"{verb} {listed(sorted(names))}"
+    if view.plan.mesh == recipe.plan.mesh and (found := changes(view.modules(), recipe.modules())):
+        named = [f"{each.label} ({each.extra_ms:+.3g} ms)" for each in found[:_MOST_NAMED]]
+        more = [f"{len(found) - _MOST_NAMED} more"] * (len(found) > _MOST_NAMED)
+        yield f"splits or communicates differently in {listed(named + more)}"

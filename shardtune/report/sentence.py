@@ -1,0 +1,143 @@
+"""A plan in one sentence, and a line for each axis of its mesh."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+from opgraph.ir.graph import Phase
+from opgraph.structure.layers import layer_paths
+from shardtune.report.axes import AxisKind, AxisRole, Zero
+from shardtune.report.explain import fold
+from strategy.cost.collectives import widest_group
+from strategy.plan import Plan
+
+_NEGLIGIBLE = 0.1
+"""A kind of parallelism with a smaller share of an axis's work is left out of the sentence."""
+_MOST_NAMED = 3
+_SPLITS = {
+    AxisKind.DATA: "splits the batch",
+    AxisKind.CONTEXT: "splits positions",
+    AxisKind.TENSOR: "splits features",
+    AxisKind.REPEATED: "repeats the work",
+}
+_BETWEEN = {AxisKind.CONTEXT: "sequence parallelism", AxisKind.DATA: "norms split by batch"}
+_SCHEDULES = {"gpipe": "GPipe", "1f1b": "1F1B"}
+_RECOMPUTED = {"attention": "attention scores", "cheap": "cheap operators"}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
+def _percent(share: float) -> str:
+    return f"{min(max(share, 0.01), 0.99):.0%}"
+
+
+@dataclass(frozen=True)
+class PlanWords:
+    plan: Plan
+    roles: Sequence[AxisRole]
+    devices_per_host: int
+
+    def sentence(self) -> str:
+        text = ", ".join(self.phrases())
+        return text[0].upper() + text[1:]
+
+    def phrases(self) -> list[str]:
+        """Axes that do the same make one phrase."""
+        plan, rewrites = self.plan, self.plan.rewrites
+        alike: dict[tuple[str, str], list[int]] = {}
+        for role in self.roles:
+            alike.setdefault(self._name(role), []).append(role.number)
+        found = [f"{name} {self._extent(axes)}{more}" for (name, more), axes in alike.items()]
+        if rewrites.is_pipelined:
+            schedule = _SCHEDULES.get(rewrites.schedule, rewrites.schedule)
+            found.append(f"{rewrites.stages} pipeline stages ({schedule})")
+        if plan.devices == 1:
+            found.append("one device")
+        if rewrites.micro_batches > 1:
+            found.append(f"{rewrites.micro_batches} micro-batches")
+        return [*found, *self._recomputation()]
+
+    def axis_lines(self) -> list[str]:
+        lines = []
+        for role in self.roles:
+            group = counted(role.size, "device") + self._place((role.number,))
+            lines.append(f"Axis {role.number} ({group}) {'; '.join(self._actions(role))}.")
+        return lines
+
+    def _name(self, role: AxisRole) -> tuple[str, str]:
+        """What comes before the count of devices, and what after."""
+        kinds = [kind for kind, share in role.work.items() if share >= _NEGLIGIBLE]
+        useful = [kind for kind in kinds if kind != AxisKind.REPEATED]
+        if not useful:
+            return "work repeated", ""
+        is_fsdp = AxisKind.DATA in useful and role.zero == Zero.WEIGHTS
+        name = listed(
+            ["FSDP" if is_fsdp and k == AxisKind.DATA else f"{k} parallel" for k in useful]
+        )
+        name = "a mix of " * (len(useful) > 1) + name if useful == kinds else f"partly {name}"
+        if useful == [AxisKind.TENSOR]:
+            between = _BETWEEN.get(role.between_products)
+            return name, f" with {between}" if between else ""
+        return name, f" with ZeRO {role.zero:d}" if role.zero and not is_fsdp else ""
+
+    def _extent(self, axes: Sequence[int]) -> str:
+        size, place = prod(self.plan.mesh[axis] for axis in axes), self._place(tuple(axes))
+        if not place:
+            return f"on {size:,} devices"
+        return place.strip() if place == f" over {size:,} hosts" else f"{size:,}{place}"
+
+    def _place(self, axes: tuple[int, ...]) -> str:
+        """Nothing if the whole plan is on one host."""
+        plan = self.plan
+        if plan.devices <= self.devices_per_host:
+            return ""
+        hosts = widest_group(plan.mesh, axes, plan.devices, self.devices_per_host).hosts
+        return " within a host" if hosts == 1 else f" over {hosts:,} hosts"
+
+    def _actions(self, role: AxisRole) -> Iterator[str]:
+        (main, share), *others = role.work.items()
+        yield _SPLITS[main] + f" for {_percent(share)} of the arithmetic" * bool(others)
+        for kind, share in others:
+            labels = [label for label, _ in fold(dict.fromkeys(role.modules[kind]))]
+            more = [f"{len(labels) - _MOST_NAMED} more"] * (len(labels) > _MOST_NAMED)
+            yield f"{_SPLITS[kind]} for {_percent(share)}, in {listed(labels[:_MOST_NAMED] + more)}"
+        if role.work.get(AxisKind.TENSOR, 0) > 1 - _NEGLIGIBLE:
+            if role.between_products in _BETWEEN:
+                yield f"{_SPLITS[role.between_products]} in the norms"
+        elif sharded := list(self._sharded(role)):
+            yield f"shards {listed(sharded)}"
+
+    def _sharded(self, role: AxisRole) -> Iterator[str]:
+        """A level of ZeRO implies those below it, so they are named only if they go further."""
+        graph, above = self.plan.graph, 0.0
+        has_state = any(map(graph.is_optimizer_state, graph.weights))
+        state = "optimizer state" if has_state else "updates"
+        for level, noun in zip(reversed(Zero), ("weights", "gradients", state), strict=False):
+            if (share := role.sharded[level]) >= above + _NEGLIGIBLE:
+                yield f"the {noun}" if share > 0.99 else f"{share:.0%} of the {noun}"
+                above = share
+
+    def _recomputation(self) -> Iterator[str]:
+        graph, rewrites = self.plan.graph, self.plan.rewrites
+        again = {node.origin.scope for node in graph.nodes if node.origin.phase == Phase.RECOMPUTE}
+        if not again:
+            return
+        paths = layer_paths({node.origin.scope for node in graph.nodes})
+        copies = {paths[node.origin.scope].layer: node.origin.copies for node in graph.nodes}
+        layers, every = (
+            sum(copies[layer] for layer in {paths[scope].layer for scope in each} - {""})
+            for each in (again, paths)
+        )
+        where = f"{layers} of {counted(every, 'layer')}"
+        if any(not paths[scope].layer for scope in again):  # The model names no layers.
+            where = counted(sum(rewrites.recomputed_layers), "segment")
+        what = _RECOMPUTED.get(rewrites.recompute)
+        yield f"{what} recomputed in {where}" if what else f"{where} recomputed"

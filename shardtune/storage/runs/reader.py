@@ -1,0 +1,159 @@
+"""The run folder. `study.db` is the record; the other files follow from it and from `run.json`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import shutil
+import tempfile
+import weakref
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from opgraph.errors import RunError
+from opgraph.serialize import Json, graph_from_json
+from opgraph.structure.folding import Stack
+from opgraph.training.step import Training
+from passes.depths import DeepModel
+from shardtune.common.files import PathLike, user_path
+from shardtune.options.values import whole
+from shardtune.storage.runs.database import Database, newer_format
+from shardtune.storage.runs.identity import with_defaults
+from shardtune.storage.runs.migrations import FORMAT
+from shardtune.storage.runs.over_memory import nothing_fits
+from shardtune.storage.runs.remote import RemoteFolder
+from shardtune.storage.runs.results import adding_up, ranked, results_frame, with_standings
+from shardtune.storage.runs.trials import RETIMED, RETIMING, WHOLE_MODEL, History, Record
+from shardtune.storage.uris import is_uri
+from strategy.plan import Plan
+
+logger = logging.getLogger(__name__)
+
+DESCRIPTION, STUDY = "run.json", "study.db"
+RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
+_FILES = (DESCRIPTION, STUDY, RESULTS, BEST_PLAN)
+
+
+class RunFolder:
+    """Reads a run of any format. It changes nothing, so a search may be writing it."""
+
+    def __init__(self, location: PathLike, name: str | None = None) -> None:
+        self.location = name or str(location)
+        """Where the run is, as it may be shown. For a URI, `path` is a temporary copy."""
+        self.path = path = user_path(location).absolute()
+        self._stored: Path | None = path
+        if is_uri(location):
+            remote = RemoteFolder(str(location))
+            self.path = path = Path(tempfile.mkdtemp(prefix="shardtune-run-"))
+            weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+            remote.download(path, _FILES)
+            self.location, self._stored = remote.name, remote.local
+        self._read_description()
+        self.identity: Json = with_defaults(self.description["identity"])
+        """The hashes of the model and the inputs, and every setting, defaults included."""
+        self._plans: dict[int, Plan] = {}
+        self._unfolded: dict[int, Plan] = {}
+
+    def _read_description(self) -> None:
+        path, where = self.path, self.location
+        damaged = RunError(f"{DESCRIPTION} in '{where}' is damaged, or is not shardtune's.")
+        try:
+            self.description: Json = json.loads((path / DESCRIPTION).read_bytes())
+            version = self.description["format"]
+        except OSError as error:
+            raise RunError(f"'{where}' is not a run folder: it has no {DESCRIPTION}.") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise damaged from error
+        if type(version) is not int or version < 1:
+            raise damaged
+        if version > FORMAT:
+            raise newer_format(where, version)
+        if not all(isinstance(self.description.get(key), dict) for key in ("identity", "model")):
+            raise damaged
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that make up the run, if it is stored on this machine."""
+        return [self._stored / name for name in _FILES] if self._stored else []
+
+    @cached_property
+    def history(self) -> History:
+        return History(Database(self.path / STUDY, self.location))
+
+    @cached_property
+    def results(self) -> pd.DataFrame:
+        return frame_of(self.history.records(), self.history)
+
+    @cached_property
+    def training(self) -> Training | None:
+        return Training(**stored) if (stored := self.identity["training"]) else None
+
+    @property
+    def memory_limit(self) -> int | None:
+        """Bytes per device. By default it is what the devices had or, if plans are only predicted,
+        what those of the cluster file have."""
+        cluster = self.identity["cluster"] if self.identity["predict_only"] else None
+        found = self.description.get("hardware", {}).get("memory_limit")
+        return self.identity["memory_limit"] or (cluster["memory"] if cluster else found)
+
+    def trial(self, trial: int | None) -> int:
+        """The number of a trial that exists; by default, of the best."""
+        results = self.results
+        if trial is not None:
+            if whole("--trial", trial, least=0) >= len(results):
+                raise RunError(f"there is no trial {trial}: the run has {len(results)}, from 0.")
+            return int(trial)
+        if not (board := ranked(results)).empty:
+            return int(board["trial"].iloc[0])
+        if results["status"].eq("over_memory").any():
+            raise RunError(nothing_fits(results, self.identity, self.memory_limit))
+        raise RunError(f"'{self.location}' has no best plan: no trial has run and matched.")
+
+    def runnable(self, trial: int | None) -> int:
+        """The same, but it refuses a plan that gave wrong results, and warns of one that failed."""
+        number = self.trial(trial)
+        status, cause = self.results.loc[number, ["status", "error"]]
+        if status == "mismatch":
+            raise RunError(f"the plan of trial {number} gives wrong results: {cause}.")
+        if status in ("failed", "over_memory"):
+            logger.warning("trial %d has the status %s: %s", number, status, cause)
+        return number
+
+    def priced_plan(self, trial: int) -> Plan:
+        """The plan as it was stored. That of a deep model may be folded, and then cannot run."""
+        if trial not in self._plans:
+            self._plans = {trial: self.history.plan(trial)}
+        return self._plans[trial]
+
+    def plan(self, trial: int) -> Plan:
+        """The plan for all of the model's layers."""
+        plan = self.priced_plan(trial)
+        if plan.is_folded and trial not in self._unfolded:
+            self._unfolded = {trial: self._deep_model.unfolded(plan)}
+        return self._unfolded.get(trial, plan)
+
+    def operators(self, trial: int) -> Json:
+        """The times of the nodes of `plan`. A folded node's time is shared among its copies."""
+        times, priced = self.history.operators(trial), self.priced_plan(trial)
+        if "profiled_steps" in times:  # Older trials keep the times that they were stored with.
+            times["measured"] = adding_up(times["measured"], self.results["step_ms"][trial])
+        if not priced.is_folded:
+            return times
+        places = self._deep_model.counterparts(priced.graph, self.plan(trial).graph)
+        copies = [node.origin.copies for node in priced.graph.nodes]
+        parts = times["predicted"].items()
+        return times | {"predicted": {k: [ms[at] / copies[at] for at in places] for k, ms in parts}}
+
+    @cached_property
+    def _deep_model(self) -> DeepModel:
+        stack = Stack(graph_from_json(self.history.note(WHOLE_MODEL)))
+        return DeepModel(stack, self.training, self.identity["dtype"])
+
+
+def frame_of(records: list[Record], history: History) -> pd.DataFrame:
+    retimed = history.note(RETIMED) or {}
+    rows = [record.row | retimed.get(str(record.row["trial"]), {}) for record in records]
+    results = results_frame(rows, [record.params for record in records])
+    return with_standings(results, history.note(RETIMING))

@@ -1,0 +1,128 @@
+"""Checks what the devices computed against the unsharded model."""
+
+from __future__ import annotations
+
+import logging
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from opgraph.build.rewrite import in_float64
+from opgraph.errors import InputError
+from opgraph.evaluation.compare import error_in, is_exact, magnitude_in, ordinary_magnitude
+from opgraph.training.divergence import first_not_finite
+from opgraph.training.step import LOSS, training_step
+from runtime.group import DeviceGroup
+from shardtune.models.fitting import fits_this_process
+from shardtune.models.workload import Workload
+from shardtune.trials.comparing import Comparison
+from shardtune.trials.reference import Reference
+
+TOLERANCE = 1e-4
+_NOISE = {"float32": 1e-3, "float64": 1e-9}
+"""Rounding noise over the tolerance. A gradient that is truly zero is all noise, so it is measured
+against this share of the largest gradient, and an update against this share of its weight."""
+
+logger = logging.getLogger(__name__)
+
+
+class Difference(NamedTuple):
+    """The error of one result, as `relative_error` measures it, and which result that is."""
+
+    error: float
+    where: str
+
+    @property
+    def may_be_rounding(self) -> bool:
+        """Whether the error is too large, but is excused if it does not show in float64.
+
+        A NaN or an infinity is never excused: users compute in float32, and would get it.
+        """
+        return TOLERANCE < self.error < np.inf
+
+    def __str__(self) -> str:
+        if self.error == np.inf:
+            return f"{self.where} differs from the unsharded model's in a NaN or an infinity"
+        return f"{self.where} is off by {self.error:.1e}"
+
+
+def _worst(group: DeviceGroup, reference: Reference, noise: float) -> Difference:
+    """Take a step with the program that is loaded, and find its worst result."""
+    with group.recording(reference.inputs, reference.step.sizes):
+        comparison = Comparison(group, reference)
+        outputs, gradients = comparison.errors("outputs"), comparison.errors("probes")
+        changes = comparison.changes()
+    # The second term keeps a zero gradient's noise tolerable when all the others are huge.
+    sizes = list(map(magnitude_in, gradients.values()))
+    floor = max(noise * ordinary_magnitude(sizes), _NOISE["float64"] * max(sizes, default=0))
+    found = [Difference(error_in(x), f"output '{name}'") for name, x in outputs.items()]
+    for name, bands in gradients.items():
+        found.append(Difference(error_in(bands, floor), f"the gradient of '{name}'"))
+    for name, change in changes.items():
+        error = error_in(change.errors, noise * magnitude_in(change.before))
+        found.append(Difference(error, f"the update of '{name}'"))
+    return max(found)
+
+
+class Checker:
+    """The references for one workload: one in float32, and one in float64 on demand.
+
+    Each method takes a step with the program that the group holds.
+    """
+
+    def __init__(self, workload: Workload) -> None:
+        """The reference comes from the model as it was imported, so the passes are checked too."""
+        assert workload.inputs is not None
+        step, inputs = workload.imported, workload.inputs
+        if workload.training:
+            step = training_step(step, workload.training)
+        self._plain = Reference(step, inputs)
+        if workload.training and not np.isfinite(loss := self._plain.output(LOSS)):
+            self.close()
+            found = first_not_finite(step, {}, [inputs]) if fits_this_process(step) else None
+            raise InputError(
+                f"the loss is {loss} before any training, so it is not finite."
+                + (f" The first value that was not finite is {found[1]}." if found else "")
+            )
+        for name, value in step.outputs.items():
+            if value.is_float and np.isnan(self._plain.output(name).max(initial=0)):
+                logger.warning(
+                    "output '%s' has NaNs even unsharded; only their places are checked.", name
+                )
+
+    @cached_property
+    def _wide(self) -> Reference:
+        return Reference(in_float64(self._plain.step), self._plain.inputs)
+
+    def close(self) -> None:
+        """Remove the references' files."""
+        self._plain.close()
+        if "_wide" in vars(self):
+            self._wide.close()
+
+    def difference(self, group: DeviceGroup) -> Difference:
+        return _worst(group, self._plain, _NOISE["float32"])
+
+    def difference_in_float64(self, group: DeviceGroup) -> Difference:
+        return _worst(group, self._wide, _NOISE["float64"])
+
+    def precision_error(self, group: DeviceGroup) -> Difference:
+        """What the rounding of a program in bfloat16 costs.
+
+        Single elements of a gradient can be mostly noise at this precision, so the gradients count
+        as one vector, by the length of its error. Integer outputs are left out: rounding may
+        fairly change which of two close scores is the larger.
+        """
+        step = self._plain.step
+        with group.recording(self._plain.inputs, step.sizes):
+            comparison = Comparison(group, self._plain)
+            outputs, (error, length) = comparison.errors("outputs"), comparison.gradient_lengths()
+        found = [
+            Difference(error_in(bands), f"output '{name}'")
+            for name, bands in outputs.items()
+            if not is_exact(step.outputs[name].dtype)
+        ]
+        if length:
+            found.append(Difference(np.inf if np.isnan(error) else error / length, "a gradient"))
+        return max(found, default=Difference(0.0, ""))

@@ -1,0 +1,92 @@
+"""The unsharded model's results, computed in the driver with a bounded amount of its memory.
+
+Values beyond that amount are mapped from temporary files, and so are the results. Only one
+operator at a time then needs to be in memory.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from opgraph.build.rewrite import without_dead_code
+from opgraph.evaluation.evaluate import Arrays, evaluate_streaming
+from opgraph.ir.dims import concrete
+from opgraph.ir.graph import Graph, Value
+from opgraph.ir.region import Region
+from opgraph.ir.sources import is_mapped
+from runtime.execution.tasks import Read
+from runtime.system.spool import IN_MEMORY_BYTES, Allocator, SharedSpool
+from shardtune.models.fitting import bytes_of, check_disk, peak_activation_bytes
+
+_WORKING_BYTES = 128 << 20
+
+
+class Reference:
+    """The outputs, the gradients, and the new values of state that does not depend on those."""
+
+    def __init__(self, step: Graph, inputs: Arrays) -> None:
+        self.step, self.inputs = step, inputs
+        following = {name for weight in step.probes for name in self.update_of(weight).outputs}
+        state = {name: value for name, value in step.updates.items() if name not in following}
+        self.graph = without_dead_code(replace(step, updates=state))
+        check_disk(_disk_needed(self.graph))
+        self._results = SharedSpool()
+        self.close = self._results.close
+        try:
+            evaluate_streaming(self.graph, inputs, self._keep, Allocator(_WORKING_BYTES))
+        except BaseException:
+            self.close()
+            raise
+
+    def _keep(self, kind: str, name: str, array: np.ndarray) -> None:
+        self._results[kind, name] = array
+
+    def output(self, name: str) -> np.ndarray:
+        return self._results["outputs", name]
+
+    def result(self, kind: str, name: str, region: Region) -> Read:
+        """A region of one of the graph's `outputs`, `updates` or `probes`."""
+        value = getattr(self.graph, kind)[name]
+        shape = concrete(value.shape, self.step.sizes)
+        return Read(self._results.source((kind, name)), shape, region, value.dtype)
+
+    def before(self, name: str, region: Region) -> Read:
+        """A region of a weight, as it is before the step."""
+        weight = self.step.weights[name]
+        return Read(weight.source, concrete(weight.value.shape, {}), region, weight.value.dtype)
+
+    def update_of(self, weight: str) -> Graph:
+        """The optimizer's work on one weight. It is elementwise.
+
+        Its outputs are the new weight and its new state, by name. Its inputs are the gradient, and
+        then their old values in the same order.
+        """
+        step, gradient = self.step, self.step.probes[weight]
+        last = step.producers[step.updates[weight].name]
+        news = {
+            v.name: step.updates[v.name]
+            for v in last.inputs
+            if step.updates.get(v.name) in last.outputs
+        }
+        olds = [step.weights[name].value for name in news]
+        nodes, scalars = {last: None}, {}
+        waiting: list[Value] = [v for v in last.inputs if v not in (gradient, *olds)]
+        while waiting:
+            if maker := step.producers.get(name := waiting.pop().name):
+                nodes.pop(maker, None)
+                nodes[maker] = None  # so that it comes before each of its readers
+                waiting += maker.inputs
+            else:
+                scalars[name] = step.weights[name]
+        return Graph((gradient, *olds), scalars, tuple(reversed(nodes)), news)
+
+
+def _disk_needed(graph: Graph) -> int:
+    """For the results, and first for the values on the way, later for the devices' own results."""
+    results = bytes_of(graph, graph.results)
+    made = [w.value for w in graph.weights.values() if not is_mapped(w.source, w.value.dtype)]
+    working = peak_activation_bytes(graph) + max((bytes_of(graph, [v]) for v in made), default=0)
+    results *= results > IN_MEMORY_BYTES
+    return results + max(results, working * (working > _WORKING_BYTES))

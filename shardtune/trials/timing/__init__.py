@@ -1,0 +1,1 @@
+"""Times plans in spite of noise. Start with `steps.py`."""

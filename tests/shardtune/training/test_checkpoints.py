@@ -1,0 +1,276 @@
+"""Training continues from its checkpoint as if nothing had happened, on threads."""
+
+import errno
+import json
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import shardtune
+from opgraph.ir.sources import LocalFile
+from runtime.group import DeviceGroup, DeviceLost
+from shardtune.storage.checkpoints.location import Local
+from tests.support.cli import invoke, refusal
+from tests.support.threads import ThreadPool
+
+pytestmark = pytest.mark.usefixtures("on_threads")
+
+RNG = np.random.default_rng(0)
+BATCHES = [{n: RNG.standard_normal((6, 5), np.float32) for n in ("x", "labels")} for _ in range(6)]
+OPTIONS = {"lr": lambda step: 0.01 * (step + 1), "clip_norm": 0.5}
+
+
+def model(hidden=9):
+    b = shardtune.Builder()
+    x = b.input("x", (6, 5))
+    for layer in range(2):
+        with b.scope(f"layers.{layer}"):
+            x = b.dropout((x @ b.weight(f"up{layer}", (5, hidden))).apply("Tanh"), 0.2)
+            x = x @ b.weight(f"down{layer}", (hidden, 5))
+    return b.finish({"y": x})
+
+
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    def make(devices=2, hidden=9, **options):
+        options = {"optimizer": "adamw", "trials": 1, "sampler": "random", **options}
+        out = tmp_path_factory.mktemp("run")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("shardtune.api.write_report", lambda *_: None)
+            return shardtune.search(
+                model(hidden),
+                devices,
+                out=out,
+                train=True,
+                loss="mse",
+                predict_only=True,
+                **options,
+            )
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def folder(search):
+    return search(trials=2, with_passes=["shard-optimizer"]).path
+
+
+@pytest.fixture
+def run(folder):
+    with shardtune.load(folder, model=model()) as opened:
+        yield opened
+
+
+@pytest.fixture
+def train(run, tmp_path):
+    """With the data-parallel plan, in the test's checkpoint."""
+
+    def call(batches=BATCHES, **options):
+        return run.train(batches, 1, **{**OPTIONS, "checkpoint": tmp_path / "ck", **options})
+
+    return call
+
+
+def saved_steps(tmp_path):
+    return json.loads((tmp_path / "ck/checkpoint.json").read_text())["data"]["training"]["step"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_same_call_continues_exactly(train, tmp_path):
+    unbroken, seen = train(checkpoint=None), []
+    train(BATCHES[:2])
+    np.testing.assert_array_equal(train(callback=seen.append), unbroken)
+    assert [(each.step, each.loss, each.lr) for each in seen] == [
+        (step, unbroken[step], OPTIONS["lr"](step)) for step in range(2, 6)
+    ]
+    np.testing.assert_array_equal(train(callback=pytest.fail), unbroken)
+    files = sorted((tmp_path / "ck").glob("parts-*/*.safetensors"))
+    assert len(files) == 2
+    assert {"up0", "optimizer/up0/m"} <= {n for f in files for n in safetensors.numpy.load_file(f)}
+
+
+@pytest.mark.parametrize(
+    ("devices", "options", "tolerance"),
+    [
+        (3, {"trials": 4}, 1e-5),
+        (4, {"stages": 2, "micro_batches": 2}, 1e-5),
+        (2, {"dtype": "bfloat16", "trials": 3}, 2e-2),
+    ],
+)
+def test_it_continues_under_another_plan(devices, options, tolerance, train, search, tmp_path):
+    unbroken = train(checkpoint=None)
+    train(BATCHES[:2])
+    with search(devices, **options) as other:
+        other.train(BATCHES[:4], len(other.results) - 1, checkpoint=tmp_path / "ck", **OPTIONS)
+    np.testing.assert_allclose(train(), unbroken, rtol=tolerance)
+
+
+def test_devices_that_do_not_share_the_folder_are_served_by_the_driver(train, monkeypatch):
+    unbroken, stamp, write = train(checkpoint=None), LocalFile.stamp, Local.write
+
+    def on_driver():
+        return threading.current_thread() is threading.main_thread()
+
+    monkeypatch.setattr(LocalFile, "stamp", lambda file: stamp(file) if on_driver() else None)
+    monkeypatch.setattr(Local, "write", lambda *x: write(*x) if on_driver() else pytest.fail())
+    train(BATCHES[:3])
+    np.testing.assert_array_equal(train(), unbroken)
+
+
+@pytest.mark.parametrize("lost_in", [{1}, {4, 5}, {8}])
+def test_a_lost_device_costs_no_step(lost_in, train, run, monkeypatch):
+    def with_evaluations(**options):
+        found = []
+        return train(callback=lambda _: found.append(run.evaluate(BATCHES[0])), **options), found
+
+    unbroken, calls, step = with_evaluations(checkpoint=None), iter(range(1, 99)), DeviceGroup.run
+
+    def unreliable(*arguments):
+        results = step(*arguments)
+        if next(calls) in lost_in:
+            raise DeviceLost("device 1 was lost")
+        return results
+
+    monkeypatch.setattr(DeviceGroup, "run", unreliable)
+    np.testing.assert_array_equal(with_evaluations(checkpoint_every=3), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_within_a_step_saves_that_step(number, raised, train, tmp_path, monkeypatch):
+    unbroken, calls, step = train(checkpoint=None), iter(range(1, 99)), DeviceGroup.run
+
+    def interrupted(*arguments):
+        if next(calls) == 3:
+            signal.raise_signal(number)
+        return step(*arguments)
+
+    monkeypatch.setattr(DeviceGroup, "run", interrupted)
+    usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+    before = signal.signal(number, usual)
+    with pytest.raises(raised):
+        train()
+    assert signal.signal(number, before) is usual
+    assert saved_steps(tmp_path) == 3
+    np.testing.assert_array_equal(train(), unbroken)
+
+
+def test_a_bad_batch_loses_nothing_and_divergence_is_not_saved(train, tmp_path):
+    with pytest.raises(shardtune.InputError):
+        train([*BATCHES[:2], {"x": np.ones(3)}])
+    assert saved_steps(tmp_path) == 2
+    before = contents(tmp_path)
+    with pytest.raises(shardtune.DivergedError):
+        train(lr=1e38, weight_decay=1e30, checkpoint_every=1)
+    assert contents(tmp_path) == before
+
+
+def test_a_full_disk_leaves_the_previous_checkpoint(train, tmp_path, monkeypatch):
+    train(BATCHES[:2])
+    before, write = contents(tmp_path), Local.write
+
+    def filling(file, chunks):
+        write(file, chunks)
+        if "rank-00001" in str(file):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Local, "write", filling)
+    with pytest.raises(shardtune.RunError, match="No space left"):
+        train()
+    assert contents(tmp_path) == before
+
+
+def cut_a_shard(folder):
+    shard = next(folder.glob("parts-*/rank-00001.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+
+
+def make_newer(folder):
+    manifest = json.loads((folder / "checkpoint.json").read_text())
+    (folder / "checkpoint.json").write_text(json.dumps(manifest | {"version": 99}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (cut_a_shard, "rank-00001.*cut short"),
+        (lambda folder: next(folder.glob("parts-*/rank-00000*")).unlink(), "it is missing"),
+        (make_newer, "version 99"),
+        (lambda folder: (folder / "checkpoint.json").write_text("{"), "is damaged"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_and_left(damage, cause, train, tmp_path):
+    train(BATCHES[:1])
+    damage(tmp_path / "ck")
+    before = contents(tmp_path)
+    with pytest.raises(shardtune.RunError, match=cause):
+        train()
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"hidden": 8}, "another model"),
+        ({"optimizer": "adam"}, "state of adamw, not adam"),
+        ({"freeze": ["up0"]}, "trains other weights"),
+    ],
+)
+def test_a_checkpoint_of_another_training_is_refused(options, cause, train, search, tmp_path):
+    train(BATCHES[:1])
+    with pytest.raises(shardtune.RunError, match=cause):
+        search(**options).train(BATCHES, checkpoint=tmp_path / "ck")
+
+
+def test_clipping_that_does_not_fit_gets_a_warning(train, monkeypatch, caplog):
+    train(BATCHES[:1], checkpoint=None)
+    assert not caplog.text
+    monkeypatch.setattr(ThreadPool, "room", 100)
+    train(BATCHES[:1], checkpoint=None)
+    assert "with --clip-norm this plan needs" in caplog.text
+
+
+def test_two_trainings_do_not_share_a_folder(train):
+    with pytest.raises(shardtune.RunError, match="another training is writing"):
+        train(callback=lambda _: train())
+
+
+def test_evaluate_sees_the_current_weights_and_execute_the_models(train, run, tmp_path):
+    batch = BATCHES[0]
+    untrained, first = run.evaluate(batch), run.execute(batch)["losses"]
+    assert untrained != first  # only `execute` has dropout
+    train([batch] * 4)
+    trained = run.evaluate(batch)
+    assert trained < 0.9 * untrained
+    assert run.execute(batch)["losses"] == first
+    assert run.evaluate(batch) == trained
+    run.close()
+    with pytest.raises(shardtune.RunError, match="went with the devices"):
+        run.evaluate(batch)
+    assert run.evaluate(batch, checkpoint=tmp_path / "ck") == pytest.approx(trained, rel=1e-5)
+
+
+def test_the_same_command_continues(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
+    dims = {"batch": 6, "width": 5, "hidden": 8, "layers": 1}
+    shardtune.search("mlp", 2, out="run", dims=dims, train=True, trials=1, predict_only=True)
+    np.savez("x.npz", **BATCHES[0])
+    command = "run", "run", "--inputs", "x.npz", "--lr", 0.1, "--clip-norm", 1, "--outputs"
+    invoke(*command, "unbroken.npz", "--steps", 5)
+    invoke(*command, "y.npz", "--steps", 3, "--checkpoint", "ck")
+    shown = invoke(*command, "y.npz", "--steps", 5, "--checkpoint", "ck").stderr
+    assert shown.startswith("step 4/5: loss")
+    np.testing.assert_array_equal(np.load("y.npz")["losses"], np.load("unbroken.npz")["losses"])
+    assert "taken 5 steps already" in refusal(*command, "y.npz", "--steps", 2, "--checkpoint", "ck")
+    assert "needs --checkpoint" in refusal(*command, "y.npz", "--checkpoint-every", 2)
+    assert "cannot write the checkpoint" in refusal(*command, "y.npz", "--checkpoint", "x.npz")
+    assert "--weight-decay must be" in refusal(*command, "y.npz", "--weight-decay", "nan")
