@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install search test lint
+.PHONY: install search test test-all lint
 
 # These two are the only steps that need the network.
 install: $(VENV)/.installed
@@ -21,8 +21,11 @@ search: install
 
 # The tests that start Ray run alone, since Ray gives up starting on a busy machine.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --ignore tests/cluster
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --ignore tests/cluster --ignore tests/slow
 	$(BIN)/python -m pytest tests/cluster
+
+test-all: test
+	$(BIN)/python -m pytest tests/slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
