@@ -16,7 +16,7 @@ from opgraph.errors import ClusterError
 from runtime.ray_backend.joining import join
 
 PRIVATE_RAY_VERSIONS = ("2.52", "2.57", "2.61")
-"""Those that were seen to stay on loopback, with experiments/ray_versions.py."""
+"""Those that were seen to stay on loopback, with tests/slow/test_ray_versions.py."""
 
 
 def _check_version() -> None:

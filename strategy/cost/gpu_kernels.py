@@ -5,7 +5,7 @@ tiles, and the multiprocessors work through the tiles in *waves*. *Attention* do
 blocks of queries. Every other kernel *streams* its operands through memory.
 
 The rates are the device's (see `Gpu`). The numbers here have no unit, and hold for every device.
-`experiments/fit_gpu.py` fits them to kernel times from an H100.
+`experiments/accuracy/fit_gpu.py` fits them to kernel times from an H100.
 """
 
 from __future__ import annotations

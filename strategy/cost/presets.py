@@ -1,7 +1,8 @@
 """The GPUs and networks that a cluster can name instead of giving figures.
 
-`experiments/fit_gpu.py` fits the kernels' and links' figures, and `experiments/fit_runs.py` the
-few that only whole training steps show. docs/gpu-accuracy.md names the sources and the errors.
+`experiments/accuracy/fit_gpu.py` fits the kernels' and links' figures, and
+`experiments/accuracy/fit_runs.py` the few that only whole training steps show. docs/gpu-accuracy.md
+names the sources and the errors.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ from shardtune.version import VERSION
 from tests.cluster.support import SEARCH, free_port, is_gone, is_listening, wait_until
 
 ROOT = Path(__file__).parents[2]
-SUBMIT = ROOT / "experiments/job/submit.sh"
+SUBMIT = ROOT / "examples/job/submit.sh"
 
 
 def python_without_shardtune(folder):

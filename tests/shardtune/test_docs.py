@@ -66,7 +66,7 @@ def run_console(text):
 def test_examples_run(page, tmp_path, monkeypatch, request):
     request.addfinalizer(forget_plugins)
     monkeypatch.chdir(tmp_path)
-    for folder in ("experiments", "tests"):
+    for folder in ("examples", "experiments", "tests"):
         Path(folder).symlink_to(ROOT / folder)
     names = {}
     for kind, text in examples(page):
@@ -94,7 +94,7 @@ def test_relative_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_source_files_that_are_named_exist(page):
-    folders = "|".join((*PACKAGES, "experiments", "tests"))
+    folders = "|".join((*PACKAGES, "examples", "experiments", "tests"))
     for path in re.findall(rf"`((?:{folders})/(?:\w+/)*(?:\w+\.py)?)`", prose(page)):
         assert (ROOT / path).exists(), path
 

@@ -1,4 +1,4 @@
-"""Pipelines on PyTorch devices. experiments/torch_pipelines.py runs every case."""
+"""Pipelines on PyTorch devices. tests/slow/test_torch_pipelines.py runs every case."""
 
 import random
 

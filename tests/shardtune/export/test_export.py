@@ -1,4 +1,4 @@
-"""`export` and `--for`. experiments/apply_export.py checks the same in the frameworks."""
+"""`export` and `--for`. tests/slow/test_apply_export.py checks the same in the frameworks."""
 
 import json
 from math import prod

@@ -13,7 +13,7 @@ from tests.support.cli import invoke, refusal
 
 pytestmark = pytest.mark.usefixtures("no_devices")
 
-EXAMPLES = sorted((Path(__file__).parents[3] / "experiments" / "clusters").glob("*.toml"))
+EXAMPLES = sorted((Path(__file__).parents[3] / "examples" / "clusters").glob("*.toml"))
 CLUSTER = """
 hosts = 2
 devices_per_host = 2

@@ -1,4 +1,4 @@
-"""Real architectures through `parallelize`. experiments/torch_agreement.py runs every case."""
+"""Real architectures through `parallelize`. tests/slow/test_torch_agreement.py runs every case."""
 
 import pytest
 import torch

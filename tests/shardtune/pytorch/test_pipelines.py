@@ -1,4 +1,4 @@
-"""Pipelines through `parallelize`. experiments/torch_pipelines.py runs every case."""
+"""Pipelines through `parallelize`. tests/slow/test_torch_pipelines.py runs every case."""
 
 import pytest
 import torch

@@ -77,7 +77,7 @@ def test_several_runs_in_pandas_and_optuna(tmp_path, capsys, monkeypatch):
     assert list(trials["params_mesh"].dropna()) == list(results["param_mesh"].dropna())
 
     monkeypatch.setattr("sys.argv", ["analysis.py", *map(str, paths)])
-    runpy.run_path(str(ROOT / "experiments" / "analysis.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / "analysis.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert re.search(rf"three +3 +{runs[1].best.trial} ", printed)
     assert "MatMul" in printed

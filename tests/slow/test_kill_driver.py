@@ -1,0 +1,115 @@
+"""Kills a search's driver with SIGKILL at random moments, and continues it each time.
+
+    python tests/slow/test_kill_driver.py --kills 20
+
+After each kill, every finished trial must be there once, every file must be readable, and no
+process, shared segment or scratch folder may be left.
+"""
+
+import argparse
+import json
+import os
+import random
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pandas as pd
+import psutil
+
+from shardtune.storage.runs.reader import RunFolder
+
+_MARK = "SHARDTUNE_KILL_DRIVER"
+_CLEAN_UP_SECONDS = 45
+
+
+def marked(mark: str, janitors_too: bool) -> list[psutil.Process]:
+    """The live processes that inherited the mark, whoever their parent is by now."""
+    processes = psutil.process_iter(["environ", "name"])
+    found = [p for p in processes if (p.info["environ"] or {}).get(_MARK) == mark]
+    return [p for p in found if janitors_too or p.info["name"] not in ("sh", "sleep")]
+
+
+def temporary_files() -> set[Path]:
+    scratch = Path("/tmp").glob("shardtune-" + "[0-9a-f]" * 8)
+    return {*scratch, *Path("/dev/shm").glob("*shardtune-*")}
+
+
+def wait_until_clean(mark: str, others: set[Path], janitors_too: bool) -> None:
+    """The shell that sweeps up after a kill stays for half a minute, so only the end awaits it."""
+    deadline = time.monotonic() + _CLEAN_UP_SECONDS
+    while left := [*marked(mark, janitors_too), *(temporary_files() - others)]:
+        assert time.monotonic() < deadline, f"left behind: {left}"
+        time.sleep(0.2)
+
+
+def finished(out: Path) -> list[tuple[str, str]]:
+    """Reads every file. Gives each trial's plan key and the time when it finished."""
+    if not (out / "run.json").exists():
+        return []
+    run = RunFolder(out)
+    records = run.history.records()
+    assert [record.row["trial"] for record in records] == list(range(len(records)))
+    assert len({record.key for record in records}) == len(records), "a plan was measured twice"
+    if (out / "results.parquet").exists():
+        assert len(records) - len(pd.read_parquet(out / "results.parquet")) in (0, 1)
+    if (out / "best.plan.json").exists():
+        run.plan(json.loads((out / "best.plan.json").read_text())["trial"])
+    return [(record.key, record.row["finished_at"]) for record in records]
+
+
+def start(out: Path, trials: int, mark: str) -> subprocess.Popen:
+    options = f"--devices 2 --dim width=32 --dim hidden=64 --sampler random --trials {trials}"
+    return subprocess.Popen(
+        [sys.executable, "-m", "shardtune", "search", "mlp", *options.split(), "--out", out],
+        env=os.environ | {_MARK: mark, "SPT_NOENV": "1"},  # Ray's process titles would erase it
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    rng, mark = random.Random(options.seed), secrets.token_hex(8)
+    others = temporary_files()
+    with tempfile.TemporaryDirectory() as folder:
+        out, kept, start_up = Path(folder), [], 5.0
+        for kill in range(options.kills):
+            began = time.monotonic()
+            driver = start(out, 100_000, mark)
+            # Half of the kills come while it starts, and half among the trials.
+            among_trials = kill % 2 == 0
+            log = driver.stderr.readline() if among_trials else ""
+            start_up = time.monotonic() - began if among_trials else start_up
+            time.sleep(rng.uniform(0, 1.5 if among_trials else start_up))
+            assert driver.poll() is None, driver.stderr.read()
+            driver.kill()
+            moment = time.monotonic() - began
+            log += driver.communicate(timeout=_CLEAN_UP_SECONDS)[1]
+            wait_until_clean(mark, others, janitors_too=False)
+            now = finished(out)
+            reported = sum(line.startswith("trial ") for line in log.splitlines())
+            assert now[: len(kept)] == kept and len(now) >= len(kept) + reported, "a trial is lost"
+            kept = now
+            clean = time.monotonic() - began - moment
+            print(
+                f"killed after {moment:4.1f} s, clean {clean:4.1f} s later: {len(kept)} trials",
+                flush=True,
+            )
+        driver = start(out, len(kept) + 3, mark)
+        assert driver.wait() == 0, driver.stderr.read()
+        now = finished(out)
+        assert now[: len(kept)] == kept and len(now) == len(kept) + 3
+        wait_until_clean(mark, others, janitors_too=True)
+        print(f"continued to {len(now)} trials: none lost, none doubled, nothing left behind")
+
+
+if __name__ == "__main__":
+    main()
