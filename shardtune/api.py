@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -63,7 +64,7 @@ def search(
     devices: int | None = None,
     *,
     out: PathLike | None = None,
-    inputs: PathLike | Mapping[str, ArrayLike] | None = None,
+    inputs: PathLike | Mapping[str, Any] | tuple[Any, ...] | ArrayLike | None = None,
     dims: Mapping[str, int] | None = None,
     dynamic: Collection[str] = (),
     trials: int | str = 20,
@@ -117,7 +118,7 @@ def search(
             settings = settings.with_default_loss(source.loss)
             if isinstance(inputs, str | os.PathLike):
                 inputs = read_arrays(user_path(inputs))
-            elif not isinstance(inputs, Mapping | None):
+            elif not isinstance(inputs, Mapping | None) and not source.takes_positional:
                 kind = type(inputs).__name__
                 raise OptionError(f"give the inputs as a dict by name, or as a path, not a {kind}.")
             source, inputs = source.called_with(inputs, settings.training)

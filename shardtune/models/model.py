@@ -27,6 +27,8 @@ class Model(Protocol):
     sizes: Sizes
     """The sizes that the model sets or takes itself, whether or not its inputs show them."""
     loss: str | None
+    takes_positional: bool = False
+    """Its sample inputs may also be a tuple of positional arguments, or the only argument."""
 
     def called_with(self, given: Given, training: Training | None) -> tuple[Model, Given]:
         """The model as this search calls it, and the arrays among the sample inputs.

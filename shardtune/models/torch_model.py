@@ -7,6 +7,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -15,7 +16,10 @@ from opgraph.errors import InputError
 from opgraph.frontends.torch.archive import Archive
 from opgraph.frontends.torch.arguments import (
     Arguments,
+    as_arrays,
+    as_call,
     check_constants,
+    flatten_call,
     named_inputs,
     split_arguments,
 )
@@ -88,16 +92,22 @@ class ModuleModel(_TorchModel):
     """An `nn.Module`. Its graph depends on how it is called, which `called_with` settles."""
 
     module: nn.Module
+    takes_positional: bool = True
 
-    def called_with(self, given: Given, training: Training | None) -> tuple[Model, Given]:
+    def called_with(self, given: Any, training: Training | None) -> tuple[Model, Given]:
         if given is None:
             return self._with_usual_inputs(training), None
-        arrays, constants = split_arguments(given)
-        check_constants(constants)
-        for_the_loss = LABELS if training and training.loss else None
-        taken = {name: array for name, array in arrays.items() if name != for_the_loss}
-        inputs = named_inputs(taken, compute_dtype(float_dtype(self.module)))
-        return replace(self, arguments=Arguments(inputs, constants), training=training), arrays
+        args, kwargs = as_call(given)
+        for_the_loss = {LABELS: kwargs[LABELS]} if LABELS in kwargs else {}
+        if not (training and training.loss):
+            for_the_loss = {}
+        taken = {name: value for name, value in kwargs.items() if name not in for_the_loss}
+        tensors, form = flatten_call(self.module, args, taken)
+        check_constants(form.constants)
+        arrays = as_arrays(tensors)
+        inputs = named_inputs(arrays, compute_dtype(float_dtype(self.module)))
+        called = replace(self, arguments=Arguments(inputs, form), training=training)
+        return called, arrays | split_arguments(for_the_loss)[0]
 
     @property
     def details(self) -> Json:

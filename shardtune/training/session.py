@@ -163,10 +163,10 @@ class Session:
         self.trial = trial
 
     def _accept(self, trial: int, inputs: Batch) -> Arrays:
-        if not isinstance(inputs, Mapping):
-            raise InputError("inputs are a dict of arrays, by name.")
         if arguments := self._folder.description["model"].get("arguments"):
             inputs = Arguments.from_json(arguments).arrays_of(inputs)
+        if not isinstance(inputs, Mapping):
+            raise InputError("inputs are a dict of arrays, by name.")
         try:
             return accept(self._folder.plan(trial).graph, inputs, self._folder.training)
         except ShapeError as error:

@@ -32,6 +32,8 @@ from opgraph.ir.dims import Dim, Expr, concrete, substitute
 from opgraph.ir.graph import Graph, Value
 from opgraph.training.step import Training
 
+_PLAIN = (torch.Tensor, nn.Parameter)
+
 
 class Imported(NamedTuple):
     graph: Graph
@@ -46,19 +48,28 @@ def import_module(
     dynamic: Sizes,
     training: Training | None = None,
     held: Mapping[str, Held] | None = None,
+    *,
+    current_modes: bool = False,
+    root_hooks: bool = True,
+    grad: bool = True,
 ) -> Imported:
     """The graph of `module(**arguments)`. `dynamic` sizes stay symbolic, with these samples.
 
     For `training`, the module is taken in the mode that it is in, and the graph's one output is
     the loss or what the loss is taken of. Otherwise it is taken in eval mode, with all its
     outputs. `held` says where the module's values are, if not in the module.
+
+    With `current_modes`, all outputs are kept and each submodule is taken in the mode that it is
+    in. Without `root_hooks`, the root's `forward` is called directly. `grad` is the grad mode in
+    which the call is made. The caller's own grad mode and autocast have no effect.
     """
     held = held_tensors(module) if held is None else held
     inputs = tuple(
         replace(value, shape=tuple(substitute(dim, static) for dim in value.shape))
         for value in arguments.inputs
     )
-    caller = _Caller(module, arguments, training)
+    caller = _Caller(module, arguments, training, root_hooks)
+    current_modes = current_modes or training is not None
     # Export takes a size of 1 for a constant.
     samples = {name: max(size, 2) for name, size in dynamic.items()}
     examples = tuple(_example(value, samples, float_dtype(module)) for value in inputs)
@@ -66,9 +77,9 @@ def import_module(
         {axis: ExportDim.AUTO for axis, dim in enumerate(value.shape) if isinstance(dim, Expr)}
         for value in inputs
     )
-    with _ready_for_export(module, training is not None):
+    with _ready_for_export(module, current_modes, grad):
         program = _export(caller, examples, free)
-    for call in caller.seen.idioms.functions.items() if training else ():
+    for call in caller.seen.idioms.functions.items() if current_modes and grad else ():
         check_backward(*call)
     assumed = guards(program, _symbols(program, inputs))
     exported = Exported(program, inputs, tuple(caller.seen.names), held, assumed, "module.")
@@ -99,33 +110,39 @@ class _Seen:
 class _Caller(nn.Module):
     """Takes and returns plain tensors, so that export need not know any container's class."""
 
-    def __init__(self, module: nn.Module, arguments: Arguments, training: Training | None) -> None:
+    def __init__(
+        self, module: nn.Module, arguments: Arguments, training: Training | None, root_hooks: bool
+    ) -> None:
         super().__init__()
         self.module, self.seen, self._training = module, _Seen(), training
+        self._arguments, self._root_hooks = arguments, root_hooks
         self._names = [value.name for value in arguments.inputs]
-        self._constants = dict(arguments.constants)
         signature = inspect.signature(module.forward)
-        if "use_cache" in signature.parameters:  # a cache would be filled, and never read
-            self._constants["use_cache"] = False
+        args, kwargs = arguments.call(dict.fromkeys(self._names))
         try:
-            signature.bind(**dict.fromkeys([*self._names, *self._constants]))
+            signature.bind(*args, **kwargs)
         except TypeError as error:
             taken = ", ".join(signature.parameters)
             raise InputError(
                 f"the inputs are not the arguments of {type(module).__name__}.forward({taken}): "
                 f"{error}."
             ) from error
+        # A cache would be filled, and never read.
+        self._no_cache = "use_cache" in list(signature.parameters)[len(args) :]
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        args, kwargs = self._arguments.call(dict(zip(self._names, tensors, strict=True)))
+        if self._no_cache:
+            kwargs["use_cache"] = False
         with self.seen.idioms:
-            result = self.module(**dict(zip(self._names, tensors, strict=True)), **self._constants)
+            result = (self.module if self._root_hooks else self.module.forward)(*args, **kwargs)
         outputs, self.seen.rebuild = take_apart(result)
         self.seen.names = wanted(outputs, self._training)
         return tuple(outputs[name] for name in self.seen.names)
 
 
 @contextmanager
-def _ready_for_export(module: nn.Module, training: bool) -> Iterator[None]:
+def _ready_for_export(module: nn.Module, training: bool, grad: bool) -> Iterator[None]:
     """For a while, the module is in the right mode, and its tensors seem to be on the CPU."""
     with ExitStack() as undo:
 
@@ -141,7 +158,7 @@ def _ready_for_export(module: nn.Module, training: bool) -> Iterator[None]:
             for table in (owner._parameters, owner._buffers):
                 undo.callback(table.update, dict(table))
                 for name, tensor in table.items():
-                    if tensor is not None and not tensor.is_cpu:
+                    if tensor is not None and not (tensor.is_cpu and type(tensor) in _PLAIN):
                         table[name] = stand_ins.setdefault(id(tensor), _stand_in(tensor, fake))
         # Noting each node's stack would take a good part of export's time.
         change(torch.fx.config, "do_not_emit_stack_traces", True)
@@ -151,7 +168,8 @@ def _ready_for_export(module: nn.Module, training: bool) -> Iterator[None]:
         mha = torch.backends.mha
         undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
-        with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
+        undo.enter_context(torch.autocast("cpu", enabled=False))
+        with torch.inference_mode(False), torch.set_grad_enabled(grad), torch.device("cpu"):
             yield
 
 

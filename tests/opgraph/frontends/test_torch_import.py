@@ -176,11 +176,9 @@ def test_bad_models_and_arguments_name_the_cause():
         imported(Around(lambda self, x: x if x.sum() > 0 else -x), sample())
     with pytest.raises(InputError, match=r"not the arguments of Linear\.forward\(input\)"):
         imported(nn.Linear(6, 6), sample())
-    with pytest.raises(InputError, match="'x' is a list, but an argument must be a tensor"):
-        imported(nn.Linear(6, 6), {"x": [torch.ones(6)]})
+    with pytest.raises(InputError, match="'input' is a list, but an argument must be a tensor"):
+        imported(nn.Linear(6, 6), {"input": [object()]})
     with pytest.raises(InputError, match="needs a sample of the keyword arguments"):
         imported(nn.Linear(6, 6), None)
     with pytest.raises(OptionError, match=r"'logits', but no scalar loss.*hold `labels`"):
         imported(Around(lambda self, x: {"logits": x}), sample(), Training())
-    with pytest.raises(OptionError, match=r"as a dict by name.*not a tuple"):
-        shardtune.search(nn.Linear(6, 6), 1, inputs=(torch.ones(2, 6),), predict_only=True)
