@@ -24,6 +24,9 @@ from opgraph.ops import lookup
 from opgraph.ops.record import Operator
 from opgraph.ops.shapes import as_shape
 
+STEP_COUNTER = "dropout/step"
+"""The int32 state from which a graph's random numbers follow. Each step adds 1 to it."""
+
 _ROW_KEY = 0x3C6EF372
 """Any number but 0, which the hash maps to itself."""
 
@@ -142,7 +145,7 @@ class Builder:
     def _step(self) -> Tensor:
         """The number of steps taken so far."""
         with self._naming("dropout", Origin("dropout")):
-            step = self.state("dropout/step", (), "int32", 0)
+            step = self.state(STEP_COUNTER, (), "int32", 0)
             self.update(step, step + 1)
         return step
 

@@ -140,7 +140,7 @@ class ArchiveModel(_TorchModel):
 
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
         exported = self.archive.exported(self.training)
-        return self._noting_made_up_values(import_program(exported, static, dynamic))
+        return self._noting_made_up_values(import_program(exported, static, dynamic)[0])
 
 
 def module_model(module: nn.Module, name: str, reference: str | None, sizes: Sizes) -> Model:

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import numpy as np
 
 from opgraph.frontends.folding import FoldingBuilder
 from opgraph.frontends.torch.tensors import Held, compute_dtype
-from opgraph.ir.dims import Dim
+from opgraph.ir.dims import Dim, Shape
 from opgraph.ir.graph import Guard, Node, Origin
 from opgraph.ir.tensor import Tensor
+
+
+class Seeds(NamedTuple):
+    """One request for random numbers, from which `draws.py` can make them again."""
+
+    number: int
+    shape: Shape
+    scope: str
+    is_mask: bool = False
+    """The seeds went to a Dropout node."""
 
 
 class TorchBuilder(FoldingBuilder):
@@ -20,6 +31,7 @@ class TorchBuilder(FoldingBuilder):
     def __init__(self, sizes: Mapping[str, int]) -> None:
         super().__init__(sizes)
         self._differentiable: set[str] = set()
+        self._seeds: list[Seeds] = []
 
     def within(self, scope: str) -> AbstractContextManager[None]:
         """Name the nodes added inside after this module."""
@@ -34,6 +46,22 @@ class TorchBuilder(FoldingBuilder):
     def detached(self, x: Tensor) -> Tensor:
         """The same values, through which no gradient flows."""
         return x.apply("Detach") if x.value.name in self._differentiable else x
+
+    def dropout(self, x: Tensor, ratio: float, seed: int = 0) -> Tensor:
+        y = super().dropout(x, ratio, seed)
+        if y is not x:
+            self._seeds[-1] = self._seeds[-1]._replace(is_mask=True)
+        return y
+
+    def dropout_seeds(self, shape: Shape, seed: int = 0) -> tuple[Tensor, Tensor]:
+        seeds = super().dropout_seeds(shape, seed)
+        self._seeds.append(Seeds(self._dropouts, shape, self._origin.scope or "forward"))
+        return seeds
+
+    def take_seeds(self) -> list[Seeds]:
+        """The requests for random numbers since the last call of this method."""
+        taken, self._seeds = self._seeds, []
+        return taken
 
     def stride_from_zero(self, index: Tensor) -> Dim | None:
         """The step between its elements, if they are known to be 0, step, 2 step and so on."""

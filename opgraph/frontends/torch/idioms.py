@@ -44,6 +44,10 @@ class TraceableIdioms(TorchFunctionMode):
             self.functions.setdefault(call.f_locals["cls"], call.f_locals["args"])
             if func is torch._C._set_grad_enabled:
                 return None
+        if kwargs and kwargs.get("generator", False) in (None, torch.default_generator):
+            del kwargs["generator"]  # the overloads with a generator take no dynamic size
+        if func is torch.Tensor.random_ and len(args) == 3:  # export cannot name `random_.from`
+            return args[0].copy_(torch.randint_like(*args, **(kwargs or {})))
         result = func(*args, **(kwargs or {}))
         if func is torch.rand and result.ndim == 0:
             self._drawn = result

@@ -13,8 +13,9 @@ from torch import fx
 
 from opgraph.build.rewrite import as_tuple, without_dead_code
 from opgraph.errors import Error, ModelError
-from opgraph.frontends.torch.builder import TorchBuilder
-from opgraph.frontends.torch.converters.call import AtenCall
+from opgraph.frontends.torch.builder import Seeds, TorchBuilder
+from opgraph.frontends.torch.converters.call import AtenCall, in_schema_order
+from opgraph.frontends.torch.draws import Draws, by_position, number_random_calls
 from opgraph.frontends.torch.lookup import added_converter, check_supported, converter
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.sizes import ARITHMETIC, compute
@@ -32,16 +33,15 @@ _LARGEST_CONSTANT = 8192
 """A tensor that no checkpoint holds, such as rotary frequencies, is stored in the graph if it has
 no more elements than this. A run then needs the model for nothing but its state dict."""
 
-_PLACEMENT = {"device", "dtype", "generator", "layout", "memory_format", "names", "pin_memory"}
-"""Keyword arguments that converters are spared. `AtenCall.dtype` has the result's dtype."""
 
-
-def import_program(exported: Exported, static: Sizes, dynamic: Sizes) -> Graph:
+def import_program(exported: Exported, static: Sizes, dynamic: Sizes) -> tuple[Graph, Draws]:
     """`static` sizes become integers. `dynamic` ones stay symbolic, with these sample values."""
     check_guards(exported.guards, {**static, **dynamic})
+    count = number_random_calls(exported.program.graph_module)
     exported = exported.simplified()
     check_supported(exported.needed(), exported.scope)
-    return _Importer(exported, static, dynamic).convert()
+    importer = _Importer(exported, static, dynamic)
+    return importer.convert(), Draws(count, by_position(importer.seeds.items()))
 
 
 class _Importer:
@@ -51,6 +51,7 @@ class _Importer:
         self._values: dict[fx.Node, Any] = {}
         self._weights: dict[str, Tensor] = {}
         self._outputs, self._updates = exported.results()
+        self.seeds: dict[fx.Node, list[Seeds]] = {}
 
     def convert(self) -> Graph:
         builder, needed = self._builder, self._exported.needed()
@@ -58,6 +59,7 @@ class _Importer:
         for node in needed:
             if node.op == "call_function":
                 self._values[node] = self._convert(node)
+                self.seeds[node] = builder.take_seeds()
         for path, node in self._updates.items():
             held = self._exported.held[path]
             if held.trainable:
@@ -134,7 +136,7 @@ class _Importer:
         target = call.node.target
         if target in ARITHMETIC:
             return compute(call, *args)
-        positional, named = _in_schema_order(target, args, kwargs)
+        positional, named = in_schema_order(target, args, kwargs)
         if not (added := added_converter(target)):
             convert = converter(target)
             assert convert
@@ -144,16 +146,3 @@ class _Importer:
         if not all(isinstance(each, Tensor) for each in results):
             raise ModelError("its converter must return a tensor for each output.")
         return results[0] if isinstance(call.node.meta["val"], torch.Tensor) else results
-
-
-def _in_schema_order(op: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
-    """The positional and the keyword-only arguments, with defaults filled in."""
-    positional, named = [], {}
-    for index, argument in enumerate(op._schema.arguments):
-        default = kwargs.get(argument.name, argument.default_value)
-        value = args[index] if index < len(args) else default
-        if not argument.kwarg_only:
-            positional.append(value)
-        elif argument.name not in _PLACEMENT:
-            named[argument.name] = value
-    return positional, named

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from opgraph.frontends.torch.converters.recurrent_ops import with_recurrent_dropout
 from opgraph.frontends.torch.lookup import is_supported, writes
 from opgraph.frontends.torch.tensors import Held
 from opgraph.ir.graph import Guard, Value
@@ -68,7 +69,7 @@ class Exported:
         ):
             return self
         _detach_where_gradients_are_off(self.program.graph_module)
-        table = torch.export.default_decompositions().materialize()
+        table = with_recurrent_dropout(torch.export.default_decompositions().materialize())
         with warnings.catch_warnings(action="ignore"):
             program = self.program.run_decompositions(
                 {op: rule for op, rule in table.items() if not is_supported(op)}

@@ -22,6 +22,7 @@ from torch.export import ExportedProgram
 
 from opgraph.errors import Error, InputError, ModelError
 from opgraph.frontends.torch.arguments import Arguments
+from opgraph.frontends.torch.draws import Draws
 from opgraph.frontends.torch.idioms import TraceableIdioms, check_backward
 from opgraph.frontends.torch.importer import Sizes, import_program
 from opgraph.frontends.torch.outputs import Rebuild, take_apart, wanted
@@ -39,6 +40,8 @@ class Imported(NamedTuple):
     graph: Graph
     rebuild: Rebuild
     """Makes what `forward` returns from a tensor for each of an inference graph's outputs."""
+    draws: Draws
+    """For `same_draws`."""
 
 
 def import_module(
@@ -83,7 +86,8 @@ def import_module(
         check_backward(*call)
     assumed = guards(program, _symbols(program, inputs))
     exported = Exported(program, inputs, tuple(caller.seen.names), held, assumed, "module.")
-    return Imported(import_program(exported, static, dynamic), caller.seen.rebuild)
+    graph, draws = import_program(exported, static, dynamic)
+    return Imported(graph, caller.seen.rebuild, draws)
 
 
 def float_dtype(module: nn.Module) -> torch.dtype:

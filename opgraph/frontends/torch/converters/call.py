@@ -21,6 +21,9 @@ Converters: TypeAlias = dict[str, Callable[..., Any]]
 """By operator (`add`) or by one overload of it (`max.dim`). A converter is given the `AtenCall`,
 then the operator's arguments in the order of its schema, with defaults filled in."""
 
+_PLACEMENT = {"device", "dtype", "generator", "layout", "memory_format", "names", "pin_memory"}
+"""Keyword arguments that converters are spared. `AtenCall.dtype` has the result's dtype."""
+
 
 @dataclass(frozen=True)
 class AtenCall:
@@ -54,6 +57,19 @@ class AtenCall:
     def positions(self, count: Dim) -> Tensor:
         """The integers from 0 up to `count`."""
         return self.builder.apply("Range", shape=(count,))
+
+
+def in_schema_order(op: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The positional and the keyword-only arguments, with defaults filled in."""
+    positional, named = [], {}
+    for index, argument in enumerate(op._schema.arguments):
+        default = kwargs.get(argument.name, argument.default_value)
+        value = args[index] if index < len(args) else default
+        if not argument.kwarg_only:
+            positional.append(value)
+        elif argument.name not in _PLACEMENT:
+            named[argument.name] = value
+    return positional, named
 
 
 def axis_of(x: Tensor, dim: int) -> int:
