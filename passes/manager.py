@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opgraph.deadline import check_deadline
 from opgraph.ir.graph import Graph
 from opgraph.ir.verify import InvalidGraph, verify
 
@@ -50,6 +51,7 @@ def run_passes(
 ) -> list[PassResult]:
     results = []
     for each in passes:
+        check_deadline()
         result = each.function(graph, *each.arguments(context or {}))
         changed = result is not graph
         graph = checked(each.name, result, graph) if changed else graph

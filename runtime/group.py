@@ -10,6 +10,7 @@ from typing import Protocol, Self, TypeVar, TypeVarTuple
 
 import numpy as np
 
+from opgraph.deadline import check_deadline
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.ir.box import Box, coordinates
 from opgraph.ir.dims import concrete
@@ -175,6 +176,7 @@ class DeviceGroup:
         A bare program is a job that runs it once. Training writes over the weights that it trains,
         so those are read anew each time. `spill` is for a job that may not fit in memory.
         """
+        check_deadline()
         self.job = job = job if isinstance(job, Job) else Job.of(job)
         program, self._sizes = job.program, {}
         wanted: list[dict[str, tuple]] = [{} for _ in self._loaded]
@@ -272,6 +274,7 @@ class DeviceGroup:
     def _everywhere(
         self, method: Callable[[DeviceProtocol, *Args], Result], *arguments: *Args
     ) -> list[Result]:
+        check_deadline()
         return self.pool.call(method, [arguments] * len(self._programs))
 
     @property

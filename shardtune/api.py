@@ -12,25 +12,24 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
-from numpy.typing import ArrayLike
-
-from opgraph.errors import Error, InvalidOnnxError, OptionError, OutOfTimeError
+from opgraph.deadline import TimeIsUp, time_limit
+from opgraph.errors import Error, OptionError, OutOfTimeError
 from opgraph.serialize import Json, graph_to_json
 from opgraph.training.weight_sharing import sharing_warnings
 from runtime.group import Backend, DeviceGroup
 from shardtune.common.files import PathLike, read_arrays, user_path
 from shardtune.common.memory import explaining_memory_errors
-from shardtune.common.time_limit import GRACE_SECONDS, TimeIsUp, time_limit
+from shardtune.common.watchdog import call_off_watchdog
 from shardtune.export import expressible
 from shardtune.models.earlier_runs import as_in_stored_run, continuing
 from shardtune.models.fitting import check_machine_can_hold, unsharded_bytes
-from shardtune.models.model import Given
-from shardtune.models.model_kinds import Model, ModelSpec, OnnxModel, open_model
+from shardtune.models.model_kinds import Model, ModelSpec, open_model
 from shardtune.models.workload import Workload, make_workload
-from shardtune.options.settings import Settings, read_settings
-from shardtune.options.values import positive, whole
+from shardtune.options.listing import given_values, read_options, taking
+from shardtune.options.search import GRACE_SECONDS, MOST_TRIALS, SearchOptions
+from shardtune.options.settings import Settings
 from shardtune.planner.best_recipe import check_recipes
 from shardtune.planner.planner import Planner
 from shardtune.planner.samplers import ON_AT_FIRST
@@ -39,7 +38,8 @@ from shardtune.planner.study import Study
 from shardtune.report.html import REPORT, TRACE, write_report
 from shardtune.report.progress import search_display
 from shardtune.run import Run
-from shardtune.storage.runs.identity import default_folder, describe
+from shardtune.storage.runs.continuing import default_runs, settings_for
+from shardtune.storage.runs.identity import default_folder, describe, differences
 from shardtune.storage.runs.migrations import first_format
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.storage.runs.trials import WHOLE_MODEL
@@ -58,73 +58,32 @@ _SLOW_IMPORTS = ("alembic.migration", "alembic.ddl.sqlite", "scipy.special")
 logger = logging.getLogger(__name__)
 
 
+@taking(SearchOptions)
 @explaining_memory_errors()
-def search(
-    model: ModelSpec,
-    devices: int | None = None,
-    *,
-    out: PathLike | None = None,
-    inputs: PathLike | Mapping[str, Any] | tuple[Any, ...] | ArrayLike | None = None,
-    dims: Mapping[str, int] | None = None,
-    dynamic: Collection[str] = (),
-    trials: int | str = 20,
-    timeout: float | None = None,
-    seed: int = 0,
-    sampler: str = "tpe",
-    parallel: int = 1,
-    train: bool = False,
-    loss: str | None = None,
-    loss_output: str | None = None,
-    optimizer: str | None = None,
-    lr: float | None = None,
-    freeze: Collection[str] = (),
-    unfreeze: Collection[str] = (),
-    memory_limit: str | int | None = None,
-    micro_batches: int | None = None,
-    recompute: str | None = None,
-    stages: int | None = None,
-    schedule: str | None = None,
-    recipes: Sequence[str] = (),
-    pins: Mapping[str, str | Sequence[Sequence[int]]] | None = None,
-    for_: str | None = None,
-    with_passes: Collection[str] = (),
-    without_passes: Collection[str] = (),
-    device_profile: str = "cpu",
-    address: str | None = None,
-    transport: str = "auto",
-    backend: str | None = None,
-    accelerator: str = "cpu",
-    cluster: PathLike | None = None,
-    predict_only: bool = False,
-    dtype: str = "float32",
-    progress: bool = False,
-) -> Run:
+def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run:
     """Search for the fastest plan of `model` on `devices` devices, or continue that search.
 
-    The options are those of `shardtune search`, which docs/cli.md describes. Bad input raises a
-    subclass of `shardtune.Error`, before Ray starts.
+    The options are those of `shardtune search`, which docs/cli.md describes. One that is None
+    counts as not given. Bad input raises a subclass of `shardtune.Error`, before Ray starts.
     """
-    keywords = dict(locals())
-    deadline = time.monotonic() + (math.inf if timeout is None else positive("--timeout", timeout))
-    check_outlives_job(out)
-    count = None if trials == "auto" else whole("--trials", trials)
-    parallel = whole("--parallel", parallel)
-    settings = read_settings(keywords)
-    if not predict_only:
+    start_time = time.monotonic()
+    given = given_values(SearchOptions, keywords | {"devices": devices})
+    options = read_options(SearchOptions, given)
+    # The checked values are kept, since a generator of names can be read only once.
+    given = {name: getattr(options, name) for name in given}
+    deadline, count = start_time + (options.timeout or math.inf), _trial_count(options)
+    address, parallel = options.address, options.parallel
+    check_outlives_job(options.out)
+    settings = settings_for(options.out, given)
+    if not settings.predict_only:
         device_groups.check_device_count(settings.devices * parallel, address, _backend(settings))
     with ExitStack() as stack:
         with _reading_until(deadline + _READING_SECONDS):
-            source = open_model(model, settings.dims, settings.predict_only)
-            settings = settings.with_default_loss(source.loss)
-            if isinstance(inputs, str | os.PathLike):
-                inputs = read_arrays(user_path(inputs))
-            elif not isinstance(inputs, Mapping | None) and not source.takes_positional:
-                kind = type(inputs).__name__
-                raise OptionError(f"give the inputs as a dict by name, or as a path, not a {kind}.")
-            source, inputs = source.called_with(inputs, settings.training)
-            workload = _workload(source, settings, inputs, out)
-            description = describe(source, settings, workload)
-        out = default_folder(description) if out is None else out
+            opened = open_model(model, settings.dims, settings.predict_only)
+            read = partial(_read, opened, _sample(options.inputs), given)
+            out, (source, settings, workload, description) = _find_run(
+                options.out, opened.name, settings, given, read
+            )
         checker = None
         with suppress(TimeIsUp), time_limit(deadline):
             checker = _prepare(stack, workload, settings, address)
@@ -132,7 +91,7 @@ def search(
             writer = stack.enter_context(writing(out, description))
             if writer.history:
                 source = as_in_stored_run(source, first_format(writer.description))
-        if train and writer.history and writer.records:
+        if settings.training and writer.history and writer.records:
             with _reading_until(deadline + _REPORT_SECONDS):
                 stored = writer.history.plan(0).graph
                 continued = continuing(stored, source, workload, settings.dtype)
@@ -143,7 +102,7 @@ def search(
             writer.begin()
         else:
             with (
-                search_display(len(writer.records), count, progress) as display,
+                search_display(len(writer.records), count, options.progress) as display,
                 ExitStack() as devices_held,
             ):
                 start = partial(_start_groups, devices_held, settings, address, parallel)
@@ -155,22 +114,68 @@ def search(
                     loop = Loop(workload, planner, study, writer, groups, checker, display)
                     loop.run(count, deadline)
         _report(writer, deadline + _REPORT_SECONDS)
+        call_off_watchdog()  # All that is left is to store the run, which must not be cut short.
     return Run(out, model=source.reference or model, address=address)
 
 
-def _workload(model: Model, settings: Settings, inputs: Given, out: PathLike | None) -> Workload:
-    """An invalid ONNX file is refused, unless an earlier version made the run to be continued."""
-    try:
-        return make_workload(model, settings, inputs)
-    except InvalidOnnxError:
-        assert isinstance(model, OnnxModel)
-        with suppress(Error):
-            workload = make_workload(model.lenient(), settings, inputs)
-            description = describe(model, settings, workload)
-            stored = RunFolder(default_folder(description) if out is None else out)
-            if stored.identity["model"] == description["identity"]["model"]:
-                return workload
-        raise
+def _trial_count(options: SearchOptions) -> int | None:
+    """None for `--trials auto`."""
+    if options.trials == "auto":
+        return None
+    if options.trials > MOST_TRIALS and not options.timeout:
+        raise OptionError(
+            f"--trials is {options.trials}, but the limit is {MOST_TRIALS} without --timeout. "
+            "Ask for fewer, or for auto."
+        )
+    return options.trials
+
+
+def _sample(inputs: Any) -> Any:
+    return read_arrays(user_path(inputs)) if isinstance(inputs, str | os.PathLike) else inputs
+
+
+class _Reading(NamedTuple):
+    """A model, imported under some settings."""
+
+    source: Model
+    settings: Settings
+    workload: Workload
+    description: Json
+
+
+def _read(source: Model, inputs: Any, given: Collection[str], settings: Settings) -> _Reading:
+    if not isinstance(inputs, Mapping | None) and not source.takes_positional:
+        kind = type(inputs).__name__
+        raise OptionError(f"give the inputs as a dict by name, or as a path, not a {kind}.")
+    settings = settings.with_default_loss(source.loss)
+    source, inputs = source.called_with(inputs, settings.training)
+    workload = make_workload(source, settings, inputs)
+    return _Reading(source, settings, workload, describe(source, settings, workload, given))
+
+
+def _find_run(
+    out: PathLike | None,
+    name: str,
+    settings: Settings,
+    given: Mapping[str, Any],
+    read: Callable[[Settings], _Reading],
+) -> tuple[PathLike, _Reading]:
+    """Without `out`, the folder is that of a stored run with the same identity, or a new one."""
+    if out is not None:
+        return out, read(settings)
+    reading = None
+    for stored, its_settings in default_runs(name, given):
+        if its_settings == settings:
+            candidate = reading = reading or read(settings)
+        else:
+            try:
+                candidate = read(its_settings)
+            except Error:  # Those settings do not suit this model, so the run is of another.
+                continue
+        if not differences(stored.identity, candidate.description["identity"]):
+            return stored.location, candidate
+    reading = reading or read(settings)
+    return default_folder(reading.description), reading
 
 
 @contextmanager
@@ -232,9 +237,9 @@ def _begin(
     """Start the devices, find out what they can do, and note it in the run. None if time is up."""
     try:
         with time_limit(deadline):
-            # An import cannot be interrupted, so the report's slow one must not wait for the end.
+            # An import does not check the deadline, so the report's slow one comes early.
             import_module("shardtune.report.html.page")
-            with _planning_ahead(workload, settings):
+            with _planning_ahead(workload, settings, deadline):
                 groups = start_groups()
             hardware, facts = _hardware(settings, groups)
             link_bytes = groups[0].pool.link_bytes if groups else 0
@@ -251,11 +256,12 @@ def _begin(
 
 
 @contextmanager
-def _planning_ahead(workload: Workload, settings: Settings) -> Iterator[None]:
+def _planning_ahead(workload: Workload, settings: Settings, deadline: float) -> Iterator[None]:
     """While Ray starts, another thread does the slow work that needs no figures of the devices."""
 
     def work() -> None:
-        with suppress(Exception):  # The search meets the same error again, and reports it.
+        # The search meets the same error again, and reports it.
+        with suppress(Exception, TimeIsUp), time_limit(deadline):
             for name in _SLOW_IMPORTS:
                 import_module(name)
             planner = _planner(workload, settings, Hardware(devices_per_host=settings.devices), 0)

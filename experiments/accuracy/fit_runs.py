@@ -14,7 +14,6 @@ from __future__ import annotations
 import argparse
 import gc
 import hashlib
-import inspect
 import pickle
 import tempfile
 from collections.abc import Callable
@@ -29,13 +28,14 @@ import pandas as pd
 from scipy.optimize import least_squares
 from score_runs import FITTED, sample, scores
 
-import shardtune
 from experiments import predict_runs
 from experiments.predict_runs import Row
 from opgraph.ir.job import Job
 from shardtune.models.model_kinds import open_model
 from shardtune.models.workload import make_workload
 from shardtune.options.cluster_file import read_cluster
+from shardtune.options.listing import given_values
+from shardtune.options.search import SearchOptions
 from shardtune.options.settings import read_settings
 from shardtune.planner.recipes import RecipePlanner
 from shardtune.planner.setup import make_planner
@@ -82,11 +82,11 @@ def hardware_of(row: Row) -> Hardware:
 
 
 def compile_run(row: Row) -> Job:
-    parameters = inspect.signature(shardtune.search).parameters.values()
-    options = {each.name: each.default for each in parameters} | predict_runs.search_options(row)
+    options = predict_runs.search_options(row) | {"backend": "torch"}
+    name = options.pop("model")
     hardware = hardware_of(row)
-    settings = replace(read_settings(options | {"backend": "torch"}), cluster=hardware)
-    model = open_model(options["model"], settings.dims, True)
+    settings = replace(read_settings(given_values(SearchOptions, options)), cluster=hardware)
+    model = open_model(name, settings.dims, True)
     settings = settings.with_default_loss(model.loss)
     planner = make_planner(make_workload(model, settings, None), settings, hardware, 0, None)
     return RecipePlanner(planner).follow(planner.bounds.recipes[0]).job

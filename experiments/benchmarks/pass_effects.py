@@ -13,7 +13,7 @@ from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import expanded, prepare
 from shardtune.models.model_kinds import open_model
-from shardtune.options.choices import PASSES
+from shardtune.options.search import PASSES
 from shardtune.training.devices import start_group
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from opgraph.deadline import check_deadline
 from opgraph.errors import ModelError
 from opgraph.ir.dims import Dim, Shape
 from opgraph.ir.dtypes import is_float
@@ -227,6 +228,7 @@ class Builder:
         return self._append(Node(name, op, inputs, outputs, attrs, self._origin))
 
     def _append(self, node: Node) -> tuple[Tensor, ...]:
+        check_deadline()
         self._nodes.append(node)
         self._names.add(node.name)
         for value in node.outputs:

@@ -11,6 +11,7 @@ import numpy as np
 
 from opgraph.build.composites import body_of, has_body
 from opgraph.build.rewrite import as_tuple
+from opgraph.deadline import check_deadline
 from opgraph.errors import InputError
 from opgraph.evaluation.inputs import bind_sizes
 from opgraph.evaluation.widening import WidenedKernel
@@ -85,6 +86,7 @@ def _run(
 
     hand_over(graph.arguments)
     for node in graph.nodes:
+        check_deadline()
         names = [value.name for value in node.outputs]
         try:
             results = run_node(node, list(map(read, node.inputs)), sizes, allocate)

@@ -16,6 +16,7 @@ from typing import Protocol
 
 import numpy as np
 
+from opgraph.deadline import check_deadline
 from opgraph.ir.dtypes import stored_as
 from opgraph.ir.region import BLOCK_ELEMENTS, Region
 
@@ -90,6 +91,7 @@ def blocks_of(source: Source, shape: Shape) -> Iterator[np.ndarray]:
 def _blocks(source: Source, shape: Shape, region: Region) -> Iterator[tuple[Region, np.ndarray]]:
     whole = source.load(shape) if isinstance(resolved(source), InMemory) else None
     for block in region.blocks():
+        check_deadline()
         yield block, source.read(shape, block) if whole is None else whole[block.index]
 
 

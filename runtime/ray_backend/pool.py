@@ -12,6 +12,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from opgraph.deadline import check_deadline
 from opgraph.errors import ClusterError, ClusterFault, Error
 from runtime.execution.protocol import DeviceProtocol
 from runtime.group import NUMPY, Args, Backend, DeviceFault, DeviceLost, Result
@@ -111,7 +112,7 @@ class RayPool:
         self._group = placement_group([bundle] * self.size, strategy="PACK")
         deadline = time.monotonic() + patience
         while not self._group.wait(1):
-            self._check_not_aborted()
+            self._check_not_stopped()
             if time.monotonic() > deadline:
                 raise ClusterError(self._shortage())
         return cpus
@@ -238,7 +239,7 @@ class RayPool:
         waiting, results = list(calls), {}
         pings: dict[Any, tuple[Any, float]] = {}
         while waiting:
-            self._check_not_aborted()
+            self._check_not_stopped()
             done, waiting = ray.wait(waiting, timeout=_PING_SECONDS)
             for call in done:
                 results[call] = _result(call, calls.index(call))
@@ -246,7 +247,8 @@ class RayPool:
                 self._check_responsive(pings, _START_SECONDS if starting else SILENCE_SECONDS)
         return [results[call] for call in calls]
 
-    def _check_not_aborted(self) -> None:
+    def _check_not_stopped(self) -> None:
+        check_deadline()
         if self._aborted:
             raise DeviceFault("the search was stopped")
 

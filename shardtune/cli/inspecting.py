@@ -10,11 +10,13 @@ import click
 from opgraph.errors import OptionError
 from shardtune.cli.plugins import plugin_option
 from shardtune.common.terminal import print_text
-from shardtune.options import choices
+from shardtune.options.listing import options_of
+from shardtune.options.search import PlanOptions
 
 _FOLDER = click.argument("folder", metavar="RUN")
 _TRIAL = click.option("--trial", type=int, help="Whose plan to take.  [default: the best]")
 _FILE = click.Path(path_type=Path)
+_TARGET = click.Choice(options_of(PlanOptions)["target"].choices)
 
 
 @click.command()
@@ -82,7 +84,7 @@ def report(folder: str, output: Path | None) -> None:
 
 @click.command()
 @_FOLDER
-@click.option("--to", type=click.Choice(choices.TARGETS), required=True, help="The framework.")
+@click.option("--to", type=_TARGET, required=True, help="The framework.")
 @_TRIAL
 @click.option("--output", type=_FILE, metavar="FILE", required=True, help="Where the JSON goes.")
 def export(folder: str, to: str, trial: int | None, output: Path) -> None:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
-from shardtune.cli.backend import accelerator_option, backend_option
-from shardtune.options import choices
+from shardtune.cli.flags import flags
+from shardtune.options.listing import given_values
+from shardtune.options.search import SearchOptions
 
 
 @click.command()
@@ -51,29 +53,21 @@ def strategies(op: str, as_json: bool, **query: object) -> None:
 @click.command()
 @click.option("--devices", type=click.IntRange(min=1), required=True, help="How many to start.")
 @click.option("--output", type=click.Path(path_type=Path), metavar="FILE.toml", required=True)
-@click.option("--address", help="Join this Ray cluster instead of starting a private one.")
-@click.option("--transport", type=click.Choice(choices.TRANSPORTS), default="auto")
-@backend_option
-@accelerator_option
-def calibrate(
-    devices: int,
-    output: Path,
-    address: str | None,
-    transport: str,
-    backend: str | None,
-    accelerator: str,
-) -> None:
+@flags(SearchOptions, "address", "transport", "backend", "accelerator")
+def calibrate(output: Path, address: str | None, **options: Any) -> None:
     """Time kernels and collectives on real devices, and write a cluster file."""
+    from runtime.group import Backend
     from shardtune.common.files import check_writable, write_atomically
-    from shardtune.options.backend import read_backend
     from shardtune.options.cluster_file import format_cluster
+    from shardtune.options.settings import read_settings
     from shardtune.training.devices import check_device_count, start_group
     from shardtune.trials import calibration
 
     check_writable(output)
-    chosen = read_backend(backend, accelerator, transport)
-    check_device_count(devices, address, chosen)
-    with start_group(devices, address, transport, backend=chosen) as group:
+    settings = read_settings(given_values(SearchOptions, options))
+    backend = Backend(settings.backend, settings.accelerator)
+    check_device_count(settings.devices, address, backend)
+    with start_group(settings.devices, address, settings.transport, backend=backend) as group:
         text = format_cluster(calibration.calibrate(group), f"Measured on {group.pool.processor}.")
     write_atomically(output, text.encode())
     click.echo(text, nl=False)

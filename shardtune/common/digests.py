@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from opgraph.deadline import check_deadline
 from shardtune.common.cache import cache_folder
 from shardtune.common.files import write_atomically
 
 _LEAST_BYTES = 32 << 20
 """Smaller files are hashed in a few hundredths of a second."""
+_BLOCK_BYTES = 1 << 20
 _FINE_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000
 
 
@@ -55,6 +57,14 @@ def remembered_digest(what: str, files: Sequence[Path], compute: Callable[[], st
     return digest
 
 
+def _digest_of(file: BinaryIO) -> bytes:
+    hashes = hashlib.sha256()
+    while block := file.read(_BLOCK_BYTES):
+        check_deadline()
+        hashes.update(block)
+    return hashes.digest()
+
+
 def digest_of_files(files: Sequence[Path]) -> str:
     """Of their contents, in this order."""
 
@@ -62,7 +72,7 @@ def digest_of_files(files: Sequence[Path]) -> str:
         hashes = hashlib.sha256()
         for path in files:
             with path.open("rb") as file:
-                hashes.update(hashlib.file_digest(file, "sha256").digest())
+                hashes.update(_digest_of(file))
         return hashes.hexdigest()
 
     return remembered_digest("contents", files, compute)

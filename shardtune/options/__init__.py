@@ -1,7 +1,6 @@
 """What a user can ask for, checked.
 
-Start with `settings.py`. A new option takes three lines: an `option(default, check)` field of
-`Settings`, a keyword of `api.search` with the same name, and a flag in `cli/searching.py`. An
-option of training is a field of `Training`, with its check in `settings.py`. Stored runs need no
-change: they count as having the default (see `store/identity.py`).
+Start with `search.py`, the list of options. A new option is one field there, from which its flag,
+its keyword, its help and its check are made. If a run stores the option, also add the value that
+earlier runs had to `storage/runs/unstated.py`. `settings.py` resolves options into `Settings`.
 """

@@ -1,87 +1,30 @@
-"""The options that shape a search space, checked. They identify a run, with its model and data."""
+"""Resolves a search's options into its settings. With the model and data, they identify a run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opgraph.errors import OptionError
 from opgraph.training.step import Training
 from passes.compile import optional_passes
-from shardtune.options import choices
-from shardtune.options.backend import read_backend
 from shardtune.options.cluster_file import open_cluster
-from shardtune.options.values import memory_bytes, names, one_of, positive, switch, whole
+from shardtune.options.listing import options_of, read_options
+from shardtune.options.search import PlanOptions, SearchOptions, TrainingOptions
+from shardtune.options.values import adapter, not_among
 from strategy.cost.hardware import MAX_DEVICES, Hardware
-from strategy.layouts.splits import Strategy
 from strategy.recipe import Recipe
 from strategy.space.pins import parse_strategy
 
-Check = Callable[[str, Any], Any]
-"""Takes an option's flag and the value that the user gave, and returns the value to keep."""
-
-
-def option(default: Any, check: Check, flag: str | None = None) -> Any:
-    """A field of `Settings` that is read from the keyword of `search` with the same name."""
-    return field(default_factory=lambda: default, metadata={"check": check, "flag": flag})
-
-
-def choice(valid: Sequence[str]) -> Check:
-    return partial(one_of, valid=valid)
-
-
-def _sizes(flag: str, given: Mapping[str, int]) -> dict[str, int]:
-    return {name: whole(f"{flag} {name}", size, least=0) for name, size in given.items()}
-
-
-def _pins(flag: str, given: Mapping[str, Any]) -> dict[str, Strategy]:
-    return {pattern: parse_strategy(strategy) for pattern, strategy in given.items()}
-
-
-def _recipes(flag: str, given: Any) -> tuple[str, ...]:
-    """In the order given, and each in its usual spelling."""
-    texts = [given] if isinstance(given, str) else given
-    if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
-        raise OptionError(f"{flag} takes text such as 'dp=4,tp=2', not {given!r}.")
-    return tuple(str(Recipe.parse(text)) for text in texts)
-
-
-def _passes(flag: str, given: Any) -> tuple[str, ...]:
-    return tuple(one_of(flag, name, optional_passes()) for name in names(flag, given))
-
 
 @dataclass(frozen=True)
-class Settings:
-    """What a search is asked to do. Two searches share a run folder only if these are equal.
-
-    A run made before an option existed counts as having its default, so a default never changes.
-    """
+class Settings(PlanOptions):
+    """What a search is asked to do. Two searches share a run folder only if these are equal."""
 
     devices: int
-    dims: Mapping[str, int] = option({}, _sizes, "--dim")
-    dynamic: tuple[str, ...] = option((), names)
-    sampler: str = option("tpe", choice(choices.SAMPLERS))
-    seed: int = option(0, partial(whole, least=0))
     training: Training | None = None
-    memory_limit: int | None = option(None, memory_bytes)
-    pins: Mapping[str, Strategy] = option({}, _pins, "--pin")
-    target: str | None = option(None, choice(choices.TARGETS), "--for")
-    with_passes: tuple[str, ...] = option((), _passes, "--with-pass")
-    without_passes: tuple[str, ...] = option((), _passes, "--without-pass")
-    device_profile: str = option("cpu", choice(choices.DEVICE_PROFILES))
-    transport: str = option("auto", choice(choices.TRANSPORTS))
     cluster: Hardware | None = None
-    predict_only: bool = option(False, switch)
-    dtype: str = option("float32", choice(choices.DTYPES))
-    micro_batches: int | None = option(None, whole)
-    recompute: str | None = option(None, choice(choices.RECOMPUTE))
-    stages: int | None = option(None, whole)
-    schedule: str | None = option(None, choice(choices.SCHEDULES))
-    recipes: tuple[str, ...] = option((), _recipes, "--recipe")
-    backend: str = "numpy"
-    accelerator: str = "cpu"
 
     def __post_init__(self) -> None:
         """Refuse options that are valid alone but not together."""
@@ -103,6 +46,15 @@ class Settings:
             raise OptionError("--for megatron cannot express the gpipe schedule.")
         if self.is_for_placements and (self.stages or 1) > 1:
             raise OptionError(f"--for {self.target} cannot express stages. Leave --stages out.")
+        if self.backend == "numpy" and self.accelerator != "cpu":
+            raise OptionError(
+                f"--accelerator {self.accelerator} needs --backend torch: numpy has no GPUs."
+            )
+        if self.backend == "torch" and self.transport != "auto":
+            raise OptionError(
+                f"--transport {self.transport} is for --backend numpy. PyTorch's devices talk "
+                "through torch.distributed."
+            )
         if self.backend == "torch" and self.device_profile != "cpu":
             raise OptionError(
                 f"--device-profile {self.device_profile} is for --backend numpy. PyTorch's "
@@ -110,8 +62,9 @@ class Settings:
             )
         if self.accelerator != "cpu" and self.predict_only and not self.cluster:
             raise OptionError("to predict for GPUs without running, give their --cluster.")
-        for name in set(self.with_passes) & set(self.without_passes):
-            raise OptionError(f"'{name}' is given to both --with-pass and --without-pass.")
+        both = sorted(set(self.with_passes) & set(self.without_passes))
+        if both:
+            raise OptionError(f"'{both[0]}' is given to both --with-pass and --without-pass.")
 
     @property
     def is_for_placements(self) -> bool:
@@ -125,48 +78,45 @@ class Settings:
         return replace(self, training=replace(self.training, loss=loss))
 
 
-_TRAINING_CHECKS: dict[str, Check] = {
-    "loss": choice(choices.LOSSES),
-    "loss_output": lambda flag, name: name,
-    "optimizer": choice(choices.OPTIMIZERS),
-    "lr": positive,
-    "freeze": names,
-    "unfreeze": names,
-}
-"""The keywords of `search` that become the fields of `Training`."""
-
-
-def _flag(keyword: str) -> str:
-    return f"--{keyword.replace('_', '-')}"
-
-
-def _training(keywords: Mapping[str, Any]) -> Training | None:
-    given = {
-        name: value
-        for name, check in _TRAINING_CHECKS.items()
-        if keywords[name] is not None and (value := check(_flag(name), keywords[name])) != ()
-    }
-    if keywords["train"]:
-        return Training(**given)
-    for name in given:
-        raise OptionError(f"{_flag(name)} is for training, so it needs --train.")
+def _training(options: SearchOptions, given: Mapping[str, Any]) -> Training | None:
+    listed = options_of(TrainingOptions)
+    if options.train:
+        return Training(**{name: getattr(options, name) for name in listed})
+    needless = [each.flag for name, each in listed.items() if name in given and vars(options)[name]]
+    if needless:
+        raise OptionError(f"{needless[0]} is for training, so it needs --train.")
     return None
 
 
-def read_settings(keywords: Mapping[str, Any]) -> Settings:
-    """Check the keywords of `search`. One that is None takes its default."""
-    keywords = {**keywords, "target": keywords["for_"]}
-    devices = None if keywords["devices"] is None else whole("--devices", keywords["devices"])
-    cluster = None if keywords["cluster"] is None else open_cluster(keywords["cluster"], devices)
-    if not (devices := devices or (cluster.devices if cluster else None)):
+def _check_passes(options: SearchOptions) -> None:
+    """The list of options cannot name the passes, since plugins add to them."""
+    known = list(optional_passes())
+    for field in ("with_passes", "without_passes"):
+        for name in getattr(options, field):
+            if name not in known:
+                raise OptionError(f"{options_of(PlanOptions)[field].flag} {not_among(name, known)}")
+
+
+def read_settings(given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> Settings:
+    """An option that is not `given` takes its value from `stored`, or else its default.
+
+    `stored` has values from a run, in which the cluster is no longer a name but its figures.
+    """
+    values = dict(stored or {})
+    figures = values.pop("cluster", None)
+    values |= given
+    options = read_options(SearchOptions, values)
+    cluster = adapter(Hardware | None).validate_python(figures)
+    if options.cluster is not None:
+        cluster = open_cluster(options.cluster, options.devices)
+    devices = options.devices or (cluster.devices if cluster else None)
+    if not devices:
         raise OptionError("say how many devices there are, with --devices.")
-    checked = {
-        each.name: each.metadata["check"](each.metadata["flag"] or _flag(each.name), value)
-        for each in fields(Settings)
-        if each.metadata and (value := keywords[each.name]) is not None
-    }
-    is_for_gpus = cluster and cluster.gpu and checked.get("predict_only")
-    library = keywords["backend"] or ("torch" if is_for_gpus else None)
-    backend = read_backend(library, keywords["accelerator"], checked.get("transport"))
-    checked |= {"backend": backend.library, "accelerator": backend.accelerator}
-    return Settings(devices, training=_training(keywords), cluster=cluster, **checked)
+    _check_passes(options)
+    resolved = {name: getattr(options, name) for name in options_of(PlanOptions)}
+    resolved["pins"] = {glob: parse_strategy(written) for glob, written in options.pins.items()}
+    resolved["recipes"] = tuple(str(Recipe.parse(text)) for text in options.recipes)
+    is_for_gpus = options.accelerator != "cpu" or (cluster and cluster.gpu and options.predict_only)
+    if is_for_gpus and "backend" not in values:
+        resolved["backend"] = "torch"
+    return Settings(devices, _training(options, given), cluster, **resolved)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from math import inf, isfinite
 from typing import Protocol
 
+from opgraph.deadline import TimeIsUp, time_limit
 from opgraph.serialize import Json
 from runtime.group import DeviceGroup
-from shardtune.common.time_limit import TimeIsUp, time_limit
 from shardtune.models.workload import Workload
 from shardtune.planner.planner import Candidate, Planner
 from shardtune.planner.study import Study
@@ -109,7 +109,7 @@ class Loop:
 
     def _try_plans(self, workers: ThreadPoolExecutor, trials: int, deadline: float) -> None:
         def measure_in_time(group: DeviceGroup, plan: Candidate, checker: Checker) -> TrialResult:
-            with time_limit(deadline):  # for the driver's part of a trial, such as loading weights
+            with time_limit(deadline):  # A worker thread does not inherit the caller's limit.
                 start = time.monotonic()
                 result = measure(group, plan, checker, self._time_steps)
                 self._trial_seconds = time.monotonic() - start

@@ -13,10 +13,10 @@ from operator import add
 
 import pandas as pd
 
+from opgraph.deadline import TimeIsUp, time_limit
 from opgraph.ir.job import Job
 from passes.compile import Compiled
 from runtime.group import DeviceFault, DeviceGroup
-from shardtune.common.time_limit import TimeIsUp, time_limit
 from shardtune.models.workload import Workload
 from shardtune.storage.runs.results import complexity, quiet_ms, ranked
 from shardtune.storage.runs.writer import RunWriter

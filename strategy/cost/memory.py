@@ -9,6 +9,7 @@ from math import prod
 
 import numpy as np
 
+from opgraph.deadline import check_deadline
 from opgraph.ir.box import coordinates
 from opgraph.ir.graph import Graph, Node, Phase, Section
 from opgraph.ir.job import Job, Stage
@@ -162,6 +163,7 @@ def _footprint(stage: Stage, link_bytes: int, hardware: Hardware | None) -> Foot
     sections: dict[tuple[int, int, int], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
     rows, moments, done = [level[None]], [np.zeros(1)], 0
     for action in stage.actions:
+        check_deadline()
         is_last = action.micro_batch == stage.last_micro_batch or not action.section.is_repeated
         first, last = _EACH if action.micro_batch else _FIRST, _LAST if is_last else _EACH
         if order := orders[id(stage.nodes(action))]:

@@ -12,6 +12,7 @@ from math import prod
 import numpy as np
 
 from opgraph.build.composites import body_of, has_body
+from opgraph.deadline import check_deadline
 from opgraph.ir.box import coordinates
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node, Phase, Value
@@ -201,6 +202,7 @@ class CostModel:
         crowding = self._crowding((job.devices,))
         nodes = [_bound(node, sizes) for node in program.graph.nodes]
         for node in nodes:
+            check_deadline()
             if node.op is SEND or node.origin.once or (node.op.view and self.hardware.gpu):
                 costs.append(NodeCost("", 0, 0.0))
                 continue

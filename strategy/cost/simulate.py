@@ -17,6 +17,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from opgraph.deadline import check_deadline
 from opgraph.ir.graph import Node
 from opgraph.ir.job import Action, Job, Stage
 from opgraph.ops.collectives import (
@@ -212,6 +213,7 @@ class _Player:
         """Yields True whenever it needs a message that has not been sent yet."""
         sections: dict[int, list[_Run]] = {}
         for action in self._stage.actions:
+            check_deadline()
             if id(nodes := self._stage.nodes(action)) not in sections:
                 sections[id(nodes)] = list(self._streams.runs(unfolded(nodes)))
             start = None

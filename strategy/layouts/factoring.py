@@ -13,6 +13,7 @@ from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
+from opgraph.deadline import check_deadline
 from opgraph.ir.dims import Dim, Shape, divide
 from opgraph.ir.graph import Graph, Node, Value
 from opgraph.ops.rule import Labels, Reduction, Rule
@@ -195,6 +196,7 @@ def _spread(factors: list[list[_Place]]) -> None:
             place.cut(place.size)
     changed = True
     while changed:
+        check_deadline()
         changed = False
         for places in factors:
             first = places[0] if places else None

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from opgraph.deadline import check_deadline
+
 Item = TypeVar("Item")
 _ITEMS_BETWEEN_LOOKS = 1024
 
@@ -30,6 +32,8 @@ class Clock:
 
     @property
     def expired(self) -> bool:
+        """It raises instead if the whole search is out of time, and has no use for an answer."""
+        check_deadline()
         return self.left == 0
 
     def watching(self, items: Iterable[Item]) -> Iterator[Item]:

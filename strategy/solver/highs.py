@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opgraph.deadline import check_deadline, seconds_left
+
 # HiGHS looks at its time limit only between stages, which last longer the more columns there are.
 LAG_PER_COLUMN = 2e-5
 
@@ -60,12 +62,13 @@ class LinearProgram:
         seconds -= LAG_PER_COLUMN * highs.getNumCol()
         if seconds <= 0:
             return Answer(finished=False, values=None, duals=np.zeros(0), bound=-math.inf)
-        highs.setOptionValue("time_limit", seconds)
+        highs.setOptionValue("time_limit", min(seconds, max(seconds_left(), 0.0)))
         if nodes is not None:
             highs.setOptionValue("mip_max_nodes", nodes)
         if start is not None:
             highs.setSolution(len(start), _indices(len(start)), start)
         highs.run()
+        check_deadline()
         solution, info = highs.getSolution(), highs.getInfo()
         found = info.primal_solution_status == kSolutionStatusFeasible
         return Answer(

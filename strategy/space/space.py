@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opgraph.deadline import check_deadline
 from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ops.matmul import MATMUL
 from opgraph.ops.micro_batches import is_repeated
@@ -195,6 +196,7 @@ class Space:
         costs = self._variable_costs(Recomputation())
         seconds = [costs[variable][picks[variable]] for variable in range(len(self.choices))]
         for route in self.routes:
+            check_deadline()
             source, target = route.source.variable, route.target.variable
             if (node := min(source, target)) < len(seconds):
                 price = self._table(route, local_only=False)[picks[source], picks[target]]
@@ -286,6 +288,7 @@ class Space:
         pending: set[str] = set()
         known: dict[tuple, tuple[list[Sharding], list[Port], list[Port]]] = {}
         for variable, (node, limit) in enumerate(zip(self.graph.nodes, limits, strict=True)):
+            check_deadline()
             arrives_pending = tuple(value.name in pending for value in node.inputs)
             key = self.factored.factorings[variable], arrives_pending, limit
             if key not in known:
@@ -315,6 +318,7 @@ class Space:
         collected = {value.name for value in (*graph.outputs.values(), *graph.probes.values())}
         updated = {value.name: name for name, value in graph.updates.items()}
         for name, value in graph.values.items():  # weights come before their updates
+            check_deadline()
             source, users, maker = self.made.get(name), read[name], graph.producers.get(name)
             is_made_once = not (maker and is_repeated(maker))
             rereads = is_made_once and any(self._is_repeated(user) for user in users)

@@ -8,7 +8,7 @@ import pytest
 
 import shardtune
 from passes.compile import OPTIONAL
-from shardtune.options import choices
+from shardtune.options.search import PASSES
 from tests.support.cli import refusal
 from tests.support.plans import CASES, arrays
 
@@ -153,7 +153,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_cli_offers_every_optional_pass():
-    assert choices.PASSES == OPTIONAL
+    assert PASSES == OPTIONAL
 
 
 def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path):

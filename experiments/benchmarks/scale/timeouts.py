@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 
-from shardtune.common.time_limit import GRACE_SECONDS
+from shardtune.options.search import GRACE_SECONDS
 
 NARROW = ["mlp", "--dim=batch=8", "--dim=width=16", "--dim=hidden=32"]
 CASES = {

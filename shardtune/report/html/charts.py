@@ -14,6 +14,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from opgraph.deadline import check_deadline
 from opgraph.ir.graph import Section
 from opgraph.serialize import Json
 from shardtune.report.html.timeline import Span, spans
@@ -59,6 +60,7 @@ def _axes(x: str, y: str, width: float = 5.4, height: float = 3.0, left: float =
 
 
 def _svg(axes: Axes) -> str:
+    check_deadline()
     if axes.get_legend_handles_labels()[0]:
         axes.legend(frameon=False, ncols=7, loc="lower left", bbox_to_anchor=(0, 1), borderpad=0)
     assert isinstance(axes.figure, Figure)

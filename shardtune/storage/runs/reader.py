@@ -20,12 +20,12 @@ from passes.depths import DeepModel
 from shardtune.common.files import PathLike, user_path
 from shardtune.options.values import whole
 from shardtune.storage.runs.database import Database, newer_format
-from shardtune.storage.runs.identity import with_defaults
 from shardtune.storage.runs.migrations import FORMAT
 from shardtune.storage.runs.over_memory import nothing_fits
 from shardtune.storage.runs.remote import RemoteFolder
 from shardtune.storage.runs.results import adding_up, ranked, results_frame, with_standings
 from shardtune.storage.runs.trials import RETIMED, RETIMING, WHOLE_MODEL, History, Record
+from shardtune.storage.runs.unstated import with_every_setting
 from shardtune.storage.uris import is_uri
 from strategy.plan import Plan
 
@@ -51,8 +51,9 @@ class RunFolder:
             remote.download(path, _FILES)
             self.location, self._stored = remote.name, remote.local
         self._read_description()
-        self.identity: Json = with_defaults(self.description["identity"])
-        """The hashes of the model and the inputs, and every setting, defaults included."""
+        self.description = with_every_setting(self.description)
+        self.identity: Json = self.description["identity"]
+        """The hashes of the model and the inputs, and every setting."""
         self._plans: dict[int, Plan] = {}
         self._unfolded: dict[int, Plan] = {}
 

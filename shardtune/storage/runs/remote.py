@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pyarrow import ArrowException, NativeFile, fs
 
+from opgraph.deadline import check_deadline
 from opgraph.errors import RunError, RunFault
 from shardtune.storage.uris import OBJECT_STORES, without_password
 
@@ -105,6 +106,7 @@ class RemoteFolder:
         if first:
             logger.warning("waiting to see whether another search is writing '%s'.", self.name)
         while (lease := self._lease()) and time.monotonic() < deadline:
+            check_deadline()
             if lease != first:
                 raise RunError(
                     f"another search is writing '{self.name}'. Wait, or choose another --out."

@@ -13,10 +13,10 @@ import pandas as pd
 import pytest
 
 import shardtune
+from opgraph.deadline import TimeIsUp
 from runtime.group import DeviceGroup
 from runtime.system.preemption import preemption_clock
 from runtime.system.yardstick import Yardstick
-from shardtune.common.time_limit import TimeIsUp
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.trials.retiming import Retiming, entrants
 from shardtune.trials.timing.steps import Steps

@@ -1,14 +1,21 @@
-"""`--timeout` ends a search in whichever stage it is. Each test makes one stage stall."""
+"""`--timeout` ends a search in whichever stage it is. Each test makes one stage stall.
+
+tests/opgraph/test_deadline.py shows that the real stages check the deadline.
+"""
 
 import subprocess
 import sys
+import threading
 import time
 from pkgutil import resolve_name
 
 import pytest
 
 import shardtune
+from opgraph.deadline import check_deadline
 from shardtune import api
+from shardtune.storage.runs.writer import RunWriter
+from tests.support.cli import invoke
 
 pytestmark = pytest.mark.usefixtures("on_threads")
 
@@ -17,7 +24,7 @@ SMALL = {"batch": 6, "width": 10, "hidden": 14, "layers": 1}
 
 @pytest.fixture
 def stall(monkeypatch):
-    """`stall(name, after)` makes a function hang once it has been called `after` times."""
+    """`stall(name, after)` makes a function slow once it has been called `after` times."""
     finished = []
 
     def arrange(name, after=0):
@@ -27,6 +34,7 @@ def stall(monkeypatch):
             calls.append(None)
             if len(calls) > after:
                 for _ in range(2000):
+                    check_deadline()
                     time.sleep(0.01)
                 finished.append(name)
             return real(*arguments, **options)
@@ -96,3 +104,20 @@ def test_the_command_ends_even_in_a_step_that_cannot_be_interrupted(tmp_path):
     command = [sys.executable, "-c", script, "search", "mlp", "--plugin", tmp_path / "plugin.py"]
     done = subprocess.run([*command, "--timeout=0.2"], capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and "--timeout ran out" in done.stderr
+
+
+def test_the_watchdog_lets_a_late_run_be_stored(tmp_path, monkeypatch):
+    timers, may_exit = [], []
+    monkeypatch.setattr(threading.Timer, "start", lambda timer: timers.append(timer))
+    monkeypatch.setattr(api, "write_report", lambda *_: may_exit.append(armed()))
+    monkeypatch.setattr(RunWriter, "finish", lambda _: may_exit.append(armed()))
+
+    def armed():
+        return any(not timer.finished.is_set() for timer in timers)
+
+    sizes = [f"--dim={name}={size}" for name, size in SMALL.items()]
+    options = ["--devices=2", "--predict-only", "--trials=1", "--timeout=600"]
+    invoke("search", "mlp", *sizes, *options, "--out", tmp_path)
+    assert may_exit == [True, False]
+    shardtune.search("mlp", 2, dims=SMALL, out=tmp_path, predict_only=True, trials=1, timeout=600)
+    assert len(timers) == 1, "a call of the library starts no watchdog"

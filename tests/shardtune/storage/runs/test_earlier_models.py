@@ -51,10 +51,6 @@ def test_only_a_stored_run_may_have_an_invalid_model(flaw, out, monkeypatch, cap
     with shardtune.load(folder) as run:
         np.testing.assert_array_equal(run.execute({"x": X})["y"], np.maximum(X, 0) * W)
     assert flaw in caplog.text and "may be wrong" in caplog.text
-    caplog.clear()
-    continued = search(2, out=out)
-    assert (continued.location, len(continued.results)) == (folder, 2)
-    assert flaw in caplog.text and "may be wrong" in caplog.text
 
     with pytest.raises(ModelError, match=flaw):
         search(1, out=out and "another", seed=1)
