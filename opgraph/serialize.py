@@ -53,7 +53,10 @@ def _value(value: Value) -> Json:
 
 def _weight(weight: Weight) -> Json:
     seeded = {"seeded": asdict(weight.source)} if isinstance(weight.source, Seeded) else {}
-    return {**_value(weight.value), "trainable": weight.trainable, **seeded}
+    own = {}
+    if weight.own_dtype is not None and weight.own_dtype != weight.value.dtype:
+        own = {"own_dtype": weight.own_dtype.name}
+    return {**_value(weight.value), "trainable": weight.trainable, **seeded, **own}
 
 
 def _node(node: Node) -> Json:
@@ -104,7 +107,8 @@ def graph_from_json(data: Json) -> Graph:
 
     def weight(entry: Json) -> Weight:
         source = Seeded(**entry["seeded"]) if "seeded" in entry else Detached()
-        return Weight(define(entry), source, entry["trainable"])
+        own_dtype = np.dtype(entry["own_dtype"]) if "own_dtype" in entry else None
+        return Weight(define(entry), source, entry["trainable"], own_dtype)
 
     def node(entry: Json) -> Node:
         return Node(

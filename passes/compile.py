@@ -14,6 +14,7 @@ from opgraph.ops.user import missing_plugin
 from passes.graph.expand import expand_updates
 from passes.lower import lower
 from passes.manager import Pass, PassResult, checked, run_passes
+from passes.program.cast_weights import cast_weights
 from passes.program.channels_last import channels_last
 from passes.program.concat_matmul import concat_matmul
 from passes.program.drop_update import drop_update
@@ -28,6 +29,7 @@ from passes.variants import GRAPH_PASSES
 from strategy.plan import Plan
 
 PROGRAM_PASSES = (
+    Pass("cast-weights", cast_weights),
     Pass("concat-matmul", concat_matmul, optional=True),
     Pass("select-formats", select_formats, ("mesh", "device_profile"), backend="numpy"),
     Pass("channels-last", channels_last, ("mesh",), optional=True, backend="numpy"),

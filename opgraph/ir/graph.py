@@ -167,6 +167,9 @@ class Weight:
     value: Value
     source: Source
     trainable: bool = False
+    own_dtype: np.dtype | None = None
+    """The dtype in which a PyTorch module has it. Unless a step updates the weight, devices keep
+    it in this dtype, whichever one its readers take."""
 
     def load(self) -> np.ndarray:
         return self.source.load(concrete(self.value.shape, {}))
@@ -242,6 +245,13 @@ class Graph:
             return maker.origin.copies
         readers = self.consumers[name] if name in self.weights else []
         return readers[0].origin.copies if len({n.origin.layers for n in readers}) == 1 else 1
+
+    def at_rest(self, name: str) -> Value:
+        """A value in the dtype in which devices keep it. See `Weight.own_dtype`."""
+        weight = self.weights.get(name)
+        if weight is None or weight.own_dtype is None or name in self.updates:
+            return self.values[name]
+        return replace(weight.value, dtype=weight.own_dtype)
 
     def is_state(self, name: str) -> bool:
         """Whether a value is a weight that is updated, or lies on the way to its update."""

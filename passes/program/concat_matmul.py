@@ -12,6 +12,7 @@ from opgraph.ir.graph import Graph, Node, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.activations import BIAS_ADD, GELU, SIGMOID
 from opgraph.ops.collectives import COMMUNICATION
+from opgraph.ops.elementwise import CAST
 from opgraph.ops.joining import CONCAT, SPLIT
 from opgraph.ops.matmul import MATMUL
 from opgraph.ops.shapes import with_dim
@@ -31,10 +32,15 @@ def concat_matmul(graph: Graph, min_branches: int = 2) -> Graph:
 
 
 def _constants(graph: Graph) -> set[str]:
-    """The values that a device can compute before the first step, without communication."""
+    """The values that a device can compute before the first step, without communication.
+
+    A float that is cast is not among them, since a kept copy would undo what its dtype saves.
+    """
     names = graph.weights.keys() - graph.updates.keys()
     for node in graph.nodes:
-        if node.op not in COMMUNICATION and all(value.name in names for value in node.inputs):
+        if node.op in COMMUNICATION or (node.op is CAST and node.inputs[0].is_float):
+            continue
+        if all(value.name in names for value in node.inputs):
             names.update(value.name for value in node.outputs)
     return names
 

@@ -176,12 +176,22 @@ def hub_model(name: str, predict_only: bool) -> ModuleModel:
     except Exception as error:
         kind = repository.kind.__name__
         raise ModelError(f"cannot build {kind} from the {_CONFIG} of '{name}': {error}") from error
+    if repository.config.dtype in (torch.bfloat16, torch.float16):
+        dtype = repository.config.dtype  # `from_pretrained` would give the parameters this dtype.
+    else:
+        dtype = torch.float32
     weights = _Weights(repository, module, held_tensors(module))
     held = {
         path: replace(each, source=Deferred(partial(weights.source, each.name)))
         if each.saved
         else each
         for path, each in weights.held.items()
+    }
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    held |= {
+        path: replace(held[path], dtype=dtype)
+        for path, parameter in parameters.items()
+        if parameter.dtype == torch.float32
     }
     short, reference = Path(repository.name).name, f"hf:{repository.name}"
     return _HubModel(

@@ -34,7 +34,7 @@ def least_without_recomputing(step: Graph, devices: int, limit: int) -> float:
     """The count below which not even a perfect split of every value fits."""
 
     def size(name: str) -> int:
-        return evaluate(step.values[name].size, step.sizes) * step.values[name].dtype.itemsize
+        return evaluate(step.values[name].size, step.sizes) * step.at_rest(name).dtype.itemsize
 
     spans = {name: span for name, span in lifetimes(step).items() if name in step.producers}
     copies = {n: step.copies(n) if outlives_layer(step, n, at) else 1 for n, at in spans.items()}

@@ -77,7 +77,7 @@ class Guesser:
 
     def _bytes(self, names: Iterable[str]) -> int:
         graph = self._graph
-        return sum(nbytes(graph.values[n].at(graph.sizes)) * graph.copies(n) for n in names)
+        return sum(nbytes(graph.at_rest(n).at(graph.sizes)) * graph.copies(n) for n in names)
 
     def saving(self, rewrites: Rewrites) -> Saving:
         again = self._space.recomputed(self._space.recomputing_all(rewrites))

@@ -34,8 +34,10 @@ def forward_only(plan: Plan, *, is_training: bool) -> Plan:
         ]
     shardings = dict(pairs)
     loss = {LOSS: plan.graph.outputs[LOSS]}
-    graph = replace(plan.graph, nodes=tuple(shardings), outputs=loss, updates={}, probes={})
-    graph = without_dead_code(graph)
+    step = plan.graph
+    weights = {n: replace(w, own_dtype=step.at_rest(n).dtype) for n, w in step.weights.items()}
+    graph = replace(step, weights=weights, nodes=tuple(shardings), outputs=loss)
+    graph = without_dead_code(replace(graph, updates={}, probes={}))
     # Weights are constants now, and these passes would keep a copy of them.
     passes = tuple(n for n in plan.rewrites.passes if n not in ("concat-matmul", "channels-last"))
     return replace(

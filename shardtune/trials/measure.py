@@ -56,6 +56,7 @@ def _measure(
     job, weights = candidate.job, candidate.plan.graph.weights
     graph = job.program.graph
     mixed = any(value.dtype == BFLOAT16 for value in graph.values.values())
+    mixed |= any(weight.value.dtype == np.float16 for weight in graph.weights.values())
 
     def too_large(widening: int) -> bool:
         return widening * candidate.peak_bytes > group.pool.room

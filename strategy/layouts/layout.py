@@ -103,6 +103,21 @@ class Layout:
         kind = (reduction or self.reduction) if axes else "sum"
         return replace(self, pending=tuple(sorted(axes)), reduction=kind)
 
+    def spread_over(self, axes: Axes) -> Layout:
+        """The layout of a weight whose shards are split further, along those `axes` that repeat it.
+
+        They split the outermost factor that they divide, or else the longest.
+        """
+        free = tuple(axis for axis in axes if axis not in self.used and self.mesh[axis] > 1)
+        pairs = zip(self.factored_shape, self.axes, strict=True)
+        lengths = [evaluate(size, {}) // self.count(own) for size, own in pairs]
+        if max(lengths, default=0) < self.count(free):
+            return self
+        even = [n for n, length in enumerate(lengths) if length and not length % self.count(free)]
+        chosen = even[0] if even else lengths.index(max(lengths))
+        split = (own + free if n == chosen else own for n, own in enumerate(self.axes))
+        return replace(self, axes=tuple(split))
+
     def normalized(self) -> Layout:
         """The same placement on a mesh without axes of size 1, and with two neighbours that only
         ever act together, on a factor that they divide, as one."""

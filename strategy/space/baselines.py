@@ -42,14 +42,15 @@ def data_parallel(space: Space) -> dict[int, list[int]]:
 
 def sharded_state(space: Space, weights: bool, gradients: bool = False) -> dict[int, list[int]]:
     """Hold the optimizer's state in the smallest shards (ZeRO 1), and if asked the accumulated
-    `gradients` (ZeRO 2) and the `weights` (ZeRO 3) too.
+    `gradients` (ZeRO 2) and the `weights` (ZeRO 3) too, whether trained or frozen.
 
     An optimizer without state splits its update instead.
     """
     graph, allowed = space.graph, {}
     updated = {name for name, value in graph.updates.items() if graph.is_state(value.name)}
+    parameters = updated | (graph.weights.keys() - graph.updates.keys())
     for name, end in space.held.items():
-        if graph.is_optimizer_state(name) or (weights and name in updated):
+        if graph.is_optimizer_state(name) or (weights and name in parameters):
             allowed[end.variable] = _largest([prod(layout.splits) for layout in end.port.layouts])
     sharded = [space.made[graph.updates[name].name].variable for name in updated]
     if weights or gradients:

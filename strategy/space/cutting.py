@@ -9,9 +9,9 @@ from math import inf, prod
 
 import numpy as np
 
-from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase, Section
 from opgraph.ops.micro_batches import is_repeated
+from opgraph.ops.record import nbytes
 from opgraph.structure.chunks import chunk_numbers, main_nodes
 from opgraph.structure.layers import layer_paths
 from strategy.space.space import Space
@@ -145,7 +145,7 @@ def _pieces(space: Space, picks: Sequence[int], places: Sequence[Node]) -> Piece
     for node, each in zip(graph.nodes, space.node_seconds(picks), strict=True):
         seconds[piece[node]] += each
     for name, weight in graph.weights.items():
-        size = evaluate(weight.value.size, {}) * weight.value.dtype.itemsize / prod(space.mesh)
+        size = nbytes(graph.at_rest(name)) / prod(space.mesh)
         for number in {piece[reader] for reader in graph.consumers[name][:1]}:
             state[number] += size * (1 + weight.trainable)
     backward = next(

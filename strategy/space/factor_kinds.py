@@ -37,6 +37,9 @@ class Limit(NamedTuple):
     """For each factor, the mesh axes that may split it. None allows any."""
     merit: Callable[[Sharding], int] | None = None
     """If given, only the choices for which this is highest are kept."""
+    frozen_axes: Axes | None = None
+    """The mesh axes over which a frozen weight that the node reads whole may rest in shards. None
+    allows any."""
 
 
 @lru_cache(maxsize=8)

@@ -79,7 +79,8 @@ def recipe_limits(factored: FactoredGraph, recipe: Recipe) -> list[Limit]:
 
     def limit(node: Node, kinds: Sequence[FactorKind]) -> Limit:
         has_rows = not {FactorKind.BATCH, FactorKind.POSITION}.isdisjoint(kinds)
-        return (of_activations if has_rows and not _is_state(node) else of_weights)(node, kinds)
+        found = (of_activations if has_rows and not _is_state(node) else of_weights)(node, kinds)
+        return found._replace(frozen_axes=roles.replicas)
 
     return list(map(limit, graph.nodes, factor_kinds(factored)))
 

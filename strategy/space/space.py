@@ -128,7 +128,8 @@ class Space:
         self._prices: dict[Hashable, float] = {}
         self._expressible = expressible
         self._node_costs: tuple[int, list[np.ndarray]] = -1, []
-        self._connect(self._add_nodes(limits or axis_roles(factored, mesh)))
+        self._limits = limits or axis_roles(factored, mesh)
+        self._connect(self._add_nodes())
 
     @property
     def choice_counts(self) -> list[int]:
@@ -282,12 +283,12 @@ class Space:
         shared = tuple(self._layouts.setdefault(layout, layout) for layout in layouts)
         return self._ports.setdefault(shared, Port(shared))
 
-    def _add_nodes(self, limits: Sequence[Limit]) -> dict[str, list[End]]:
+    def _add_nodes(self) -> dict[str, list[End]]:
         """Enumerate every node's choices. Returns each value's consumers."""
         read: dict[str, list[End]] = {name: [] for name in self.graph.values}
         pending: set[str] = set()
         known: dict[tuple, tuple[list[Sharding], list[Port], list[Port]]] = {}
-        for variable, (node, limit) in enumerate(zip(self.graph.nodes, limits, strict=True)):
+        for variable, (node, limit) in enumerate(zip(self.graph.nodes, self._limits, strict=True)):
             check_deadline()
             arrives_pending = tuple(value.name in pending for value in node.inputs)
             key = self.factored.factorings[variable], arrives_pending, limit
@@ -370,7 +371,8 @@ class Space:
         is_state = self.graph.is_state(value.name)
         copies = ends[-1].origin.copies if ends[-1] else self.graph.copies(value.name)
         count = self._repeats(repeated) * copies
-        self.routes.append(Route(source, target, value.dtype, is_state, count, names))
+        dtype = min(value.dtype, self.graph.at_rest(value.name).dtype, key=lambda x: x.itemsize)
+        self.routes.append(Route(source, target, dtype, is_state, count, names))
 
     def _hub(self, value: Value, ends: Sequence[End], settled: bool) -> End:
         """Add a variable for a layout: any that a neighbour can have, or replicated.
@@ -383,9 +385,19 @@ class Space:
         # Users that summed two axes in different orders would not see the same value.
         most = 0 if settled else 1
         layouts = dict.fromkeys(x.with_pending(()) if len(x.pending) > most else x for x in layouts)
+        is_frozen = value.name in self.graph.weights and value.name not in self.graph.updates
+        if is_frozen and ends:
+            layouts |= dict.fromkeys(self._shards_of(list(layouts), ends[0].variable))
         end = End(len(self.choices) + len(self.hubs), self._port(list(layouts)))
         self.hubs.append((value.name, end))
         return end
+
+    def _shards_of(self, layouts: Sequence[Layout], reader: int) -> list[Layout]:
+        """Further layouts for a frozen weight. A trained one gets its shards from its update."""
+        axes = self._limits[reader].frozen_axes
+        axes = tuple(range(len(self.mesh))) if axes is None else axes
+        shards = [layout.spread_over(axes) for layout in layouts]
+        return [x for x in shards if self._expressible is None or self._expressible(x)]
 
     def _table(self, route: Route, local_only: bool) -> np.ndarray:
         key = route.source.port, route.target.port, route.dtype, local_only

@@ -100,7 +100,7 @@ def usage(space: Space, rewrites: Rewrites, shares: tuple[float, float] = (1.0, 
     def size(name: str, port: Port) -> np.ndarray:
         if port not in elements:
             elements[port] = np.array([prod(x.largest_shape(graph.sizes)) for x in port.layouts])
-        return elements[port] * graph.values[name].dtype.itemsize
+        return elements[port] * graph.at_rest(name).dtype.itemsize
 
     sizes = [np.zeros(count, np.int64) for count in space.choice_counts]
     spans: list[Span] = [(0, 1)] * len(sizes)

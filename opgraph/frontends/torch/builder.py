@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,10 +39,13 @@ class TorchBuilder(FoldingBuilder):
         return self._naming("", Origin(scope))
 
     def held(self, held: Held) -> Tensor:
-        if held.dtype.is_floating_point:  # --unfreeze can train a frozen one
-            self._differentiable.add(held.name)
         dtype = compute_dtype(held.dtype)
-        return self._weight(held.name, held.shape, held.source, dtype, held.trainable)
+        x = self._weight(held.name, held.shape, held.source, dtype, held.trainable)
+        if held.dtype.is_floating_point:
+            self._differentiable.add(held.name)  # --unfreeze can train a frozen one
+            own_dtype = np.dtype(str(held.dtype).removeprefix("torch."))
+            self._weights[x.value.name] = replace(self._weights[x.value.name], own_dtype=own_dtype)
+        return x
 
     def detached(self, x: Tensor) -> Tensor:
         """The same values, through which no gradient flows."""
