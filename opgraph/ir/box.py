@@ -125,8 +125,8 @@ class Box:
     def overlap(self, other: Box) -> Box:
         """What two bound boxes of one tensor have in common."""
         pairs = list(zip(self._ranges(), other._ranges(), strict=True))
-        starts = tuple(max(a.start, b.start) for a, b in pairs)
-        extents = tuple(max(0, min(a.stop, b.stop) - max(a.start, b.start)) for a, b in pairs)
+        starts = tuple(max(a[0], b[0]) for a, b in pairs)
+        extents = tuple(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a, b in pairs)
         return Box(self.factors, starts, extents)
 
     def select(self, array: np.ndarray, held: Box | None = None) -> np.ndarray:
@@ -134,8 +134,8 @@ class Box:
         shape = concrete(held.extents if held else self.factored_shape, {})
         origin = concrete(held.starts, {}) if held else (0,) * len(shape)
         index: list[Any] = [
-            slice(part.start - at, part.stop - at)
-            for part, at in zip(self._ranges(), origin, strict=True)
+            slice(start - at, stop - at)
+            for (start, stop), at in zip(self._ranges(), origin, strict=True)
         ]
         return array.reshape(shape, copy=False)[(*index, ...)]
 
@@ -143,9 +143,10 @@ class Box:
         """This bound box of a whole tensor, as a device stores it."""
         return self.select(array).reshape(concrete(self.shape, {}))
 
-    def _ranges(self) -> list[range]:
+    def _ranges(self) -> list[tuple[int, int]]:
+        """The start and the stop of each factor."""
         pairs = zip(concrete(self.starts, {}), concrete(self.extents, {}), strict=True)
-        return [range(start, start + extent) for start, extent in pairs]
+        return [(start, start + extent) for start, extent in pairs]
 
     def __str__(self) -> str:
         ranges = iter(

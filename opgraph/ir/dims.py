@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
@@ -191,16 +191,37 @@ def _substituted_atom(atom: str | Opaque, bindings: _Bindings) -> Dim:
 
 
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
-    value = substitute(dim, sizes)
-    if isinstance(value, Expr):
-        raise KeyError(f"the size {value} is not bound")
-    return value
+    if not isinstance(dim, Expr):
+        return dim
+    total = 0
+    for monomial, factor in dim.terms:
+        for atom in monomial:
+            if isinstance(atom, str):
+                if atom not in sizes:
+                    raise KeyError(f"the size {atom} is not bound")
+                factor *= sizes[atom]
+            else:
+                left, right = evaluate(atom.left, sizes), evaluate(atom.right, sizes)
+                factor *= min(left, right) if atom.function == "min" else left // right
+        total += factor
+    return int(total)
 
 
 def concrete(shape: Sequence[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:
     if Expr not in map(type, shape):
         return cast(tuple[int, ...], tuple(shape))
     return tuple(evaluate(dim, sizes) for dim in shape)
+
+
+def symbols_in(dim: Dim) -> Iterator[str]:
+    """The names that a size mentions, some of them more than once."""
+    for monomial, _ in _terms(dim):
+        for atom in monomial:
+            if isinstance(atom, str):
+                yield atom
+            else:
+                yield from symbols_in(atom.left)
+                yield from symbols_in(atom.right)
 
 
 def symbol_name(dim: Dim) -> str | None:

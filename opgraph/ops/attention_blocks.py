@@ -38,6 +38,11 @@ class Band(NamedTuple):
     def of(cls, attrs: Mapping[str, Any]) -> Band:
         return cls(*(attrs[name] for name in cls._fields))
 
+    def among(self, queries: int) -> Band:
+        """Without a window that even the last of these queries does not reach past."""
+        end = self.offset + (self.stripes - 1) * self.stride + queries // self.stripes
+        return self._replace(window=0) if self.window and end <= self.window else self
+
     def runs(self, queries: int, longest: int) -> Iterator[tuple[slice, int]]:
         """Runs of queries at consecutive positions, each with the position of its first."""
         length = queries // self.stripes

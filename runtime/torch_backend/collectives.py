@@ -7,7 +7,7 @@ box. A collective starts where its node stands, and is waited for where its resu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import pairwise
 from math import prod
@@ -23,6 +23,7 @@ from opgraph.ops.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from runtime.torch_backend.forms.site import Operand, Site
 from runtime.torch_backend.forms.views import join, pack, unpack
 from runtime.torch_backend.groups import process_group
+from runtime.torch_backend.sizes import SizeTrace
 from runtime.torch_backend.tensors import select, take
 
 functional = torch.ops._c10d_functional
@@ -62,6 +63,10 @@ def _size(box: Box) -> int:
     return prod(_shape(box))
 
 
+def _are_equal(boxes: Sequence[Box]) -> bool:
+    return all(_size(box) == _size(boxes[0]) for box in boxes)
+
+
 def _in_order(pieces: Sequence[Box], whole: Box) -> bool:
     """Whether the pieces, laid end to end, are the memory of the box that they make up."""
     shape = _shape(whole)
@@ -78,11 +83,11 @@ def _has_native_kernels(device: torch.device) -> bool:
 
 
 class _Collective:
-    def __init__(self, node: Node, site: Site, place: Place, sizes: Mapping[str, int]) -> None:
+    def __init__(self, node: Node, site: Site, place: Place, trace: SizeTrace) -> None:
         members = group_of(place.mesh, node.attrs["axes"], place.rank)
-        bindings = [{**sizes, **coordinates(place.mesh, member)} for member in members]
+        places = [coordinates(place.mesh, member) for member in members]
         self._have, self._want = (
-            [node.attrs[side].at(each) for each in bindings] for side in ("have", "want")
+            [trace.bind(node.attrs[side], each) for each in places] for side in ("have", "want")
         )
         self._node, self._site, self._me = node, site, members.index(place.rank)
         self._ranks = [place.first + member for member in members]
@@ -96,9 +101,9 @@ class _Collective:
         if op is ALL_REDUCE:
             return self._all_reduce(x)
         native = _has_native_kernels(self._site.device)
-        if native and op is ALL_GATHER and len(set(map(_size, have))) == 1:
+        if native and op is ALL_GATHER and _are_equal(have):
             return self._all_gather(x)
-        if native and op is REDUCE_SCATTER and len(set(map(_size, want))) == 1:
+        if native and op is REDUCE_SCATTER and _are_equal(want):
             return self._reduce_scatter(x)
         return self._exchange(x)
 
@@ -168,11 +173,9 @@ class _Collective:
         return finish
 
 
-def start_collective(
-    node: Node, site: Site, x: Operand, place: Place, sizes: Mapping[str, int]
-) -> Finish:
+def start_collective(node: Node, site: Site, x: Operand, place: Place, trace: SizeTrace) -> Finish:
     """The node's attributes are still symbolic, so that every member's boxes can be worked out."""
-    collective = _Collective(node, site, place, sizes)
+    collective = _Collective(node, site, place, trace)
     if site.dtype not in _CARRIERS:
         return collective.start(x)
     finish = collective.start(x.to(_CARRIERS[site.dtype]))

@@ -1,17 +1,18 @@
 """Turns nodes of a lowered program into a `torch.fx` graph for one rank.
 
 The graph takes its operands in a dict and pops them from it, so that each tensor is freed as soon
-as it dies. Where an operand dies at a node, the node's form may write over it.
+as it dies. Where an operand dies at a node, the node's form may write over it. The dynamic
+sizes stay symbolic, so the graph serves all sizes at which its guards hold (see `sizes.py`).
 """
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +21,7 @@ from torch import fx
 from opgraph.build.composites import body_of, has_body
 from opgraph.build.rewrite import as_tuple
 from opgraph.evaluation.evaluate import run_node
-from opgraph.ir.attributes import bind_attrs
-from opgraph.ir.dims import concrete
+from opgraph.ir.dims import symbol
 from opgraph.ir.graph import Node, Value
 from opgraph.ops.collectives import COLLECTIVES, SEND, STAGE_TRANSFERS, WAIT, awaited
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
@@ -29,8 +29,10 @@ from runtime.torch_backend.collectives import Place, start_collective
 from runtime.torch_backend.forms import FORMS
 from runtime.torch_backend.forms.site import IndexCheck, Operand, Site
 from runtime.torch_backend.forms.views import BROADCASTING
+from runtime.torch_backend.sizes import Shape, Size, Sizes, SizeTrace, filled_in
 from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
+from runtime.torch_backend.tracer import Sized, Tracer, graph_module
 
 _IN_FLIGHT = 2
 """Collectives that may be under way at once. Each keeps its operand alive until it ends. Those that
@@ -43,19 +45,26 @@ class Target:
 
     place: Place
     device: torch.device
-    sizes: Mapping[str, int]
-    """The dynamic sizes, the rank's coordinates and the micro-batch's number."""
+    sizes: Sizes
+    """Those that never change, such as the rank's coordinates."""
     in_place: bool = True
     """Off for `torch.compile`, which plans memory itself."""
     links: Mapping[int, StageLink] = field(default_factory=dict)
     """To the other stages of a pipeline, by their numbers."""
+    dynamic: Sizes = field(default_factory=dict)
+    """One value of each size that stays symbolic, including the micro-batch's number."""
 
-    def shape(self, value: Value) -> tuple[int, ...]:
-        return concrete(value.shape, self.sizes)
-
-    def site(self, node: Node) -> Site:
+    def site(self, node: Node, shapes: Iterable[tuple[int, ...]]) -> Site:
         dtypes = tuple(torch_dtype(value.dtype) for value in node.outputs)
-        return Site(tuple(map(self.shape, node.outputs)), dtypes, self.device, self.in_place)
+        return Site(tuple(shapes), dtypes, self.device, self.in_place)
+
+
+class Binding(NamedTuple):
+    """What an emitted graph needs at one value of the dynamic sizes."""
+
+    sized: list[Any]
+    """Its second argument."""
+    checks: Sequence[IndexCheck]
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,16 @@ class Emitted:
     """Each fx node has the name of the node that it came from in `meta["node"]`. A call gives the
     wanted values, and the least and the greatest value that each of the `checks` saw."""
     checks: Sequence[IndexCheck]
+    sized: Sequence[Size | Sized]
+    trace: SizeTrace
+
+    def at(self, dynamic: Sizes) -> Binding | None:
+        """None if the graph does not serve these sizes."""
+        numbers = self.trace.replay(dynamic)
+        if numbers is None:
+            return None
+        sized = [numbers[x.slot] if isinstance(x, Size) else x.at(numbers) for x in self.sized]
+        return Binding(sized, [filled_in(check, numbers) for check in self.checks])
 
 
 @dataclass
@@ -88,7 +107,7 @@ class _Local:
         make: Callable[[], Operand],
         constant: torch.Tensor | None = None,
     ) -> None:
-        self.shape, self.dtype, self.memory = torch.Size(shape), dtype, memory
+        self.shape, self.dtype, self.memory = Shape(shape), dtype, memory
         self.awaited = False
         """It is the result of a collective that is still under way, or a view of that."""
         self._make, self._constant = make, constant
@@ -102,37 +121,23 @@ class _Local:
         return proxy
 
 
-class _Tracer(fx.proxy.GraphAppendingTracer):
-    """Records calls on proxies. Real tensors among their arguments become buffers of `root`."""
-
-    def __init__(self) -> None:
-        super().__init__(fx.Graph())
-        self.root = torch.nn.Module()
-        self.current = ""
-        self._buffers = 0
-
-    def create_node(self, *arguments: Any, **keywords: Any) -> fx.Node:
-        node = super().create_node(*arguments, **keywords)
-        node.meta["node"] = self.current
-        return node
-
-    def create_arg(self, a: Any) -> Any:
-        return self.constant(a).node if isinstance(a, torch.Tensor) else super().create_arg(a)
-
-    def constant(self, tensor: torch.Tensor) -> fx.Proxy:
-        self._buffers += 1
-        self.root.register_buffer(f"constant{self._buffers}", tensor)
-        return self.create_proxy("get_attr", f"constant{self._buffers}", (), {})
-
-
 def _numpy_call(node: Node, target: Target) -> Callable[..., list[torch.Tensor]]:
     @torch.compiler.disable
-    def numpy_kernel(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    def numpy_kernel(dynamic: Sizes, *tensors: torch.Tensor) -> list[torch.Tensor]:
         with np.errstate(all="ignore"):
-            arrays = run_node(node, list(map(to_numpy, tensors)), target.sizes)
+            arrays = run_node(node, list(map(to_numpy, tensors)), {**target.sizes, **dynamic})
         return [from_numpy(array).to(target.device) for array in arrays]
 
     return numpy_kernel
+
+
+def _created(target: Target, node: Node) -> Callable[..., tuple[torch.Tensor, ...]]:
+    """The form of a node without operands, as a function of its shapes and its attributes."""
+
+    def create(shapes: Iterable[tuple[int, ...]], attrs: Mapping[str, Any]) -> tuple:
+        return as_tuple(FORMS[node.op.name](target.site(node, shapes), **attrs))
+
+    return create
 
 
 def _transfer_call(link: StageLink, channel: int) -> Callable[..., torch.Tensor | None]:
@@ -153,8 +158,8 @@ def _value_range(values: torch.Tensor) -> torch.Tensor:
 
 class _Emitter:
     def __init__(self, target: Target) -> None:
-        self._target, self._tracer = target, _Tracer()
-        self._held = self._tracer.create_proxy("placeholder", "held", (), {})
+        self._target, self._tracer = target, Tracer()
+        self._trace = SizeTrace(target.sizes, target.dynamic)
         self._checks: list[IndexCheck] = []
         self._under_way: deque[_Local] = deque()
         self._awaited: Collection[str] = ()
@@ -181,14 +186,23 @@ class _Emitter:
         tracer = self._tracer
         tracer.graph.output(tracer.create_arg((results, [each.values for each in self._checks])))
         checks = [check._replace(values=None) for check in self._checks]
-        return Emitted(fx.GraphModule(tracer.root, tracer.graph), checks)
+        self._trace.close()
+        return Emitted(graph_module(tracer.root, tracer.graph), checks, tracer.sized, self._trace)
 
     def _constant(self, tensor: torch.Tensor) -> _Local:
         memory, make = _Memory(tensor.numel(), False), partial(self._tracer.constant, tensor)
         return _Local(tensor.shape, tensor.dtype, memory, make, tensor)
 
+    def _precomputed(self, shape: Sequence[int], dtype: torch.dtype, made: Operand) -> _Local:
+        if isinstance(made, torch.Tensor):
+            return self._constant(made)
+        return _Local(shape, dtype, _Memory(prod(shape), False), lambda: made)
+
+    def _attrs(self, node: Node) -> dict[str, Any]:
+        return {name: self._trace.bind(value) for name, value in node.attrs.items()}
+
     def _argument(self, value: Value, owned: bool) -> _Local:
-        shape, make = self._target.shape(value), partial(self._held.pop, value.name)
+        shape, make = self._trace.bind(value.shape), partial(self._tracer.held.pop, value.name)
         return _Local(shape, torch_dtype(value.dtype), _Memory(prod(shape), owned), make)
 
     @staticmethod
@@ -222,7 +236,8 @@ class _Emitter:
         return [known[name] for name in wanted]
 
     def _node(self, node: Node, operands: Sequence[_Local]) -> Sequence[_Local]:
-        site = self._target.site(node)
+        site = self._target.site(node, (self._trace.bind(value.shape) for value in node.outputs))
+        site.precomputed = self._tracer.precomputed
         if node.op in (SEND, JOIN_MICRO_BATCHES):  # done by the Receive, and by the runner
             return operands
         if node.op is WAIT:
@@ -235,18 +250,21 @@ class _Emitter:
         if node.op in STAGE_TRANSFERS:
             return self._transfer(node, site, operands)
         if not any(map(prod, site.shapes)):
+            empty = partial(site.precomputed, torch.empty, device=site.device)
             pairs = zip(site.shapes, site.dtypes, strict=True)
-            return [self._constant(torch.empty(s, dtype=d, device=site.device)) for s, d in pairs]
+            return [self._precomputed(s, d, empty(s, dtype=d)) for s, d in pairs]
         if not operands and node.op.name in FORMS:
-            return [self._constant(each) for each in self._call(node, site, ())]
+            made = site.precomputed(_created(self._target, node), site.shapes, self._attrs(node))
+            types = enumerate(zip(site.shapes, site.dtypes, strict=True))
+            return [self._precomputed(shape, dtype, made[index]) for index, (shape, dtype) in types]
         if (node.op.view and node.op.name in FORMS) or node.op.name in BROADCASTING:
             return self._views(node, site, operands[0])
-        site.spare = self._spare(site, operands)
+        site.spare = self._spare(node, site, operands)
         results = self._call(node, site, operands)
         if results is not NotImplemented:
             same = {id(operand.proxy): operand for operand in operands}
-            made = zip(results, self._new(site, results), strict=True)
-            return [same.get(id(result), new) for result, new in made]
+            fresh = zip(results, self._new(site, results), strict=True)
+            return [same.get(id(result), new) for result, new in fresh]
         if node.op.expansion or has_body(node):
             body = body_of(node)
             known = {value.name: local for value, local in zip(body.inputs, operands, strict=True)}
@@ -254,7 +272,8 @@ class _Emitter:
             return self._run(parts, known, [value.name for value in body.outputs.values()])
         proxies = tuple(operand.proxy for operand in operands)
         call, self._tracer.current = _numpy_call(node, self._target), node.name
-        outputs: Any = self._tracer.create_proxy("call_function", call, proxies, {})
+        dynamic = {str(name): self._trace.bind(symbol(name)) for name in self._target.dynamic}
+        outputs: Any = self._tracer.create_proxy("call_function", call, (dynamic, *proxies), {})
         return self._new(site, [outputs[index] for index in range(len(node.outputs))])
 
     def _call(self, node: Node, site: Site, operands: Sequence[_Local]) -> Any:
@@ -262,8 +281,7 @@ class _Emitter:
             return NotImplemented
         proxies = [operand.proxy for operand in operands]
         self._tracer.current = node.name
-        attrs = bind_attrs(node.attrs, self._target.sizes)
-        results = FORMS[node.op.name](site, *proxies, **attrs)
+        results = FORMS[node.op.name](site, *proxies, **self._attrs(node))
         for check in site.checks:
             found = self._tracer.create_proxy("call_function", _value_range, (check.values,), {})
             self._checks.append(check._replace(values=found, message=_describe(node, check)))
@@ -297,10 +315,13 @@ class _Emitter:
                 _ = view.proxy
         return views
 
-    def _spare(self, site: Site, operands: Sequence[_Local]) -> Operand | None:
-        for local in operands if self._target.in_place else ():
-            memory = local.memory
-            fits = (local.shape, local.dtype) == (site.shape, site.dtype)
+    def _spare(self, node: Node, site: Site, operands: Sequence[_Local]) -> Operand | None:
+        """The types are compared as polynomials, so that sizes that agree by chance at one length
+        do not need a graph of their own."""
+        if not self._target.in_place:
+            return None
+        for value, local in zip(node.inputs, operands, strict=True):
+            memory, fits = local.memory, value.type == node.outputs[0].type
             alone = all(other is local or other.memory is not memory for other in operands)
             dead = memory.writable and not memory.reads
             if fits and alone and dead and memory.size == prod(site.shape):
@@ -318,9 +339,9 @@ class _Emitter:
     def _collective(self, node: Node, site: Site, x: _Local) -> _Local:
         while len(self._under_way) >= _IN_FLIGHT:
             _ = self._under_way.popleft().proxy
-        site.spare, operand = self._spare(site, [x]), x.proxy
+        site.spare, operand = self._spare(node, site, [x]), x.proxy
         self._tracer.current = node.name
-        finish = start_collective(node, site, operand, self._target.place, self._target.sizes)
+        finish = start_collective(node, site, operand, self._target.place, self._trace)
         x.memory.writable = False  # the collective may still be reading it
 
         def wait() -> Operand:

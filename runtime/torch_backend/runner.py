@@ -1,39 +1,44 @@
 """Plays one rank's actions of a job.
 
-Each section of the program becomes one fx graph, which all micro-batches of the same shape share.
-The few nodes that need the micro-batch's number, such as those that cut it out of the batch, run
-just before it in a small graph of their own.
+Each section of the program becomes an fx graph in which the dynamic sizes and the number of the
+micro-batch are symbolic. It is emitted again only for sizes at which one of its guards fails, such
+as a batch that leaves this rank no rows.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import NamedTuple
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from opgraph.errors import InputError
-from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.box import Box, coordinates
-from opgraph.ir.graph import Node
+from opgraph.ir.dims import concrete
+from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import MICRO, Job, Stage
-from opgraph.ops.collectives import COLLECTIVES, COMMUNICATION
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from runtime.torch_backend.collectives import Place
-from runtime.torch_backend.emit import Emitted, Target, emit, operands_of
-from runtime.torch_backend.folding import fold_constants, varies_by_micro_batch
-from runtime.torch_backend.stage_links import StageLink, stage_links
+from runtime.torch_backend.emit import Binding, Emitted, Target, emit, operands_of
+from runtime.torch_backend.folding import fold_constants, nodes_of_sizes
+from runtime.torch_backend.forms.site import IndexCheck
+from runtime.torch_backend.sizes import Sizes
+from runtime.torch_backend.stage_links import stage_links
 from runtime.torch_backend.tensors import torch_dtype
 
 Tensors = dict[str, torch.Tensor]
 _Key = tuple[str, int | None]
 """A value's name, and its micro-batch if each has its own."""
+_Function = Callable[[Tensors, list[Any]], tuple[list[torch.Tensor], list[torch.Tensor]]]
 
-_KEPT_SIZES = 64
-"""Graphs are kept for this many different batch shapes."""
+_KEPT_SHAPES = 8
+"""The small tensors that follow from the sizes are kept for this many shapes of batch."""
+_KEPT_GRAPHS = 32
+"""Of each section."""
 
 
 class StepResults(NamedTuple):
@@ -48,46 +53,71 @@ class StepResults(NamedTuple):
 
 @dataclass
 class GraphCall:
-    """One call of a graph in a step."""
+    """A section's graph at the sizes of one call."""
 
     emitted: Emitted
-    function: Callable[[Tensors], tuple[list[torch.Tensor], list[torch.Tensor]]]
+    function: _Function
     """The graph's module or, with `compile`, what `torch.compile` made of it."""
-    reads: Sequence[tuple[_Key, bool]]
-    """Its operands, and for each whether no later call needs it."""
-    makes: Sequence[_Key]
-    zeros: Sequence[tuple[str, tuple[int, ...], torch.dtype]]
-    """The sums over micro-batches that start with this call."""
-    joins: Sequence[tuple[str, int]]
-    """The values whose last micro-batch this call makes, and the axes along which to join them."""
+    binding: Binding
 
 
-class _Part(NamedTuple):
-    """Nodes that run as one graph."""
+class _Graphs:
+    """The graphs of one section that have been emitted, the most recently used one first."""
 
-    nodes: tuple[Node, ...]
-    varying: tuple[Node, ...]
-    """Those of them that depend on the number of the micro-batch."""
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        target: Target,
+        constants: Tensors,
+        wanted: Sequence[str],
+        owned: Collection[str] = (),
+        compile: bool = False,
+    ) -> None:
+        self._nodes, self._target, self._compile = nodes, target, compile
+        self._values = constants, wanted, owned
+        self._emitted: deque[tuple[Emitted, _Function]] = deque(maxlen=_KEPT_GRAPHS)
 
-
-def _parts(nodes: Sequence[Node], repeated: bool) -> list[_Part]:
-    """A section's nodes, with those first that vary and need nothing else from the section."""
-    varying = set(filter(varies_by_micro_batch, nodes)) if repeated else set()
-    first: list[Node] = []
-    rest: list[Node] = []
-    later: set[str] = set()
-    for node in nodes:
-        local = node.op not in (*COMMUNICATION, ACCUMULATE, JOIN_MICRO_BATCHES)
-        if node in varying and local and later.isdisjoint(v.name for v in node.inputs):
-            first.append(node)
+    def at(self, sizes: Sizes) -> GraphCall:
+        for position, (emitted, function) in enumerate(self._emitted):
+            binding = emitted.at(sizes)
+            if binding is not None:
+                del self._emitted[position]
+                break
         else:
-            rest.append(node)
-            later.update(value.name for value in node.outputs)
-    return [
-        _Part(tuple(part), tuple(node for node in part if node in varying))
-        for part in (first, rest)
-        if part
-    ]
+            emitted = emit(self._nodes, replace(self._target, dynamic=sizes), *self._values)
+            # PyTorch compiles for the first sizes, and then once more for all that have changed.
+            forward = emitted.module.forward
+            function = torch.compile(forward) if self._compile else forward
+            binding = emitted.at(sizes)
+            assert binding is not None
+        self._emitted.appendleft((emitted, function))
+        return GraphCall(emitted, function, binding)
+
+
+class _Turn(NamedTuple):
+    """One action of a step, as far as it is the same at all sizes."""
+
+    graphs: _Graphs
+    micro: int
+    reads: Sequence[tuple[_Key, bool]]
+    """Its operands, and for each whether no later turn needs it."""
+    makes: Sequence[_Key]
+    zeros: Sequence[Value]
+    """The sums over micro-batches that start with this turn."""
+    joins: Sequence[tuple[str, int]]
+    """The values whose last micro-batch this turn makes, and the axes along which to join them."""
+
+
+class _Bound(NamedTuple):
+    """A step at one shape of batch."""
+
+    calls: Sequence[GraphCall]
+    """One for each turn."""
+    zeros: Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+    constants: Tensors
+    """Those that depend on the dynamic sizes."""
+    fault: InputError | None
+    """An index among these constants that is out of range."""
 
 
 class Runner:
@@ -99,21 +129,23 @@ class Runner:
         """The job's ranks are those of the world from `first` on."""
         number, local = divmod(rank - first, job.program.devices)
         self._micro_batches = job.micro_batches
-        self._links_for = partial(stage_links, job, number, rank, device=device)
+        self._links = stage_links(job, number, rank, device)
         self.stage: Stage = job.stages[number]
         self.program = self.stage.program
-        self._place = Place(self.program.mesh, local, rank - local)
         self._coordinates = coordinates(self.program.mesh, local)
+        place = Place(self.program.mesh, local, rank - local)
+        self._target = Target(place, device, self._coordinates, not compile, self._links)
         self._device, self._compile = device, compile
-        self._bind = lru_cache(_KEPT_SIZES)(self._calls_for)
+        self._turns = cache(self._turns_for)
+        self._bind = lru_cache(_KEPT_SHAPES)(self._bound_for)
 
     def box(self, box: Box, sizes: Mapping[str, int]) -> Box:
         """One of the program's boxes on this rank."""
         return box.at({**sizes, **self._coordinates})
 
     def calls(self, sizes: Mapping[str, int], probe: bool = False) -> Sequence[GraphCall]:
-        """The calls that make up a step. The graphs are emitted the first time."""
-        return self._bind(tuple(sorted(sizes.items())), probe)[0]
+        """The calls that make up a step. A graph that none has served yet is emitted."""
+        return self._bind(tuple(sorted(sizes.items())), probe).calls
 
     @torch.no_grad()
     def step(
@@ -128,28 +160,30 @@ class Runner:
         It empties `arguments`, so that a tensor that the caller does not hold is freed as it dies.
         `instrument` gives what to call in place of each graph.
         """
-        calls, constants, links = self._bind(tuple(sorted(sizes.items())), probe)
+        bound = self._bind(tuple(sorted(sizes.items())), probe)
         live: dict[_Key, torch.Tensor] = {(name, None): x for name, x in arguments.items()}
+        live |= {(name, None): x for name, x in bound.constants.items()}
         arguments.clear()
         ranges: list[torch.Tensor] = []
-        for link in links:
-            link.begin_step()
-        for call in calls:
-            for name, shape, dtype in call.zeros:
-                live[name, None] = torch.zeros(shape, dtype=dtype, device=self._device)
-            operands = {key[0]: live.pop(key) if last else live[key] for key, last in call.reads}
+        for link in self._links.values():
+            link.begin_step({**sizes, **self._coordinates})
+        for turn, call in zip(self._turns(probe), bound.calls, strict=True):
+            for value in turn.zeros:
+                shape, dtype = bound.zeros[value.name]
+                live[value.name, None] = torch.zeros(shape, dtype=dtype, device=self._device)
+            operands = {key[0]: live.pop(key) if last else live[key] for key, last in turn.reads}
             function = instrument(call.emitted.module) if instrument else call.function
-            results, seen = function(operands)
-            live.update(zip(call.makes, results, strict=True))
+            results, seen = function(operands, call.binding.sized)
+            live.update(zip(turn.makes, results, strict=True))
             ranges += seen
             del results
-            for name, axis in call.joins:
+            for name, axis in turn.joins:
                 rows = [live.pop((name, micro)) for micro in range(self._micro_batches)]
                 live[name, None] = torch.cat(rows, axis)
-        for link in links:
+        for link in self._links.values():
             link.end_step()
         final = {name: x for (name, _), x in live.items()}  # of the last micro-batch, if several
-        graph = self.program.graph
+        graph, constants = self.program.graph, self._constants | bound.constants
         outputs, updates, probes = (
             {
                 name: constants[v.name].clone() if v.name in constants else final[v.name]
@@ -157,92 +191,107 @@ class Runner:
             }
             for group in (graph.outputs, graph.updates, graph.probes if probe else {})
         )
-        return StepResults(outputs, updates, probes, _fault(calls, ranges))
+        checks = [check for call in bound.calls for check in call.binding.checks]
+        return StepResults(outputs, updates, probes, bound.fault or _fault(checks, ranges))
 
-    def _calls_for(
-        self, sizes: tuple[tuple[str, int], ...], probe: bool
-    ) -> tuple[list[GraphCall], Tensors, list[StageLink]]:
+    @cached_property
+    def _constants(self) -> Tensors:
+        return fold_constants(self.program.graph.nodes, self._target)
+
+    @cached_property
+    def _nodes_of_sizes(self) -> list[Node]:
         graph = self.program.graph
-        bound = {**dict(sizes), **self._coordinates}
-        links = self._links_for(bound)
-        target = Target(self._place, self._device, bound, not self._compile, links)
-        constants = fold_constants(graph.nodes, target)
+        sample = {name: size for name, size in graph.sizes.items() if name != MICRO}
+        return nodes_of_sizes(graph.nodes, self._constants, sample | self._coordinates)
+
+    @cached_property
+    def _of_sizes(self) -> tuple[_Graphs, list[str]]:
+        """The graphs of the constants that depend on dynamic sizes, and those that a step needs."""
+        graph, nodes = self.program.graph, self._nodes_of_sizes
+        inside = set(nodes)
+        read = {value.name for node in graph.nodes if node not in inside for value in node.inputs}
+        read |= self._results(probe=True)
+        wanted = [value.name for value in _made(nodes) if value.name in read]
+        return _Graphs(nodes, self._target, self._constants, wanted), wanted
+
+    def _results(self, probe: bool) -> set[str]:
+        graph = self.program.graph
+        groups = graph.outputs, graph.updates, graph.probes if probe else {}
+        return {value.name for group in groups for value in group.values()}
+
+    def _bound_for(self, items: tuple[tuple[str, int], ...], probe: bool) -> _Bound:
+        sizes, turns = dict(items), self._turns(probe)
+        calls = [turn.graphs.at({**sizes, MICRO: turn.micro}) for turn in turns]
+        first = {**sizes, **self._coordinates, MICRO: 0}
+        sums = (value for turn in turns for value in turn.zeros)
+        zeros = {v.name: (concrete(v.shape, first), torch_dtype(v.dtype)) for v in sums}
+        graphs, names = self._of_sizes
+        call = graphs.at(sizes)
+        tensors, ranges = call.function({}, call.binding.sized)
+        constants = dict(zip(names, tensors, strict=True))
+        return _Bound(calls, zeros, constants, _fault(call.binding.checks, ranges))
+
+    def _turns_for(self, probe: bool) -> list[_Turn]:
+        graph, constants = self.program.graph, self._constants
         sums = {n.outputs[0].name for n in graph.nodes if n.op is ACCUMULATE}
         joined = {n.outputs[0].name: n for n in graph.nodes if n.op is JOIN_MICRO_BATCHES}
         repeated = {v.name for n in graph.nodes if n.origin.section.is_repeated for v in n.outputs}
-        repeated -= sums | joined.keys()
-        turns = list(self._turns(constants))
-        results = [*graph.outputs.values(), *graph.updates.values()]
-        kept = {value.name for value in (*results, *(graph.probes.values() if probe else ()))}
+        repeated -= sums | joined.keys() | {value.name for value in _made(self._nodes_of_sizes)}
+        sections, kept = list(self._sections()), self._results(probe)
 
         def key(name: str, micro: int) -> _Key:
             return name, micro if name in repeated else None
 
         reads: dict[int, list[str]] = {}
         last: dict[_Key, int] = {}
-        for position, (part, micro) in enumerate(turns):
-            if id(part) not in reads:
-                names = [v.name for v in operands_of(part.nodes) if v.name not in constants]
-                reads[id(part)] = names + [v.name for v in _made(part) if v.name in sums]
-            last |= {key(name, micro): position for name in reads[id(part)]}
+        for position, (nodes, micro) in enumerate(sections):
+            if id(nodes) not in reads:
+                names = [v.name for v in operands_of(nodes) if v.name not in constants]
+                reads[id(nodes)] = names + [v.name for v in _made(nodes) if v.name in sums]
+            last |= {key(name, micro): position for name in reads[id(nodes)]}
         needed = kept.union(*reads.values()) - sums
 
-        graphs: dict[Hashable, tuple[Emitted, Callable]] = {}
-        calls = []
-        for position, (part, micro) in enumerate(turns):
-            here = replace(target, sizes={**bound, MICRO: micro})
+        graphs: dict[Hashable, _Graphs] = {}
+        turns = []
+        for position, (nodes, micro) in enumerate(sections):
             operands = [
                 (key(name, micro), last[key(name, micro)] == position and name not in kept)
-                for name in reads[id(part)]
+                for name in reads[id(nodes)]
             ]
-            wanted = [value.name for value in _made(part) if value.name in needed]
+            wanted = [value.name for value in _made(nodes) if value.name in needed]
             owned = frozenset(name for (name, _), dies in operands if dies and name in sums)
-            signature = id(part), owned, tuple(_signature(node, here) for node in part.varying)
-            if signature not in graphs:
-                emitted = emit(part.nodes, here, constants, wanted, owned)
-                graphs[signature] = emitted, self._callable(emitted)
-            starting = [] if micro else [v for v in _made(part) if v.name in sums]
-            zeros = [(v.name, here.shape(v), torch_dtype(v.dtype)) for v in starting]
+            shared = graphs.setdefault(
+                (id(nodes), owned),
+                _Graphs(nodes, self._target, constants, wanted, owned, self._compile),
+            )
+            zeros = [] if micro else [value for value in _made(nodes) if value.name in sums]
             makes = [(name, micro) if name in joined else key(name, micro) for name in wanted]
             is_last = micro == self._micro_batches - 1
             joins = [(n, joined[n].attrs["axis"]) for n in wanted if n in joined and is_last]
-            calls.append(GraphCall(*graphs[signature], operands, makes, zeros, joins))
-        return calls, constants, list(links.values())
+            turns.append(_Turn(shared, micro, operands, makes, zeros, joins))
+        return turns
 
-    def _turns(self, constants: Tensors) -> Iterator[tuple[_Part, int]]:
-        """Each part that runs in a step, in order, with its micro-batch."""
-        parts: dict[Hashable, list[_Part]] = {}
+    def _sections(self) -> Iterator[tuple[list[Node], int]]:
+        """The nodes that each action has to run, with its micro-batch. Actions that run the same
+        nodes get the very same list."""
+        ready = self._constants.keys() | {value.name for value in _made(self._nodes_of_sizes)}
+        left: dict[int, list[Node]] = {}
         for action in self.stage.actions:
-            if (section := id(self.stage.nodes(action))) not in parts:
-                nodes = [n for n in self.stage.nodes(action) if not _is_folded(n, constants)]
-                parts[section] = _parts(nodes, action.section.is_repeated)
-            yield from ((part, action.micro_batch) for part in parts[section])
-
-    def _callable(self, emitted: Emitted) -> Callable:
-        forward = emitted.module.forward
-        return torch.compile(forward, dynamic=False) if self._compile else forward
+            nodes = self.stage.nodes(action)
+            if id(nodes) not in left:
+                left[id(nodes)] = [n for n in nodes if ready.isdisjoint(v.name for v in n.outputs)]
+            if left[id(nodes)]:
+                yield left[id(nodes)], action.micro_batch
 
 
-def _is_folded(node: Node, constants: Tensors) -> bool:
-    return bool(node.outputs) and node.outputs[0].name in constants
+def _made(nodes: Sequence[Node]) -> Iterator[Value]:
+    return (value for node in nodes for value in node.outputs)
 
 
-def _made(part: _Part) -> Iterator:
-    return (value for node in part.nodes for value in node.outputs)
-
-
-def _signature(node: Node, target: Target) -> Hashable:
-    """Equal for micro-batches in which the node does the same. A collective's boxes stay symbolic
-    in the coordinates, since the other members' parts matter as well."""
-    own = {name: size for name, size in target.sizes.items() if name == MICRO or name[0] != "@"}
-    attrs = bind_attrs(node.attrs, own if node.op in COLLECTIVES else target.sizes)
-    return tuple(map(target.shape, node.inputs + node.outputs)), tuple(attrs.items())
-
-
-def _fault(calls: Sequence[GraphCall], ranges: list[torch.Tensor]) -> InputError | None:
-    checks = [check for call in calls for check in call.emitted.checks]
+def _fault(checks: Sequence[IndexCheck], ranges: list[torch.Tensor]) -> InputError | None:
     seen = torch.stack(ranges).tolist() if ranges else []
     for check, (least, greatest) in zip(checks, seen, strict=True):
         if least < check.low or greatest >= check.high:
-            return InputError(check.message.format(least if least < check.low else greatest))
+            wrong = least if least < check.low else greatest
+            return InputError(check.message.format(wrong, high=check.high))
     return None

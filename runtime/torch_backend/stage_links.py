@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from opgraph.ir.dims import concrete
+from opgraph.ir.dims import Shape, concrete
 from opgraph.ir.job import MICRO, Job, Message
 from opgraph.ops.collectives import STAGE_RECEIVE, STAGE_SEND
 from runtime.torch_backend.groups import link_group
@@ -25,7 +25,8 @@ class _Expected(NamedTuple):
     """A message that another stage will send to this one."""
 
     channel: int
-    shape: tuple[int, ...]
+    micro_batch: int
+    shape: Shape
     dtype: torch.dtype
     acknowledges: int
     """How many of this stage's messages the other has received by the time that it sends this."""
@@ -42,7 +43,7 @@ class _Transfer(NamedTuple):
         return self.tensor
 
 
-def _expected(job: Job, source: int, target: int, sizes: Mapping[str, int]) -> list[_Expected]:
+def _expected(job: Job, source: int, target: int) -> list[_Expected]:
     counts = {message: count for count, message in enumerate(job.messages(target, source), 1)}
     stage, received, expected = job.stages[source], 0, []
     for action in stage.actions:
@@ -51,9 +52,9 @@ def _expected(job: Job, source: int, target: int, sizes: Mapping[str, int]) -> l
                 received = max(received, counts[Message(node.attrs["channel"], action.micro_batch)])
             elif node.op is STAGE_SEND and node.attrs["peer"] == target:
                 (value,) = node.inputs
-                shape = concrete(value.shape, {**sizes, MICRO: action.micro_batch})
+                message = node.attrs["channel"], action.micro_batch
                 dtype = torch_dtype(value.dtype)
-                expected.append(_Expected(node.attrs["channel"], shape, dtype, received))
+                expected.append(_Expected(*message, value.shape, dtype, received))
     return expected
 
 
@@ -79,8 +80,11 @@ class StageLink:
         self._posted: _Transfer | None = None
         self._arrived: dict[int, deque[torch.Tensor]] = defaultdict(deque)
         self._sent = self._received = 0
+        self._sizes: Mapping[str, int] = {}
 
-    def begin_step(self) -> None:
+    def begin_step(self, sizes: Mapping[str, int]) -> None:
+        """`sizes` has the step's dynamic sizes and the rank's coordinates."""
+        self._sizes = sizes
         self._sent = self._received = 0
         self._post_early()
 
@@ -115,14 +119,13 @@ class StageLink:
 
     def _post(self) -> _Transfer:
         message, group = self._expected[self._received], link_group(self._peer, self._rank)
-        tensor = torch.empty(message.shape, dtype=message.dtype, device=self._device)
+        shape = concrete(message.shape, {**self._sizes, MICRO: message.micro_batch})
+        tensor = torch.empty(shape, dtype=message.dtype, device=self._device)
         work = dist.irecv(_bytes_of(tensor), self._peer, group) if tensor.numel() else None
         return _Transfer(tensor, work)
 
 
-def stage_links(
-    job: Job, number: int, rank: int, sizes: Mapping[str, int], device: torch.device
-) -> dict[int, StageLink]:
+def stage_links(job: Job, number: int, rank: int, device: torch.device) -> dict[int, StageLink]:
     """The links of `rank`, which is in stage `number`, by the number of the other stage."""
     program = job.stages[number].program
     peers = {n.attrs["peer"] for n in program.graph.nodes if n.op in (STAGE_SEND, STAGE_RECEIVE)}
@@ -130,7 +133,7 @@ def stage_links(
         peer: StageLink(
             rank,
             rank + (peer - number) * program.devices,
-            _expected(job, peer, number, sizes),
+            _expected(job, peer, number),
             device,
         )
         for peer in peers

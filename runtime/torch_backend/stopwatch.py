@@ -8,11 +8,13 @@ from copy import deepcopy
 from itertools import pairwise
 from time import perf_counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import fx
 
 from runtime.torch_backend.collectives import functional
+from runtime.torch_backend.tracer import graph_module
 
 
 def _starts_collective(node: fx.Node) -> bool:
@@ -47,7 +49,7 @@ class Stopwatch:
         self._blocking = blocking
         self._on_gpu, self._label_of = device.type == "cuda", label_of
         self._marks: list[tuple[Hashable, Any]] = []
-        self._instrumented: dict[fx.GraphModule, Callable] = {}
+        self._instrumented: WeakKeyDictionary[fx.GraphModule, Callable] = WeakKeyDictionary()
 
     def instrument(self, module: fx.GraphModule) -> Callable:
         """A copy of an emitted graph that notes the time wherever the label changes."""
@@ -57,7 +59,7 @@ class Stopwatch:
                 self._mark(label)
 
             graph, current = deepcopy(module.graph), None
-            for node in list(graph.nodes)[1:]:  # after the placeholder
+            for node in [each for each in graph.nodes if each.op != "placeholder"]:
                 label = None if node.op == "output" else self._label_of(node.meta["node"])
                 if label != current:
                     with graph.inserting_before(node):
@@ -65,7 +67,7 @@ class Stopwatch:
                 if self._blocking and _starts_collective(node):
                     with graph.inserting_after(node):
                         graph.call_function(functional.wait_tensor.default, (node,))
-            self._instrumented[module] = fx.GraphModule(module, graph).forward
+            self._instrumented[module] = graph_module(module, graph).forward
         return self._instrumented[module]
 
     def time(self, step: Callable[[], object]) -> dict[Hashable, float]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -20,9 +21,18 @@ from runtime.torch_backend.forms.site import Operand, Site
 
 _MOST_SCORES = {"cpu": 1 << 20, "cuda": 1 << 26}
 """At a time. A CPU wants them in its cache, and a GPU wants few calls."""
-_FEWEST_QUERIES = 32
+_FEWEST_QUERIES = 24
 _FAINT = -1e3
 """A logsumexp below this has lost too many digits to normalise the weights by itself."""
+
+
+def _positions(band: Band, queries: int, device: torch.device) -> torch.Tensor:
+    """Where each query stands among the keys, as a column."""
+    runs = (
+        torch.arange(at, at + run.stop - run.start, dtype=torch.int32, device=device)
+        for run, at in band.runs(queries, queries)
+    )
+    return torch.cat(list(runs))[:, None]
 
 
 class Scores:
@@ -33,15 +43,20 @@ class Scores:
     ) -> None:
         self.q, self.k, self.v, *extras = inputs
         self.extras, self.attrs = dict(zip(operands, extras, strict=True)), attrs
-        self.device, self.band = site.device, Band.of(attrs)
+        self.device, self._site = site.device, site
         self.batch, self.heads, self.queries, _ = self.q.shape
         self.key_heads, self.keys = self.k.shape[1:3]
+        self.band = Band.of(attrs).among(self.queries)
         self.wide = torch.promote_types(self.q.dtype, torch.float32)
 
     def runs(self) -> Iterator[slice]:
+        """Their number is a power of two, so that few graphs serve all lengths."""
         most = _MOST_SCORES.get(self.device.type, _MOST_SCORES["cuda"])
-        step = max(most // max(self.batch * self.heads * self.keys, 1), _FEWEST_QUERIES)
-        return (slice(at, min(at + step, self.queries)) for at in range(0, self.queries, step))
+        scores, count = self.batch * self.heads * self.queries * self.keys, 1
+        while scores > count * most and self.queries >= 2 * count * _FEWEST_QUERIES:
+            count *= 2
+        edges = [0, *(self.queries * number // count for number in range(1, count)), self.queries]
+        return (slice(start, stop) for start, stop in pairwise(edges))
 
     def extra(self, name: str, rows: slice) -> Operand:
         whole = self.extras[name]
@@ -55,12 +70,10 @@ class Scores:
         if "mask" in self.extras:
             parts.append(self.extra("mask", rows))
         if by_position and (self.band.causal or self.band.window):
-            runs = self.band.runs(self.queries, self.queries)
-            own = [at + n for run, at in runs for n in range(run.stop - run.start)][rows]
+            own = self._site.precomputed(_positions, self.band, self.queries, self.device)
             # The anchor makes these calls a part of the graph, so the mask is not stored in it.
             anchor = self.q.new_zeros((1, 1, 1, 1), dtype=torch.int32)
-            queries = anchor + torch.tensor(own, dtype=torch.int32, device=self.device)[:, None]
-            behind = queries - torch.arange(self.keys, dtype=torch.int32, device=self.device)
+            behind = (anchor + own)[:, :, rows] - self._site.arange(self.keys, torch.int32)
             parts += [behind >= 0] if self.band.causal else []
             parts += [behind < self.band.window] if self.band.window else []
         return reduce(torch.logical_and, parts) if parts else None

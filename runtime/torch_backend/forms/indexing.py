@@ -14,13 +14,14 @@ import torch
 
 from opgraph.ops.resampling import local_taps
 from runtime.torch_backend.forms.site import Form, Operand, Site
+from runtime.torch_backend.sizes import read_sizes
 
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 
 
 def _positions(site: Site, index: Operand, size: int) -> Operand:
     """Indices in `range(size)`. Negative ones count from the end."""
-    site.check(index, -size, size, f"index {{}} is out of range for an axis of size {size}.")
+    site.check(index, -size, size, "index {} is out of range for an axis of size {high}.")
     return index.long() % size
 
 
@@ -98,8 +99,8 @@ def _scatter_into(
 def _resample(site: Site, x: Operand, axis: int, **attrs: Any) -> Operand:
     if not x.shape[axis]:
         return x.new_zeros(site.shape)
-    terms = []
-    for positions, weights in zip(*(t.T for t in local_taps(x.shape[axis], **attrs)), strict=True):
+    terms, taps = [], local_taps(int(x.shape[axis]), **read_sizes(attrs))
+    for positions, weights in zip(*(each.T for each in taps), strict=True):
         term = x.index_select(axis, torch.tensor(positions.copy(), device=site.device))
         if (weights != 1).any():
             factors = torch.tensor(weights.copy(), device=site.device).to(site.dtype)
@@ -112,7 +113,7 @@ def _columns(site: Site, shape: Sequence[int], index: Operand, batch_dims: int) 
     """An index tensor for each leading axis of a tensor of this shape."""
     *lead, depth = index.shape
     columns = [
-        torch.arange(lead[axis], device=site.device).reshape(-1, *[1] * (len(lead) - axis - 1))
+        site.arange(lead[axis]).reshape(-1, *[1] * (len(lead) - axis - 1))
         for axis in range(batch_dims)
     ]
     for number, size in enumerate(shape[batch_dims : batch_dims + depth]):

@@ -1,7 +1,13 @@
-"""What the form of an operator is given besides its operands."""
+"""What the form of an operator is given besides its operands.
+
+A number in a shape or an attribute may be a `Size` that stands for many values (see `sizes.py`).
+Compute with it, compare it and pass it to calls on operands like any integer. Reading its value, as
+`int`, `range` or a format string does, is right too, but then each new value costs a new graph.
+"""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -9,8 +15,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 Operand: TypeAlias = Any
-"""A tensor, or an fx proxy that stands for one. A form's own operands have a `shape` of plain
-integers, and a `dtype`. What the form computes from them has neither."""
+"""A tensor, or an fx proxy that stands for one. A form's own operands have a `shape` and a
+`dtype`. What the form computes from them has neither."""
 
 Form: TypeAlias = Callable[..., Any]
 """`form(site, *operands, **attrs)` gives the node's outputs, or NotImplemented for a case that it
@@ -24,12 +30,12 @@ class IndexCheck(NamedTuple):
     low: int
     high: int
     message: str
-    """With `{}` for the value that is out of range."""
+    """With `{}` for the value that is out of range, and `{high}` for the limit."""
 
 
 @dataclass
 class Site:
-    """One node on one rank, with every size known."""
+    """One node on one rank."""
 
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[torch.dtype, ...]
@@ -40,6 +46,9 @@ class Site:
     spare: Operand | None = None
     """An operand of the first output's type that nothing reads later. It may be overwritten."""
     checks: list[IndexCheck] = field(default_factory=list)
+    precomputed: Callable[..., Operand] = operator.call
+    """`precomputed(function, *arguments, **keywords)` makes a tensor from sizes alone. The function
+    gets plain numbers, and runs before the step. Its result must not be overwritten."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,6 +62,9 @@ class Site:
     def out(self) -> dict[str, Operand]:
         """The keyword with which an elementwise function writes over the spare operand."""
         return {} if self.spare is None else {"out": self.spare}
+
+    def arange(self, size: int, dtype: torch.dtype = torch.int64) -> Operand:
+        return self.precomputed(torch.arange, size, dtype=dtype, device=self.device)
 
     def check(self, values: Operand, low: int, high: int, message: str) -> None:
         """Report bad indices after the step. The form must survive them meanwhile, because a rank

@@ -1,0 +1,86 @@
+"""Records calls on proxies as a `torch.fx` graph, and makes a module of it.
+
+The graph is called as `graph(held, sized)`. `held` is a dict of its operands. `sized` is a list of
+all that it needs to know of the dynamic sizes: numbers, and small tensors made from them.
+"""
+
+from __future__ import annotations
+
+import linecache
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from runtime.torch_backend.sizes import Shape, Size, filled_in, has_sizes
+
+
+class Sized(NamedTuple):
+    """How to make one item of `sized`, from arguments in which there is a `Size`."""
+
+    function: Callable[..., Any]
+    arguments: tuple
+    keywords: dict[str, Any]
+
+    def at(self, numbers: Sequence[Any]) -> Any:
+        arguments, keywords = filled_in((self.arguments, self.keywords), numbers)
+        return self.function(*arguments, **keywords)
+
+
+class Tracer(fx.proxy.GraphAppendingTracer):
+    """Real tensors among a call's arguments become buffers, and each `Size` an item of `sized`."""
+
+    def __init__(self) -> None:
+        super().__init__(fx.Graph())
+        self.root = torch.nn.Module()
+        self.current = ""
+        """The name of the program's node that is being emitted."""
+        self.sized: list[Size | Sized] = []
+        self._buffers = 0
+        self._items: dict[object, Any] = {}
+        self.held: Any = self.create_proxy("placeholder", "held", (), {})
+        self._sized: Any = self.create_proxy("placeholder", "sized", ((),), {})
+
+    def create_node(self, *arguments: Any, **keywords: Any) -> fx.Node:
+        node = super().create_node(*arguments, **keywords)
+        node.meta["node"] = self.current
+        return node
+
+    def create_arg(self, a: Any) -> Any:
+        if isinstance(a, torch.Tensor):
+            return self.constant(a).node
+        if isinstance(a, Size):
+            return self._item(a.slot, a).node
+        return super().create_arg(tuple(a) if isinstance(a, Shape) else a)
+
+    def constant(self, tensor: torch.Tensor) -> fx.Proxy:
+        self._buffers += 1
+        self.root.register_buffer(f"constant{self._buffers}", tensor)
+        return self.create_proxy("get_attr", f"constant{self._buffers}", (), {})
+
+    def precomputed(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """See `Site.precomputed`."""
+        if not has_sizes((arguments, keywords)):
+            return function(*arguments, **keywords)
+        key = function, repr((arguments, keywords))
+        return self._item(key, Sized(function, arguments, keywords))
+
+    def _item(self, key: object, item: Size | Sized) -> Any:
+        if key not in self._items:
+            self._items[key] = self._sized[len(self.sized)]
+            self.sized.append(item)
+        return self._items[key]
+
+
+def graph_module(root: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
+    """A module whose generated source is freed with it. PyTorch would keep that for ever."""
+    module = fx.GraphModule(root, graph)
+    weakref.finalize(module, _forget_source, module.forward.__code__.co_filename)
+    return module
+
+
+def _forget_source(name: str) -> None:
+    fx.graph_module._loader.eval_cache.pop(name, None)
+    linecache.cache.pop(name, None)
