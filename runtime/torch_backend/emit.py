@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,10 +29,10 @@ from runtime.torch_backend.collectives import Place, start_collective
 from runtime.torch_backend.forms import FORMS
 from runtime.torch_backend.forms.site import IndexCheck, Operand, Site
 from runtime.torch_backend.forms.views import BROADCASTING
-from runtime.torch_backend.sizes import Shape, Size, Sizes, SizeTrace, filled_in
+from runtime.torch_backend.sizes import Shape, Sizes, SizeTrace
 from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
-from runtime.torch_backend.tracer import Sized, Tracer, graph_module
+from runtime.torch_backend.tracer import Emitted, Tracer, graph_module
 
 _IN_FLIGHT = 2
 """Collectives that may be under way at once. Each keeps its operand alive until it ends. Those that
@@ -57,32 +57,6 @@ class Target:
     def site(self, node: Node, shapes: Iterable[tuple[int, ...]]) -> Site:
         dtypes = tuple(torch_dtype(value.dtype) for value in node.outputs)
         return Site(tuple(shapes), dtypes, self.device, self.in_place)
-
-
-class Binding(NamedTuple):
-    """What an emitted graph needs at one value of the dynamic sizes."""
-
-    sized: list[Any]
-    """Its second argument."""
-    checks: Sequence[IndexCheck]
-
-
-@dataclass(frozen=True)
-class Emitted:
-    module: fx.GraphModule
-    """Each fx node has the name of the node that it came from in `meta["node"]`. A call gives the
-    wanted values, and the least and the greatest value that each of the `checks` saw."""
-    checks: Sequence[IndexCheck]
-    sized: Sequence[Size | Sized]
-    trace: SizeTrace
-
-    def at(self, dynamic: Sizes) -> Binding | None:
-        """None if the graph does not serve these sizes."""
-        numbers = self.trace.replay(dynamic)
-        if numbers is None:
-            return None
-        sized = [numbers[x.slot] if isinstance(x, Size) else x.at(numbers) for x in self.sized]
-        return Binding(sized, [filled_in(check, numbers) for check in self.checks])
 
 
 @dataclass

@@ -23,12 +23,13 @@ from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import MICRO, Job, Stage
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from runtime.torch_backend.collectives import Place
-from runtime.torch_backend.emit import Binding, Emitted, Target, emit, operands_of
+from runtime.torch_backend.emit import Target, emit, operands_of
 from runtime.torch_backend.folding import fold_constants, nodes_of_sizes
 from runtime.torch_backend.forms.site import IndexCheck
 from runtime.torch_backend.sizes import Sizes
 from runtime.torch_backend.stage_links import stage_links
 from runtime.torch_backend.tensors import torch_dtype
+from runtime.torch_backend.tracer import Binding, Emitted
 
 Tensors = dict[str, torch.Tensor]
 _Key = tuple[str, int | None]
@@ -82,16 +83,13 @@ class _Graphs:
             binding = emitted.at(sizes)
             if binding is not None:
                 del self._emitted[position]
-                break
-        else:
-            emitted = emit(self._nodes, replace(self._target, dynamic=sizes), *self._values)
-            # PyTorch compiles for the first sizes, and then once more for all that have changed.
-            forward = emitted.module.forward
-            function = torch.compile(forward) if self._compile else forward
-            binding = emitted.at(sizes)
-            assert binding is not None
-        self._emitted.appendleft((emitted, function))
-        return GraphCall(emitted, function, binding)
+                self._emitted.appendleft((emitted, function))
+                return GraphCall(emitted, function, binding)
+        emitted = emit(self._nodes, replace(self._target, dynamic=sizes), *self._values)
+        forward = emitted.module.forward
+        # PyTorch compiles for the first sizes, and then makes those dynamic that it sees change.
+        self._emitted.appendleft((emitted, torch.compile(forward) if self._compile else forward))
+        return self.at(sizes)
 
 
 class _Turn(NamedTuple):

@@ -9,12 +9,14 @@ from __future__ import annotations
 import linecache
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from runtime.torch_backend.sizes import Shape, Size, filled_in, has_sizes
+from runtime.torch_backend.forms.site import IndexCheck
+from runtime.torch_backend.sizes import Shape, Size, Sizes, SizeTrace, filled_in, has_sizes
 
 
 class Sized(NamedTuple):
@@ -27,6 +29,32 @@ class Sized(NamedTuple):
     def at(self, numbers: Sequence[Any]) -> Any:
         arguments, keywords = filled_in((self.arguments, self.keywords), numbers)
         return self.function(*arguments, **keywords)
+
+
+class Binding(NamedTuple):
+    """What an emitted graph needs at one value of the dynamic sizes."""
+
+    sized: list[Any]
+    """Its second argument."""
+    checks: Sequence[IndexCheck]
+
+
+@dataclass(frozen=True)
+class Emitted:
+    module: fx.GraphModule
+    """Each fx node has the name of the node that it came from in `meta["node"]`. A call gives the
+    wanted values, and the least and the greatest value that each of the `checks` saw."""
+    checks: Sequence[IndexCheck]
+    sized: Sequence[Size | Sized]
+    trace: SizeTrace
+
+    def at(self, dynamic: Sizes) -> Binding | None:
+        """None if the graph does not serve these sizes."""
+        numbers = self.trace.replay(dynamic)
+        if numbers is None:
+            return None
+        sized = [numbers[x.slot] if isinstance(x, Size) else x.at(numbers) for x in self.sized]
+        return Binding(sized, [filled_in(check, numbers) for check in self.checks])
 
 
 class Tracer(fx.proxy.GraphAppendingTracer):
