@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from tests.shardtune.parallel.test_module import Small, batch, search
 from torch import nn
 
 from opgraph.evaluation.inputs import make_up
@@ -12,6 +11,7 @@ from passes.compile import compile_plan
 from runtime.group import DeviceGroup
 from shardtune.pytorch.jobs import jobs_of
 from strategy.cost.memory import footprints
+from tests.shardtune.pytorch.test_module import Small, batch, search
 from tests.support.overlap import chain, every_shard, job_of, split_batch, with_passes
 from tests.support.plans import variant_plan
 from tests.support.torch_pool import TorchPool, loaded

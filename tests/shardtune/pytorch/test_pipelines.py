@@ -3,7 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-from tests.shardtune.parallel.test_module import (
+from torch import nn
+
+from shardtune import InputError
+from shardtune.storage.runs.reader import RunFolder
+from tests.shardtune.pytorch.test_module import (
     Small,
     accumulate_plain,
     accumulate_sharded,
@@ -12,10 +16,6 @@ from tests.shardtune.parallel.test_module import (
     search,
     train_from,
 )
-from torch import nn
-
-from shardtune import InputError
-from shardtune.storage.runs.reader import RunFolder
 from tests.support import torch_training
 from tests.support.torch_training import assert_trains_alike, parallelize, random_plan
 
