@@ -11,6 +11,7 @@ from opgraph.frontends import ADDED_CONVERTERS
 from opgraph.ops import ADDED_OPERATORS
 from opgraph.ops.user import user_operator
 from passes.program.user_pass import ADDED_PASSES
+from shardtune.common.plugin_code import ADDED_CODE
 
 
 def _check_name(name: str) -> None:
@@ -43,6 +44,7 @@ def add_operator(
     if gradient is not None:
         _check_function(f"the gradient of {name}", gradient)
     ADDED_OPERATORS[name] = user_operator(name, kernel, str(rule), whole, gradient)
+    ADDED_CODE["operator", name] = kernel, rule, whole, gradient
 
 
 def add_converter(onnx_op: str, convert: Callable[..., Any]) -> None:
@@ -53,6 +55,7 @@ def add_converter(onnx_op: str, convert: Callable[..., Any]) -> None:
     """
     _check_function(f"the converter of {onnx_op}", convert)
     ADDED_CONVERTERS[onnx_op] = convert
+    ADDED_CODE["converter", onnx_op] = convert
 
 
 def add_pass(name: str, rewrite: Callable[..., Any]) -> None:
@@ -61,3 +64,4 @@ def add_pass(name: str, rewrite: Callable[..., Any]) -> None:
     _check_name(name)
     _check_function(f"the pass {name}", rewrite)
     ADDED_PASSES[name] = rewrite
+    ADDED_CODE["pass", name] = rewrite

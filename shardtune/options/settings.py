@@ -13,7 +13,7 @@ from shardtune.options.cluster_file import open_cluster
 from shardtune.options.listing import options_of, read_options
 from shardtune.options.search import PlanOptions, SearchOptions, TrainingOptions
 from shardtune.options.values import adapter, not_among
-from strategy.cost.hardware import MAX_DEVICES, Hardware
+from strategy.cost.hardware import MAX_DEVICES, MAX_MICRO_BATCHES, MAX_STAGES, Hardware
 from strategy.recipe import Recipe
 from strategy.space.pins import parse_strategy
 
@@ -28,8 +28,13 @@ class Settings(PlanOptions):
 
     def __post_init__(self) -> None:
         """Refuse options that are valid alone but not together."""
-        if self.devices > MAX_DEVICES:
-            raise OptionError(f"--devices is {self.devices}, but the limit is {MAX_DEVICES}.")
+        for flag, value, limit in (
+            ("--devices", self.devices, MAX_DEVICES),
+            ("--stages", self.stages, MAX_STAGES),
+            ("--micro-batches", self.micro_batches, MAX_MICRO_BATCHES),
+        ):
+            if value and value > limit:
+                raise OptionError(f"{flag} is {value}, but the limit is {limit}.")
         if self.cluster and self.devices > self.cluster.devices:
             has = self.cluster.devices
             raise OptionError(f"--devices is {self.devices}, but the cluster has {has}.")

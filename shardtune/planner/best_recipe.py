@@ -21,6 +21,8 @@ from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
 from shardtune.planner.recipe_guesses import Guess, Guesser, Saving
 from shardtune.planner.recipes import RecipePlanner
+from shardtune.planner.stages import over_limit
+from strategy.cost.hardware import MAX_MICRO_BATCHES
 from strategy.plan import Rewrites
 from strategy.recipe import Recipe
 
@@ -125,7 +127,8 @@ class RecipeSearch:
         if self._planner.is_training and bounds.passes["shard-optimizer"] is not None:
             levels = (1, 2, 3) if bounds.passes["shard-optimizer"] else (0,)
         for dp, cp, tp, pp in self._families():
-            counts = _divisors(rows // dp) if bounds.memory_limit or pp > 1 else [1]
+            may_cut = bounds.memory_limit or pp > 1
+            counts = _divisors(rows // dp, MAX_MICRO_BATCHES) if may_cut else [1]
             if bounds.micro_batches:
                 counts = [bounds.micro_batches] * (rows // dp % bounds.micro_batches == 0)
             fewest = 2 if bounds.schedule == "interleaved" and pp > 1 else 1
@@ -134,7 +137,8 @@ class RecipeSearch:
             sp = tp > 1 and model.positions % (cp * tp) == 0
             for zero, count, virtual in product(levels, counts, range(fewest, most + 1)):
                 is_distinct = (dp * cp > 1 or zero == levels[0]) and (zero != 2 or count > 1)
-                if is_distinct and (virtual == 1 or count % pp == 0):
+                is_allowed = not over_limit(pp, pp * virtual, count)
+                if is_distinct and is_allowed and (virtual == 1 or count % pp == 0):
                     yield Recipe(dp, tp, pp, cp, zero, sp, rows // (dp * count), virtual)
 
     def _families(self) -> Iterator[Family]:

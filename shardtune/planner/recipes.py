@@ -9,7 +9,7 @@ from math import ceil
 from opgraph.errors import OptionError, StrategyError
 from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
-from shardtune.planner.stages import with_even_cuts
+from shardtune.planner.stages import over_limit, with_even_cuts
 from strategy.plan import Rewrites
 from strategy.recipe import Recipe, megatron_objection
 from strategy.space.cutting import layer_starts
@@ -81,7 +81,8 @@ class RecipePlanner:
         if 0 < self.layers < chunks:
             each = f" with virtual={recipe.virtual}" * (recipe.virtual > 1)
             return f"pp={recipe.pp}{each} needs {chunks} layers, but the model has {self.layers}"
-        return None
+        cause = over_limit(recipe.pp, chunks, rows // (dp * (recipe.micro_batch or 1)))
+        return cause and f"{cause}. Use a larger micro_batch, a smaller batch or fewer stages"
 
     def _clash_with_options(self, recipe: Recipe) -> str | None:
         bounds, rewrites = self._bounds, self.rewrites(recipe)

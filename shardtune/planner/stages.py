@@ -10,6 +10,7 @@ from opgraph.errors import OptionError, StrategyError
 from opgraph.ir.graph import Graph
 from shardtune.planner.folded_space import FoldedSpace
 from shardtune.planner.micro_batches import usual_counts
+from strategy.cost.hardware import MAX_CHUNK_RUNS, MAX_MICRO_BATCHES, MAX_STAGES
 from strategy.plan import Rewrites
 from strategy.space.cutting import (
     choose_cuts,
@@ -31,7 +32,21 @@ def most_chunks(step: Graph) -> int:
     return sum(folded) or len(cut_places(step))
 
 
+def over_limit(stages: int, chunks: int, micro_batches: int) -> str | None:
+    """Why a step is too long to plan, if it is."""
+    if stages > MAX_STAGES:
+        return f"it has {stages} stages, but the limit is {MAX_STAGES}"
+    most = min(MAX_MICRO_BATCHES, MAX_CHUNK_RUNS // chunks)
+    if micro_batches > most:
+        where = f" for a pipeline of {chunks} parts" if most < MAX_MICRO_BATCHES else ""
+        return f"a step would have {micro_batches} micro-batches, but the limit is {most}{where}"
+    return None
+
+
 def check_stages(step: Graph, rewrites: Rewrites) -> None:
+    cause = over_limit(rewrites.stages, rewrites.chunks, rewrites.micro_batches)
+    if cause:
+        raise OptionError(f"{cause}. Lower --micro-batches or --stages.")
     if rewrites.is_pipelined and rewrites.chunks > (most := most_chunks(step)):
         each = f", and the {rewrites.schedule} schedule needs {rewrites.chunks} parts"
         raise OptionError(

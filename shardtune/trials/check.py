@@ -87,6 +87,12 @@ class Checker:
             )
         for name, value in step.outputs.items():
             if value.is_float and np.isnan(self._plain.output(name).max(initial=0)):
+                if np.isnan(np.fmax.reduce(self._plain.output(name), axis=None)):
+                    self.close()
+                    raise InputError(
+                        f"output '{name}' is all NaN even unsharded, so no plan could be checked. "
+                        "Give --inputs on which the model computes numbers."
+                    )
                 logger.warning(
                     "output '%s' has NaNs even unsharded; only their places are checked.", name
                 )

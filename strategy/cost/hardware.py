@@ -7,6 +7,10 @@ from dataclasses import dataclass
 MAX_DEVICES = 16_384
 MAX_NODES = 500_000
 """Operators in one step."""
+MAX_STAGES = 256
+MAX_MICRO_BATCHES = 4096
+MAX_CHUNK_RUNS = 131_072
+"""A step's micro-batches times its pipeline's chunks. The simulator plays each such run."""
 
 
 @dataclass(frozen=True)

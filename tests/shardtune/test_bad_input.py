@@ -50,6 +50,22 @@ def leaves_nothing(tmp_path, monkeypatch):
         (["mlp", "--dim", "layers=1000000"], "the limit is"),
         (["mlp", "--dim", "batch=100000000000"], "--predict-only"),
         (["mlp", "--dim", f"batch={10**16}", "--predict-only"], "the limit is"),
+        (["mlp", "--dim=batch=4194304", "--recipe=pp=2", "--predict-only"], "the limit is 4096"),
+        (["mlp", "--dim=batch=8192", "--recipe=dp=1,tp=2,micro_batch=1"], "larger micro_batch"),
+        (["mlp", "--dim=batch=8192", "--micro-batches=8192"], "the limit is 4096"),
+        (["mlp", "--devices=512", "--stages=512", "--predict-only"], "the limit is 256"),
+        (
+            [
+                "mlp",
+                "--devices=64",
+                "--stages=64",
+                "--micro-batches=4096",
+                "--dim=batch=4096",
+                "--predict-only",
+            ],
+            "the limit is 2048 for a pipeline of 64 parts",
+        ),
+        (["mlp", "--trials", 10**9], "the limit is 10000 without --timeout"),
         (["gpt", "--dim", "heads=0"], "--dim heads"),
         (["mlp", "--memory-limit", "1e999GB"], "too large"),
         (["mlp", "--memory-limit", "1e15GB"], "too large"),
@@ -136,6 +152,13 @@ def test_labels(labels, cause):
     with pytest.raises(shardtune.InputError) as raised:
         shardtune.search(VIT, 2, inputs=inputs, train=True, loss="cross-entropy")
     assert cause in str(raised.value)
+
+
+def test_an_output_that_is_all_nan_could_not_tell_plans_apart():
+    b = shardtune.Builder()
+    graph = b.finish({"y": b.input("x", (4, 4)).apply("Sqrt")})
+    with pytest.raises(shardtune.InputError, match="'y' is all NaN"):
+        shardtune.search(graph, 2, inputs={"x": -np.ones((4, 4), np.float32)})
 
 
 @pytest.mark.parametrize("command", ["show", "run --inputs x --outputs y"])

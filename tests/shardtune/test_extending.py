@@ -231,3 +231,33 @@ def test_a_faulty_gradient(gradient, cause):
     assert evaluate(graph, {"x": np.ones(3)}).outputs["y"].tolist() == [2, 2, 2]
     with pytest.raises(shardtune.ModelError, match=cause):
         training_step(graph, Training(loss="mse"))
+
+
+SCALING = """
+import shardtune
+SCALE = 2.0
+def scaled(x):
+    return x * SCALE
+shardtune.add_operator("acme.Scale", lambda x: scaled(x), "...->...", gradient=lambda g, y, x: g)
+"""
+
+
+@pytest.mark.parametrize("edit", [("2.0", "3.0"), ("x * SCALE", "x + SCALE"), (": g)", ": -g)")])
+def test_a_run_notices_that_a_plugin_changed(edit, monkeypatch):
+    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
+    exec(SCALING, {})
+    b = shardtune.Builder()
+    graph = b.finish({"y": b.input("x", (4, 4)).apply("acme.Scale")})
+
+    def search(out=None):
+        return shardtune.search(graph, 2, trials=1, predict_only=True, out=out).location
+
+    folder = search()
+    exec(f"# Neither a comment nor a line's number counts.\n{SCALING}", {})
+    assert search() == folder
+    exec(SCALING.replace(*edit), {})
+    assert search() != folder
+    with pytest.raises(shardtune.RunError, match=r"the operator 'acme\.Scale' changed"):
+        search(folder)
+    with pytest.raises(shardtune.RunError, match=r"the operator 'acme\.Scale' changed"):
+        shardtune.load(folder, model=graph).execute({"x": np.ones((4, 4), np.float32)})

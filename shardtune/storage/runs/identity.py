@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from opgraph.serialize import Json, graph_to_json
 from passes.program.user_pass import ADDED_PASSES
+from shardtune.common.plugin_code import changed_plugins, plugin_hashes
 from shardtune.options.search import PlanOptions, TrainingOptions
 from shardtune.options.settings import Settings
 from shardtune.version import VERSION
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from shardtune.models.workload import Workload
 
 DEFAULT_PARENT = Path("runs")
+PLUGIN_CODE = "plugin_code"
 _HASHES = {
     "model": "the model or its weights",
     "graph": "the model's graph",
@@ -50,6 +52,10 @@ def describe(model: Model, settings: Settings, workload: Workload, given: Collec
         text = json.dumps(graph_to_json(workload.imported))
         identity["graph"] = hashlib.sha256(text.encode()).hexdigest()
     identity |= as_json(settings) | {"dims": dict(workload.sizes)}
+    # An added pass may bring in any added operator.
+    code = plugin_hashes(None if ADDED_PASSES else {node.op.name for node in workload.step.nodes})
+    if code:
+        identity[PLUGIN_CODE] = code
     extras = {
         "pin_order": conflicting_patterns(workload.step, settings.pins),
         "added_passes": ADDED_PASSES,
@@ -83,8 +89,8 @@ def _flatten(data: Json, prefix: str = "") -> Json:
 
 def differences(stored: Json, wanted: Json) -> list[str]:
     """How two identities differ, in words."""
-    old, new = (_flatten(as_json(each)) for each in (stored, wanted))
-    return [
+    old, new = (_flatten(as_json(each | {PLUGIN_CODE: {}})) for each in (stored, wanted))
+    return changed_plugins(stored.get(PLUGIN_CODE, {})) + [
         f"{_HASHES[key]} changed"
         if key in _HASHES
         else f"{key} was {old.get(key)}, now {new.get(key)}"

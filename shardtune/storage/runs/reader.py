@@ -18,8 +18,10 @@ from opgraph.structure.folding import Stack
 from opgraph.training.step import Training
 from passes.depths import DeepModel
 from shardtune.common.files import PathLike, user_path
+from shardtune.common.plugin_code import changed_plugins
 from shardtune.options.values import whole
 from shardtune.storage.runs.database import Database, newer_format
+from shardtune.storage.runs.identity import PLUGIN_CODE
 from shardtune.storage.runs.migrations import FORMAT
 from shardtune.storage.runs.over_memory import nothing_fits
 from shardtune.storage.runs.remote import RemoteFolder
@@ -115,6 +117,12 @@ class RunFolder:
     def runnable(self, trial: int | None) -> int:
         """The same, but it refuses a plan that gave wrong results, and warns of one that failed."""
         number = self.trial(trial)
+        changes = changed_plugins(self.identity.get(PLUGIN_CODE, {}))
+        if changes:
+            raise RunError(
+                f"the plans in '{self.location}' were made with other plugins: "
+                f"{'; '.join(changes)}. Use the earlier code, or search again."
+            )
         status, cause = self.results.loc[number, ["status", "error"]]
         if status == "mismatch":
             raise RunError(f"the plan of trial {number} gives wrong results: {cause}.")
