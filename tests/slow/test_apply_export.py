@@ -1,45 +1,45 @@
 """Applies exported plans in real JAX and real DTensor, with the very lines of docs/export.md.
 
-python tests/slow/test_apply_export.py --peers PYTHON_WITH_JAX_AND_TORCH
-
 For `mlp` and a tiny BERT, it takes every plan of a random search that splits weights on a 2x2
 mesh. Each rank must hold the slice that the plan gives it, and `mlp` must give the same outputs.
-The frameworks run in this same file under the other Python, which need not have shardtune.
+JAX comes with the extra `bench`, and its test is skipped without it.
 """
 
-import argparse
 import json
-import os
 import re
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pytest
+import torch
 
-ROOT = Path(__file__).resolve().parent.parent
-BERT = ROOT / "tests" / "cases" / "models" / "bert.onnx"
+import shardtune
+from opgraph.ir.box import coordinates
+from shardtune.models.model_kinds import open_model
+from shardtune.storage.runs.reader import RunFolder
+from tests.support import torch_models
+from tests.support.cli import invoke
+from tests.support.plans import CASES
+
+pytestmark = pytest.mark.usefixtures("on_threads")
+
+MANUAL = Path(__file__).parents[2] / "docs" / "export.md"
+BERT = CASES / "models" / "bert.onnx"
 MLP = {"batch": 8, "width": 16, "hidden": 30, "layers": 2}
-DEVICES, TOLERANCE = 4, 1e-4
+DEVICES, TRIALS, TOLERANCE = 4, 12, 1e-4
 
 
-def write_cases(model: str | Path, target: str, folder: Path, trials: int) -> None:
+def write_cases(model: str | Path, target: str, folder: Path) -> None:
     """For each plan, its export, and an .npz of whole tensors, our shards and our outputs."""
-    import shardtune
-    from opgraph.ir.box import coordinates
-    from shardtune.cli import cli
-    from shardtune.models.model_kinds import open_model
-    from shardtune.storage.runs.reader import RunFolder
 
     is_mlp, name = model == "mlp", Path(model).stem
     x = np.random.default_rng(0).standard_normal((MLP["batch"], MLP["width"]), np.float32)
     inputs = {"x": x} if is_mlp else dict(np.load(BERT.with_suffix(".inputs.npz")))
     dims = MLP if is_mlp else {}
     options = {"dims": dims, "inputs": inputs, "for_": target, "sampler": "random"}
-    with shardtune.search(model, DEVICES, out=folder / name, trials=trials, **options) as run:
+    with shardtune.search(model, DEVICES, out=folder / name, trials=TRIALS, **options) as run:
         for trial in run.results.query("mesh == '2x2' and status == 'ok'")["trial"]:
             plan = RunFolder(run.path).plan(trial)
             if not any(plan.held[weight].used for weight in plan.graph.weights):
@@ -52,27 +52,20 @@ def write_cases(model: str | Path, target: str, folder: Path, trials: int) -> No
                 for rank in range(DEVICES)
             }
             case = folder / f"{name}-{trial}.json"
-            command = "export", run.path, "--to", target, "--trial", trial, "--output", case
-            cli(list(map(str, command)), standalone_mode=False)
+            invoke("export", run.path, "--to", target, "--trial", trial, "--output", case)
             np.savez(case.with_suffix(".npz"), **wholes, **shards, **run.execute(inputs, trial))
     assert list(folder.glob(f"{name}-*.json")), f"no plan of {name} splits weights on a 2x2 mesh"
 
 
-def write_module_cases(name: str, folder: Path, trials: int) -> None:
+def write_module_cases(name: str, folder: Path) -> None:
     """The same for a PyTorch module in training. The .npz holds all its parameters and buffers."""
-    sys.path.insert(0, str(ROOT))
-    import shardtune
-    from opgraph.ir.box import coordinates
-    from shardtune.cli import cli
-    from shardtune.storage.runs.reader import RunFolder
-    from tests.support import torch_models
 
     model, batch = torch_models.build(name, dropout=0.1), torch_models.batch(name, rows=8)
     tensors = dict(model.named_parameters()) | dict(model.named_buffers()) | batch
     wholes = {key: tensor.detach().numpy() for key, tensor in tensors.items()}
     options = {"train": True, "predict_only": True, "for_": "dtensor", "sampler": "random"}
     run = shardtune.search(
-        model, DEVICES, inputs=batch, out=folder / name, trials=trials, **options
+        model, DEVICES, inputs=batch, out=folder / name, trials=TRIALS, **options
     )
     for trial in run.results.query("mesh == '2x2'")["trial"]:
         plan, case = RunFolder(run.path).plan(trial), folder / f"module-{name}-{trial}.json"
@@ -83,14 +76,13 @@ def write_module_cases(name: str, folder: Path, trials: int) -> None:
             for key, whole in wholes.items()
             for rank in range(DEVICES)
         }
-        command = "export", run.path, "--to", "dtensor", "--trial", trial, "--output", case
-        cli(list(map(str, command)), standalone_mode=False)
+        invoke("export", run.path, "--to", "dtensor", "--trial", trial, "--output", case)
         np.savez(case.with_suffix(".npz"), **wholes, **shards)
     assert list(folder.glob(f"module-{name}-*.json")), f"no plan of {name} is on a 2x2 mesh"
 
 
 def from_manual(function: str) -> Callable[..., Any]:
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "export.md").read_text(), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.S)
     names: dict[str, Any] = {}
     exec(next(block for block in blocks if f"def {function}(" in block), names)
     return names[function]
@@ -108,38 +100,29 @@ def mlp(tensors: Mapping[str, Any], relu: Callable[[Any], Any]) -> Any:
     return x
 
 
-def verdict(name: str, plan: dict, arrays: Mapping[str, np.ndarray], y: np.ndarray | None) -> str:
-    weights = [weight["name"] for weight in plan["weights"]]
-    split = sum(arrays[f"{each}@0"].size < arrays[each].size for each in weights)
-    text = f"{plan['target']} {name}: {split} of {len(weights)} weights split, all slices agree"
-    if y is None:
-        return text
+def assert_same_output(name, y, arrays):
     error = np.abs(y - arrays["y"]).max() / np.abs(arrays["y"]).max()
-    assert error < TOLERANCE, f"{name}: the output is off by {error:.1e}"
-    return f"{text}, output within {error:.1e}"
+    assert error < TOLERANCE, name
 
 
-def check_jax(folder: Path) -> None:
-    import jax
-
+@pytest.mark.parametrize("model", ["mlp", BERT], ids=["mlp", "bert"])
+def test_jax_holds_the_slices_of_the_plan(model, tmp_path):
+    jax = pytest.importorskip("jax")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    for name, plan, arrays in read_cases(folder):
+    write_cases(model, "jax", tmp_path)
+    for name, plan, arrays in read_cases(tmp_path):
         placed = from_manual("place_in_jax")(plan, arrays)
         for key, array in placed.items():
             assert len(array.addressable_shards) == DEVICES
             for shard in array.addressable_shards:
                 assert np.array_equal(shard.data, arrays[f"{key}@{shard.device.id}"]), (name, key)
-        y = jax.jit(mlp, static_argnums=1)(placed, jax.nn.relu) if "x" in placed else None
-        print(verdict(name, plan, arrays, y))
+        if model == "mlp":
+            assert_same_output(name, jax.jit(mlp, static_argnums=1)(placed, jax.nn.relu), arrays)
 
 
-def check_dtensor_rank(rank: int, folder: Path) -> None:
-    import torch
-    import torch.distributed as dist
-
-    store = f"file://{folder / 'store'}"
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=DEVICES)
+def check_dtensor(folder):
+    rank = torch.distributed.get_rank()
     for name, plan, arrays in read_cases(folder):
         # The parameters as PyTorch has them: a Linear's weight is the transpose of the file's.
         keys = {each["name"]: each["name"] for each in plan["inputs"]}
@@ -154,42 +137,14 @@ def check_dtensor_rank(rank: int, folder: Path) -> None:
             local = placed[theirs].to_local().numpy()
             local = local.T if key in flipped else local
             assert np.array_equal(local, arrays[f"{key}@{rank}"]), (name, key, rank)
-        y = mlp(placed, torch.relu).full_tensor().numpy() if "x" in placed else None
-        text = verdict(name, plan, arrays, y)
-        dist.barrier()
-        if rank == 0:
-            print(text, flush=True)
-    dist.destroy_process_group()
+        if "x" in placed:
+            assert_same_output(name, mlp(placed, torch.relu).full_tensor().numpy(), arrays)
 
 
-def check_dtensor(folder: Path) -> None:
-    import torch.multiprocessing
-
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.multiprocessing.spawn(check_dtensor_rank, (folder,), DEVICES)
-
-
-CHECKS = {"jax": check_jax, "dtensor": check_dtensor}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", default=sys.executable, help="a Python with jax and torch")
-    parser.add_argument("--to", choices=CHECKS, action="append", help="default: both")
-    parser.add_argument("--trials", type=int, default=12, help="of each search")
-    parser.add_argument("--check", type=Path, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    for target in options.to or CHECKS:
-        if options.check:
-            CHECKS[target](options.check)
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            for model in ("mlp", BERT):
-                write_cases(model, target, Path(folder), options.trials)
-            for name in ("llama", "resnet") if target == "dtensor" else ():
-                write_module_cases(name, Path(folder), options.trials)
-            subprocess.run([options.peers, __file__, "--to", target, "--check", folder], check=True)
-
-
-if __name__ == "__main__":
-    main()
+@pytest.mark.parametrize("model", ["mlp", BERT, "llama", "resnet"], ids=lambda m: Path(m).stem)
+def test_dtensor_holds_the_slices_of_the_plan(model, ranks, tmp_path):
+    if model in ("llama", "resnet"):
+        write_module_cases(model, tmp_path)
+    else:
+        write_cases(model, "dtensor", tmp_path)
+    assert ranks.run(DEVICES, check_dtensor, tmp_path) == [None] * DEVICES

@@ -1,53 +1,45 @@
-"""Checks that a fine-tune which stops on 2 ranks continues on 3 with the losses of an unbroken run.
-
-    python tests/slow/test_finetune_resume.py [options of finetune.py]
-
-It fine-tunes distilgpt2, with dropout on, for 20 steps and 5 more.
-"""
+"""The example of a fine-tune stops on 2 ranks, and continues on 3 with the same losses."""
 
 import json
-import shutil
-import socket
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-SCRIPT = Path(__file__).with_name("finetune.py")
+import pytest
+import transformers
+
+from tests.cluster.support import free_port
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "finetune" / "finetune.py"
 STOP, END = 20, 25
-TOLERANCE = 1e-4
 
 
-def losses(folder: Path, ranks: int, steps: int) -> dict[int, float]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+def save_tiny_model(folder):
+    """It has GPT-2's dropout, so every loss depends on the random state too."""
+    tokenizer = transformers.ByT5Tokenizer()
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=32, n_layer=2, n_head=4)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def losses(ranks):
     launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    launch += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    options = [f"--run=run{ranks}", f"--steps={steps}", f"--checkpoint-every={STOP}"]
-    command = [sys.executable, *launch, "--", SCRIPT, "train", *options, *sys.argv[1:]]
-    lines = subprocess.check_output(command, cwd=folder, text=True).splitlines()
-    steps_taken = [json.loads(line) for line in lines if line.startswith("{")]
-    return {each["step"]: each["loss"] for each in steps_taken}
+    launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    options = ["--model=tiny", f"--run=run{ranks}", f"--steps={END}", f"--checkpoint-every={STOP}"]
+    command = [sys.executable, *launch, "--", SCRIPT, "train", *options]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    steps = [json.loads(line) for line in lines if line.startswith("{")]
+    return {each["step"]: each["loss"] for each in steps}
 
 
-def main() -> int:
-    folder = Path(tempfile.mkdtemp(prefix="shardtune-resume-"))
-    try:
-        for ranks in (2, 3):
-            options = [f"--devices={ranks}", f"--run=run{ranks}", "--predict-only", *sys.argv[1:]]
-            subprocess.run([sys.executable, SCRIPT, "search", *options], cwd=folder, check=True)
-        unbroken = losses(folder, 2, END)  # its last checkpoint is that of step STOP
-        continued = losses(folder, 3, END)
-    finally:
-        shutil.rmtree(folder)
-    for step, loss in unbroken.items():
-        beside = f"{continued[step]:.6f} on 3 ranks" if step in continued else ""
-        print(f"step {step:2}  {loss:.6f}  {beside}")
-    worst = max(abs(continued[step] - unbroken[step]) for step in range(STOP + 1, END + 1))
-    print(f"The largest difference is {worst:.1e}.")
-    return int(min(continued) != STOP + 1 or not worst <= TOLERANCE)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def test_it_continues_on_other_ranks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    save_tiny_model("tiny")
+    for ranks in (2, 3):
+        options = ["--model=tiny", f"--devices={ranks}", f"--run=run{ranks}", "--predict-only"]
+        subprocess.run([sys.executable, SCRIPT, "search", *options], check=True)
+    unbroken = losses(2)  # Its last checkpoint is that of step STOP.
+    wanted = {step: unbroken[step] for step in range(STOP + 1, END + 1)}
+    assert losses(3) == pytest.approx(wanted, abs=1e-4)

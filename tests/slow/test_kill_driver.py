@@ -1,27 +1,25 @@
 """Kills a search's driver with SIGKILL at random moments, and continues it each time.
 
-    python tests/slow/test_kill_driver.py --kills 20
-
 After each kill, every finished trial must be there once, every file must be readable, and no
 process, shared segment or scratch folder may be left.
 """
 
-import argparse
 import json
 import os
 import random
 import secrets
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import pandas as pd
 import psutil
 
+from shardtune.options.search import MOST_TRIALS
 from shardtune.storage.runs.reader import RunFolder
 
+KILLS = 20
 _MARK = "SHARDTUNE_KILL_DRIVER"
 _CLEAN_UP_SECONDS = 45
 
@@ -72,44 +70,29 @@ def start(out: Path, trials: int, mark: str) -> subprocess.Popen:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    rng, mark = random.Random(options.seed), secrets.token_hex(8)
-    others = temporary_files()
-    with tempfile.TemporaryDirectory() as folder:
-        out, kept, start_up = Path(folder), [], 5.0
-        for kill in range(options.kills):
-            began = time.monotonic()
-            driver = start(out, 100_000, mark)
+def test_no_trial_is_lost_or_doubled_and_nothing_is_left_behind(tmp_path):
+    rng, mark, others = random.Random(0), secrets.token_hex(8), temporary_files()
+    kept, start_up = [], 5.0
+    for kill in range(KILLS):
+        began = time.monotonic()
+        driver = start(tmp_path, MOST_TRIALS, mark)
+        try:
             # Half of the kills come while it starts, and half among the trials.
             among_trials = kill % 2 == 0
             log = driver.stderr.readline() if among_trials else ""
             start_up = time.monotonic() - began if among_trials else start_up
             time.sleep(rng.uniform(0, 1.5 if among_trials else start_up))
             assert driver.poll() is None, driver.stderr.read()
+        finally:
             driver.kill()
-            moment = time.monotonic() - began
-            log += driver.communicate(timeout=_CLEAN_UP_SECONDS)[1]
-            wait_until_clean(mark, others, janitors_too=False)
-            now = finished(out)
-            reported = sum(line.startswith("trial ") for line in log.splitlines())
-            assert now[: len(kept)] == kept and len(now) >= len(kept) + reported, "a trial is lost"
-            kept = now
-            clean = time.monotonic() - began - moment
-            print(
-                f"killed after {moment:4.1f} s, clean {clean:4.1f} s later: {len(kept)} trials",
-                flush=True,
-            )
-        driver = start(out, len(kept) + 3, mark)
-        assert driver.wait() == 0, driver.stderr.read()
-        now = finished(out)
-        assert now[: len(kept)] == kept and len(now) == len(kept) + 3
-        wait_until_clean(mark, others, janitors_too=True)
-        print(f"continued to {len(now)} trials: none lost, none doubled, nothing left behind")
-
-
-if __name__ == "__main__":
-    main()
+        log += driver.communicate(timeout=_CLEAN_UP_SECONDS)[1]
+        wait_until_clean(mark, others, janitors_too=False)
+        now = finished(tmp_path)
+        reported = sum(line.startswith("trial ") for line in log.splitlines())
+        assert now[: len(kept)] == kept and len(now) >= len(kept) + reported, "a trial is lost"
+        kept = now
+    driver = start(tmp_path, len(kept) + 3, mark)
+    assert driver.wait() == 0, driver.stderr.read()
+    now = finished(tmp_path)
+    assert now[: len(kept)] == kept and len(now) == len(kept) + 3
+    wait_until_clean(mark, others, janitors_too=True)

@@ -1,30 +1,27 @@
 """Kills a training's driver or one of its devices at random moments, and repeats the command.
 
-    python tests/slow/test_kill_training.py --kills 20
-
 The losses must be exactly those of an unbroken run. Then Ctrl-C and SIGTERM must each leave a
 checkpoint, and one from 2 devices must continue on 3 devices and in a pipeline.
 """
 
-import argparse
+import contextlib
 import json
 import os
 import random
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 
 import shardtune
 
-STEPS, EVERY = 600, 3
+STEPS, EVERY, KILLS = 600, 3, 20
 PLANS = {
     "two": {"devices": 2, "with_passes": ["shard-optimizer"]},
     "three": {"devices": 3},
@@ -99,7 +96,6 @@ def with_kills(kills: int, rng: random.Random) -> np.ndarray:
             start_up = time.monotonic() - began
             time.sleep(rng.uniform(0, 0.3))
         assert training.driver.poll() is None, f"it ended early:\n{training.output}"
-        in_a_save = len(list(Path("killed").glob("parts-*"))) > 1
         if victim == "device":
             restarts = training.output.count("starting the devices again")
             rng.choice(training.devices()).kill()
@@ -110,8 +106,6 @@ def with_kills(kills: int, rng: random.Random) -> np.ndarray:
             training.driver.kill()
             training.driver.wait()
             training = Training("killed", STEPS)
-        print(f"{victim} after step {training.saved_steps}" + ", in a save" * in_a_save, flush=True)
-    print(dict(Counter(victims)))
     return training.losses()
 
 
@@ -124,35 +118,33 @@ def with_signals() -> np.ndarray:
         os.killpg(training.driver.pid, number)
         training.driver.wait()
         assert before < training.saved_steps < STEPS, training.output
-        print(f"{number.name}: {training.saved_steps} steps are saved", flush=True)
     return Training("signalled", STEPS, every=STEPS).losses()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # In the background it is ignored.
-    options, spec = parser.parse_args(), f"{Path(__file__).absolute()}:model"
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The losses of a run that nothing disturbs. The tests work in the folder of its plans."""
+    # A shell ignores Ctrl-C in a background job, and the job's children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with contextlib.chdir(tmp_path_factory.mktemp("training")):
         x, labels = np.random.default_rng(0).standard_normal((2, 12, 16), np.float32)
         np.savez("batch.npz", x=x, labels=labels)
         common = {"train": True, "loss": "mse", "optimizer": "adamw", "predict_only": True}
         for name, plan in PLANS.items():
-            shardtune.search(spec, out=name, trials=2, **common, **plan)
-        unbroken = Training("unbroken", STEPS, every=STEPS).losses()
-        killed = with_kills(options.kills, random.Random(options.seed))
-        np.testing.assert_array_equal(killed, unbroken)
-        print(f"{options.kills} kills: all {STEPS} losses are exactly those of an unbroken run")
-        np.testing.assert_array_equal(with_signals(), unbroken)
-        print("after both signals too")
-        for steps, plan in zip((10, 20, 30), PLANS, strict=True):
-            losses = Training("moved", steps, plan).losses()
-            error = np.abs(losses / unbroken[:steps] - 1).max()
-            print(f"to step {steps} with the plan '{plan}': off by {error:.1e}", flush=True)
-            assert error < 1e-4
+            shardtune.search(f"{__file__}:model", out=name, trials=2, **common, **plan)
+        yield Training("unbroken", STEPS, every=STEPS).losses()
+    signal.signal(signal.SIGINT, before)
 
 
-if __name__ == "__main__":
-    main()
+def test_kills_change_no_loss(unbroken):
+    np.testing.assert_array_equal(with_kills(KILLS, random.Random(0)), unbroken)
+
+
+def test_signals_leave_a_checkpoint_and_change_no_loss(unbroken):
+    np.testing.assert_array_equal(with_signals(), unbroken)
+
+
+def test_a_checkpoint_continues_under_other_plans(unbroken):
+    for steps, plan in zip((10, 20, 30), PLANS, strict=True):
+        losses = Training("moved", steps, plan).losses()
+        np.testing.assert_allclose(losses, unbroken[:steps], rtol=1e-4)

@@ -1,16 +1,12 @@
-"""Checks that a long search leaks neither memory nor open files, in the driver or the devices.
+"""A long search leaks neither memory nor open files, in the driver or the devices."""
 
-python tests/slow/test_long_search.py --trials 500
-"""
-
-import argparse
 import subprocess
 import sys
-import tempfile
 
 import pandas as pd
 import psutil
 
+TRIALS = 500
 _GROWTH = 1.15
 """How much more memory the last fifth of the trials may hold than the second."""
 _MORE_FILES = 4
@@ -30,32 +26,19 @@ def usage(driver: psutil.Process) -> dict[str, float]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=500)
-    trials = parser.parse_args().trials
+def test_memory_and_open_files_stay_flat(tmp_path):
+    options = f"--devices 2 --dim width=32 --dim hidden=64 --sampler random --trials {TRIALS}"
+    command = [sys.executable, "-m", "shardtune", "search", "mlp", *options.split()]
     samples = []
-    with tempfile.TemporaryDirectory() as out:
-        options = f"--devices 2 --dim width=32 --dim hidden=64 --sampler random --trials {trials}"
-        command = [sys.executable, "-m", "shardtune", "search", "mlp", *options.split()]
-        with subprocess.Popen(
-            [*command, "--out", out], stderr=subprocess.PIPE, text=True
-        ) as search:
-            for line in search.stderr:
-                if not line.startswith("trial "):
-                    print(line, end="", file=sys.stderr)
-                elif len(samples) < trials - 1:  # after the last, the devices are ending
-                    samples.append(usage(psutil.Process(search.pid)))
-    if search.returncode or len(samples) < trials - 1:
-        sys.exit("the search did not finish")
+    with subprocess.Popen([*command, "--out", tmp_path], stderr=subprocess.PIPE, text=True) as run:
+        for line in run.stderr:
+            if not line.startswith("trial "):
+                print(line, end="", file=sys.stderr)
+            elif len(samples) < TRIALS - 1:  # After the last trial, the devices are ending.
+                samples.append(usage(psutil.Process(run.pid)))
+    assert run.returncode == 0 and len(samples) == TRIALS - 1
     frame = pd.DataFrame(samples)
-    fifths = frame.groupby((frame.index * 5 // trials + 1) * trials // 5).median()
-    print(fifths.rename_axis("up to trial").round(1).to_string())
-    early, late = fifths.iloc[1], fifths.iloc[-1]
-    limits = {n: v * _GROWTH if "MiB" in n else v + _MORE_FILES for n, v in early.items()}
-    if growing := [name for name, limit in limits.items() if not 0 < late[name] <= limit]:
-        sys.exit(f"not flat: {', '.join(growing)}")
-
-
-if __name__ == "__main__":
-    main()
+    fifths = frame.groupby(frame.index * 5 // TRIALS).median()
+    for name, early in fifths.iloc[1].items():
+        limit = early * _GROWTH if "MiB" in name else early + _MORE_FILES
+        assert 0 < fifths[name].iloc[-1] <= limit, fifths

@@ -1,18 +1,15 @@
 """Trains pipelines on the numpy devices, and compares their losses with those of PyTorch.
 
-    python -m experiments.numpy_pipelines [--models vit] [--schedules 1f1b] [--seed 0]
-
 Each model runs with 2, 3 and 4 stages, and with 2 stages of 2 sharded devices, under each schedule,
 with random cuts and layouts. The devices are threads. If `overlap` changes the job, it runs with
 and without that pass, and the losses must be the same to the bit.
 """
 
-import argparse
 import json
-import sys
 from itertools import product
 
 import numpy as np
+import pytest
 
 from opgraph.evaluation.inputs import conform
 from opgraph.ir.schedules import SCHEDULES
@@ -21,6 +18,7 @@ from passes.compile import compile_plan
 from tests.support.overlap import with_passes
 from tests.support.plans import CASES, arrays, load_case, plan_losses, variant_plan
 
+MODELS = ("vit", "llama", "bert")
 SHAPES = ((2, 1), (3, 1), (4, 1), (2, 2))
 """Stages, and the devices of each."""
 TOLERANCE = 1e-3
@@ -40,23 +38,15 @@ def loss_errors(name: str, width: int, seed: int, choices: dict) -> list[np.ndar
     return [np.subtract(plan_losses(plan, batch, len(want)), want) for plan in plans]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--models", nargs="+", default=["vit", "llama", "bert"])
-    parser.add_argument("--schedules", nargs="+", default=SCHEDULES)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    failures, cases = 0, product(SHAPES, options.models, options.schedules)
-    for seed, ((stages, width), name, schedule) in enumerate(cases, options.seed):
-        choices = {"stages": stages, "schedule": schedule, "micro_batches": 2 + seed // 2 % 2}
-        errors = loss_errors(name, width, seed, choices)
-        worst, agree = np.abs(errors).max(), np.array_equal(errors[0], errors[-1])
-        failures += not (worst <= TOLERANCE and agree)
-        overlap = f"{'the same' if agree else 'DIFFERENT'} with overlap" * (len(errors) > 1)
-        case = f"{name:6} {stages} stages of {width}  {schedule:12}"
-        print(f"{case} losses within {worst:.1e}  {overlap}", flush=True)
-    return int(failures > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+@pytest.mark.parametrize(
+    ("seed", "stages", "width", "name", "schedule"),
+    [
+        (seed, *shape, name, schedule)
+        for seed, (shape, name, schedule) in enumerate(product(SHAPES, MODELS, SCHEDULES))
+    ],
+)
+def test_losses_are_those_of_pytorch(seed, stages, width, name, schedule):
+    choices = {"stages": stages, "schedule": schedule, "micro_batches": 2 + seed // 2 % 2}
+    errors = loss_errors(name, width, seed, choices)
+    assert np.abs(errors).max() <= TOLERANCE
+    np.testing.assert_array_equal(errors[-1], errors[0], "overlap changed a loss")

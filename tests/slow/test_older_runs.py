@@ -1,31 +1,27 @@
-"""Checks that runs made by an older shardtune work with this one.
-
-    python tests/slow/test_older_runs.py OLD_CHECKOUT
+"""Runs that an older shardtune makes work with this one. SHARDTUNE_OLD_CHECKOUT names its source.
 
 The older code makes runs in their default folders. This code then reads each without changing it,
 executes it, and continues it with the same options, which must find the same folder.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import optuna
 import pandas as pd
-from click.testing import CliRunner
+import pytest
 
 import shardtune
-from shardtune.cli import cli
+from tests.support.cli import invoke
 
 DIMS = {"batch": 8, "width": 16, "hidden": 32, "layers": 2}
-CLUSTER = str(Path(__file__).resolve().parent / "clusters/a100-2x4.toml")
+CLUSTER = str(Path(__file__).parents[2] / "examples/clusters/a100-2x4.toml")
+OLD_CHECKOUT = os.environ.get("SHARDTUNE_OLD_CHECKOUT")
 SEARCHES: list[dict[str, Any]] = [
     {"devices": 2, "trials": 4},
     {"devices": 2, "trials": 4, "train": True, "optimizer": "adam", "dynamic": ["batch"]},
@@ -46,7 +42,11 @@ def contents(folder: Path) -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def check(old_code: Path, options: dict[str, Any]) -> None:
+@pytest.mark.skipif(not OLD_CHECKOUT, reason="SHARDTUNE_OLD_CHECKOUT is not set")
+@pytest.mark.parametrize("options", SEARCHES, ids=["inference", "training", "cluster", "bounded"])
+def test_a_run_is_read_executed_and_continued(options, tmp_path, monkeypatch):
+    old_code, options = Path(OLD_CHECKOUT).resolve(), options | {"dims": DIMS}
+    monkeypatch.chdir(tmp_path)
     names = ("x", "labels") if options.get("train") else ("x",)
     batch: Any = {name: np.random.default_rng(len(name)).random((8, 16), "f") for name in names}
     np.savez("batch.npz", **batch)
@@ -57,8 +57,7 @@ def check(old_code: Path, options: dict[str, Any]) -> None:
 
     for words in ("show", "show --ir", "export --to jax --output p.json", "report --output report"):
         verb, *rest = words.split()
-        result = CliRunner().invoke(cli, [verb, str(folder), *rest], catch_exceptions=False)
-        assert result.exit_code == 0, result.output
+        invoke(verb, folder, *rest)
     with shardtune.load(folder) as run:
         pd.testing.assert_frame_equal(run.results[stored.columns], stored)
         if not options.get("predict_only"):
@@ -74,13 +73,3 @@ def check(old_code: Path, options: dict[str, Any]) -> None:
     assert list(run.results["finished_at"][: len(stored)]) == list(stored["finished_at"])
     study = optuna.load_study(study_name="shardtune", storage=f"sqlite:///{folder}/study.db")
     assert len(study.trials) == len(run.results) == trials
-    old, new = (json.loads(files["run.json"])["format"] for files in (before, contents(folder)))
-    print(f"{folder}: format {old} with {len(stored)} trials, now format {new} with {trials}")
-
-
-if __name__ == "__main__":
-    checkout = Path(sys.argv[1]).resolve()
-    with tempfile.TemporaryDirectory() as work:
-        os.chdir(work)
-        for search in SEARCHES:
-            check(checkout, search | {"dims": DIMS})

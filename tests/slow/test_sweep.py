@@ -1,26 +1,28 @@
 """Searches every case that has expected outputs under random plans, and executes each plan.
 
-    python tests/slow/test_sweep.py [--devices 2 3 4] [--trials 20] [--with-pass NAME]...
-
-The tests run a seeded part of this on threads. This runs all of it on Ray.
+The quick tests run a seeded part of this on threads. This runs all of it on Ray.
 """
 
-import argparse
-import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import shardtune
 from opgraph.evaluation.compare import error_scale, relative_error
 from opgraph.evaluation.inputs import bind_sizes
 from opgraph.frontends.onnx.file import OnnxFile
 from runtime.ray_backend.connection import CONNECTION
+from tests.support.plans import CASES
 
-CASES = Path(__file__).parent.parent / "tests" / "cases"
 RANDOM = CASES / "reports" / "dropout-in-training-mode.onnx"
 """Its expected outputs have another generator's mask."""
+MODELS = sorted(
+    path
+    for path in CASES.glob("*/*.onnx")
+    if path.with_suffix(".expected.npz").exists() and path != RANDOM
+)
+DEVICES = (2, 3, 4)
 
 
 def worst_error(run: shardtune.Run, model: Path) -> float:
@@ -42,41 +44,19 @@ def varying_sizes(model: Path) -> list[str]:
     return [name for name, size in first.items() if any(each[name] != size for each in others)]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--devices", type=int, nargs="+", default=[2, 3, 4])
-    parser.add_argument("--trials", type=int, default=20)
-    parser.add_argument("--with-pass", action="append", default=[])
-    parser.add_argument("--device-profile", default="cpu")
-    parser.add_argument("--only", nargs="+", default=["*"], help="globs of the cases' names")
-    arguments = parser.parse_args()
-    faults = 0
-    CONNECTION.acquire(max(arguments.devices), None)  # one private Ray for all the searches
-    models = {path for glob in arguments.only for path in CASES.glob(f"*/{glob}.onnx")}
-    models = {path for path in models if path.with_suffix(".expected.npz").exists()}
-    for model in sorted(models - {RANDOM}):
-        for devices in arguments.devices:
-            with (
-                tempfile.TemporaryDirectory() as out,
-                shardtune.search(
-                    model,
-                    devices,
-                    out=out,
-                    inputs=model.with_suffix(".inputs.npz"),
-                    dynamic=varying_sizes(model),
-                    trials=arguments.trials,
-                    sampler="random",
-                    with_passes=arguments.with_pass,
-                    device_profile=arguments.device_profile,
-                ) as run,
-            ):
-                statuses, error = run.results["status"].value_counts(), worst_error(run, model)
-            faults += list(statuses.index) != ["ok"] or not error <= 1e-4
-            print(f"{model.stem:26} {devices} devices {statuses.to_dict()} {error:.1e}", flush=True)
+@pytest.fixture(scope="module", autouse=True)
+def one_private_ray():
+    CONNECTION.acquire(max(DEVICES), None)
+    yield
     CONNECTION.release()
-    print(f"{faults} searches with a fault")
-    return bool(faults)
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+@pytest.mark.parametrize("devices", DEVICES)
+@pytest.mark.parametrize("model", MODELS, ids=lambda path: path.stem)
+def test_random_plans_give_the_expected_outputs(model, devices, tmp_path):
+    options = {"inputs": model.with_suffix(".inputs.npz"), "dynamic": varying_sizes(model)}
+    with shardtune.search(
+        model, devices, out=tmp_path, sampler="random", trials=20, **options
+    ) as run:
+        assert set(run.results["status"]) == {"ok"}
+        assert worst_error(run, model) <= 1e-4

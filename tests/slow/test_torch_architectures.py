@@ -1,22 +1,13 @@
 """Imports tiny Hugging Face models of many architectures, and compares each with PyTorch.
 
-    python tests/slow/test_torch_architectures.py [--dynamic] [NAME...]
-
 Each model is taken in train mode with its dropout at 0. Its loss, gradients and buffers after one
-step must be PyTorch's. With --dynamic they are compared at other sizes than those of the import.
+step must be PyTorch's. A dynamic import is compared at other sizes than those of its sample.
 """
 
-import argparse
-import sys
-import time
-from pathlib import Path
-
+import pytest
 import torch
 import transformers
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from opgraph.errors import Error
 from opgraph.training.step import Training
 from tests.support import torch_models
 from tests.support.torch_oracle import assert_same_step, imported
@@ -120,7 +111,9 @@ def batch(name: str, rows: int, length: int) -> dict:
     return text
 
 
-def check(name: str, dynamic: bool) -> str:
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_is_that_of_pytorch(name, dynamic):
     model, sample = build(name), batch(name, 6, 10)
     later = batch(name, 5, 13) if dynamic else sample
     if "MobileNet" in name:  # fifty batch norms of a few values each amplify float32's rounding
@@ -128,27 +121,3 @@ def check(name: str, dynamic: bool) -> str:
     sizes = ["batch"] if "Image" in name else ["batch", "sequence"]
     graph = imported(model, sample, Training(), sizes if dynamic else ())
     assert_same_step(graph, model, later)
-    return f"{len(graph.nodes)} nodes"
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("names", nargs="*", help="parts of the classes' names")
-    parser.add_argument("--dynamic", action="store_true")
-    options = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    failures = 0
-    for name in MODELS:
-        if options.names and not any(part in name for part in options.names):
-            continue
-        start = time.process_time()
-        try:
-            verdict = f"agrees, {check(name, options.dynamic)}"
-        except (Error, AssertionError) as error:
-            verdict, failures = f"FAILS: {str(error).strip()[:600]}", failures + 1
-        print(f"{name:36} {time.process_time() - start:5.1f} s  {verdict}", flush=True)
-    sys.exit(bool(failures))
-
-
-if __name__ == "__main__":
-    main()
