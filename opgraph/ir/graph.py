@@ -179,6 +179,12 @@ def master_name(weight: str) -> str:
     return f"{weight}/master"
 
 
+def written_name(weight: str) -> str:
+    """In a step, the state that takes what the forward pass writes to this trained weight, as by
+    clamping it. An optimizer starts from that value, and not from the weight."""
+    return f"{weight}/written"
+
+
 @dataclass(frozen=True, slots=True)
 class Guard:
     """A fact about dynamic sizes that the graph relies on: `size >= 0`, `== 0` or `!= 0`."""

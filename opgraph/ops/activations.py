@@ -101,6 +101,12 @@ DETACH = elementwise(
     expansion=lambda x: x * 1,
     gradient=lambda g, y, x: None,
 )
+OVERWRITTEN = elementwise(
+    "Overwritten",  # the values of `new`, whose gradient goes to `old`
+    samples=[Sample(Data((5, 7), dtype="int64"), Data((5, 7), dtype="int64"))],
+    expansion=lambda old, new: new * 1,
+    gradient=lambda g, y, old, new: (g, None),
+)
 BIAS_ADD = Operator(
     "BiasAdd",
     _bias_add_type,

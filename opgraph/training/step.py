@@ -9,7 +9,7 @@ from functools import cached_property
 from opgraph.build.rewrite import Rewriter, as_tuple, without_dead_code
 from opgraph.errors import OptionError
 from opgraph.ir.dims import Shape
-from opgraph.ir.graph import Graph, Origin, Phase, Value
+from opgraph.ir.graph import Graph, Origin, Phase, Value, written_name
 from opgraph.ir.tensor import Tensor
 from opgraph.names import some_of
 from opgraph.ops.losses import IGNORED
@@ -43,7 +43,10 @@ class Training:
 
 def training_step(model: Graph, training: Training) -> Graph:
     """The step's output is the loss, its updates are the model's own, the trained weights and the
-    optimizer's state, and its probes are the gradients, under the names of their weights."""
+    optimizer's state, and its probes are the gradients, under the names of their weights.
+
+    If the model itself writes to a trained weight, the step also keeps that value: see
+    `written_name`."""
     trained = trained_weights(model, training.freeze, training.unfreeze)
     b = Rewriter(model)
     for node in model.nodes:
@@ -51,15 +54,19 @@ def training_step(model: Graph, training: Training) -> Graph:
     with b.naming(LOSS, Origin(LOSS)):
         loss = _loss(b, Tensor(b, predictions(model, training)), training)
     optimizer = Optimizer(b, training)
-    probes = {}
+    probes, written = {}, {}
     for name, gradient in gradients(b, b.result().nodes, loss, trained):
         probes[name] = gradient.value
         scope = model.consumers[name][0].origin.scope
         with b.naming(f"{name}.update", Origin(scope, phase=Phase.UPDATE)):
-            optimizer.update(Tensor(b, model.weights[name].value), gradient)
+            start = Tensor(b, model.updates.get(name, model.weights[name].value))
+            if name in model.updates:
+                b.state(written_name(name), start.shape, start.dtype, 0.0)
+                written[written_name(name)] = start.value
+            optimizer.update(Tensor(b, model.weights[name].value), gradient, start=start)
     if not probes:
         raise OptionError("there is nothing to train: the loss depends on no trainable weight.")
-    updates = {**model.updates, **optimizer.updates}
+    updates = {**model.updates, **written, **optimizer.updates}
     step = b.result(outputs={LOSS: loss.value}, updates=updates, probes=probes)
     weights = {name: replace(w, trainable=name in probes) for name, w in step.weights.items()}
     return without_dead_code(replace(step, weights=weights))
@@ -124,8 +131,11 @@ class Optimizer:
         self._decay = usual if weight_decay is None else weight_decay
         self.updates: dict[str, Value] = {}
 
-    def update(self, weight: Tensor, gradient: Tensor, name: str = "") -> Tensor:
-        """Gives the new weight. Its state is named after `name`, or else after the weight."""
+    def update(
+        self, weight: Tensor, gradient: Tensor, name: str = "", start: Tensor | None = None
+    ) -> Tensor:
+        """Gives the new weight. Its state is named after `name`, or else after the weight. `start`
+        is the weight's value at the end of the forward pass, if that has changed it."""
         rules: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
             "sgd": (self._sgd, ()),
             "momentum": (self._momentum, ("momentum",)),
@@ -134,11 +144,11 @@ class Optimizer:
             "adamw": (self._adamw, ("m", "v")),
         }
         rule, slots = rules[self._training.optimizer]
-        name = name or weight.value.name
+        name, start = name or weight.value.name, start or weight
         state = [weight, *(self._state(f"{name}/{slot}", weight.shape, weight) for slot in slots)]
         if self._decay and self._training.optimizer != "adamw":
-            gradient = gradient + weight * self._decay
-        news = as_tuple(rule(*state, gradient))
+            gradient = gradient + start * self._decay
+        news = as_tuple(rule(start, *state[1:], gradient))
         self.updates |= {old.value.name: new.value for old, new in zip(state, news, strict=True)}
         return news[0]
 

@@ -17,7 +17,7 @@ import numpy as np
 from opgraph.build.rewrite import Rewriter, without_dead_code
 from opgraph.ir.dims import evaluate
 from opgraph.ir.dtypes import BFLOAT16, FLOAT32, LARGEST_BFLOAT16
-from opgraph.ir.graph import Graph, Node, Origin, Phase, Value, Weight, master_name
+from opgraph.ir.graph import Graph, Node, Origin, Phase, Value, Weight, master_name, written_name
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.elementwise import CAST
 from opgraph.ops.record import Precision
@@ -55,6 +55,7 @@ def _exact_values(graph: Graph) -> set[str]:
 
     bfloat16 cannot tell position 256 from 257. So whatever leads to an angle, a comparison or an
     integer stays in float32, but for activations, which a product with a weight matrix has made.
+    So does a trained weight that the forward pass writes to, since its update starts from there.
     """
     from_matrices = _downstream(graph, _matrices(graph), lambda node: False)
 
@@ -63,7 +64,8 @@ def _exact_values(graph: Graph) -> set[str]:
         return node.op.precision is Precision.LOW and reads_matrix and _sums_products(node, graph)
 
     activations = _downstream(graph, set(), is_layer)
-    exact: set[str] = set()
+    written = (graph.updates.get(written_name(name)) for name in graph.probes)
+    exact = {value.name for value in written if value}
     for node in reversed(graph.nodes):
         sensitive = node.op.precision is Precision.EXACT or not node.outputs[0].is_float
         if node.origin.phase == Phase.FORWARD and (

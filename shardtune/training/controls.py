@@ -13,7 +13,7 @@ from functools import reduce
 
 from opgraph.build.rewrite import Rewriter, without_dead_code
 from opgraph.ir.dtypes import FLOAT32
-from opgraph.ir.graph import Node, Origin, Phase, Section, Value
+from opgraph.ir.graph import Node, Origin, Phase, Section, Value, written_name
 from opgraph.ir.tensor import Tensor
 from opgraph.training.step import Optimizer, Training
 from strategy.layouts.layout import Layout
@@ -109,7 +109,9 @@ class _Rebuilder(Rewriter):
                 gradient = self._changing(gradient, have, want, shape=gradient.shape)
             with self._placing(layout_of):
                 gradient = gradient * scale.cast(gradient.dtype) if scale else gradient
-                new = optimizer.update(Tensor(self, step.weights[holder].value), gradient, name)
+                weight = step.weights[holder].value
+                start = step.updates.get(written_name(name), weight)
+                new = optimizer.update(Tensor(self, weight), gradient, name, Tensor(self, start))
                 optimizer.updates[name] = new.cast(step.weights[name].value.dtype).value
 
     def _changing(

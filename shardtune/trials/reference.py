@@ -13,7 +13,7 @@ import numpy as np
 from opgraph.build.rewrite import without_dead_code
 from opgraph.evaluation.evaluate import Arrays, evaluate_streaming
 from opgraph.ir.dims import concrete
-from opgraph.ir.graph import Graph, Value
+from opgraph.ir.graph import Graph, Value, written_name
 from opgraph.ir.region import Region
 from opgraph.ir.sources import is_mapped
 from runtime.execution.tasks import Read
@@ -53,7 +53,9 @@ class Reference:
         return Read(self._results.source((kind, name)), shape, region, value.dtype)
 
     def before(self, name: str, region: Region) -> Read:
-        """A region of a weight, as it is before the step."""
+        """A region of a weight, as it is before its update."""
+        if written_name(name) in self.graph.updates:
+            return self.result("updates", written_name(name), region)
         weight = self.step.weights[name]
         return Read(weight.source, concrete(weight.value.shape, {}), region, weight.value.dtype)
 
@@ -65,6 +67,9 @@ class Reference:
         """
         step, gradient = self.step, self.step.probes[weight]
         last = step.producers[step.updates[weight].name]
+        if start := step.updates.get(written_name(weight)):
+            own = step.weights[weight].value
+            last = replace(last, inputs=tuple(own if v == start else v for v in last.inputs))
         news = {
             v.name: step.updates[v.name]
             for v in last.inputs

@@ -9,6 +9,8 @@ from opgraph.evaluation.evaluate import evaluate
 from opgraph.evaluation.inputs import bind_sizes, conform
 from opgraph.frontends.torch.arguments import split_arguments
 from opgraph.frontends.torch.outputs import take_apart
+from opgraph.frontends.torch.tensors import held_tensors, named_tensors
+from opgraph.ir.sources import InMemory
 from opgraph.ir.verify import verify
 from opgraph.training.step import Training, training_step
 from shardtune.models.model_kinds import open_model
@@ -44,6 +46,29 @@ def assert_same_outputs(graph, module, batch):
     assert list(got) == list(want)
     for name, array in got.items():
         assert_close(array, want[name], name)
+
+
+def assert_same_training(graph, module, batches):
+    """The losses of several steps of SGD, and the tensors after them. This trains `module`."""
+    step = training_step(graph, Training(lr=0.1))
+    verify(step)
+    state = {name: weight.load().copy() for name, weight in step.weights.items()}
+    held, saved = held_tensors(module), copy.deepcopy(module.state_dict())
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    for batch in batches:
+        sources = {name: InMemory(array.copy) for name, array in state.items()}
+        got = run_graph(step.with_sources(sources), batch)
+        state |= got.updates
+        loss = loss_of(module(**copy.deepcopy(batch)))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert_close(got.outputs["loss"], loss, "loss", 1e-6)
+    for name, tensor in named_tensors(module):
+        if name in held and held[name].name in state:
+            assert_close(state[held[name].name], tensor, name, 1e-6)
+        elif name in saved:
+            assert torch.equal(tensor, saved[name]), f"PyTorch changed '{name}'"
 
 
 def assert_same_step(graph, module, batch):

@@ -61,10 +61,7 @@ class _Importer:
                 self._values[node] = self._convert(node)
                 self.seeds[node] = builder.take_seeds()
         for path, node in self._updates.items():
-            held = self._exported.held[path]
-            if held.trainable:
-                raise ModelError(f"the model changes its parameter '{path}' in the forward pass.")
-            state = self._weight(held)
+            state = self._weight(self._exported.held[path])
             if (new := self._values[node]).value != state.value:
                 builder.update(state, new.cast(state.dtype))
         graph = builder.finish({name: self._values[node] for name, node in self._outputs.items()})

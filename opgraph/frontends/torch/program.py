@@ -10,10 +10,21 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
+from opgraph.errors import Error, ModelError
+from opgraph.frontends.torch.capture.refusals import summary
+from opgraph.frontends.torch.capture.regions import dissolve_regions
+from opgraph.frontends.torch.capture.writes import (
+    add_before,
+    spell_out_gradients,
+    work_on_copy,
+    written_placeholders,
+)
 from opgraph.frontends.torch.converters.recurrent_ops import with_recurrent_dropout
 from opgraph.frontends.torch.lookup import is_supported, writes
 from opgraph.frontends.torch.tensors import Held
 from opgraph.ir.graph import Guard, Value
+
+_IS_PLAIN = "has_plain_gradients"
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,9 @@ class Exported:
     guards: tuple[Guard, ...]
     prefix: str = ""
     """What the program puts before every path in the model."""
+    finals: tuple[str | None, ...] | None = None
+    """The program's last results are the final values of the model's tensors at these paths. If
+    this is None, the program writes to the tensors themselves."""
 
     def path(self, target: str) -> str:
         return f"{target}.".removeprefix(self.prefix).removesuffix(".")
@@ -41,12 +55,13 @@ class Exported:
 
     def results(self) -> tuple[dict[str, fx.Node], dict[str, fx.Node]]:
         """The wanted outputs by name, and the new values of the model's tensors by path."""
-        outputs, updates, names = {}, {}, iter(self.outputs)
+        outputs, updates, names, finals = {}, {}, list(self.outputs), list(self.finals or ())
         specs = self.program.graph_signature.output_specs
         for spec, node in zip(specs, self.program.graph.output_node().args[0], strict=True):
             if spec.kind.name == "USER_OUTPUT":
-                if name := next(names):
-                    outputs[name] = node
+                group, name = (outputs, names.pop(0)) if names else (updates, finals.pop(0))
+                if name:
+                    group[name] = node
             elif spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
                 updates[self.path(spec.target)] = node
         return outputs, updates
@@ -63,37 +78,68 @@ class Exported:
         """The same, with no writes in place, and with PyTorch's own decomposition of every
         operator that has no converter. That takes as long as export, so it is done only if needed.
         """
-        calls = (node for node in self.needed() if node.op == "call_function")
+        exported = self._with_plain_gradients()
+        calls = (node for node in exported.needed() if node.op == "call_function")
         if all(is_supported(node.target) for node in calls) and not any(
             writes(node.target) or node.op == "get_attr" for node in self.program.graph.nodes
         ):
-            return self
-        _detach_where_gradients_are_off(self.program.graph_module)
+            return exported
         table = with_recurrent_dropout(torch.export.default_decompositions().materialize())
-        with warnings.catch_warnings(action="ignore"):
-            program = self.program.run_decompositions(
-                {op: rule for op, rule in table.items() if not is_supported(op)}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                program = self.program.run_decompositions(
+                    {op: rule for op, rule in table.items() if not is_supported(op)}
+                )
+        except Error:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"PyTorch cannot rewrite the model with simpler operators and without writes in "
+                f"place: {summary(error)}. Write the model with operators that return new tensors."
+            ) from error
+        return replace(exported, program=program)
+
+    def _with_plain_gradients(self) -> Exported:
+        """Changes the program itself, the first time, so that it has no grad modes."""
+        root, signature = self.program.graph_module, self.program.graph_signature
+        placeholders = root.graph.find_nodes(op="placeholder")
+        paths = {
+            node: self.path(str(spec.target))
+            for node, spec in zip(placeholders, signature.input_specs, strict=True)
+            if spec.kind.name != "USER_INPUT"
+        }
+        if not root.meta.get(_IS_PLAIN):
+            root.meta[_IS_PLAIN] = True
+            trained = {
+                n for n, path in paths.items() if getattr(self.held.get(path), "trainable", 0)
+            }
+            with root._set_replace_hook(signature.get_replace_hook()):
+                for module in dissolve_regions(root):
+                    spell_out_gradients(module.graph, set(placeholders) - trained)
+                    module.recompile()
+                for node in written_placeholders(root.graph):
+                    self._spare(node, paths.get(node), node in trained)
+            root.recompile()
+        if not self.finals:
+            return self
+        last = root.graph.output_node().args[0][-len(self.finals) :]
+        finals = (
+            None if path is None or self.held.get(paths.get(node, "")) is self.held[path] else path
+            for path, node in zip(self.finals, last, strict=True)
+        )
+        return replace(self, finals=tuple(finals))
+
+    def _spare(self, placeholder: fx.Node, path: str | None, is_trained: bool) -> None:
+        """Let the program write to a copy of an argument. Decomposition fails on a write to a
+        trained parameter, and on one to a tensor with two names."""
+        if path is not None and path not in self.held:
+            raise ModelError(
+                "the model writes to a tensor that it keeps in a list, a dict, a closure or a "
+                "global, so a graph would not change it. Register the tensor as a buffer."
             )
-        return replace(self, program=program)
-
-
-def _detach_where_gradients_are_off(root: fx.GraphModule) -> None:
-    """Decomposing dissolves a `no_grad` region, so detach all that enters one beforehand."""
-    for module in root.modules():
-        if not isinstance(module, fx.GraphModule):
-            continue
-        graph = module.graph
-        for node in list(graph.nodes):
-            if (
-                node.target is torch.ops.higher_order.wrap_with_set_grad_enabled
-                and not node.args[0]
-            ):
-                for operand in node.all_input_nodes:
-                    if isinstance(operand.meta.get("val"), torch.Tensor):
-                        with graph.inserting_before(node):
-                            detached = graph.call_function(
-                                torch.ops.aten.detach.default, (operand,)
-                            )
-                        detached.meta = {**node.meta, "val": operand.meta["val"]}
-                        node.replace_input_with(operand, detached)
-        module.recompile()
+        if self.finals is not None:
+            work_on_copy(placeholder)
+        elif is_trained:
+            copy, end = work_on_copy(placeholder), placeholder.graph.output_node()
+            sides = (add_before(end, torch.ops.aten.detach.default, x) for x in (placeholder, copy))
+            add_before(end, torch.ops.aten.copy_.default, *sides)

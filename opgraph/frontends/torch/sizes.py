@@ -91,22 +91,29 @@ def guards(program: ExportedProgram, symbols: Mapping[Any, Dim]) -> tuple[Guard,
     Export also assumes that no dynamic size is 1, to choose strides. A graph has no strides, so
     those conditions are left out, and a last batch of one row works.
     """
-    conditions = []
-    for size, bounds in program.range_constraints.items():
-        conditions += [size >= bounds.lower] * bool(bounds.lower > 2)
-        conditions += [size <= bounds.upper] * isinstance(bounds.upper, sympy.Integer)
-    samples: Mapping[Any, Any] = {}
-    if environment := _shape_environment(program):
-        samples = environment.backed_var_to_val
-        noted = [*environment.guards, *environment.deferred_runtime_asserts.get(None, ())]
-        conditions += [environment.replace(each.expr) for each in noted]
+    environment = _shape_environment(program)
+    samples = environment.backed_var_to_val if environment else {}
     found = (
         guard
-        for condition in conditions
+        for condition in conditions(program)
         if condition.free_symbols <= symbols.keys()
         for guard in _as_guards(condition, symbols, samples)
     )
     return tuple(dict.fromkeys(found))
+
+
+def conditions(program: ExportedProgram) -> list[Any]:
+    """What export assumed of the sizes, as expressions of PyTorch's symbols."""
+    found = []
+    for size, bounds in program.range_constraints.items():
+        if bounds.lower > 2:
+            found.append(size >= bounds.lower)
+        if isinstance(bounds.upper, sympy.Integer):
+            found.append(size <= bounds.upper)
+    if environment := _shape_environment(program):
+        noted = [*environment.guards, *environment.deferred_runtime_asserts.get(None, ())]
+        found += [environment.replace(each.expr) for each in noted]
+    return found
 
 
 def _shape_environment(program: ExportedProgram) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import logging
+import random
 import sys
 import sysconfig
 from collections import deque
@@ -28,6 +29,8 @@ _ITEMS = 4096
 """How many items of one container, or bytes of one array, are described."""
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
+_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+_IMMUTABLE = tuple, frozenset, type, MethodType, partial
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _LIBRARIES = (*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")), "<frozen")
@@ -72,17 +75,23 @@ class Same:
 
 
 class State:
-    """One walk over a module's Python state."""
+    """One walk over the Python state of a module, or over what another object can reach."""
 
-    def __init__(self, module: nn.Module, skip: Collection[str] = ()) -> None:
+    def __init__(self, module: object, skip: Collection[str] = ()) -> None:
         self.entries: dict[str, Hashable] = {}
         self.holders: list[Any] = []
         """The containers, objects, classes and closure cells that the walk went through."""
+        self.generators: list[Any] = []
         self.globals: list[tuple[dict[str, Any], str]] = []
         """Each global that is named, with its namespace."""
+        self.tensors: dict[str, torch.Tensor] = {}
+        """Those that are neither parameters nor buffers, or are also kept somewhere else."""
         self._seen: dict[int, tuple[str, object]] = {}
         self._classes: set[type] = set()
         with torch._C.DisableTorchFunction():
+            if not isinstance(module, nn.Module):
+                self._value("", module, _DEPTH)
+                return
             modules = list(module.named_modules())
             self._seen |= {id(owner): (path, owner) for path, owner in modules}
             for path, owner in modules:
@@ -112,6 +121,7 @@ class State:
                 entries[prefix + name] = (type(value), value)
             elif isinstance(value, torch.Tensor):
                 entries[prefix + name] = _tensor(value)
+                self.tensors[prefix + name] = value
             else:
                 self._value(prefix + name, value, depth)
 
@@ -132,6 +142,8 @@ class State:
             for base in bases:
                 method = vars(base).get(name)
                 method = getattr(method, "fget", None) or getattr(method, "__func__", method)
+                if hasattr(type(method), "cache_clear"):
+                    self._value(f"{base.__name__}.{name}", method, _DEPTH)
                 if not isinstance(method, FunctionType):
                     continue
                 if is_users(method.__code__) or base in own:
@@ -152,10 +164,12 @@ class State:
             # A graph holds the values of a tensor that is no module's own, so count its writes.
             is_counted = not isinstance(value, nn.Parameter) and not value.is_inference()
             entries[path] = (*_tensor(value), value._version if is_counted else 0)
+            self.tensors[path] = value
         elif isinstance(value, np.ndarray):
             content = value.tobytes() if value.nbytes <= _ITEMS else Same(value)
             entries[path] = (value.dtype, value.shape, content)
-            self.holders.append(value)
+            if value.nbytes <= _ITEMS:
+                self.holders.append(value)
         elif id(value) in self._seen and kind is not tuple:
             entries[path] = ("the same as", self._seen[id(value)][0])
         elif depth == 0:
@@ -195,7 +209,10 @@ class State:
             if type(value) not in self._classes and _is_users_class(type(value)):
                 self._class(type(value), ("__call__",))
         self.entries[path] = description
-        self.holders.append(value)
+        if not isinstance(value, _IMMUTABLE) and not _is_opaque(value):
+            self.holders.append(value)
+        elif isinstance(value, _GENERATORS):
+            self.generators.append(value)
         for name, part in parts:
             self._value(name, part, depth)
 
@@ -246,7 +263,9 @@ def _tensor(tensor: torch.Tensor) -> tuple[Hashable, ...]:
 
 def _is_opaque(value: object) -> bool:
     kind = type(value)
-    if isinstance(value, ModuleType | logging.Logger):
+    if isinstance(value, dict | list | set | deque):
+        return False
+    if isinstance(value, (ModuleType, logging.Logger, *_GENERATORS)):
         return True
     if not (hasattr(value, "__dict__") or hasattr(kind, "__slots__")):
         return True

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-import inspect
 import io
 import logging
-import os
-import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim as ExportDim
-from torch.export import ExportedProgram
 
-from opgraph.errors import Error, InputError, ModelError
-from opgraph.frontends.torch.arguments import Arguments
+from opgraph.errors import Error
+from opgraph.frontends.torch.arguments import SEQUENCE, TARGET_SEQUENCE, Arguments
+from opgraph.frontends.torch.capture.calling import Call
+from opgraph.frontends.torch.capture.lengths import size_symbols, untied
+from opgraph.frontends.torch.capture.refusals import explained
 from opgraph.frontends.torch.draws import Draws
-from opgraph.frontends.torch.idioms import TraceableIdioms, check_backward
+from opgraph.frontends.torch.idioms import check_backward
 from opgraph.frontends.torch.importer import Sizes, import_program
-from opgraph.frontends.torch.outputs import Rebuild, take_apart, wanted
+from opgraph.frontends.torch.outputs import Rebuild
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.sizes import guards
 from opgraph.frontends.torch.tensors import Held, held_tensors
-from opgraph.ir.dims import Dim, Expr, concrete, substitute
+from opgraph.ir.dims import Expr, concrete, substitute
 from opgraph.ir.graph import Graph, Value
 from opgraph.training.step import Training
-
-_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 class Imported(NamedTuple):
@@ -65,14 +60,19 @@ def import_module(
     With `current_modes`, all outputs are kept and each submodule is taken in the mode that it is
     in. Without `root_hooks`, the root's `forward` is called directly. `grad` is the grad mode in
     which the call is made. The caller's own grad mode and autocast have no effect.
+
+    The graph's `updates` hold the new value of each tensor that `forward` changes, which may be a
+    trained parameter or a plain attribute. Its inputs may have the size `target_sequence` where
+    `arguments` has `sequence`, if the model does not need the two to be equal. Its guards may
+    exclude a size of 1, and a sample that they exclude is refused: keep that size static then.
     """
     held = held_tensors(module) if held is None else held
     inputs = tuple(
         replace(value, shape=tuple(substitute(dim, static) for dim in value.shape))
         for value in arguments.inputs
     )
-    caller = _Caller(module, arguments, training, root_hooks)
-    current_modes = current_modes or training is not None
+    keeps_modes = current_modes or training is not None
+    call = Call(module, arguments, training, root_hooks, differentiates=keeps_modes and grad)
     # Export takes a size of 1 for a constant.
     samples = {name: max(size, 2) for name, size in dynamic.items()}
     examples = tuple(_example(value, samples, float_dtype(module)) for value in inputs)
@@ -80,14 +80,20 @@ def import_module(
         {axis: ExportDim.AUTO for axis, dim in enumerate(value.shape) if isinstance(dim, Expr)}
         for value in inputs
     )
-    with _ready_for_export(module, current_modes, grad):
-        program = _export(caller, examples, free)
-    for call in caller.seen.idioms.functions.items() if current_modes and grad else ():
-        check_backward(*call)
-    assumed = guards(program, _symbols(program, inputs))
-    exported = Exported(program, inputs, tuple(caller.seen.names), held, assumed, "module.")
+    with _ready_for_export(module, keeps_modes, grad):
+        program = call.export(examples, (free,) if any(free) else None)
+    for applied in call.idioms.functions.items() if keeps_modes and grad else ():
+        check_backward(*applied)
+    if (named := untied(program, inputs)) != inputs:
+        inputs, dynamic = named, {**dynamic, TARGET_SEQUENCE: dynamic[SEQUENCE]}
+    symbols = size_symbols(program, inputs)
+    assumed = (*guards(program, symbols), *call.comparisons.guards(program, symbols))
+    exported = Exported(program, inputs, call.outputs, held, assumed, "module.", call.finals)
     graph, draws = import_program(exported, static, dynamic)
-    return Imported(graph, caller.seen.rebuild, draws)
+    changing = {path for path, each in held.items() if each.trainable or each.name in graph.updates}
+    with _ready_for_export(module, keeps_modes, grad):
+        call.check_python_state(examples, changing)
+    return Imported(graph, call.rebuild, draws)
 
 
 def float_dtype(module: nn.Module) -> torch.dtype:
@@ -101,69 +107,17 @@ def _example(value: Value, sizes: Sizes, floats: torch.dtype) -> torch.Tensor:
     return torch.empty(concrete(value.shape, sizes), dtype=dtype, device="cpu")
 
 
-class _Seen:
-    """What the traced call did. Export undoes changes to a module's own attributes."""
-
-    names: list[str]
-    rebuild: Rebuild
-
-    def __init__(self) -> None:
-        self.idioms = TraceableIdioms()
-
-
-class _Caller(nn.Module):
-    """Takes and returns plain tensors, so that export need not know any container's class."""
-
-    def __init__(
-        self, module: nn.Module, arguments: Arguments, training: Training | None, root_hooks: bool
-    ) -> None:
-        super().__init__()
-        self.module, self.seen, self._training = module, _Seen(), training
-        self._arguments, self._root_hooks = arguments, root_hooks
-        self._names = [value.name for value in arguments.inputs]
-        signature = inspect.signature(module.forward)
-        args, kwargs = arguments.call(dict.fromkeys(self._names))
-        try:
-            signature.bind(*args, **kwargs)
-        except TypeError as error:
-            taken = ", ".join(signature.parameters)
-            raise InputError(
-                f"the inputs are not the arguments of {type(module).__name__}.forward({taken}): "
-                f"{error}."
-            ) from error
-        # A cache would be filled, and never read.
-        self._no_cache = "use_cache" in list(signature.parameters)[len(args) :]
-
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        args, kwargs = self._arguments.call(dict(zip(self._names, tensors, strict=True)))
-        if self._no_cache:
-            kwargs["use_cache"] = False
-        with self.seen.idioms:
-            result = (self.module if self._root_hooks else self.module.forward)(*args, **kwargs)
-        outputs, self.seen.rebuild = take_apart(result)
-        self.seen.names = wanted(outputs, self._training)
-        return tuple(outputs[name] for name in self.seen.names)
-
-
 @contextmanager
-def _ready_for_export(module: nn.Module, training: bool, grad: bool) -> Iterator[None]:
-    """For a while, the module is in the right mode, and its tensors seem to be on the CPU."""
+def _ready_for_export(module: nn.Module, keeps_modes: bool, grad: bool) -> Iterator[None]:
+    """For a while, the module and PyTorch are in the right modes, and export is quiet."""
     with ExitStack() as undo:
 
         def change(owner: object, attribute: str, value: object) -> None:
             undo.callback(setattr, owner, attribute, getattr(owner, attribute))
             setattr(owner, attribute, value)
 
-        stand_ins: dict[int, torch.Tensor] = {}
-        fake = FakeTensorMode()
-        for owner in module.modules():
-            change(owner, "training", owner.training and training)
-            table: Any
-            for table in (owner._parameters, owner._buffers):
-                undo.callback(table.update, dict(table))
-                for name, tensor in table.items():
-                    if tensor is not None and not (tensor.is_cpu and type(tensor) in _PLAIN):
-                        table[name] = stand_ins.setdefault(id(tensor), _stand_in(tensor, fake))
+        for owner in () if keeps_modes else module.modules():
+            change(owner, "training", False)
         # Noting each node's stack would take a good part of export's time.
         change(torch.fx.config, "do_not_emit_stack_traces", True)
         # Without those stacks, export warns that it cannot find the line that our own error gives.
@@ -172,60 +126,15 @@ def _ready_for_export(module: nn.Module, training: bool, grad: bool) -> Iterator
         mha = torch.backends.mha
         undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
+        undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.enter_context(torch.autocast("cpu", enabled=False))
-        with torch.inference_mode(False), torch.set_grad_enabled(grad), torch.device("cpu"):
-            yield
-
-
-def _stand_in(tensor: torch.Tensor, fake: FakeTensorMode) -> torch.Tensor:
-    with fake:
-        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        is_parameter = isinstance(tensor, nn.Parameter)
-        return nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
-
-
-def _export(caller: _Caller, examples: tuple[torch.Tensor, ...], free: Any) -> ExportedProgram:
-    try:
+        undo.enter_context(warnings.catch_warnings(action="ignore"))
         # On failure, export prints the whole graph so far.
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
-            return torch.export.export(
-                caller, examples, dynamic_shapes=(free,) if any(free) else None, strict=False
-            )
-    except Error:
-        raise
-    except Exception as error:
-        raise ModelError(_why_not_exported(caller.module, error)) from error
-
-
-def _why_not_exported(module: nn.Module, error: Exception) -> str:
-    internal = (*(str(Path(file).parent) + os.sep for file in (torch.__file__, __file__)), "<")
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(internal)
-    ]
-    place = f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    if "DataDependent" in type(error).__name__:
-        cause = "it branches on, or takes a size from, the values of a tensor"
-    return (
-        f"{type(module).__name__} does not export: {cause}{place}\n"
-        "A model must pass torch.export.export with these inputs; see docs/pytorch.md."
-    )
-
-
-def _symbols(program: ExportedProgram, inputs: tuple[Value, ...]) -> dict[Any, Dim]:
-    """Our size for each of PyTorch's symbols."""
-    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    symbols: dict[Any, Dim] = {}
-    for name, value in zip(program.graph_signature.user_inputs, inputs, strict=True):
-        for dim, size in zip(value.shape, nodes[name].meta["val"].shape, strict=True):
-            if not isinstance(dim, Expr):
-                continue
-            if not (isinstance(size, torch.SymInt) and size.node.expr.is_Symbol):
-                raise ModelError(
-                    f"the model only takes input '{value.name}' with {dim} = {size}. "
-                    f"Drop --dynamic {dim}, or write x.shape[0] where the model has len(x)."
-                )
-            symbols.setdefault(size.node.expr, dim)
-    return symbols
+        undo.enter_context(redirect_stderr(io.StringIO()))
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(grad), torch.device("cpu"):
+                yield
+        except Error:
+            raise
+        except Exception as error:
+            raise explained(module, error) from error

@@ -139,6 +139,7 @@ FORMS: dict[str, Form] = {
     **{name: _form_of(function) for name, function in _FUNCTIONS.items()},
     "Cast": _cast,
     "Detach": lambda site, x: x,
+    "Overwritten": lambda site, old, new: new,
     "Div": _divide,
     "Dropout": _dropout,
     "Gelu": lambda site, x, approximate: torch.ops.aten.gelu.default(x, approximate=approximate),

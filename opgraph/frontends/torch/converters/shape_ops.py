@@ -276,6 +276,7 @@ CONVERTERS: Converters = {
     "constant_pad_nd": lambda call, x, widths, value: pad(call, x, widths, value=value),
     "copy": lambda call, x, source, non_blocking: _full(call, x.shape, source),
     "detach": lambda call, x: call.builder.detached(x),
+    "opgraph.overwritten": lambda call, old, new: old.apply("Overwritten", new),
     "diagonal": _diagonal,
     "expand": _expand,
     "expand_as": lambda call, x, like: x.expand(like.shape),
