@@ -1,10 +1,15 @@
 """The errors that a user's input can cause. Anything else that is raised is a bug or a fault."""
 
+from opgraph.redaction import without_secrets
+
 
 class Error(Exception):
-    """Bad input. The message names the cause and the way out."""
+    """Bad input. The message names the cause and the way out, and shows no URI's credentials."""
 
     exit_status = 2
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(x) if isinstance(x, str) else x for x in args))
 
 
 class ModelError(Error):

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from operator import length_hint
@@ -19,14 +23,18 @@ from shardtune.common.memory import explaining_memory_errors
 from shardtune.models.earlier_runs import as_in_stored_run, warn_if_outdated
 from shardtune.models.model_kinds import Model, ModelSpec, open_model
 from shardtune.report.progress import training_display
+from shardtune.storage.checkpoints.writer import Writer, reserved
+from shardtune.storage.location import Location, locate
 from shardtune.storage.runs.migrations import first_format
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.storage.runs.results import operators_frame, steps_frame
-from shardtune.training.checkpointing import Checkpoints
+from shardtune.training.clipping import trial_with_room
 from shardtune.training.outputs import check_output
 from shardtune.training.saving import model_saver, with_copies
 from shardtune.training.session import Batch, Session, Sessions
-from shardtune.training.training import Regimen, TrainingStep
+from shardtune.training.training import Progress, Regimen, TrainingStep
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,14 +65,14 @@ class Run:
     ) -> None:
         self._folder = path if isinstance(path, RunFolder) else RunFolder(path)
         self.location = self._folder.location
-        """The folder or URI, as it was given."""
+        """The folder or URI, as it was given but without credentials."""
         self.path = self._folder.path
         """The folder or, for a URI, a temporary copy."""
         self._model_spec = model
         # Sessions do not refer to the run, so dropping the run frees its devices at once.
         self._model = cache(partial(_model_of, self._folder, model))
         self._sessions = Sessions(partial(Session, self._folder, self._model, address))
-        self._has_trained = False
+        self._progress = Progress()
 
     def __repr__(self) -> str:
         return f"<Run '{self.location}' with {len(self.results)} trials>"
@@ -81,6 +89,11 @@ class Run:
         A `train` that is under way keeps its devices until it ends.
         """
         self._sessions.close()
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The folder or URI in which `train` has last kept the trained weights, if it has."""
+        return str(self._progress.checkpoint) if self._progress.checkpoint else None
 
     @property
     def results(self) -> pd.DataFrame:
@@ -144,11 +157,15 @@ class Run:
         callback: Callable[[TrainingStep], object] | None = None,
         progress: bool = False,
     ) -> np.ndarray:
-        """Take a step on each batch, from the model's own weights. Gives the loss before each.
+        """Take a step on each batch, and give the loss before each.
 
-        If `checkpoint` holds n steps, training continues from it and passes over the first n
-        batches. `lr` may be a function of the step's number, from 0. `save_model` is an ONNX file
-        or, for a PyTorch model, its state dict as safetensors. docs/training.md has the details.
+        The first call starts from the model's own weights, and a later one goes on from the last.
+        The result is kept in `checkpoint` or else in the run, and `self.checkpoint` says where. If
+        `checkpoint` exists, training goes on from it, and passes over the batches on which an
+        interrupted call or an earlier process has trained it.
+
+        `lr` may be a function of the step's number, from 0. `save_model` is an ONNX file or, for a
+        PyTorch model, its state dict as safetensors. docs/training.md has the details.
 
         The callback and a generator of batches may use this run too. `evaluate` then sees the
         current weights. Other calls get a second group of devices, and training is unaffected.
@@ -157,27 +174,53 @@ class Run:
         if isinstance(batches, Mapping):
             raise InputError("`train` takes an iterable of batches. For one, pass [batch].")
         regimen = Regimen(lr, weight_decay, clip_norm, checkpoint_every, callback)
-        if checkpoint_every and checkpoint is None:
-            raise OptionError("--checkpoint-every needs --checkpoint, which names the folder.")
-        checkpoints = None if checkpoint is None else Checkpoints(checkpoint, self._folder)
         number = self._runnable(trial)
+        if regimen.clip_norm:
+            number = trial_with_room(self._folder, number, may_change=trial is None)
         save = None
         if save_model is not None:
             check_output("--save-model", user_path(save_model), self._folder, self._model_spec)
             save = model_saver(self._model(), self._folder.identity, user_path(save_model))
         step = self._folder.plan(number).graph
         warn_if_outdated(step, self._model, training, self._folder.identity["dims"])
-        self._has_trained = True
-        with (
-            self._sessions.borrow() as session,
-            training_display(length_hint(batches) or None, progress) as show,
-        ):
-            losses = session.train(
-                number, batches, regimen, checkpoints, lambda each: show(each.step, each.loss)
+        export = (lambda trained: save(with_copies(trained, step.roles))) if save else None
+        # A call from within the batches or the callback is a training of its own.
+        so_far, self._progress = self._progress, Progress()
+        before = so_far.checkpoint
+        try:
+            with (
+                self._reserved(checkpoint, so_far) as writer,
+                self._sessions.borrow() as session,
+                training_display(length_hint(batches) or None, progress) as show,
+            ):
+                losses = session.train(number, batches, regimen, writer, so_far, show, export)
+        finally:
+            self._progress = so_far
+        if checkpoint is None and so_far.checkpoint != before:
+            logger.log(
+                logging.INFO if save else logging.WARNING,
+                "the trained weights are kept in '%s'. To start from them later, give that as the "
+                "checkpoint.",
+                so_far.checkpoint,
             )
-            if save:
-                session.export(lambda trained: save(with_copies(trained, step.roles)))
         return losses
+
+    @contextmanager
+    def _reserved(self, checkpoint: PathLike | None, so_far: Progress) -> Iterator[Writer]:
+        """Each training has a folder of its own in the run, so that none replaces another's."""
+        if checkpoint is not None:
+            with reserved(locate(checkpoint)) as writer:
+                yield writer
+            return
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        folder = so_far.own_folder = so_far.own_folder or self._folder.stored / "trained" / name
+        with ExitStack() as stack:
+            stack.callback(_remove_if_unused, folder)
+            try:
+                writer = stack.enter_context(reserved(folder))
+            except RunError as error:
+                raise RunError(f"{error} Name another place with --checkpoint.") from error
+            yield writer
 
     @explaining_memory_errors()
     def evaluate(self, batch: Batch, *, checkpoint: PathLike | None = None) -> float:
@@ -188,15 +231,10 @@ class Run:
         self._training()
         if checkpoint is None and (session := self._sessions.training):
             return session.evaluate(batch)
-        if checkpoint is None and self._has_trained:
-            raise RunError(
-                "the trained weights went with the devices, which were closed or failed. "
-                "Evaluate before closing the run, or give a `checkpoint`."
-            )
-        checkpoints = None if checkpoint is None else Checkpoints(checkpoint, self._folder)
+        folder = self._progress.checkpoint if checkpoint is None else locate(checkpoint)
         number = self._runnable(None)
         with self._sessions.borrow() as session:
-            return session.evaluate_stored(number, batch, checkpoints)
+            return session.evaluate_stored(number, batch, folder)
 
     def _training(self) -> Training:
         if not self._folder.training:
@@ -208,6 +246,12 @@ class Run:
     def _runnable(self, trial: int | None) -> int:
         number, idle = self._folder.trial(trial), self._sessions.idle
         return number if idle and idle.trial == number else self._folder.runnable(number)
+
+
+def _remove_if_unused(folder: Location) -> None:
+    with suppress(OSError):
+        if all(name.startswith(".") for name in folder.names()):
+            folder.remove_folder()
 
 
 def _model_of(folder: RunFolder, given: ModelSpec | None) -> Model:

@@ -40,6 +40,10 @@ class Training:
     class_axis: int = -1
     """The output's axis of classes, for cross-entropy. It follows from the labels' shape."""
 
+    @property
+    def usual_weight_decay(self) -> float:
+        return _WEIGHT_DECAY if self.optimizer == "adamw" else 0.0
+
 
 def training_step(model: Graph, training: Training) -> Graph:
     """The step's output is the loss, its updates are the model's own, the trained weights and the
@@ -127,8 +131,7 @@ class Optimizer:
         the other optimizers add the decay to the gradient."""
         self._b, self._training = b, training
         self._rate = training.lr if rate is None else rate
-        usual = _WEIGHT_DECAY if training.optimizer == "adamw" else 0.0
-        self._decay = usual if weight_decay is None else weight_decay
+        self._decay = training.usual_weight_decay if weight_decay is None else weight_decay
         self.updates: dict[str, Value] = {}
 
     def update(

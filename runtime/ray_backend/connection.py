@@ -13,7 +13,7 @@ from typing import Any, TextIO
 import ray
 
 from opgraph.errors import ClusterError
-from runtime.ray_backend.joining import join
+from runtime.ray_backend.joining import check_has_no_secret, join
 
 PRIVATE_RAY_VERSIONS = ("2.52", "2.57", "2.61")
 """Those that were seen to stay on loopback, with tests/slow/test_ray_versions.py."""
@@ -63,6 +63,7 @@ class _Connection:
 
     def acquire(self, devices: int, address: str | None, gpus: bool = False) -> None:
         """A private Ray that this starts offers the machine's GPUs only with `gpus`."""
+        check_has_no_secret(address, "--address")
         if not ray.is_initialized():
             self._undo.close()
             self._users = 0

@@ -24,8 +24,18 @@ _HARMLESS_REQUEST = "/ray.rpc.NodeInfoGcsService/GetClusterId"
 _ADVICE = "Give the HOST:PORT that `ray start --head` printed, or ray://HOST:PORT for Ray Client."
 
 
+def check_has_no_secret(address: str | None, origin: str) -> None:
+    """Ray takes no credentials from an address, and would copy them into its errors and logs."""
+    if address and re.search("[@?#]", address):
+        raise ClusterError(
+            f"{origin} has a user, a password or a query, which Ray does not take. Give a token in "
+            f"RAY_AUTH_TOKEN, with RAY_AUTH_MODE=token. {_ADVICE}"
+        )
+
+
 def join(address: str, origin: str) -> ExitStack:
     """Closing the result disconnects. `origin` is the option or variable that gave the address."""
+    check_has_no_secret(address, origin)
     answer = None if address == "auto" else _probe(address, origin)
     with ExitStack() as stack:
         stack.callback(_disconnect)

@@ -71,9 +71,9 @@ def show(
 @plugin_option
 def report(folder: str, output: Path | None) -> None:
     """Write report.html, and the best plan's timeline as trace.json."""
+    from shardtune.common.files import is_uri
     from shardtune.report.html import write_report
     from shardtune.storage.runs.reader import RunFolder
-    from shardtune.storage.uris import is_uri
 
     if is_uri(folder) and not output:
         raise OptionError("the run is not a local folder. Say where to write, with --output.")

@@ -32,7 +32,9 @@ _FILE = click.Path(path_type=Path)
 @click.option("--weight-decay", type=float, help="[default: 0.01 for adamw, and otherwise 0]")
 @click.option("--clip-norm", type=float, help="Scale the whole gradient down to this length.")
 @click.option(
-    "--checkpoint", metavar="FOLDER", help="Save training in this folder or URI, and continue it."
+    "--checkpoint",
+    metavar="FOLDER",
+    help="Keep training in this folder or URI, and continue it.  [default: a new folder in RUN]",
 )
 @click.option(
     "--checkpoint-every",
@@ -73,6 +75,7 @@ def run(
             results = {"losses": losses}
         else:
             results = opened.execute(batch, trial)
+        kept = opened.checkpoint
     write_arrays(outputs, results)
     for name, array in results.items():
         print_text(f"{name}: {array.dtype}{format_shape(array.shape)}")
@@ -80,3 +83,5 @@ def run(
         print_text(
             f"loss: {results['losses'][0]:.6g} at first, {results['losses'][-1]:.6g} at last"
         )
+    if kept:
+        print_text(f"checkpoint: {kept}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
@@ -12,14 +13,28 @@ from pathlib import Path
 import numpy as np
 
 from opgraph.errors import InputError, OptionError
+from opgraph.redaction import shown_uri
 
 PathLike = str | os.PathLike[str]
 Chunk = bytes | memoryview
 """A part of a file's content."""
 
+_URI = re.compile(r"[a-zA-Z][\w+.-]*://")
+_URI_AS_PATH = re.compile(r"(s3|gs|gcs|abfss?|hdfs|https?|file):/")
+"""`pathlib` drops one of a URI's two slashes."""
+
+
+def is_uri(location: PathLike) -> bool:
+    return isinstance(location, str) and bool(_URI.match(location))
+
 
 def user_path(path: PathLike) -> Path:
-    """With `~` expanded. As in a shell, `~nobody` stays as it is."""
+    """A path on this machine, with `~` expanded. As in a shell, `~nobody` stays as it is."""
+    if is_uri(path) or _URI_AS_PATH.match(str(path)):
+        raise OptionError(
+            f"'{shown_uri(str(path))}' is not a path on this machine. Only a run or a checkpoint "
+            "may be at a URI, which must be given as a string."
+        )
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -28,7 +43,7 @@ def _file_behind(path: Path) -> Path:
 
     Renaming a draft over a link, a pipe or a device would destroy it.
     """
-    target = Path(os.path.realpath(path))
+    target = Path(os.path.realpath(user_path(path)))
     if (path.exists() or target.is_symlink()) and not path.is_file():
         kind = "a folder" if path.is_dir() else "not a regular file"
         raise OptionError(f"'{path}' is {kind}. Name a file.")
@@ -71,7 +86,7 @@ def check_writable(path: Path) -> None:
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     advice = "Save one with numpy.savez(file, name=array, ...)."
     try:
-        archive = np.load(path, allow_pickle=False)
+        archive = np.load(user_path(path), allow_pickle=False)
         if isinstance(archive, np.ndarray):
             raise InputError(f"'{path}' holds one array without a name, not an .npz file. {advice}")
         with archive:

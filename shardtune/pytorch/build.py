@@ -18,12 +18,13 @@ from opgraph.frontends.torch.tensors import held_tensors, named_tensors
 from opgraph.frontends.torch.tracing import import_module
 from opgraph.training.step import LABELS
 from runtime.torch_backend.tensors import from_numpy
-from shardtune.common.files import PathLike, user_path
+from shardtune.common.files import PathLike
 from shardtune.pytorch.evaluation import GatheredOnUse, with_tensors
 from shardtune.pytorch.executor import Executor
 from shardtune.pytorch.initial import initial_parts, read_part, stored_name
 from shardtune.pytorch.matching import check_module
 from shardtune.pytorch.module import ShardedModule
+from shardtune.pytorch.saving import beginning_of
 from shardtune.pytorch.shards import Shard, shards_of
 from shardtune.pytorch.world import World
 from shardtune.storage.checkpoints.reader import StoredTensors
@@ -59,7 +60,7 @@ def build(
         held, placements = held_tensors(model), executor.weights()
         check_module(model, held, plan.graph, placements, details.get("module"), folder.location)
         shards = shards_of(model, held, plan.graph, placements, world.size)
-        stored = None if weights is None else StoredTensors.open(user_path(weights))
+        stored = None if weights is None else StoredTensors.open(weights)
         parts = {
             name: _step_state(executor, name, shard, stored)
             for name, shard in shards.items()
@@ -78,7 +79,8 @@ def build(
     else:
         evaluate = _planned_forward(model, executor, parts, arguments, folder)
     names = {alias: each.name for alias, each in held.items()}
-    return ShardedModule(executor, shards, parts, names, evaluate)
+    beginning = beginning_of(shards, parts, stored, world)
+    return ShardedModule(executor, shards, parts, names, evaluate, beginning)
 
 
 def _folder_of(run: PathLike | Run) -> RunFolder:

@@ -15,7 +15,7 @@ from opgraph.errors import OptionError
 from opgraph.evaluation.inputs import size_names
 from opgraph.ir.region import Region
 from opgraph.names import some_of
-from shardtune.common.files import PathLike, user_path
+from shardtune.common.files import PathLike
 from shardtune.options.values import whole
 from shardtune.pytorch import saving
 from shardtune.pytorch.executor import Executor
@@ -36,11 +36,12 @@ class ShardedModule(nn.Module):
         parts: Mapping[str, torch.Tensor],
         names: Mapping[str, str],
         evaluate: Callable[[Mapping[str, Any]], Any],
+        beginning: saving.Beginning,
     ) -> None:
         """`names` has every name of the model's tensors, in order, with each one's first name."""
         super().__init__()
         self._executor, self._world, self._evaluate = executor, executor.world, evaluate
-        self._shards, self._parts = shards, parts
+        self._shards, self._parts, self._beginning = shards, parts, beginning
         for alias, name in names.items():
             self._register(alias, shards[name], parts[name])
 
@@ -135,11 +136,20 @@ class ShardedModule(nn.Module):
                     state |= dict.fromkeys(shard.names, gathered.to("cpu", copy=True))
         return state
 
-    def save(self, folder: PathLike, optimizer: Optimizer | None = None, extra: Any = None) -> None:
-        """Write each rank's part of the weights, and of the optimizer's state, to a folder that
-        all ranks share. `extra` is JSON data, such as the step and a scheduler's state."""
-        saving.save(user_path(folder), self._shards, self._parts, optimizer, extra, self._world)
+    def save(
+        self,
+        folder: PathLike,
+        optimizer: Optimizer | None = None,
+        extra: Any = None,
+        *,
+        with_base: bool = False,
+    ) -> None:
+        """Write each rank's part of the weights, and of the optimizer's state, to a folder or URI
+        that all ranks share. `extra` is plain data, such as the step and a scheduler's state.
+        `with_base` also stores the frozen weights of a model that is mostly frozen."""
+        state = self._shards, self._parts, optimizer, extra
+        saving.save(folder, *state, self._world, self._beginning, with_base)
 
     def load(self, folder: PathLike, optimizer: Optimizer | None = None) -> Any:
         """Read what `save` wrote, under any plan and number of ranks, and return its `extra`."""
-        return saving.load(user_path(folder), self._shards, self._parts, optimizer, self._world)
+        return saving.load(folder, self._shards, self._parts, optimizer, self._world)

@@ -1,179 +1,177 @@
-"""Saves and loads each rank's parts, and its optimizer's state, in a checkpoint folder.
-
-A tensor of the optimizer's state is named `optimizer/PARAMETER/KEY`, and is cut like its parameter.
-"""
+"""Saves and loads a sharded module and its optimizer. Every rank makes each of these calls."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from opgraph.errors import OptionError, RunError
-from opgraph.names import some_of
-from opgraph.serialize import Json
-from runtime.torch_backend.tensors import to_numpy
+from opgraph.ir.region import Region
+from runtime.torch_backend.tensors import numpy_dtype, to_numpy
+from shardtune.common.files import PathLike
 from shardtune.pytorch.initial import read_part, stored_name
+from shardtune.pytorch.optimizer_state import Tensors, read_state, take_apart
+from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.shards import Shard
 from shardtune.pytorch.world import World
-from shardtune.storage.checkpoints import format
+from shardtune.storage.checkpoints import fingerprints
+from shardtune.storage.checkpoints.contents import Contents, check_base, check_names, state_name
+from shardtune.storage.checkpoints.format import Manifest
+from shardtune.storage.checkpoints.plain_data import decode, encode
 from shardtune.storage.checkpoints.reader import StoredTensors
+from shardtune.storage.checkpoints.writer import reserved, write_pieces
+from shardtune.storage.location import locate
 
-Tensors = Mapping[str, torch.Tensor]
-
-
-def _state_name(parameter: str, key: str) -> str:
-    return f"optimizer/{parameter}/{key}"
-
-
-def _group_names(optimizer: Optimizer, parts: Tensors) -> list[list[str]]:
-    names = {id(part): name for name, part in parts.items()}
-    groups = [group["params"] for group in optimizer.param_groups]
-    if any(id(parameter) not in names for group in groups for parameter in group):
-        raise OptionError("the optimizer has parameters that are not from `sharded.parameters()`.")
-    return [[names[id(parameter)] for parameter in group] for group in groups]
+Shards = Mapping[str, Shard]
+_Parts = Mapping[str, tuple[torch.Tensor, Placement]]
+"""By name, the values that this rank holds and every rank's box."""
 
 
-def _plain(what: str, data: Any) -> Any:
-    def number(item: Any) -> Any:
-        if getattr(item, "ndim", None) == 0:
-            return item.item()
-        raise OptionError(f"{what} holds a {type(item).__name__}, but only JSON data is saved.")
+@dataclass(frozen=True)
+class Beginning:
+    """What a module's tensors were when it was sharded."""
 
-    return json.loads(json.dumps(data, default=number))
+    base: Mapping[str, int]
+    """The fingerprint of each frozen parameter that a checkpoint may leave out while it stays as it
+    is. Only a model that is mostly frozen has any, since a checkpoint that stands alone is worth
+    twice the size."""
+    not_finite: Collection[str]
+    """Tensors such as masks. In any other, such values mean that training has failed."""
 
 
-def _take_apart(optimizer: Optimizer, parts: Tensors) -> tuple[dict[str, Tensors], Json]:
-    """Each parameter's tensors of state, and the optimizer's plain data."""
-    groups = _group_names(optimizer, parts)
-    tensors: dict[str, dict[str, torch.Tensor]] = {}
-    numbers: dict[str, Json] = {}
-    for name in (name for group in groups for name in group):
-        for key, value in optimizer.state.get(parts[name], {}).items():
-            is_tensor = isinstance(value, torch.Tensor)
-            if is_tensor and key != "step" and value.shape == parts[name].shape:
-                tensors.setdefault(name, {})[key] = value
-            elif is_tensor and value.ndim:
-                raise OptionError(
-                    f"{type(optimizer).__name__}'s '{key}' does not have the shape of '{name}'. "
-                    "Only an optimizer that works element by element can train sharded parameters."
-                )
-            else:
-                dtype = str(value.dtype).removeprefix("torch.") if is_tensor else None
-                numbers.setdefault(name, {})[key] = [value, dtype]
-    settings = [
-        {key: value for key, value in group.items() if key != "param_names"} | {"params": names}
-        for group, names in zip(optimizer.param_groups, groups, strict=True)
-    ]
-    keys = {name: list(each) for name, each in tensors.items()}
-    data = {
-        "class": type(optimizer).__name__,
-        "groups": settings,
-        "tensors": keys,
-        "numbers": numbers,
+def beginning_of(
+    shards: Shards, tensors: Tensors, weights: StoredTensors | None, world: World
+) -> Beginning:
+    """`weights` is what `parallelize` read. If that is a checkpoint, it must be of this model."""
+    parts = _parts(shards, tensors)
+    sizes = {
+        n: prod(each.placement.shape) for n, each in shards.items() if each.kind == "parameter"
     }
-    return dict(tensors), _plain("the optimizer", data)
+    frozen = [name for name in sizes if not tensors[name].requires_grad]
+    if 2 * sum(sizes[name] for name in frozen) <= sum(sizes.values()):
+        frozen = []
+    if weights and weights.is_checkpoint:
+        _check_model(weights, shards, parts, world, needed=())
+        # The checkpoint may be the only copy of these, and a save may replace it.
+        frozen = [name for name in frozen if not stored_name(weights, shards[name])]
+    own = [name for name, (values, _) in parts.items() if not values.isfinite().all()]
+    not_finite = {name for names in world.gather(own) for name in names}
+    return Beginning(_fingerprints(frozen, parts, world), not_finite)
 
 
 def save(
-    folder: Path,
-    shards: Mapping[str, Shard],
-    parts: Tensors,
+    where: PathLike,
+    shards: Shards,
+    tensors: Tensors,
     optimizer: Optimizer | None,
     extra: Any,
     world: World,
+    beginning: Beginning,
+    with_base: bool = False,
 ) -> None:
-    draft = world.gather(format.new_parts())[0]
-    try:
+    parts = _parts({name: shard for name, shard in shards.items() if shard.saved}, tensors)
+    frozen = [n for n in beginning.base if n in parts and not tensors[n].requires_grad]
+    found = _fingerprints([] if with_base else frozen, parts, world)
+    base = {name: value for name, value in found.items() if value == beginning.base[name]}
+    parts = {name: part for name, part in parts.items() if name not in base}
+    with world.together():
+        folder, described = locate(where), None
+        if optimizer:
+            described = take_apart(optimizer, tensors)
+            for name, keys in described.tensors.items():
+                state = optimizer.state[tensors[name]]
+                parts |= {state_name(name, k): _part(state[k], shards[name]) for k in keys}
+        own_extra = encode(extra, "`extra`")
+    contents = Contents(described, base, _extras(world.gather(own_extra)))
+    with ExitStack() as stack:
         with world.together():
-            format.check_destination(folder)
-            state, described = _take_apart(optimizer, parts) if optimizer else ({}, None)
-            data = {"optimizer": described, "extra": _plain("`extra`", extra)}
-            entries = {name: (shards[name], parts[name]) for name in shards if shards[name].saved}
-            for name, tensors in state.items():
-                entries |= {_state_name(name, key): (shards[name], x) for key, x in tensors.items()}
-            own = {
-                name: to_numpy(part)
-                for name, (shard, part) in entries.items()
-                if shard.placement.is_first_holder(world.rank)
-            }
-            format.write_pieces(folder, draft, world.rank, own)
-        with world.together():
+            draft = ""
             if world.rank == 0:
-                pieces = {name: shard.placement.pieces for name, (shard, _) in entries.items()}
-                format.commit(folder, format.Manifest(draft, pieces, data))
-    except (OptionError, RunError):
-        format.discard(folder, draft)
-        raise
+                writer = stack.enter_context(reserved(folder))
+                draft = stack.enter_context(writer.saving())
+        draft = world.gather(draft)[0]
+        with world.together():
+            own = {
+                n: x for n, (x, placement) in parts.items() if placement.is_first_holder(world.rank)
+            }
+            types = {name: (numpy_dtype(x.dtype), tuple(x.shape)) for name, x in own.items()}
+            checksums = write_pieces(
+                folder, draft, world.rank, types, lambda n: _blocks(own[n]), beginning.not_finite
+            )
+        of_ranks = dict(enumerate(world.gather(checksums)))
+        with world.together(), stack:  # no rank returns before the folder is free again
+            if world.rank == 0:
+                pieces = {name: placement.pieces for name, (_, placement) in parts.items()}
+                writer.commit(Manifest(draft, pieces, of_ranks, contents))
 
 
 def load(
-    folder: Path,
-    shards: Mapping[str, Shard],
-    parts: Tensors,
-    optimizer: Optimizer | None,
-    world: World,
+    where: PathLike, shards: Shards, tensors: Tensors, optimizer: Optimizer | None, world: World
 ) -> Any:
     """Nothing changes unless every rank has read everything. Gives the `extra` that was saved."""
+    parts = _parts(shards, tensors)
     with world.together():
-        stored = StoredTensors.of_checkpoint(folder)
-        found = {name: stored_name(stored, shard) for name, shard in shards.items() if shard.saved}
-        # A checkpoint of a model without dropout has no counter for it.
-        if lacking := [n for n in found if not found[n] and shards[n].kind != "step state"]:
-            raise RunError(
-                f"'{folder}' is a checkpoint of another model: it lacks {some_of(lacking)}."
-            )
-        new = {
-            n: read_part(stored, name, shards[n], world.rank) for n, name in found.items() if name
-        }
-        state = _optimizer_state(stored, optimizer, shards, parts, world.rank) if optimizer else {}
+        stored = StoredTensors.of_checkpoint(where)
+    # A checkpoint of a model without dropout has no counter for it.
+    needed = [name for name, x in shards.items() if x.in_state_dict or x.kind == "parameter"]
+    _check_model(stored, shards, parts, world, needed)
+    with world.together():
+        found = {name: stored_name(stored, shard) for name, shard in shards.items()}
+        new = {n: read_part(stored, key, shards[n], world.rank) for n, key in found.items() if key}
+        state = read_state(stored, optimizer, shards, tensors, world.rank) if optimizer else {}
+        extras = stored.contents.extra
+        extra = decode(extras[world.rank if len(extras) == world.size else 0])
     with torch.no_grad():
         for name in list(new):
-            parts[name].copy_(new.pop(name))
+            parts[name][0].copy_(new.pop(name))
     if optimizer:
         optimizer.load_state_dict(state)
-    return stored.data.get("extra")
+    return extra
 
 
-def _optimizer_state(
-    stored: StoredTensors,
-    optimizer: Optimizer,
-    shards: Mapping[str, Shard],
-    parts: Tensors,
-    rank: int,
-) -> dict[str, Any]:
-    """This rank's part of the stored state, as `Optimizer.load_state_dict` takes it."""
-    if not (data := stored.data.get("optimizer")):
-        raise RunError(f"'{stored.path}' was saved without an optimizer. Load it without one.")
-    if data["class"] != type(optimizer).__name__:
-        raise RunError(
-            f"'{stored.path}' has the state of {data['class']}, not of {type(optimizer).__name__}."
-        )
-    names = _group_names(optimizer, parts)
-    if [sorted(group["params"]) for group in data["groups"]] != list(map(sorted, names)):
-        raise RunError(f"the optimizer's groups of parameters are not those in '{stored.path}'.")
-    state: dict[str, dict[str, Any]] = {}
-    for name, numbers in data["numbers"].items():
-        state[name] = {
-            key: torch.tensor(value, dtype=getattr(torch, dtype)) if dtype else value
-            for key, (value, dtype) in numbers.items()
-        }
-    for name, keys in data["tensors"].items():
-        tensors = {k: read_part(stored, _state_name(name, k), shards[name], rank) for k in keys}
-        state[name] = state.get(name, {}) | tensors
-    groups = [
-        {key: _like(own.get(key), value) for key, value in group.items()} | {"params": members}
-        for group, own, members in zip(data["groups"], optimizer.param_groups, names, strict=True)
-    ]
-    return {"state": state, "param_groups": groups}
+def _check_model(
+    stored: StoredTensors, shards: Shards, parts: _Parts, world: World, needed: Collection[str]
+) -> None:
+    """Refuse a checkpoint that has other tensors than the module, or another base."""
+    first = {alias: name for name, shard in shards.items() for alias in shard.names}
+    base = {first.get(name, name): value for name, value in stored.contents.base.items()}
+    names = {first.get(name, name) for name in stored.shapes} | base.keys()
+    with world.together():
+        check_names(stored.path, names, needed, shards)
+    check_base(stored.path, base, _fingerprints(base, parts, world))
 
 
-def _like(current: Any, value: Any) -> Any:
-    """JSON has made lists of tuples, and numbers of tensors."""
-    if isinstance(current, torch.Tensor):
-        return current.new_tensor(value)
-    return tuple(value) if isinstance(current, tuple) else value
+def _part(tensor: torch.Tensor, shard: Shard) -> tuple[torch.Tensor, Placement]:
+    return tensor.detach(), shard.placement
+
+
+def _parts(shards: Shards, tensors: Tensors) -> dict[str, tuple[torch.Tensor, Placement]]:
+    return {name: _part(tensors[name], shard) for name, shard in shards.items()}
+
+
+def _fingerprints(names: Iterable[str], parts: _Parts, world: World) -> dict[str, int]:
+    own = dict.fromkeys(names, 0)
+    for name in own:
+        values, placement = parts[name]
+        for rank, box in placement.pieces:
+            if rank == world.rank:
+                own[name] = fingerprints.of_part(to_numpy(values), Region.of(box))
+    of_ranks = world.gather(own)
+    return {name: fingerprints.combined(each[name] for each in of_ranks) for name in own}
+
+
+def _blocks(values: torch.Tensor) -> Iterator[np.ndarray]:
+    array = to_numpy(values)
+    return (array[block.index] for block in Region.whole(array.shape).blocks())
+
+
+def _extras(of_ranks: list[Any]) -> list[Any]:
+    """Each rank's `extra`, or just one if they are equal. A rank that gave none gets rank 0's."""
+    extras = [of_ranks[0] if each is None else each for each in of_ranks]
+    return extras[:1] if all(each == extras[0] for each in extras) else extras

@@ -51,7 +51,7 @@ class RecentSteps:
         what = f"the loss is not finite: it is {losses[-1]} at step {len(losses)}"
         for name, array in self._batches[-1].items():
             if np.isnan(array).any():
-                return InputError(f"{what}, where input '{name}' holds NaN. {kept}")
+                return InputError(f"{what}, where input '{name}' holds NaN.")
         number, first = len(losses), ""
         # Only devices can run micro-batches.
         is_whole = not any(node.op in (ACCUMULATE, MICRO_BATCH) for node in step.nodes)

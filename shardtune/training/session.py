@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opgraph.errors import InputError, RunError, ShapeError
+from opgraph.errors import InputError, ShapeError
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.frontends.torch.arguments import Arguments
 from opgraph.ir.graph import Graph, Weight
@@ -21,6 +21,9 @@ from passes.compile import compile_plan
 from runtime.group import DeviceGroup
 from shardtune.models.model_kinds import Model
 from shardtune.models.workload import accept
+from shardtune.storage.checkpoints.format import has_manifest
+from shardtune.storage.checkpoints.writer import Writer
+from shardtune.storage.location import Location
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.training.checkpointing import Checkpoints
 from shardtune.training.controls import with_controls
@@ -28,7 +31,7 @@ from shardtune.training.devices import Devices, outputs_of
 from shardtune.training.divergence import RecentSteps
 from shardtune.training.forward_only import forward_only
 from shardtune.training.trainer import Trainer
-from shardtune.training.training import Regimen, TrainingLoop, TrainingStep
+from shardtune.training.training import Progress, Regimen, TrainingLoop
 from strategy.plan import Plan
 
 Batch = Mapping[str, ArrayLike]
@@ -62,6 +65,7 @@ class Session:
         self._folder, self._model = folder, model
         self._devices = Devices(folder.identity, address)
         self._trained_trial = 0
+        self._trained_step: tuple[object, ...] = ()
         self._job_of = lru_cache(2)(partial(_job_of, folder))
         self.trial: int | None = None
         """The trial whose plan ran last."""
@@ -73,7 +77,7 @@ class Session:
         return self._devices.group
 
     def close(self) -> None:
-        """Free the devices. The next step starts others, from the model's own weights."""
+        """Free the devices. The next step starts others."""
         self._devices.close()
         self.trial = self.trainer = None
 
@@ -97,12 +101,11 @@ class Session:
             raise recent.error([float(loss)])
         return loss
 
-    def evaluate_stored(self, trial: int, inputs: Batch, checkpoints: Checkpoints | None) -> float:
+    def evaluate_stored(self, trial: int, inputs: Batch, checkpoint: Location | None) -> float:
         """The loss in eval mode, with a checkpoint's weights or else with the model's own."""
         arrays, graph = self._accept(trial, inputs), self._attached(trial).graph
-        if checkpoints:
-            if not (saved := checkpoints.read(graph)):
-                raise RunError(f"there is no checkpoint in '{checkpoints.folder}'.")
+        if checkpoint:
+            saved = self._checkpoints.read(checkpoint, graph, with_optimizer=False)
             graph = graph.with_sources(saved.sources)
         return float(self._loss(trial, graph.weights, arrays, is_training=False))
 
@@ -116,31 +119,60 @@ class Session:
         trial: int,
         batches: Iterable[Batch],
         regimen: Regimen,
-        checkpoints: Checkpoints | None,
-        show: Callable[[TrainingStep], None],
+        writer: Writer,
+        progress: Progress,
+        show: Callable[[int, float], None],
+        save: Callable[[Mapping[str, Weight]], None] | None,
     ) -> np.ndarray:
-        """Take a step on each batch, from the checkpoint or else from the model's own weights."""
-        plan, training = self._attached(trial), self._folder.training
-        assert training
-        if regimen.changes_the_update:
-            plan = with_controls(plan, training, regimen.weight_decay, regimen.clip_norm)
-        self.trainer = trainer = Trainer(self._devices, plan, checkpoints)
+        """Take a step on each batch. Training goes on from the checkpoint in the writer's folder,
+        or else from where the last call ended, or else from the model's own weights.
+
+        `save` is called with each of the model's weights that training has changed.
+        """
+        assert self._folder.training
+        trainer = self._trainer_for(trial, regimen, writer, progress)
         self.trial = self._trained_trial = trial
+
+        def export() -> None:
+            if save:
+                graph = self._folder.plan(trial).graph
+                changed = (name for name in _left_to_model(graph) if name in graph.updates)
+                trainer.export(save, (*graph.probes, *changed))
+
         try:
-            loop = TrainingLoop(trainer, regimen, training.lr, show)
-            return loop.run(batches, partial(self._accept, trial))
+            loop = TrainingLoop(trainer, writer, regimen, self._folder.training.lr, show)
+            return loop.run(map(partial(self._accept, trial), batches), progress, export)
         except BaseException:
             if not trainer.is_loaded:
                 self.close()
             raise
 
-    def export(self, save: Callable[[Mapping[str, Weight]], None]) -> None:
-        """Call `save` with each of the model's weights that training changes, running statistics
-        included."""
-        assert self.trainer
-        graph = self._folder.plan(self._trained_trial).graph
-        changed = (name for name in _left_to_model(graph) if name in graph.updates)
-        self.trainer.export(save, (*graph.probes, *changed))
+    def _trainer_for(
+        self, trial: int, regimen: Regimen, writer: Writer, progress: Progress
+    ) -> Trainer:
+        """The last call's trainer serves again if it has the same step and the same state."""
+        training, last = self._folder.training, self.trainer
+        assert training
+        origin = writer.folder if has_manifest(writer.folder) else progress.checkpoint
+        step = trial, regimen.changes_the_update, regimen.weight_decay, regimen.clip_norm
+        if last and last.is_loaded and last.is_at(origin):
+            if step == self._trained_step:
+                return last
+            last.save(writer)  # it has steps to save only if its last save failed
+            origin = last.origin
+        plan, decay = self._attached(trial), regimen.weight_decay
+        if regimen.changes_the_update:
+            plan = with_controls(plan, training, decay, regimen.clip_norm)
+        usual = training.usual_weight_decay
+        settings = {"lr": training.lr, "weight_decay": usual if decay is None else decay}
+        self.trainer = Trainer(self._devices, plan, self._checkpoints, origin, settings)
+        self._trained_step = step
+        return self.trainer
+
+    @cached_property
+    def _checkpoints(self) -> Checkpoints:
+        is_pytorch = "arguments" in self._folder.description["model"]
+        return Checkpoints(self._folder, self._model().state_dict if is_pytorch else None)
 
     def _loss(
         self, trial: int, weights: Mapping[str, Weight], arrays: Arrays, is_training: bool

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -14,17 +14,22 @@ from opgraph.errors import RunError
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.ir.graph import Weight
 from opgraph.ir.job import Job
+from opgraph.serialize import Json
 from opgraph.training.step import LOSS
 from passes.compile import compile_plan
 from runtime.group import DeviceGroup, DeviceLost, assemble
 from runtime.system.spool import Spool
 from shardtune.common.interrupts import Interrupts
-from shardtune.common.quantities import format_bytes
-from shardtune.training.checkpointing import Checkpoints
+from shardtune.storage.checkpoints.contents import History
+from shardtune.storage.checkpoints.format import has_manifest, read_manifest
+from shardtune.storage.checkpoints.writer import Writer
+from shardtune.storage.location import Location
+from shardtune.training.checkpointing import Checkpoints, Saved
+from shardtune.training.clipping import check_room
 from shardtune.training.controls import GRADIENT_NORM, RATE
 from shardtune.training.devices import Devices, outputs_of
 from shardtune.training.forward_only import forward_only
-from strategy.cost.memory import footprints
+from shardtune.training.resuming import digest_of
 from strategy.plan import Plan
 
 Result = TypeVar("Result")
@@ -35,41 +40,56 @@ _RESTARTS = 5
 logger = logging.getLogger(__name__)
 
 
-def digest_of(batch: Arrays) -> str:
-    hashes = hashlib.sha256()
-    for name in sorted(batch.keys() - {RATE}):
-        hashes.update(batch[name].tobytes())
-    return hashes.hexdigest()[:16]
-
-
-def _warn_if_too_large(job: Job, group: DeviceGroup) -> None:
-    """The search did not count the gradients that clipping keeps."""
-    peak = max(each.peak for each in footprints(job, group.pool.link_bytes))
-    if peak > group.pool.room:
-        logger.warning(
-            "with --clip-norm this plan needs %s per device, and they have room for %s. If they "
-            "run out of memory, search again with a lower --memory-limit.",
-            format_bytes(peak),
-            format_bytes(group.pool.room),
-        )
-
-
 class Trainer:
-    """With checkpoints it keeps the batches since the last one. When a device is lost, it starts
-    the devices again, loads that checkpoint and takes those steps again."""
+    """It keeps the batches since the last checkpoint. When a device is lost, it starts the devices
+    again, loads that checkpoint and takes those steps again."""
 
-    def __init__(self, devices: Devices, plan: Plan, checkpoints: Checkpoints | None) -> None:
-        """The plan's graph has the model's weights attached."""
-        self._devices, self._plan = devices, plan
-        self.graph, self.checkpoints = plan.graph, checkpoints
-        saved = checkpoints.read(self.graph) if checkpoints else None
-        self.losses = saved.losses if saved else []
-        self.first_batch = saved.first_batch if saved else ""
+    def __init__(
+        self,
+        devices: Devices,
+        plan: Plan,
+        checkpoints: Checkpoints,
+        origin: Location | None,
+        settings: Json,
+    ) -> None:
+        """The plan's graph has the model's weights attached. Training begins at the checkpoint in
+        `origin`, if that is given. `settings` are the optimizer's rate and decay."""
+        self._devices, self._plan, self._checkpoints = devices, plan, checkpoints
+        self.graph, self._settings = plan.graph, settings
+        self.origin = origin
+        """Where the last checkpoint is."""
+        self.parts = read_manifest(origin).parts if origin else None
+        """What tells that checkpoint from any other."""
+        self._saved: Saved | None = self._read()
+        self._beginning = self._saved
+        self.history = self._saved.history
+        self.losses = self.history.losses
         self.saved_steps = len(self.losses)
         self.is_loaded = False
         """Whether the devices hold the state that `losses` led to."""
         self.interrupts = Interrupts()
         self._unsaved, self._names = Spool(), [value.name for value in self.graph.inputs]
+
+    def is_at(self, folder: Location | None) -> bool:
+        """Whether the folder holds the checkpoint that this trainer has last read or written."""
+        if folder is None or folder != self.origin:
+            return folder == self.origin
+        return has_manifest(folder) and read_manifest(folder).parts == self.parts
+
+    def _read(self) -> Saved:
+        if not self.origin:
+            return Saved({}, {}, History(), [None])
+        if not self.is_at(self.origin):
+            raise RunError(f"something else has changed '{self.origin}'.")
+        return self._checkpoints.read(self.origin, self.graph)
+
+    def _last_saved(self) -> Saved:
+        self._saved = self._saved or self._read()
+        return self._saved
+
+    def _carried(self) -> Mapping[str, Weight]:
+        """Each save removes the files from which they were last read."""
+        return self._last_saved().carried if self._beginning.carried else {}
 
     @cached_property
     def job(self) -> Job:
@@ -80,41 +100,49 @@ class Trainer:
         return compile_plan(forward_only(self._plan, is_training=False)).job
 
     def step(self, batch: Arrays) -> Arrays:
-        if self.checkpoints:
-            for name in self._names:
-                self._unsaved[len(self.losses), name] = batch[name]
-        self.first_batch = self.first_batch or digest_of(batch)
+        for name in self._names:
+            self._unsaved[len(self.losses), name] = batch[name]
+        digest = digest_of(batch)
         with self.interrupts.deferred():
             outputs = self._surviving(lambda group: self._run(group, self.job, batch))
             self.losses.append(float(outputs[LOSS]))
+            self.history.batches.append(digest)
         return outputs
+
+    def forget_step(self) -> None:
+        """Undo the last step. Whatever needs the devices next takes the steps before it again."""
+        del self.losses[-1], self.history.batches[-1]
+        self.is_loaded = False
 
     def evaluate(self, batch: Arrays) -> float:
         fed = {RATE: np.zeros((), "float32"), **batch}
         outputs = self._surviving(lambda group: self._run(group, self._evaluation, fed))
         return float(outputs[LOSS])
 
-    def save(self) -> None:
-        """Write a checkpoint, unless there is one of this step."""
+    def save(self, writer: Writer, rate: float | None = None) -> None:
+        """Write a checkpoint, unless there is one of this step. `rate` is the last step's."""
+        if rate is not None:
+            self._settings = self._settings | {"lr": rate}
 
-        def write(group: DeviceGroup) -> None:
-            assert self.checkpoints
-            self.checkpoints.write(
-                self._with_step(group), self.graph, self.losses, self.first_batch
-            )
+        def write(group: DeviceGroup) -> str:
+            saved = replace(self._beginning, carried=self._carried())
+            state = self._with_step(group), self.graph, saved, self._settings
+            return self._checkpoints.write(writer, *state)
 
-        if self.checkpoints and self.saved_steps < len(self.losses):
+        if self.saved_steps < len(self.losses):
             with self.interrupts.deferred():
-                self._surviving(write, changes=False)
+                self.parts = self._surviving(write, changes=False)
+                self.origin, self._saved = writer.folder, None
                 self.saved_steps, self._unsaved = len(self.losses), Spool()
 
     def export(self, save: Callable[[Mapping[str, Weight]], None], names: Iterable[str]) -> None:
-        """Call `save` with these weights, which it can read from the devices a block at a time."""
+        """Call `save` with these weights, which it can read from the devices a block at a time,
+        and with those that only an earlier training changed."""
         graph = self.graph
         holders = {name: graph.masters.get(name, name) for name in names}
 
         def weights(group: DeviceGroup) -> dict[str, Weight]:
-            return {
+            return dict(self._carried()) | {
                 name: Weight(graph.weights[holder].value, group.source(holder))
                 for name, holder in holders.items()
             }
@@ -152,7 +180,8 @@ class Trainer:
                 return action(self._devices.started())
             except DeviceLost as fault:
                 self._give_up_devices()
-                if not self.checkpoints or (restarts := restarts + 1) > _RESTARTS:
+                restarts += 1
+                if restarts > _RESTARTS:
                     raise
                 logger.warning(
                     "%s; starting the devices again from step %d.", fault, self.saved_steps
@@ -169,17 +198,10 @@ class Trainer:
             self._devices.group.mark_broken()
 
     def _load(self) -> None:
-        if self.losses and not self.checkpoints:
-            raise RunError("the devices failed, and with them went the weights that were trained.")
-        saved = self.checkpoints.read(self.graph) if self.checkpoints else None
-        taken = len(saved.losses) if saved else 0
-        if not self.saved_steps <= taken <= len(self.losses):
-            assert self.checkpoints
-            raise RunError(f"something else has changed '{self.checkpoints.folder}'.")
-        group = self._devices.started()
+        sources, group = self._last_saved().sources, self._devices.started()
         if GRADIENT_NORM in self.graph.outputs:
-            _warn_if_too_large(self.job, group)
-        group.load(self.job, self.graph.with_sources(saved.sources if saved else {}).weights)
-        for number in range(taken, len(self.losses)):
+            check_room(self.job, group.pool)
+        group.load(self.job, self.graph.with_sources(sources).weights)
+        for number in range(self.saved_steps, len(self.losses)):
             self._run(group, self.job, {name: self._unsaved[number, name] for name in self._names})
         self.is_loaded = True

@@ -6,23 +6,23 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from opgraph.errors import DivergedError, Error, InputError, OptionError
+from opgraph.errors import Error, InputError, OptionError
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.training.step import LOSS
+from runtime.group import DeviceFault, DeviceLost
 from shardtune.options.values import positive, whole
+from shardtune.storage.checkpoints.writer import Writer
+from shardtune.storage.location import Location
 from shardtune.training.controls import GRADIENT_NORM, RATE
 from shardtune.training.divergence import RecentSteps
-from shardtune.training.trainer import Trainer, digest_of
-
-Given = TypeVar("Given")
+from shardtune.training.resuming import pass_over
+from shardtune.training.trainer import Trainer
 
 _SECONDS_BETWEEN_CHECKPOINTS = 600.0
 
@@ -34,7 +34,7 @@ class TrainingStep:
     """What the callback of `Run.train` is told after each step."""
 
     step: int
-    """Its number, from 0, which is also the place of its loss in the result of `train`."""
+    """Its number, from 0. It counts on from earlier calls of `train` and from a checkpoint."""
     loss: float
     """Before the step."""
     lr: float
@@ -82,105 +82,110 @@ class Regimen:
 
 
 @dataclass
+class Progress:
+    """How far the calls of `train` on one `Run` have come."""
+
+    checkpoint: Location | None = None
+    """The last checkpoint, from which the next call goes on."""
+    batches: list[str | None] = field(default_factory=list)
+    """The hashes of the batches of the calls that came to their end."""
+    own_folder: Location | None = None
+    """The folder in the run for calls that name no checkpoint."""
+
+
+@dataclass
 class TrainingLoop:
+    """One call of `train`."""
+
     trainer: Trainer
+    writer: Writer
     regimen: Regimen
     usual_rate: float
-    show: Callable[[TrainingStep], None]
+    show: Callable[[int, float], None]
+    """It is given the number of a step within this call, and its loss."""
     _can_save: bool = True
+    _rate: float | None = None
 
-    def run(self, batches: Iterable[Given], accept: Callable[[Given], Arrays]) -> np.ndarray:
-        """Gives the loss before each step, those that a checkpoint had taken included."""
-        trainer = self.trainer
-        with ExitStack() as stack:
-            if trainer.checkpoints:
-                stack.enter_context(trainer.checkpoints.reserved())
-                stack.enter_context(trainer.interrupts)
-            remaining = self._after_checkpoint(iter(batches), accept)
+    def run(
+        self, batches: Iterator[Arrays], progress: Progress, finish: Callable[[], None]
+    ) -> np.ndarray:
+        """Gives the loss before the step on each batch, also on those that are passed over.
+
+        `finish` is called after the last step.
+        """
+        trainer, folder = self.trainer, self.writer.folder
+        history, began_at = trainer.history, trainer.parts
+        start = end = len(trainer.losses)
+        if trainer.origin == folder and folder != progress.own_folder:
+            start, end, batches = pass_over(batches, history, progress.batches, folder)
+        history.starts = sorted({*history.starts, start})
+        with trainer.interrupts:
             try:
-                self._take_steps(map(accept, remaining))
+                end += self._take_steps(batches, start)
+                if end == start:
+                    raise InputError("there are no batches to train on.")
+                finish()
+                self._save()
             except BaseException as error:
                 self._rescue(error)
                 raise
-        if not trainer.losses:
-            raise InputError("there are no batches to train on.")
-        return np.array(trainer.losses, trainer.graph.outputs[LOSS].dtype)
+            finally:
+                if trainer.parts != began_at:
+                    progress.checkpoint = trainer.origin
+        progress.checkpoint, progress.batches = trainer.origin, history.batches[:end]
+        return np.array(trainer.losses[start:end], trainer.graph.outputs[LOSS].dtype)
 
-    def _after_checkpoint(
-        self, batches: Iterator[Given], accept: Callable[[Given], Arrays]
-    ) -> Iterator[Given]:
-        """Pass over the batches that the checkpoint has been trained on."""
-        trainer, count = self.trainer, 0
-        if not (trainer.checkpoints and (taken := trainer.saved_steps)):
-            return batches
-        folder = trainer.checkpoints.folder
-        for count, batch in enumerate(islice(batches, taken), 1):
-            if count == 1 and digest_of(accept(batch)) != trainer.first_batch:
-                logger.warning(
-                    "the first batch is not the one with which '%s' began. To continue, give the "
-                    "same batches from the start: the first %d are passed over.",
-                    folder,
-                    taken,
-                )
-        if count < taken:
-            raise InputError(
-                f"'{folder}' has taken {taken} steps already, but only {count} are asked for. "
-                "Steps and batches count from the start of training."
-            )
-        return batches
-
-    def _take_steps(self, batches: Iterable[Arrays]) -> None:
+    def _take_steps(self, batches: Iterable[Arrays], start: int) -> int:
+        """Gives their number."""
         trainer, regimen = self.trainer, self.regimen
-        recent = RecentSteps(trainer.graph, trainer.state, from_model=not trainer.losses)
-        last_save = time.monotonic()
+        from_model = not (trainer.losses or trainer.origin)
+        recent = RecentSteps(trainer.graph, trainer.state, from_model)
+        last_save, before = time.monotonic(), len(trainer.losses)
         for arrays in batches:
-            number = len(trainer.losses)
-            rate = regimen.rate(number, self.usual_rate)
-            batch = {**arrays, RATE: np.array(rate, "float32")}
+            number = trainer.history.earlier_steps + len(trainer.losses)
+            self._rate = regimen.rate(number, self.usual_rate)
+            batch = {**arrays, RATE: np.array(self._rate, "float32")}
             recent.add(batch)
             outputs = trainer.step(batch)
             if not np.isfinite(outputs[LOSS]):
-                self._can_save = False
-                raise recent.error(trainer.losses, trainer.saved_steps)
+                losses, self._can_save = list(trainer.losses), False
+                trainer.forget_step()
+                error = recent.error(losses, trainer.saved_steps)
+                # The steps before a bad batch are sound. Those before a divergence may not be.
+                self._can_save = isinstance(error, InputError)
+                raise error
             norm = float(outputs[GRADIENT_NORM]) if regimen.clip_norm else None
-            step = TrainingStep(number, trainer.losses[-1], rate, norm)
-            self.show(step)
+            self.show(len(trainer.losses) - 1 - start, trainer.losses[-1])
             if regimen.callback:
-                regimen.callback(step)
+                regimen.callback(TrainingStep(number, trainer.losses[-1], self._rate, norm))
             if every := regimen.checkpoint_every:
-                is_due = len(trainer.losses) % every == 0
+                is_due = (number + 1) % every == 0
             else:
                 is_due = time.monotonic() - last_save > _SECONDS_BETWEEN_CHECKPOINTS
             if is_due:
                 self._save()
                 last_save = time.monotonic()
-        self._save()
+        return len(trainer.losses) - before
 
     def _save(self) -> None:
         self._can_save = False  # if this fails, so would another try
-        self.trainer.save()
+        self.trainer.save(self.writer, self._rate)
         self._can_save = True
 
     def _rescue(self, error: BaseException) -> None:
         """Training ends early. Save the steps so far if they are sound, and say what is kept."""
         trainer = self.trainer
-        if not trainer.checkpoints:
-            if trainer.losses and not isinstance(error, DivergedError | InputError):
-                logger.warning(
-                    "training stopped after %d steps, and none is saved. With --checkpoint they "
-                    "would be.",
-                    len(trainer.losses),
-                )
-            return
-        # After a batch that the devices refused, saving takes the steps before it again.
-        if self._can_save and (trainer.is_loaded or isinstance(error, InputError)):
+        # After a step that failed on the devices, saving takes the steps before it again.
+        can_repeat = isinstance(error, Exception) and not isinstance(error, DeviceLost)
+        if self._can_save and (trainer.is_loaded or can_repeat):
             try:
                 self._save()
-            except Error as fault:
+            except (Error, DeviceFault) as fault:
                 logger.warning("%s", fault)
-        if trainer.saved_steps and not isinstance(error, DivergedError):
+        if trainer.saved_steps:
             logger.warning(
-                "training stopped. '%s' holds %d steps, and the same command continues from there.",
-                trainer.checkpoints.folder,
+                "training stopped. '%s' holds %d steps. With that as --checkpoint, the same "
+                "command continues from there.",
+                trainer.origin,
                 trainer.saved_steps,
             )

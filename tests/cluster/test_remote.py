@@ -5,12 +5,16 @@ import select
 import socket
 import socketserver
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
 import pytest
 from pyarrow import fs
 
-from shardtune.storage.runs.remote import RemoteFolder
+from shardtune import RunError
+from shardtune.storage import location, locks
+from shardtune.storage.location import Remote, locate
 
 OLD, NEW = b"old" * 1000, b"newer" * 1000
 
@@ -49,15 +53,13 @@ def proxied(s3):
         proxy.shutdown()
 
 
-def upload(folder, path, data):
-    (path / "study.db").write_bytes(data)
-    with folder.leased():
-        folder.upload([path / "study.db"])
+def upload(folder, data):
+    with locks.exclusive(folder, "search", "stop"):
+        (folder / "study.db").replace(data)
 
 
-def download(folder, path):
-    folder.download(path, ["study.db"])
-    return (path / "study.db").read_bytes()
+def download(folder):
+    return (folder / "study.db").read_all()
 
 
 class Altered:
@@ -84,20 +86,21 @@ def raising(error):
     return method
 
 
-def test_an_interrupted_upload_leaves_the_old_object(s3, tmp_path):
-    folder = RemoteFolder(s3("interrupted"))
-    upload(folder, tmp_path, OLD)
-    system = folder._system
+def test_an_interrupted_upload_leaves_the_old_object(s3, monkeypatch):
+    folder = locate(s3("interrupted"))
+    upload(folder, OLD)
+    system, root = location._file_system(folder.uri)
 
     def open_output_stream(path):
         stream = system.open_output_stream(path)
         return Altered(stream, write=raising(KeyboardInterrupt)) if "study.db" in path else stream
 
-    folder._system = Altered(system, open_output_stream=open_output_stream)
-    with pytest.raises(KeyboardInterrupt):
-        upload(folder, tmp_path, NEW)
-    assert download(folder, tmp_path) == OLD
-    upload(RemoteFolder(s3("interrupted")), tmp_path, NEW)
+    altered = Altered(system, open_output_stream=open_output_stream)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(location, "_file_system", lambda _: (altered, root))
+        upload(folder, NEW)
+    assert download(folder) == OLD
+    upload(locate(s3("interrupted")), NEW)
     assert folder.names() == ["study.db"]
 
 
@@ -105,43 +108,66 @@ def test_an_interrupted_upload_leaves_the_old_object(s3, tmp_path):
 def test_an_object_that_is_replaced_during_a_download_arrives_whole(
     first, second, s3, proxied, tmp_path
 ):
-    writer, pending = RemoteFolder(s3(tmp_path.name)), [second]
-    upload(writer, tmp_path, first)
+    writer, pending = locate(s3(tmp_path.name)), [second]
+    upload(writer, first)
 
     def replace_once(request):
         if request.startswith("GET") and pending:
-            upload(writer, tmp_path, pending.pop())
+            upload(writer, pending.pop())
         return True
 
-    (tmp_path / "copy").mkdir()
-    assert download(RemoteFolder(proxied(tmp_path.name, replace_once)), tmp_path / "copy") == second
+    assert download(locate(proxied(tmp_path.name, replace_once))) == second
 
 
 @pytest.mark.parametrize("hides_missing", [False, True])
 def test_credentials_for_a_prefix_are_enough(hides_missing, s3, proxied, tmp_path):
     prefix = f"team/{tmp_path.name}"
-    direct = RemoteFolder(s3(prefix))
+    direct = locate(s3(prefix))
 
     def within_prefix(request):
         if hides_missing and (head := re.match(f"HEAD /runs/{prefix}/(\\S+)", request)):
             return head[1] in direct.names()
         return f" /runs/{prefix}/" in request or f"prefix={prefix}/" in request
 
-    folder = RemoteFolder(proxied(prefix, within_prefix))
+    folder = locate(proxied(prefix, within_prefix))
     assert folder.names() == []
-    folder.download(tmp_path, ["study.db"])
-    upload(folder, tmp_path, NEW)
-    assert download(direct, tmp_path) == NEW and folder.names() == ["study.db"]
+    with pytest.raises(FileNotFoundError):
+        download(folder)
+    upload(folder, NEW)
+    assert download(direct) == NEW and folder.names() == ["study.db"]
 
 
 @pytest.mark.parametrize("kind", ["abfs", "other"])
-def test_a_store_without_move(kind, tmp_path):
+def test_a_store_without_move(kind, tmp_path, monkeypatch):
     """As Azure's accounts with a flat namespace."""
     (tmp_path / "run").mkdir()
-    folder = RemoteFolder((tmp_path / "run").as_uri())
+    folder = Remote(f"{kind}://run")
     unsupported = raising(NotImplementedError("FileSystem::Move() is not implemented"))
-    folder._system = Altered(fs.LocalFileSystem(), type_name=kind, move=unsupported)
+    system = Altered(fs.LocalFileSystem(), type_name=kind, move=unsupported)
+    monkeypatch.setattr(location, "_file_system", lambda _: (system, str(tmp_path / "run")))
     for data in (OLD, NEW):
-        upload(folder, tmp_path, data)
+        upload(folder, data)
         assert (tmp_path / "run/study.db").read_bytes() == data
     assert folder.names() == ["study.db"]
+
+
+def test_of_writers_that_start_together_only_one_is_let_in(s3, monkeypatch):
+    monkeypatch.setattr(locks, "_RENEWAL_SECONDS", 0.1)
+    folder, start, inside = locate(s3("race")), threading.Barrier(3), []
+
+    def write(number):
+        start.wait()
+        try:
+            with locks.exclusive(folder, "training", "stop"):
+                inside.append(number)
+                time.sleep(0.3)
+                seen = list(inside)
+                inside.remove(number)
+                return seen == [number]
+        except RunError:
+            return None
+
+    with ThreadPoolExecutor(3) as threads:
+        was_alone = list(threads.map(write, range(3)))
+    assert True in was_alone and False not in was_alone
+    assert folder.names() == []

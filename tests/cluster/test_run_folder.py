@@ -10,8 +10,8 @@ import pytest
 from pyarrow import fs
 
 import shardtune
-from shardtune.storage.runs import remote
-from shardtune.storage.runs.remote import RemoteFolder
+from shardtune.storage import locks
+from shardtune.storage.location import Local, Remote, locate
 from shardtune.trials.loop import Loop
 from tests.cluster.support import SEARCH, SMALL
 
@@ -72,11 +72,11 @@ def test_each_trial_is_stored_as_it_finishes_and_the_run_continues(out, monkeypa
     system, root = fs.FileSystem.from_uri(out)
     assert len(pd.read_parquet(f"{root}/results.parquet", filesystem=system)) == 5
     assert {"run.json", "study.db", "best.plan.json", "report.html"} < set(contents(out))
-    assert ".lease" not in contents(out)
+    assert not [name for name in contents(out) if name.startswith(".")]
 
 
 def test_a_second_writer_is_refused(out, monkeypatch):
-    monkeypatch.setattr(remote, "_RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "_RENEWAL_SECONDS", 0.1)
 
     def intrude():
         with pytest.raises(shardtune.RunError, match="another search is writing"):
@@ -121,28 +121,33 @@ def test_changed_weights_are_refused(tmp_path):
 
 
 def test_a_dead_writers_lease_lapses(s3, monkeypatch):
-    monkeypatch.setattr(remote, "_LAPSE_SECONDS", 0.5)
+    monkeypatch.setattr(locks, "_LAPSE_SECONDS", 0.5)
     put(s3("lapsed"), ".lease", b"gone")
     assert len(search(s3("lapsed")).results) == 3
 
 
 def test_a_writer_that_lost_its_lease_uploads_no_more(s3, monkeypatch):
-    after_each_trial(monkeypatch, lambda: put(s3("taken"), ".lease", b"another"))
-    monkeypatch.setattr(remote, "_RENEWAL_SECONDS", 600)
+    def take_over():
+        folder = locate(s3("taken"))
+        [lease] = (name for name in folder.names() if name.startswith(".lease"))
+        (folder / lease).remove()
+
+    after_each_trial(monkeypatch, take_over)
+    monkeypatch.setattr(locks, "_RENEWAL_SECONDS", 600)
     with pytest.raises(shardtune.RunError, match="taken over"):
         search(s3("taken"))
     assert len(shardtune.load(s3("taken")).results) == 1
 
 
 def test_a_failed_upload_is_made_up_for(s3, monkeypatch, caplog):
-    write, faults = RemoteFolder._write, [OSError("slow down")]
+    write, faults = Remote.replace, [OSError("slow down")]
 
-    def flaky(folder, name, data):
-        if name == "best.plan.json" and faults:
+    def flaky(file, data):
+        if file.name == "best.plan.json" and faults:
             raise faults.pop()
-        write(folder, name, data)
+        write(file, data)
 
-    monkeypatch.setattr(RemoteFolder, "_write", flaky)
+    monkeypatch.setattr(Remote, "replace", flaky)
     search(s3("flaky"), trials=1)
     assert "slow down" in caplog.text and "best.plan.json" in contents(s3("flaky"))
 
@@ -150,14 +155,14 @@ def test_a_failed_upload_is_made_up_for(s3, monkeypatch, caplog):
 @pytest.fixture
 def outage(monkeypatch):
     """After the first trial, uploads fail for as long as this list holds an error."""
-    write, errors = RemoteFolder._write, []
+    write, errors = Local.replace, []
 
-    def failing(folder, name, data):
+    def failing(file, data):
         if errors:
             raise errors[0]
-        write(folder, name, data)
+        write(file, data)
 
-    monkeypatch.setattr(RemoteFolder, "_write", failing)
+    monkeypatch.setattr(Local, "replace", failing)
     after_each_trial(monkeypatch, lambda: errors.append(OSError("the token has expired")))
     return errors
 

@@ -37,9 +37,10 @@ def test_an_inference_run(stored):
 def test_a_training_run(stored):
     with np.load(TESTS / "fixtures/format-1/training.npz") as file:
         batch, losses = {name: file[name] for name in ("x", "labels")}, file["losses"]
-    with shardtune.load(stored("training")) as run:
-        assert list(run.results["status"]) == ["ok"] * 4
-        for trial in (None, *run.results["trial"]):
+    folder = stored("training")
+    assert list(shardtune.load(folder).results["status"]) == ["ok"] * 4
+    for trial in (None, *range(4)):
+        with shardtune.load(folder) as run:
             np.testing.assert_allclose(run.train([batch] * 3, trial), losses, rtol=1e-4)
 
 

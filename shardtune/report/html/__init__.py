@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from shardtune.common.files import write_atomically
+from shardtune.common.files import user_path, write_atomically
 from shardtune.report.html.timeline import chrome_trace
 from shardtune.report.trial import TrialView
 from shardtune.storage.runs.reader import RunFolder
@@ -18,7 +18,7 @@ def write_report(folder: RunFolder, destination: Path | None = None) -> Path:
     """Write into the run's folder, or `destination`. Only a plan that was run has a trace."""
     from shardtune.report.html.page import render  # matplotlib is slow to import
 
-    destination = destination or folder.path
+    destination = user_path(destination or folder.path)
     destination.mkdir(parents=True, exist_ok=True)
     best = None if ranked(folder.results).empty else TrialView(folder, folder.trial(None))
     timeline = folder.history.note(f"timeline:{best.number}") if best else None

@@ -17,11 +17,12 @@ from opgraph.errors import RunError
 from opgraph.ir.dtypes import BFLOAT16
 from opgraph.ir.sources import Shape, Source
 from shardtune.common.files import Chunk, bytes_in
-from shardtune.storage.checkpoints.location import Location
+from shardtune.storage.location import Location
 
 _DTYPES = {
     "BOOL": np.dtype(bool),
     "BF16": BFLOAT16,
+    "C64": np.dtype("complex64"),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -71,6 +72,9 @@ def encoded(
     types: Mapping[str, tuple[np.dtype, Shape]], blocks_of: Callable[[str], Iterable[np.ndarray]]
 ) -> Iterator[Chunk]:
     """A file's bytes. `blocks_of` gives the values of a tensor in row-major order."""
+    for name, (dtype, _) in types.items():
+        if dtype not in _CODES:
+            raise RunError(f"'{name}' cannot be saved: its type, {dtype}, is not supported.")
     names = sorted(types, key=lambda name: -types[name][0].itemsize)  # so that all are aligned
     header: dict[str, object] = {_METADATA: {"format": "pt"}}
     end = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import shutil
 import tempfile
 import weakref
@@ -13,45 +12,49 @@ from pathlib import Path
 import pandas as pd
 
 from opgraph.errors import RunError
+from opgraph.redaction import shown_uri
 from opgraph.serialize import Json, graph_from_json
 from opgraph.structure.folding import Stack
 from opgraph.training.step import Training
 from passes.depths import DeepModel
-from shardtune.common.files import PathLike, user_path
+from shardtune.common.files import PathLike, is_uri, user_path
 from shardtune.common.plugin_code import changed_plugins
 from shardtune.options.values import whole
+from shardtune.storage.location import Local, locate
 from shardtune.storage.runs.database import Database, newer_format
 from shardtune.storage.runs.identity import PLUGIN_CODE
 from shardtune.storage.runs.migrations import FORMAT
 from shardtune.storage.runs.over_memory import nothing_fits
-from shardtune.storage.runs.remote import RemoteFolder
 from shardtune.storage.runs.results import adding_up, ranked, results_frame, with_standings
 from shardtune.storage.runs.trials import RETIMED, RETIMING, WHOLE_MODEL, History, Record
 from shardtune.storage.runs.unstated import with_every_setting
-from shardtune.storage.uris import is_uri
+from shardtune.storage.runs.working_copy import DESCRIPTION, STUDY, download
 from strategy.plan import Plan
 
-logger = logging.getLogger(__name__)
-
-DESCRIPTION, STUDY = "run.json", "study.db"
 RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
 _FILES = (DESCRIPTION, STUDY, RESULTS, BEST_PLAN)
+_NOT_RUNNABLE = {
+    "mismatch": "gives wrong results",
+    "failed": "failed in the search",
+    "over_memory": "is over the memory limit",
+}
 
 
 class RunFolder:
     """Reads a run of any format. It changes nothing, so a search may be writing it."""
 
     def __init__(self, location: PathLike, name: str | None = None) -> None:
-        self.location = name or str(location)
-        """Where the run is, as it may be shown. For a URI, `path` is a temporary copy."""
-        self.path = path = user_path(location).absolute()
-        self._stored: Path | None = path
+        self.stored = locate(location)
+        """Where the run is kept."""
+        self.location = name or (shown_uri(str(location)) if is_uri(location) else str(location))
+        """The same as it may be shown, without credentials."""
         if is_uri(location):
-            remote = RemoteFolder(str(location))
-            self.path = path = Path(tempfile.mkdtemp(prefix="shardtune-run-"))
-            weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
-            remote.download(path, _FILES)
-            self.location, self._stored = remote.name, remote.local
+            self.path = Path(tempfile.mkdtemp(prefix="shardtune-run-"))
+            """The folder or, for a URI, a temporary copy."""
+            weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+            download(self.stored, self.path, _FILES)
+        else:
+            self.path = user_path(location).absolute()
         self._read_description()
         self.description = with_every_setting(self.description)
         self.identity: Json = self.description["identity"]
@@ -79,7 +82,7 @@ class RunFolder:
     @property
     def files(self) -> list[Path]:
         """Those that make up the run, if it is stored on this machine."""
-        return [self._stored / name for name in _FILES] if self._stored else []
+        return [self.stored.path / n for n in _FILES] if isinstance(self.stored, Local) else []
 
     @cached_property
     def history(self) -> History:
@@ -115,7 +118,7 @@ class RunFolder:
         raise RunError(f"'{self.location}' has no best plan: no trial has run and matched.")
 
     def runnable(self, trial: int | None) -> int:
-        """The same, but it refuses a plan that gave wrong results, and warns of one that failed."""
+        """The same, but it refuses a plan that gave wrong results, failed or does not fit."""
         number = self.trial(trial)
         changes = changed_plugins(self.identity.get(PLUGIN_CODE, {}))
         if changes:
@@ -124,10 +127,11 @@ class RunFolder:
                 f"{'; '.join(changes)}. Use the earlier code, or search again."
             )
         status, cause = self.results.loc[number, ["status", "error"]]
-        if status == "mismatch":
-            raise RunError(f"the plan of trial {number} gives wrong results: {cause}.")
-        if status in ("failed", "over_memory"):
-            logger.warning("trial %d has the status %s: %s", number, status, cause)
+        if status in _NOT_RUNNABLE:
+            raise RunError(
+                f"the plan of trial {number} {_NOT_RUNNABLE[status]}: {str(cause).rstrip('.')}. "
+                "Choose another trial, or search again."
+            )
         return number
 
     def priced_plan(self, trial: int) -> Plan:

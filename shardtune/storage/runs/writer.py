@@ -13,10 +13,11 @@ from pathlib import Path
 
 from opgraph.errors import OptionError, RunError, RunFault
 from opgraph.serialize import Json, graph_to_json
-from shardtune.common.files import PathLike, user_path, write_atomically
+from shardtune.common.files import PathLike, is_uri, user_path, write_atomically
+from shardtune.storage.location import locate, reporting
+from shardtune.storage.locks import exclusive
 from shardtune.storage.runs.database import Database, connect
 from shardtune.storage.runs.identity import differences
-from shardtune.storage.runs.locks import locked
 from shardtune.storage.runs.migrations import FORMAT, create_tables, first_format
 from shardtune.storage.runs.optuna_study import OptunaCopy, open_study
 from shardtune.storage.runs.reader import (
@@ -29,8 +30,7 @@ from shardtune.storage.runs.reader import (
 )
 from shardtune.storage.runs.results import ranked
 from shardtune.storage.runs.trials import RETIMED, RETIMING, STOPPED, History, Record
-from shardtune.storage.runs.uploads import WorkingCopy, working_copy
-from shardtune.storage.uris import is_uri
+from shardtune.storage.runs.working_copy import WorkingCopy, working_copy
 from strategy.plan import Plan, plan_to_json
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class RunWriter:
     def __init__(self, path: Path, description: Json, copy: WorkingCopy | None = None) -> None:
         """For a run at a URI, `path` is the folder of `copy`."""
         self.path, self.description, self._copy = path, description, copy
-        self.name = copy.remote.name if copy else str(path)
+        self.name = str(copy.stored) if copy else str(path)
         self.history: History | None = None
         self.records: list[Record] = []
         self._retimed: Json = {}
@@ -88,7 +88,7 @@ class RunWriter:
     def _check_unused(self) -> None:
         """A search that was killed as it began may have left a database without trials."""
         name, copy = self.name, self._copy
-        files = copy.remote.names() if copy else [file.name for file in self.path.iterdir()]
+        files = copy.stored.names() if copy else [file.name for file in self.path.iterdir()]
         if any(not file.startswith(".") and file != STUDY for file in files):
             raise RunError(f"'{name}' is not empty and is not a run folder. Choose another --out.")
         if STUDY in files and History(self._open_database()).records():
@@ -189,10 +189,11 @@ def check_outlives_job(out: PathLike | None) -> None:
 def writing(location: PathLike, description: Json) -> Iterator[RunWriter]:
     """Lock a run folder, and check that it is new or holds this very search."""
     with ExitStack() as stack:
-        copy = stack.enter_context(working_copy(str(location))) if is_uri(location) else None
+        stored = locate(location)
+        with reporting("write to", stored):
+            confirm = stack.enter_context(exclusive(stored, "search", "choose another --out"))
+        copy = stack.enter_context(working_copy(stored, confirm)) if is_uri(location) else None
         path = copy.path if copy else user_path(location)
-        if not copy:
-            stack.enter_context(locked(path))
         writer = RunWriter(path, {"format": FORMAT} | description, copy)
         try:
             yield writer

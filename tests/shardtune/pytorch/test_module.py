@@ -1,7 +1,6 @@
 """What a sharded module does and refuses, on a small module that has one of everything."""
 
 import copy
-import json
 from functools import partial
 from unittest import mock
 
@@ -292,9 +291,4 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(run, tmp_path):
         sharded.load(tmp_path, torch.optim.SGD(sharded.parameters()))
     with pytest.raises(OptionError, match=r"not from `sharded.parameters\(\)`"):
         sharded.load(tmp_path, torch.optim.Adam(Small().parameters()))
-    manifest = json.loads((tmp_path / "checkpoint.json").read_text())
-    del manifest["tensors"]["gain"]
-    (tmp_path / "checkpoint.json").write_text(json.dumps(manifest))
-    with pytest.raises(RunError, match="of another model: it lacks 'gain'"):
-        sharded.load(tmp_path)
     torch.testing.assert_close(sharded.full_state_dict(), before, rtol=0, atol=0)

@@ -13,7 +13,10 @@ import safetensors.numpy
 import shardtune
 from opgraph.ir.sources import LocalFile
 from runtime.group import DeviceGroup, DeviceLost
-from shardtune.storage.checkpoints.location import Local
+from shardtune.storage.checkpoints.format import read_manifest
+from shardtune.storage.location import Local, locate
+from shardtune.storage.runs.reader import RunFolder
+from shardtune.training import clipping
 from tests.support.cli import invoke, refusal
 from tests.support.threads import ThreadPool
 
@@ -66,17 +69,18 @@ def run(folder):
 
 
 @pytest.fixture
-def train(run, tmp_path):
-    """With the data-parallel plan, in the test's checkpoint."""
+def train(folder, tmp_path):
+    """As a new process would, with the data-parallel plan, in the test's checkpoint."""
 
     def call(batches=BATCHES, **options):
-        return run.train(batches, 1, **{**OPTIONS, "checkpoint": tmp_path / "ck", **options})
+        with shardtune.load(folder, model=model()) as run:
+            return run.train(batches, 1, **{**OPTIONS, "checkpoint": tmp_path / "ck", **options})
 
     return call
 
 
 def saved_steps(tmp_path):
-    return json.loads((tmp_path / "ck/checkpoint.json").read_text())["data"]["training"]["step"]
+    return len(read_manifest(locate(tmp_path / "ck")).contents.history.losses)
 
 
 def contents(folder):
@@ -93,7 +97,9 @@ def test_the_same_call_continues_exactly(train, tmp_path):
     np.testing.assert_array_equal(train(callback=pytest.fail), unbroken)
     files = sorted((tmp_path / "ck").glob("parts-*/*.safetensors"))
     assert len(files) == 2
-    assert {"up0", "optimizer/up0/m"} <= {n for f in files for n in safetensors.numpy.load_file(f)}
+    assert {"up0", "optimizer/up0/exp_avg"} <= {
+        n for f in files for n in safetensors.numpy.load_file(f)
+    }
 
 
 @pytest.mark.parametrize(
@@ -125,12 +131,14 @@ def test_devices_that_do_not_share_the_folder_are_served_by_the_driver(train, mo
 
 
 @pytest.mark.parametrize("lost_in", [{1}, {4, 5}, {8}])
-def test_a_lost_device_costs_no_step(lost_in, train, run, monkeypatch):
+def test_a_lost_device_costs_no_step(lost_in, folder, monkeypatch):
     def with_evaluations(**options):
         found = []
-        return train(callback=lambda _: found.append(run.evaluate(BATCHES[0])), **options), found
+        with shardtune.load(folder, model=model()) as run:
+            options |= {**OPTIONS, "callback": lambda _: found.append(run.evaluate(BATCHES[0]))}
+            return run.train(BATCHES, 1, **options), found
 
-    unbroken, calls, step = with_evaluations(checkpoint=None), iter(range(1, 99)), DeviceGroup.run
+    unbroken, calls, step = with_evaluations(), iter(range(1, 99)), DeviceGroup.run
 
     def unreliable(*arguments):
         results = step(*arguments)
@@ -193,6 +201,11 @@ def cut_a_shard(folder):
     shard.write_bytes(shard.read_bytes()[:-1])
 
 
+def zero_a_tail(folder):
+    shard = next(folder.glob("parts-*/rank-00001.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-40] + bytes(40))
+
+
 def make_newer(folder):
     manifest = json.loads((folder / "checkpoint.json").read_text())
     (folder / "checkpoint.json").write_text(json.dumps(manifest | {"version": 99}))
@@ -203,6 +216,7 @@ def make_newer(folder):
     [
         (cut_a_shard, "rank-00001.*cut short"),
         (lambda folder: next(folder.glob("parts-*/rank-00000*")).unlink(), "it is missing"),
+        (zero_a_tail, "does not match its checksum"),
         (make_newer, "version 99"),
         (lambda folder: (folder / "checkpoint.json").write_text("{"), "is damaged"),
     ],
@@ -230,12 +244,70 @@ def test_a_checkpoint_of_another_training_is_refused(options, cause, train, sear
         search(**options).train(BATCHES, checkpoint=tmp_path / "ck")
 
 
-def test_clipping_that_does_not_fit_gets_a_warning(train, monkeypatch, caplog):
-    train(BATCHES[:1], checkpoint=None)
-    assert not caplog.text
+def test_clipping_stays_within_the_memory_limit(run, monkeypatch):
+    monkeypatch.setattr(clipping, "_needed", lambda _, trial: 10 * trial + 10)
+    monkeypatch.setattr(RunFolder, "memory_limit", 15)
+    assert clipping.trial_with_room(run._folder, 1, may_change=True) == 0
+    with pytest.raises(shardtune.OptionError, match="with --clip-norm the plan needs 20 B"):
+        run.train(BATCHES, 1, clip_norm=1)
+
+
+def test_clipping_is_refused_by_devices_without_room(train, monkeypatch):
     monkeypatch.setattr(ThreadPool, "room", 100)
-    train(BATCHES[:1], checkpoint=None)
-    assert "with --clip-norm this plan needs" in caplog.text
+    with pytest.raises(shardtune.OptionError, match="with --clip-norm the plan needs"):
+        train()
+
+
+@pytest.mark.parametrize("status", ["failed", "over_memory", "mismatch"])
+def test_a_plan_that_did_not_pass_is_not_run(status, run):
+    run._folder.results.loc[1, ["status", "error"]] = status, "the cause"
+    with pytest.raises(shardtune.RunError, match=r"trial 1 .*: the cause"):
+        run.train(BATCHES, 1)
+
+
+def test_each_call_goes_on_from_the_last(train, run, tmp_path):
+    """Whether the plan, the place of the checkpoint or the devices change."""
+    unbroken = train(BATCHES[:2] * 5, checkpoint=None)
+    losses = [*run.train(BATCHES[:2], 1, **OPTIONS), *run.train(BATCHES[:2], 0, **OPTIONS)]
+    for _ in range(2):
+        losses += [*run.train(BATCHES[:2], 0, checkpoint=tmp_path / "ck", **OPTIONS)]
+    run.close()
+    losses += [*run.train(BATCHES[:2], 1, **OPTIONS)]
+    np.testing.assert_allclose(losses, unbroken, rtol=1e-5)
+    assert saved_steps(tmp_path) == 8
+
+
+def test_a_loop_over_epochs_is_resumed_by_a_new_process(train, folder, tmp_path):
+    def epochs(count):
+        with shardtune.load(folder, model=model()) as run:
+            options = {**OPTIONS, "checkpoint": tmp_path / "ck"}
+            return [x for _ in range(count) for x in run.train(BATCHES[:2], 1, **options)]
+
+    epochs(2)
+    np.testing.assert_array_equal(epochs(3), train(BATCHES[:2] * 3, checkpoint=None))
+
+
+def test_other_batches_than_the_checkpoints_are_never_passed_over(train, tmp_path, caplog):
+    unbroken = train(checkpoint=None)
+    train(BATCHES[:3])
+    with pytest.raises(shardtune.InputError, match="but the next is not"):
+        train([*BATCHES[:2], *BATCHES[3:]])
+    np.testing.assert_array_equal(train(BATCHES[3:]), unbroken[3:])
+    assert "none is passed over" in caplog.text
+
+
+@pytest.mark.parametrize("last", ["interrupt", "nan"])
+def test_training_is_kept_in_the_run_by_default(last, train, run, caplog):
+    def batches():
+        yield from BATCHES[:2]
+        if last == "interrupt":
+            raise KeyboardInterrupt
+        yield BATCHES[2] | {"x": np.full((6, 5), np.nan, "f")}
+
+    with pytest.raises((KeyboardInterrupt, shardtune.InputError)):
+        run.train(batches(), 1, **OPTIONS)
+    assert run.checkpoint.startswith(str(run.path)) and f"'{run.checkpoint}' holds 2" in caplog.text
+    np.testing.assert_array_equal(train(checkpoint=run.checkpoint), train(checkpoint=None))
 
 
 def test_two_trainings_do_not_share_a_folder(train):
@@ -243,18 +315,17 @@ def test_two_trainings_do_not_share_a_folder(train):
         train(callback=lambda _: train())
 
 
-def test_evaluate_sees_the_current_weights_and_execute_the_models(train, run, tmp_path):
+def test_evaluate_sees_the_current_weights_and_execute_the_models(run, tmp_path):
     batch = BATCHES[0]
     untrained, first = run.evaluate(batch), run.execute(batch)["losses"]
     assert untrained != first  # only `execute` has dropout
-    train([batch] * 4)
+    run.train([batch] * 4, 1, checkpoint=tmp_path / "ck", **OPTIONS)
     trained = run.evaluate(batch)
     assert trained < 0.9 * untrained
     assert run.execute(batch)["losses"] == first
     assert run.evaluate(batch) == trained
     run.close()
-    with pytest.raises(shardtune.RunError, match="went with the devices"):
-        run.evaluate(batch)
+    assert run.evaluate(batch) == pytest.approx(trained, rel=1e-5)
     assert run.evaluate(batch, checkpoint=tmp_path / "ck") == pytest.approx(trained, rel=1e-5)
 
 
@@ -265,7 +336,9 @@ def test_the_same_command_continues(tmp_path, monkeypatch):
     shardtune.search("mlp", 2, out="run", dims=dims, train=True, trials=1, predict_only=True)
     np.savez("x.npz", **BATCHES[0])
     command = "run", "run", "--inputs", "x.npz", "--lr", 0.1, "--clip-norm", 1, "--outputs"
-    invoke(*command, "unbroken.npz", "--steps", 5)
+    said = invoke(*command, "unbroken.npz", "--steps", 5).stdout
+    [kept] = (tmp_path / "run/trained").iterdir()
+    assert f"checkpoint: {kept}" in said
     invoke(*command, "y.npz", "--steps", 3, "--checkpoint", "ck")
     shown = invoke(*command, "y.npz", "--steps", 5, "--checkpoint", "ck").stderr
     assert shown.startswith("step 4/5: loss")

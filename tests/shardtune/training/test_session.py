@@ -63,6 +63,7 @@ def test_training_is_not_disturbed(interruption, folder, groups, tmp_path):
 
     with shardtune.load(folder) as run:
         expected = run.train([batch(0)] * 3, trial=1, save_model=tmp_path / "a.onnx")
+    with shardtune.load(folder) as run:
         losses = run.train(interrupted(run), trial=1, save_model=tmp_path / "b.onnx")
     np.testing.assert_array_equal(losses, expected)
     assert (tmp_path / "a.onnx").read_bytes() == (tmp_path / "b.onnx").read_bytes()

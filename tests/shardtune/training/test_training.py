@@ -46,9 +46,9 @@ def test_five_steps_give_the_losses_of_pytorch(name, devices, tmp_path):
     model = CASES / "models" / f"{name}.onnx"
     run, losses = search_case(model, devices, tmp_path, sampler="random", trials=6)
     assert set(run.results["status"]) == {"ok"}
-    with run:
-        for trial in (None, len(run.results) - 1):
-            got = run.train([arrays(model, "training")] * 5, trial)
+    for trial in (None, len(run.results) - 1):
+        with shardtune.load(tmp_path) as fresh:
+            got = fresh.train([arrays(model, "training")] * 5, trial)
             np.testing.assert_allclose(got, losses, rtol=1e-3)
 
 
@@ -104,10 +104,11 @@ def test_shard_optimizer_cuts_the_state_of_adam_fourfold(tmp_path):
     assert plain["reduce_scatter"] == 0 < sharded["reduce_scatter"]
 
 
-def test_every_call_starts_from_the_models_own_weights(tmp_path):
+def test_a_run_that_is_opened_again_starts_from_the_models_own_weights(tmp_path):
     options = {"dims": SMALL, "train": True, "optimizer": "adam", "trials": 3}
     with shardtune.search("mlp", 2, out=tmp_path, **options) as run:
         first = run.train(mlp_batch() for _ in range(3))
+    with shardtune.load(tmp_path) as run:
         np.testing.assert_array_equal(run.train([mlp_batch()] * 3), first)
         np.testing.assert_array_equal(run.execute(mlp_batch())["losses"], first[:1])
     assert first[2] < first[0]
@@ -118,6 +119,7 @@ def test_state_survives_a_change_of_batch_size(tmp_path):
     batches = [{key: value[:rows] for key, value in mlp_batch().items()} for rows in (6, 1, 5, 6)]
     with shardtune.search("mlp", 3, out=tmp_path, trials=2, **options) as run:
         losses = run.train(batches, trial=1)
+    with shardtune.load(tmp_path) as run:
         np.testing.assert_allclose(losses, run.train(batches, trial=0), rtol=1e-5)
     assert losses[3] < losses[0]
 

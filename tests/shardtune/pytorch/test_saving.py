@@ -1,0 +1,144 @@
+"""A sharded module's checkpoints, and their exchange with `run.train`. The run is a stored one."""
+
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import shardtune
+from shardtune import DivergedError, OptionError, RunError
+from shardtune.storage.checkpoints.reader import StoredTensors
+from shardtune.storage.checkpoints.writer import reserved
+from shardtune.storage.location import locate
+
+FIXTURES = Path(__file__).parents[2] / "fixtures/format-2"
+DATA = dict(np.load(FIXTURES / "pytorch.npz"))
+BATCHES = [{"ids": x, "labels": y} for x, y in zip(DATA["ids"], DATA["labels"], strict=True)]
+
+
+def build(frozen=()):
+    model = runpy.run_path(FIXTURES / "model.py")["build"]()
+    for name in frozen:
+        model.get_submodule(name).requires_grad_(False)
+    return model
+
+
+def shard(model=None, trial=0, **options):
+    return shardtune.parallelize(model or build(), FIXTURES / "pytorch", trial, **options)
+
+
+def take_steps(sharded, optimizer, batches):
+    losses = []
+    for batch in batches:
+        tensors = {name: torch.from_numpy(array) for name, array in batch.items()}
+        losses.append(sharded.train_step(**tensors).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_each_trainer_goes_on_from_the_others_optimizer_state(on_threads, tmp_path):
+    def on_devices(batches):
+        with shardtune.load(folder, model=f"{FIXTURES}/model.py:build") as run:
+            return list(run.train(batches, 1, checkpoint=tmp_path / "ck"))
+
+    folder, sharded = shutil.copytree(FIXTURES / "pytorch", tmp_path / "run"), shard()
+    losses, optimizer = on_devices(BATCHES[:2]), torch.optim.AdamW(sharded.parameters(), 0.5)
+    sharded.load(tmp_path / "ck", optimizer)
+    losses += take_steps(sharded, optimizer, BATCHES[2:4])
+    sharded.save(tmp_path / "ck", optimizer, {"epoch": (1, 2)})
+    np.testing.assert_allclose(losses + on_devices(BATCHES[4:]), DATA["train"], rtol=1e-4)
+    assert sharded.load(tmp_path / "ck", optimizer) == {"epoch": (1, 2)}
+    assert {state["step"].item() for state in optimizer.state.values()} == {6}
+
+
+def test_a_scheduler_and_a_generator_go_on(tmp_path):
+    def start():
+        optimizer = torch.optim.SGD(sharded.parameters(), 1.0)
+        return optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [2], 0.5)
+
+    sharded, generator = shard(), torch.get_rng_state()
+    optimizer, scheduler = start()
+    sharded.save(tmp_path, optimizer, {"scheduler": scheduler.state_dict(), "rng": generator})
+    optimizer, scheduler = start()
+    extra = sharded.load(tmp_path, optimizer)
+    scheduler.load_state_dict(extra["scheduler"])
+    for _ in range(2):
+        optimizer.step()
+        scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.5 and torch.equal(extra["rng"], generator)
+
+
+def test_a_save_that_is_refused_leaves_the_checkpoint(tmp_path):
+    sharded = shard()
+    sharded.save(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(OptionError, match=r"`extra`\['f'\] is a function"):
+        sharded.save(tmp_path, extra={"f": build})
+    with reserved(locate(tmp_path)), pytest.raises(RunError, match="another training is writing"):
+        sharded.save(tmp_path)
+    sharded.hidden.weight.detach().mul_(float("nan"))
+    with pytest.raises(DivergedError, match=r"'hidden\.weight' is no longer finite"):
+        sharded.save(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_names_must_match_both_ways(tmp_path):
+    model = build()
+    model.register_buffer("more", torch.ones(2))
+    larger, smaller = shard(model), shard()
+    larger.save(tmp_path / "larger")
+    smaller.save(tmp_path / "smaller")
+    for load in (smaller.load, lambda folder: shard(weights=folder)):
+        with pytest.raises(RunError, match="it has 'more', which this model lacks"):
+            load(tmp_path / "larger")
+    with pytest.raises(RunError, match="it lacks 'more'"):
+        larger.load(tmp_path / "smaller")
+
+
+def test_a_frozen_base_is_left_out_and_recognised(tmp_path):
+    def stored():
+        return {name for name in StoredTensors.open(tmp_path).shapes if name.endswith(".weight")}
+
+    sharded = shard(build(["hidden", "table"]))
+    sharded.save(tmp_path)
+    assert stored() == {"norm.weight"}
+    other = build(["hidden", "table"])
+    nn.init.ones_(other.hidden.weight)
+    for load in (lambda: shard(other, weights=tmp_path), lambda: shard(other).load(tmp_path)):
+        with pytest.raises(RunError, match=r"another base model.*'hidden\.weight'"):
+            load()
+    sharded.hidden.weight.data.add_(1)
+    sharded.save(tmp_path)
+    assert stored() == {"norm.weight", "hidden.weight"}
+    # A weight that came from a checkpoint must stay in the one that replaces it.
+    shard(build(["hidden", "table"]), weights=tmp_path).save(tmp_path)
+    fresh = shard(build(["hidden", "table"]))
+    fresh.load(tmp_path)
+    torch.testing.assert_close(fresh.full_state_dict(), sharded.full_state_dict(), rtol=0, atol=0)
+    fresh.save(tmp_path, with_base=True)
+    assert len(stored()) == 4
+
+
+def test_our_devices_use_and_keep_a_frozen_weight_that_was_changed(on_threads, tmp_path):
+    sharded = shard()
+    sharded.frozen.weight.data.mul_(-1)
+    optimizer = torch.optim.AdamW(sharded.parameters(), 0.01)
+    take_steps(sharded, optimizer, BATCHES[:1])
+    sharded.save(tmp_path / "ck", optimizer)
+    folder = shutil.copytree(FIXTURES / "pytorch", tmp_path / "run")
+    options = {"checkpoint": tmp_path / "ck", "checkpoint_every": 1}
+    with shardtune.load(folder, model=f"{FIXTURES}/model.py:build") as run:
+        losses = run.train(BATCHES[1:4], 1, tmp_path / "m.safetensors", **options)
+    np.testing.assert_allclose(losses, take_steps(sharded, optimizer, BATCHES[1:4]), rtol=1e-4)
+    for path in ("ck", "m.safetensors"):
+        found = StoredTensors.open(tmp_path / path).read("frozen.weight")
+        np.testing.assert_array_equal(found, -build().frozen.weight)
