@@ -173,7 +173,9 @@ class Run:
         training = self._training()
         if isinstance(batches, Mapping):
             raise InputError("`train` takes an iterable of batches. For one, pass [batch].")
-        regimen = Regimen(lr, weight_decay, clip_norm, checkpoint_every, callback)
+        regimen = Regimen(
+            lr, weight_decay, clip_norm, checkpoint_every, callback, checkpoint is not None
+        )
         number = self._runnable(trial)
         if regimen.clip_norm:
             number = trial_with_room(self._folder, number, may_change=trial is None)
@@ -186,7 +188,7 @@ class Run:
         export = (lambda trained: save(with_copies(trained, step.roles))) if save else None
         # A call from within the batches or the callback is a training of its own.
         so_far, self._progress = self._progress, Progress()
-        before = so_far.checkpoint
+        is_first = so_far.checkpoint is None or so_far.checkpoint != so_far.own_folder
         try:
             with (
                 self._reserved(checkpoint, so_far) as writer,
@@ -196,7 +198,7 @@ class Run:
                 losses = session.train(number, batches, regimen, writer, so_far, show, export)
         finally:
             self._progress = so_far
-        if checkpoint is None and so_far.checkpoint != before:
+        if checkpoint is None and is_first:
             logger.log(
                 logging.INFO if save else logging.WARNING,
                 "the trained weights are kept in '%s'. To start from them later, give that as the "

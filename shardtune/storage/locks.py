@@ -17,6 +17,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
+from opgraph.deadline import check_deadline
 from opgraph.errors import RunError, RunFault
 from shardtune.storage.location import Local, Location
 
@@ -108,6 +109,7 @@ def _wait_for_lapse(folder: Location, writer: str, busy: RunError) -> None:
         logger.warning("waiting to see whether another %s is writing '%s'.", writer, folder)
     leases = first
     while leases and time.monotonic() < deadline:
+        check_deadline()
         time.sleep(_RENEWAL_SECONDS / 4)
         leases = _leases(folder)
         if leases.items() - first.items():

@@ -21,7 +21,6 @@ from passes.compile import compile_plan
 from runtime.group import DeviceGroup
 from shardtune.models.model_kinds import Model
 from shardtune.models.workload import accept
-from shardtune.storage.checkpoints.format import has_manifest
 from shardtune.storage.checkpoints.writer import Writer
 from shardtune.storage.location import Location
 from shardtune.storage.runs.reader import RunFolder
@@ -153,7 +152,7 @@ class Session:
         """The last call's trainer serves again if it has the same step and the same state."""
         training, last = self._folder.training, self.trainer
         assert training
-        origin = writer.folder if has_manifest(writer.folder) else progress.checkpoint
+        origin = progress.origin(writer.folder)
         step = trial, regimen.changes_the_update, regimen.weight_decay, regimen.clip_norm
         if last and last.is_loaded and last.is_at(origin):
             if step == self._trained_step:

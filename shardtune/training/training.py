@@ -17,6 +17,7 @@ from opgraph.evaluation.evaluate import Arrays
 from opgraph.training.step import LOSS
 from runtime.group import DeviceFault, DeviceLost
 from shardtune.options.values import positive, whole
+from shardtune.storage.checkpoints.format import has_manifest, read_manifest
 from shardtune.storage.checkpoints.writer import Writer
 from shardtune.storage.location import Location
 from shardtune.training.controls import GRADIENT_NORM, RATE
@@ -57,6 +58,8 @@ class Regimen:
     clip_norm: float | None = None
     checkpoint_every: int | None = None
     callback: Callable[[TrainingStep], object] | None = None
+    resumes: bool = False
+    """Whether batches that the checkpoint has seen are passed over."""
 
     def __post_init__(self) -> None:
         if self.lr is not None and not callable(self.lr):
@@ -91,6 +94,14 @@ class Progress:
     """The hashes of the batches of the calls that came to their end."""
     own_folder: Location | None = None
     """The folder in the run for calls that name no checkpoint."""
+    written: set[str | None] = field(default_factory=set)
+    """The `parts` of the checkpoints that these calls have left."""
+
+    def origin(self, folder: Location) -> Location | None:
+        """Where a call that saves to `folder` starts. It never goes back to an earlier call."""
+        if has_manifest(folder) and read_manifest(folder).parts not in self.written:
+            return folder
+        return self.checkpoint
 
 
 @dataclass
@@ -116,7 +127,7 @@ class TrainingLoop:
         trainer, folder = self.trainer, self.writer.folder
         history, began_at = trainer.history, trainer.parts
         start = end = len(trainer.losses)
-        if trainer.origin == folder and folder != progress.own_folder:
+        if self.regimen.resumes and trainer.origin == folder:
             start, end, batches = pass_over(batches, history, progress.batches, folder)
         history.starts = sorted({*history.starts, start})
         with trainer.interrupts:
@@ -132,6 +143,7 @@ class TrainingLoop:
             finally:
                 if trainer.parts != began_at:
                     progress.checkpoint = trainer.origin
+                    progress.written.add(trainer.parts)
         progress.checkpoint, progress.batches = trainer.origin, history.batches[:end]
         return np.array(trainer.losses[start:end], trainer.graph.outputs[LOSS].dtype)
 

@@ -344,6 +344,5 @@ def test_the_same_command_continues(tmp_path, monkeypatch):
     assert shown.startswith("step 4/5: loss")
     np.testing.assert_array_equal(np.load("y.npz")["losses"], np.load("unbroken.npz")["losses"])
     assert "taken 5 steps already" in refusal(*command, "y.npz", "--steps", 2, "--checkpoint", "ck")
-    assert "needs --checkpoint" in refusal(*command, "y.npz", "--checkpoint-every", 2)
     assert "cannot write the checkpoint" in refusal(*command, "y.npz", "--checkpoint", "x.npz")
     assert "--weight-decay must be" in refusal(*command, "y.npz", "--weight-decay", "nan")

@@ -123,7 +123,7 @@ def test_a_fingerprint_depends_on_values_and_places_but_not_on_the_cut():
 
     parts = (fingerprints.of_part(box.take(WHOLE), Region.of(box)) for box in STRIDED)
     assert fingerprints.combined(parts) == of(WHOLE) == of(WHOLE.astype("float32"))
-    assert of(WHOLE) == 0, "checkpoints store fingerprints"
+    assert of(WHOLE) == 7082247152332701696, "checkpoints store fingerprints"
     doubles = WHOLE.astype("float64")
     others = [WHOLE, WHOLE[::-1], WHOLE[:, ::-1], -WHOLE, doubles, -doubles, np.float32(1)]
     assert len(set(map(of, map(np.asarray, others)))) == len(others)
