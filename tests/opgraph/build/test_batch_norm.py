@@ -48,6 +48,7 @@ def test_training_saves_the_statistics_that_onnx_defines(tmp_path, on_threads):
     with shardtune.search(CASE, 3, out=tmp_path / "run", trials=3, **options) as run:
         assert set(run.results["status"]) == {"ok"}
         np.testing.assert_allclose(run.train([batch] * 5), expected["losses"], rtol=1e-3)
+    with shardtune.load(tmp_path / "run") as run:
         run.train([batch], save_model=saved)
     model = onnx.load(CASE)
     model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in ("new_mean", "new_variance"))

@@ -45,10 +45,10 @@ def test_a_fault_of_a_device_is_one_line(predict, monkeypatch):
 def test_bad_data_is_not_blamed_on_the_rate(predict):
     good = {"x": np.ones((4, 4)), "labels": np.ones((4, 4))}
     with predict(train=True) as run:
-        with pytest.raises(shardtune.InputError, match="step 2, where input 'labels' holds NaN"):
-            run.train([good, good | {"labels": np.full((4, 4), np.nan)}])
         with pytest.raises(shardtune.InputError, match="before any training"):
             run.train([good | {"labels": np.full((4, 4), 1e30)}])
+        with pytest.raises(shardtune.InputError, match="step 2, where input 'labels' holds NaN"):
+            run.train([good, good | {"labels": np.full((4, 4), np.nan)}])
 
 
 def test_only_another_shape_is_answered_with_dynamic(predict):

@@ -35,5 +35,6 @@ def test_its_new_trials_train_the_same_weights(folder, caplog):
         for trial in (4, 5):
             assert set(RunFolder(folder).plan(trial).graph.probes) == {"mask", "w"}
             caplog.clear()
-            np.testing.assert_allclose(run.train([BATCH] * 3, trial), LOSSES, rtol=1e-5)
+            with shardtune.load(folder) as fresh:
+                np.testing.assert_allclose(fresh.train([BATCH] * 3, trial), LOSSES, rtol=1e-5)
             assert WARNING in caplog.text
