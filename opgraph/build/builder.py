@@ -42,6 +42,12 @@ def _misuse(op: Operator, operands: int, error: TypeError) -> str:
     return re.sub(r"(positional|keyword(-only)?) argument", "attribute", text)
 
 
+def _refuse_text(name: str, switch: object) -> None:
+    """Python counts any text as true, even "false"."""
+    if isinstance(switch, str):
+        raise ModelError(f"{name} must be True or False, not {switch!r}.")
+
+
 class Builder:
     """Collects inputs, weights and operators, and gives the graph.
 
@@ -80,6 +86,7 @@ class Builder:
 
         Their standard deviation defaults to one over the root of the first dimension.
         """
+        _refuse_text("trainable", trainable)
         if isinstance(init, np.ndarray):
             trainable = trainable and is_float(init.dtype)
             return self._weight(name, init.shape, InMemory(lambda: init), init.dtype, trainable)
@@ -164,6 +171,7 @@ class Builder:
     @contextmanager
     def scope(self, name: str, *, basic: bool = False) -> Iterator[None]:
         """Put the nodes added inside into a named module. `basic` keeps them from expansion."""
+        _refuse_text("basic", basic)
         path = f"{self._origin.scope}.{name}" if self._origin.scope else name
         with self._naming("", replace(self._origin, scope=path, basic=basic or self._origin.basic)):
             yield
@@ -214,7 +222,10 @@ class Builder:
         scope = self._origin.scope
         label = self._label or (f"{scope}.{op.name}" if scope else op.name)
         try:
-            attrs = op.normalize(*inputs, **attrs) if op.normalize else attrs
+            given, attrs = attrs, op.normalize(*inputs, **attrs) if op.normalize else attrs
+            for key, value in given.items():
+                if isinstance(attrs.get(key), bool):
+                    _refuse_text(key, value)
             types = op.output_types(inputs, attrs)
         except (ModelError, TypeError) as error:  # TypeError: wrong operand count or attribute
             operands = ", ".join(str(value.type) for value in inputs)

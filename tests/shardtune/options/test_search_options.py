@@ -71,3 +71,16 @@ def test_help_and_the_command_have_every_option():
         assert parameters[option.keyword].default == option.default
         assert f"{option.keyword}: {option.help[:20]}" in text
         assert option.flag in flags or option.flag == "--progress"
+
+
+def test_the_builder_takes_no_text_for_a_switch():
+    b = shardtune.Builder()
+    x = b.input("x", (4, 4))
+    calls = [
+        lambda: b.weight("w", (4, 4), trainable="false"),
+        lambda: b.scope("layer", basic="false").__enter__(),
+        lambda: x.apply("MatMul", x, transpose_b="false"),
+    ]
+    for call in calls:
+        with pytest.raises(shardtune.ModelError, match="must be True or False, not 'false'"):
+            call()
