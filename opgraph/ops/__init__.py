@@ -13,6 +13,7 @@ from opgraph.ops import (
     attention,
     bitwise,
     channels_last,
+    checks,
     collectives,
     convolution,
     creation,
@@ -27,6 +28,7 @@ from opgraph.ops import (
     micro_batches,
     normalization,
     optimizers,
+    own_gradient,
     packing,
     pooling,
     quantized,
@@ -35,6 +37,7 @@ from opgraph.ops import (
     scans,
     scatter_into,
     tiled,
+    torch_call,
     views,
 )
 from opgraph.ops.record import Operator
@@ -46,6 +49,7 @@ OPERATORS: dict[str, Operator] = {
         attention,
         bitwise,
         channels_last,
+        checks,
         collectives,
         convolution,
         creation,
@@ -61,6 +65,7 @@ OPERATORS: dict[str, Operator] = {
         micro_batches,
         normalization,
         optimizers,
+        own_gradient,
         packing,
         pooling,
         quantized,
@@ -68,6 +73,7 @@ OPERATORS: dict[str, Operator] = {
         resampling,
         scans,
         scatter_into,
+        torch_call,
         views,
     )
     for op in vars(family).values()

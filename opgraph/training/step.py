@@ -13,7 +13,7 @@ from opgraph.ir.graph import Graph, Origin, Phase, Value, written_name
 from opgraph.ir.tensor import Tensor
 from opgraph.names import some_of
 from opgraph.ops.losses import IGNORED
-from opgraph.training.autodiff import gradients
+from opgraph.training.autodiff import gradients, without_own_gradients
 from opgraph.training.selection import trained_weights
 
 LABELS = "labels"
@@ -73,7 +73,7 @@ def training_step(model: Graph, training: Training) -> Graph:
     updates = {**model.updates, **written, **optimizer.updates}
     step = b.result(outputs={LOSS: loss.value}, updates=updates, probes=probes)
     weights = {name: replace(w, trainable=name in probes) for name, w in step.weights.items()}
-    return without_dead_code(replace(step, weights=weights))
+    return without_own_gradients(without_dead_code(replace(step, weights=weights)))
 
 
 def predictions(model: Graph, training: Training) -> Value:

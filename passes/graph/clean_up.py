@@ -9,6 +9,7 @@ from opgraph.ir.dims import Dim, Shape, product
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.elementwise import widens
+from opgraph.training.autodiff import has_own_gradient
 
 
 def clean_up(graph: Graph) -> Graph:
@@ -23,6 +24,8 @@ def merge_duplicates(graph: Graph) -> Graph:
     seen: dict[Hashable, Node] = {}
 
     def merge(b: Rewriter, node: Node) -> Replacement:
+        if has_own_gradient(node):  # two clipped gradients do not add up to their clipped sum
+            return None
         key = node.op, node.inputs, repr(node.attrs), node.origin.basic  # as text: 0.0 == -0.0
         # Each phase widens for itself, or the float32 copy would be saved for the backward pass.
         first = seen.setdefault((key, node.origin.phase if widens(node) else None), node)

@@ -41,11 +41,16 @@ class TorchBuilder(FoldingBuilder):
     def held(self, held: Held) -> Tensor:
         dtype = compute_dtype(held.dtype)
         x = self._weight(held.name, held.shape, held.source, dtype, held.trainable)
+        if held.dtype.is_complex:
+            self._differentiable.add(held.name)
         if held.dtype.is_floating_point:
             self._differentiable.add(held.name)  # --unfreeze can train a frozen one
             own_dtype = np.dtype(str(held.dtype).removeprefix("torch."))
             self._weights[x.value.name] = replace(self._weights[x.value.name], own_dtype=own_dtype)
         return x
+
+    def is_differentiable(self, x: Tensor) -> bool:
+        return x.value.name in self._differentiable
 
     def detached(self, x: Tensor) -> Tensor:
         """The same values, through which no gradient flows."""
@@ -86,7 +91,9 @@ class TorchBuilder(FoldingBuilder):
     def _fold(self, node: Node) -> list[np.ndarray] | None:
         """Sizes are not tensors here, so nothing needs these folded. Left as they are, a small
         model has the graph of a large one, and each device makes only its own part."""
-        return None if node.op.name in ("Expand", "FillV2", "Range") else super()._fold(node)
+        if node.op.name in ("Cotangent", "Expand", "FillV2", "Range"):
+            return None
+        return super()._fold(node)
 
     def _guard(self, size: Dim, relation: str) -> None:
         guard = Guard(size, relation, self._origin.scope or "forward")

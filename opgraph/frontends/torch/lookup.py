@@ -1,16 +1,16 @@
-"""Finds the converter of an ATen operator, and names the operators that have none."""
+"""Finds the converter of an ATen operator."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 from torch._ops import OpOverload
 
-from opgraph.errors import ModelError
 from opgraph.frontends import ADDED_CONVERTERS
+from opgraph.frontends.torch.calls import complex_numbers, markers, scalars
 from opgraph.frontends.torch.converters import (
     elementwise_ops,
     index_ops,
@@ -24,7 +24,6 @@ from opgraph.frontends.torch.converters import (
 )
 from opgraph.frontends.torch.converters.call import Converters
 from opgraph.frontends.torch.sizes import ARITHMETIC
-from opgraph.names import some_of
 
 _FAMILIES = (
     elementwise_ops,
@@ -39,7 +38,11 @@ _FAMILIES = (
 )
 CONVERTERS: Converters = {op: f for family in _FAMILIES for op, f in family.CONVERTERS.items()}
 
-_DATA_DEPENDENT = ("_local_scalar_dense", "_unique", "item", "masked_select", "nonzero", "unique")
+CONVERTERS |= scalars.CONVERTERS
+
+_KEPT_WHOLE = frozenset({*complex_numbers.CONVERTERS, "masked_scatter", "masked_select"})
+"""Operators without a converter that must not be decomposed, since `calls/` takes them as they
+are. Add one here if its decomposition differs from it, and it becomes a call into PyTorch."""
 
 
 def added_converter(target: Any) -> Callable[..., Any] | None:
@@ -61,32 +64,15 @@ def writes(target: Any) -> bool:
 
 
 def is_supported(target: Any) -> bool:
-    if isinstance(target, OpOverload):
-        return bool(converter(target) or added_converter(target))
-    return target is operator.getitem or target in ARITHMETIC
+    """Whether the importer takes the operator as it is. PyTorch decomposes the others if it can."""
+    if not isinstance(target, OpOverload):
+        return target is operator.getitem or target in ARITHMETIC or target in scalars.CONDITIONS
+    if target in markers.MARKERS or target in scalars.ASSERTIONS:
+        return True
+    is_kept = str(target).split(".")[1] in _KEPT_WHOLE and not writes(target)
+    return bool(is_kept or converter(target) or added_converter(target))
 
 
-def check_supported(nodes: Iterable[fx.Node], scope_of: Callable[[fx.Node], str]) -> None:
-    """Refuse a program that cannot be imported, naming every unsupported operator at once."""
-    missing: dict[str, dict[str, None]] = {}
-    for node in nodes:
-        if node.op == "call_function" and not is_supported(node.target):
-            name = getattr(node.target, "__name__", "") if not _is_operator(node) else node.target
-            missing.setdefault(str(name), {})[scope_of(node) or "forward"] = None
-    if not missing:
-        return
-    lines = [
-        f"  {op}: in {some_of(list(scopes))}"
-        + " (it gives a size or a number that depends on the data, which a plan cannot hold)"
-        * op.removeprefix("aten.").startswith(_DATA_DEPENDENT)
-        for op, scopes in sorted(missing.items())
-    ]
-    raise ModelError(
-        "the model uses operators that are not supported:\n" + "\n".join(lines) + "\n"
-        f'Write the model without them, or add each with shardtune.add_converter("{min(missing)}", '
-        "convert), as docs/pytorch.md shows."
-    )
-
-
-def _is_operator(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload)
+def is_effect(node: fx.Node) -> bool:
+    """Whether the node matters although nothing reads it."""
+    return node.target in (markers.HOOK, markers.BACKWARD) or scalars.is_assertion(node)

@@ -20,7 +20,7 @@ from opgraph.frontends.torch.capture.writes import (
     written_placeholders,
 )
 from opgraph.frontends.torch.converters.recurrent_ops import with_recurrent_dropout
-from opgraph.frontends.torch.lookup import is_supported, writes
+from opgraph.frontends.torch.lookup import is_effect, is_supported, writes
 from opgraph.frontends.torch.tensors import Held
 from opgraph.ir.graph import Guard, Value
 
@@ -67,8 +67,9 @@ class Exported:
         return outputs, updates
 
     def needed(self) -> list[fx.Node]:
-        """The nodes on which the results depend, in order. Assertions are not among them."""
+        """The nodes on which the results, the assertions and the backwards depend, in order."""
         live = {node for group in self.results() for node in group.values()}
+        live.update(filter(is_effect, self.program.graph.nodes))
         for node in reversed(self.program.graph.nodes):
             if node in live:
                 live.update(node.all_input_nodes)

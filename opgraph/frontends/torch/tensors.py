@@ -22,6 +22,8 @@ _NUMPY_DTYPES = {
     },
     torch.bfloat16: np.dtype("float32"),
     torch.float16: np.dtype("float32"),
+    torch.complex64: np.dtype("float32"),
+    torch.complex128: np.dtype("float64"),
 }
 
 
@@ -33,7 +35,10 @@ def compute_dtype(dtype: torch.dtype) -> np.dtype:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """The values in their compute dtype, without a copy where that is possible."""
+    """The values in their compute dtype, without a copy where that is possible. A complex tensor
+    gets a last axis with its real and imaginary parts."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.detach().resolve_conj())
     return tensor.detach().to("cpu", getattr(torch, compute_dtype(tensor.dtype).name)).numpy()
 
 
@@ -86,7 +91,8 @@ def held_from(named: Iterable[tuple[str, torch.Tensor]], saved: Iterable[Any]) -
         if id(x) not in first:
             trainable = isinstance(x, nn.Parameter) and x.requires_grad
             source = _made_up(name, x) if x.is_meta else InMemory(partial(to_numpy, x))
-            first[id(x)] = Held(name, tuple(x.shape), x.dtype, trainable, id(x) in in_state, source)
+            shape = (*x.shape, 2) if x.is_complex() else tuple(x.shape)
+            first[id(x)] = Held(name, shape, x.dtype, trainable, id(x) in in_state, source)
         held[name] = first[id(x)]
     return held
 

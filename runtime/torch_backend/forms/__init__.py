@@ -7,6 +7,7 @@ A composite without a form runs as its expansion, and a plugin's operator as its
 
 from runtime.torch_backend.forms import (
     attention,
+    calls,
     elementwise,
     indexing,
     losses,
@@ -22,6 +23,7 @@ FORMS: dict[str, Form] = {
     name: form
     for family in (
         attention,
+        calls,
         elementwise,
         indexing,
         losses,

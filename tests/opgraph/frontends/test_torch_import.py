@@ -135,38 +135,14 @@ def test_a_branch_on_a_dynamic_size_becomes_a_guard():
         imported(Around(lambda self, x: x + torch.ones(5, 1)), sample(), dynamic=["sequence"])
 
 
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, slope):
-        context.slope = slope
-        return x * 2
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient * context.slope, None
-
-
-def test_an_autograd_function_is_refused_unless_its_backward_is_the_derivative():
-    model = Around(lambda self, x: Doubled.apply(x, 2).square().mean())
-    assert_same_step(imported(model, sample(), Training()), model, sample())
-    with pytest.raises(ModelError, match="Doubled has a `backward` of its own"):
-        imported(Around(lambda self, x: Doubled.apply(x, -2).mean()), sample(), Training())
-
-
-def test_unsupported_operators_are_named_at_once_and_can_be_added():
-    model = Around(lambda self, x: self.inner(x).atan(), inner=Around(lambda self, x: x.digamma()))
-    with pytest.raises(ModelError) as refusal:
-        imported(model, sample())
-    assert "aten.atan.default: in 'forward'\n  aten.digamma.default: in 'inner'" in str(
-        refusal.value
-    )
-    assert 'add_converter("aten.atan.default"' in str(refusal.value)
-
+def test_a_converter_can_be_added():
+    model = Around(lambda self, x: x.atan())
     try:
         shardtune.add_operator("acme.Atan", np.arctan, "...->...")
         shardtune.add_converter("aten.atan.default", lambda x: x.apply("acme.Atan"))
-        model.inner = nn.Identity()
-        assert_same_outputs(imported(model, sample()), model, sample())
+        graph = imported(model, sample())
+        assert graph.nodes[-1].op.name == "acme.Atan"
+        assert_same_outputs(graph, model, sample())
     finally:
         forget_plugins()
 

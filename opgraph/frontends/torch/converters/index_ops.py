@@ -77,10 +77,6 @@ def _arranged(x: Tensor, indices: Indices) -> tuple[list[int], list[Tensor], Sha
     that shape appears in the result: in place if the axes are adjacent, else in front."""
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     given = [index for index in indices if index is not None]
-    require(
-        all(index.dtype.kind == "i" for index in given),
-        "a mask selects a number of elements that depends on the data. Use torch.where.",
-    )
     shape = broadcast(*(index.shape for index in given))
     return axes, given, shape, axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
 
@@ -101,7 +97,13 @@ def _is_outer_product(given: Sequence[Tensor], rank: int) -> bool:
     return all(a < b for a, b in pairwise(varying))
 
 
+def _has_mask(indices: Indices) -> bool:
+    return any(index is not None and index.dtype.kind != "i" for index in indices)
+
+
 def _index(call: AtenCall, x: Tensor, indices: Indices) -> Tensor:
+    if _has_mask(indices):
+        return NotImplemented
     axes, given, shape, place = _arranged(x, indices)
     others = [axis for axis in range(x.rank) if axis not in axes]
     if len(axes) == 1:
@@ -138,6 +140,8 @@ def _index_put(
             values = values.reshape(values.shape[max(values.rank - trailing, 0) :])
             where = mask.reshape((*mask.shape, *[1] * trailing))
             return where.apply("Where", x + values if accumulate else values, x)
+    if _has_mask(indices):
+        return NotImplemented
     axes, given, shape, place = _arranged(x, indices)
     order = [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
     table = x.transpose(order)
