@@ -140,11 +140,110 @@ MODELS: dict[str, Callable[[int, float], nn.Module]] = {
 }
 
 
+IMAGE_TOKEN = VOCABULARY - 1
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 20,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+}
+
+
+def _llava(layers: int, dropout: float) -> nn.Module:
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**_VISION, num_hidden_layers=layers),
+        text_config=transformers.LlamaConfig(
+            **_DECODER, num_hidden_layers=layers, attention_dropout=dropout
+        ),
+        image_token_index=IMAGE_TOKEN,
+        vision_feature_layer=-1,
+    )
+    return transformers.LlavaForConditionalGeneration(config)
+
+
+def _gemma3(layers: int, dropout: float) -> nn.Module:
+    config = transformers.Gemma3Config(
+        vision_config=transformers.SiglipVisionConfig(
+            **_VISION, num_hidden_layers=layers, vision_use_head=False
+        ),
+        text_config=transformers.Gemma3TextConfig(
+            **_DECODER,
+            num_hidden_layers=layers,
+            head_dim=8,
+            sliding_window=6,
+            attention_dropout=dropout,
+        ),
+        image_token_index=IMAGE_TOKEN,
+        mm_tokens_per_image=4,
+    )
+    return transformers.Gemma3ForConditionalGeneration(config)
+
+
+class Denoiser(nn.Module):
+    """A UNet of diffusers, with the loss for which it draws its own noise and timesteps."""
+
+    def __init__(self, layers: int, dropout: float) -> None:
+        import diffusers
+
+        super().__init__()
+        self.scheduler = diffusers.DDPMScheduler(num_train_timesteps=50)
+        self.unet = diffusers.UNet2DModel(
+            block_out_channels=(8, 8),
+            down_block_types=("DownBlock2D", "DownBlock2D"),
+            up_block_types=("UpBlock2D", "UpBlock2D"),
+            layers_per_block=layers,
+            norm_num_groups=2,
+            attention_head_dim=4,
+            dropout=dropout,
+        )
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        noise = torch.randn_like(pixel_values)
+        timesteps = torch.randint(50, pixel_values.shape[:1])
+        noisy = self.scheduler.add_noise(pixel_values, noise, timesteps)
+        return nn.functional.mse_loss(self.unet(noisy, timesteps).sample, noise)
+
+
+class ShrinkingResNet(nn.Module):
+    """Like timm's `test_resnet` on a small image, it ends on a feature map of one pixel. It adds
+    and activates in place, and its shortcuts are average pools."""
+
+    def __init__(self, layers: int, dropout: float) -> None:
+        super().__init__()
+
+        def normed(inputs: int, size: int, stride: int) -> list[nn.Module]:
+            return [nn.Conv2d(inputs, 6, size, stride, size // 2, bias=False), nn.BatchNorm2d(6)]
+
+        pool = nn.AvgPool2d(2, 2, ceil_mode=True, count_include_pad=False)
+        self.stem = nn.Sequential(*normed(3, 3, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
+        self.paths = nn.ModuleList(nn.Sequential(*normed(6, 3, 2)) for _ in range(layers + 1))
+        self.shortcuts = nn.ModuleList(nn.Sequential(pool, *normed(6, 1, 1)) for _ in self.paths)
+        self.head = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout), nn.Linear(6, CLASSES)
+        )
+
+    def forward(self, pixel_values: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        x = self.stem(pixel_values)
+        for path, shortcut in zip(self.paths, self.shortcuts, strict=True):
+            x = path(x).add_(shortcut(x)).relu_()
+        return nn.functional.cross_entropy(self.head(x), labels)
+
+
+IMAGE_MODELS: dict[str, Callable[[int, float], nn.Module]] = {
+    "llava": _llava,
+    "gemma3": _gemma3,
+    "unet": Denoiser,
+    "shrinking_resnet": ShrinkingResNet,
+}
+"""`build` and `batch` take these too. They are apart because the sweeps over MODELS skip them."""
+
+
 def build(name: str, *, layers: int = 1, dropout: float = 0.0, seed: int = 0) -> nn.Module:
     """The same weights for the same seed, in any process."""
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        model = MODELS[name](layers, dropout)
+        model = (MODELS | IMAGE_MODELS)[name](layers, dropout)
         # Zero biases and unit scales would hide a bias that is added twice or a lost scale.
         with torch.no_grad():
             for parameter in model.parameters():
@@ -155,7 +254,11 @@ def build(name: str, *, layers: int = 1, dropout: float = 0.0, seed: int = 0) ->
 def batch(name: str, *, rows: int = 6, length: int = 10, seed: int = 0) -> dict[str, torch.Tensor]:
     """Images, or sequences that are padded to `length`, with labels that ignore the padding."""
     generator = torch.Generator().manual_seed(seed)
-    if name in ("vit", "resnet"):
+    if name == "unet":
+        return {"pixel_values": torch.randn(rows, 3, 4, 4, generator=generator)}
+    if name in ("llava", "gemma3"):
+        return _texts_with_images(name, rows, length, generator)
+    if name in ("vit", "resnet", "shrinking_resnet"):
         return {
             "pixel_values": torch.randn(rows, 3, 16, 16, generator=generator),
             "labels": torch.randint(CLASSES, (rows,), generator=generator),
@@ -169,6 +272,21 @@ def batch(name: str, *, rows: int = 6, length: int = 10, seed: int = 0) -> dict[
         "input_ids": tokens * mask,
         "attention_mask": mask.long(),
         "labels": tokens.masked_fill(~mask, IGNORED),
+    }
+
+
+def _texts_with_images(
+    name: str, rows: int, length: int, generator: torch.Generator
+) -> dict[str, torch.Tensor]:
+    """Each text has the four tokens of one image, at a place of its own."""
+    tokens = torch.randint(1, IMAGE_TOKEN, (rows, length), generator=generator)
+    places = torch.arange(length) - torch.randint(length - 4, (rows, 1), generator=generator)
+    is_image = (places >= 0) & (places < 4)
+    return {
+        "input_ids": tokens.masked_fill(is_image, IMAGE_TOKEN),
+        "pixel_values": torch.randn(rows, 3, 8, 8, generator=generator),
+        "labels": tokens.masked_fill(is_image, IGNORED),
+        **({"token_type_ids": is_image.long()} if name == "gemma3" else {}),
     }
 
 

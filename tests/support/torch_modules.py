@@ -1,5 +1,7 @@
 """A small module around any function, and checks that its plans train as it does."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import nn
 
@@ -49,12 +51,13 @@ def run_in_torch(step, batch):
     return dict(zip(step.probes, map(to_numpy, results), strict=False))
 
 
-def assert_trains_alike(graph, module, batch, seeds=(None, 0), **rewrites):
+def assert_trains_alike(graph, module, batch, seeds=(None, 0), draws=None, **rewrites):
     """The loss and every gradient are PyTorch's, under the solver's plan and a random one with
     these rewrites, and in the PyTorch backend."""
     module.zero_grad()
-    loss = loss_of(module(**batch))
-    loss.backward()
+    with draws or nullcontext():
+        loss = loss_of(module(**batch))
+        loss.backward()
     trained = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
     want = {name: gradient.numpy() for name, gradient in trained.items()}
     floor = 1e-2 * max(abs(gradient).max() for gradient in want.values())

@@ -53,7 +53,8 @@ class Dispatcher:
         return result
 
     def _converted(self, call: AtenCall, args: Any, kwargs: Any) -> Any:
-        node, target = call.node, call.node.target
+        node = call.node
+        target = markers.STANDS_FOR.get(node.target, node.target)
         if target in scalars.CONDITIONS or target in ARITHMETIC:
             is_float = isinstance(node.meta["val"], torch.SymFloat | float)
             on_tensors = any(isinstance(each, Tensor) for each in args)

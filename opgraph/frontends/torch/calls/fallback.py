@@ -27,13 +27,11 @@ from opgraph.ir.tensor import Tensor
 from opgraph.ops.torch_call import TORCH_CALL
 from opgraph.ops.torch_kernel import operator_named
 
-_STANDS_FOR = {markers.CTC_LOSS: torch.ops.aten.ctc_loss.Tensor}
-
 
 def call_pytorch(call: AtenCall, args: Any, kwargs: Any, symbols: Mapping[Any, Dim]) -> Any:
     """The call's results. `symbols` has our size for each of PyTorch's symbolic ones."""
     node = call.node
-    op = _STANDS_FOR.get(node.target, node.target)
+    op = markers.STANDS_FOR.get(node.target, node.target)
     _check_callable(op, node)
     types = [
         Type(compute_dtype(y.dtype), tuple(_size(node, size, symbols) for size in y.shape))

@@ -55,9 +55,25 @@ CTC_LOSS = _marker(
     "int blank, int reduction, bool zero_infinity) -> Tensor",
     lambda log_probs, *others: log_probs.new_empty(log_probs.shape[1]),
 )
-"""`aten.ctc_loss` for each row. Export cannot trace that, because it reads the lengths."""
 
-MARKERS = frozenset({FUNCTION, HOOK, COTANGENT, BACKWARD, CTC_LOSS})
+
+def _class_loss(scores: torch.Tensor, target: Any, weight: Any, reduction: int, *rest: Any) -> Any:
+    return scores.new_empty(() if reduction else (scores.shape[0], *scores.shape[2:]))
+
+
+_CLASS_LOSS = "Tensor self, Tensor target, Tensor? weight, int reduction, int ignore_index"
+CROSS_ENTROPY = _marker(
+    f"cross_entropy({_CLASS_LOSS}, float label_smoothing) -> Tensor", _class_loss
+)
+NLL_LOSS = _marker(f"nll_loss({_CLASS_LOSS}) -> Tensor", _class_loss)
+
+STANDS_FOR = {
+    CTC_LOSS: torch.ops.aten.ctc_loss.Tensor,
+    CROSS_ENTROPY: torch.ops.aten.cross_entropy_loss.default,
+    NLL_LOSS: torch.ops.aten.nll_loss_nd.default,
+}
+"""The importer converts each of these markers as the operator with the same arguments."""
+MARKERS = frozenset({FUNCTION, HOOK, COTANGENT, BACKWARD, *STANDS_FOR})
 
 
 def traced_graph() -> fx.Graph:

@@ -174,6 +174,8 @@ class _AllRows:
             return None
         if node.op in (COTANGENT, OWN_GRADIENT):
             return None
+        if node.op.name == "ReduceMean" and not self._rows(old, old.outputs[0]):
+            return self._reduced(b, node, old)
         if any(old.attrs[key] != value for key, value in node.attrs.items() if key != "shape"):
             raise self._refusal(old)
         if node.op.name == "Range":

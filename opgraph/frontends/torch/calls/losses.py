@@ -1,12 +1,37 @@
-"""Traces the CTC loss, which export cannot, because the loss reads the values of its lengths."""
+"""Traces the losses that export cannot: CTC, which reads the values of its lengths, and the
+losses of `x[mask]`, which ask how many rows that has."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from opgraph.frontends.torch.calls import markers
+
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+
+
+def are_selected(pair: Any) -> bool:
+    """Whether these are two tensors whose numbers of rows depend on the data."""
+    return len(pair) == 2 and all(
+        isinstance(x, torch.Tensor) and markers.depends_on_data(list(x.shape[:1])) for x in pair
+    )
+
+
+def selected_loss(
+    func: Any, x: torch.Tensor, target: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """A function of `torch.nn.functional` on two selections, which must be equally long."""
+    torch._check(x.shape[0] == target.shape[0])
+    is_modern = kwargs.get("size_average") is None and kwargs.get("reduce") is None
+    if func not in (F.cross_entropy, F.nll_loss) or not is_modern:
+        return func(x, target, *args, **kwargs)
+    settings = kwargs["weight"], _REDUCTIONS[kwargs["reduction"]], kwargs["ignore_index"]
+    if func is F.nll_loss:
+        return markers.NLL_LOSS(x, target, *settings)
+    return markers.CROSS_ENTROPY(x, target, *settings, kwargs["label_smoothing"])
 
 
 def ctc_loss(
