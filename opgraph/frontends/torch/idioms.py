@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
-from torch.autograd.function import Function, FunctionCtx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, set_proxy_slot
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import CheckpointFunction
 
-from opgraph.errors import ModelError
+from opgraph.frontends.torch.calls.losses import (
+    are_selected,
+    ctc_loss,
+    padded_targets,
+    selected_loss,
+)
+from opgraph.frontends.torch.calls.markers import depends_on_data, note_line
 from opgraph.frontends.torch.capture.refusals import Refusal
 from opgraph.frontends.torch.capture.slots import node_of, not_a_parameter
 from opgraph.frontends.torch.capture.writes import overwritten
@@ -37,8 +40,8 @@ class TraceableIdioms(TorchFunctionMode):
       and so applies the mask as it is.
     - BatchNorm with `momentum=None` and an embedding with `max_norm` are computed with tensors.
     - `inference_mode` is traced as `no_grad`.
-    - Export traces the `forward` of an autograd Function and drops its `backward`. Gradients are
-      off in there, so switching them is hidden, and the call is noted for `check_backward`.
+    - The CTC loss and the losses of `x[mask]` become calls that export can trace.
+    - A call with a data-dependent result gets its line noted, for the errors of the importer.
     """
 
     def __init__(self) -> None:
@@ -55,18 +58,14 @@ class TraceableIdioms(TorchFunctionMode):
         self._drawn: Tensor | None = None
         self._decided: tuple[Tensor | None, bool] = None, False
         self._batches: Tensor | None = None
-        self.functions: dict[Any, Sequence[Any]] = {}
-        """The autograd Functions that were applied, each with the arguments of one call."""
+        self._selected: tuple[Any, ...] = (None,)
+        """The result of the last `masked_select`, and its operands."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if self.elsewhere:
             args, kwargs = tree_map_only(Tensor, self._traced, (args, kwargs))
         _refuse_autograd(func)
-        if not torch.is_grad_enabled() and (call := _call_of("Function.apply")):
-            self.functions.setdefault(call.f_locals["cls"], call.f_locals["args"])
-            if func is torch._C._set_grad_enabled:
-                return None
         if name in _READS:
             self.last_read = node_of(args[0])
             if (answer := self._known(name, args[0])) is not None:
@@ -81,6 +80,10 @@ class TraceableIdioms(TorchFunctionMode):
         elif args and result is args[0]:
             self.no_ops += 1
         self._note_draw(name, args, result)
+        if name == "masked_select" and not kwargs:
+            self._selected = (result, *args)
+        if depends_on_data(result):
+            note_line()
         return result
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -94,6 +97,13 @@ class TraceableIdioms(TorchFunctionMode):
         if func is F.embedding and kwargs.get("max_norm") is not None:
             _limit_norms(*args, kwargs["max_norm"], kwargs["norm_type"])
             kwargs = kwargs | {"max_norm": None}
+        if func is F.ctc_loss:
+            log_probs, targets, steps, lengths = args
+            if targets is self._selected[0] and self._selected[1].ndim == 2:
+                targets = padded_targets(self._selected[1], self._selected[2], lengths)
+            return ctc_loss(log_probs, targets, steps, lengths, **kwargs)
+        if getattr(func, "__module__", "") == F.__name__ and are_selected(args[:2]):
+            return selected_loss(func, *args, **kwargs)
         if kwargs.get("generator", False) in (None, torch.default_generator):
             del kwargs["generator"]  # the overloads with a generator take no dynamic size
         if func is torch.Tensor.random_ and len(args) == 3:  # export cannot name `random_.from`
@@ -183,52 +193,3 @@ def _call_of(function: str) -> FrameType | None:
     while frame and frame.f_code.co_qualname != function:
         frame = frame.f_back
     return frame
-
-
-def check_backward(function: Any, traced: Sequence[Any]) -> None:
-    """Refuse an autograd Function whose `backward` is not the derivative of its `forward`, such as
-    a straight-through estimator. The two are compared on random operands."""
-    if function is CheckpointFunction:
-        return
-    try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            torch.manual_seed(0)
-            _compare_gradients(function, [_random_like(each) for each in traced])
-    except Exception as error:  # the user's code may raise anything on these operands
-        raise ModelError(
-            f"{function.__name__} has a `backward` of its own that could not be shown to be the "
-            "derivative of its `forward`, and only `forward` is exported. Write it with plain "
-            "operators, and with detach() where gradients are to differ, as in "
-            "x + (x.round() - x).detach()."
-        ) from error
-
-
-def _random_like(traced: Any) -> Any:
-    if isinstance(traced, torch.SymInt | torch.SymFloat):
-        return traced.node.hint
-    if not isinstance(traced, torch.Tensor):
-        return traced
-    shape = [_random_like(size) for size in traced.shape]
-    if traced.is_floating_point():
-        return torch.randn(shape, requires_grad=traced.requires_grad)
-    return torch.zeros(shape, dtype=traced.dtype)
-
-
-def _compare_gradients(function: Any, operands: Sequence[Any]) -> None:
-    trained = [x for x in operands if getattr(x, "requires_grad", False)]
-    if not trained:
-        return
-    context: Any = FunctionCtx()
-    context.needs_input_grad = [getattr(x, "requires_grad", False) for x in operands]
-    first = [context] if function.setup_context is Function.setup_context else []
-
-    def gradients(result: Any) -> Sequence[torch.Tensor]:
-        results = result if isinstance(result, tuple) else (result,)
-        floats = [y for y in results if isinstance(y, torch.Tensor) and y.is_floating_point()]
-        loss: Any = sum((y.flatten() * torch.arange(y.numel()).cos()).sum() for y in floats)
-        return torch.autograd.grad(loss, trained, materialize_grads=True)
-
-    own, derived = function.apply(*operands), function.forward(*first, *operands)
-    torch.testing.assert_close(
-        gradients(own), gradients(derived), rtol=1e-3, atol=1e-4, equal_nan=True
-    )

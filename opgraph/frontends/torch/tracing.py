@@ -20,7 +20,6 @@ from opgraph.frontends.torch.capture.calling import Call
 from opgraph.frontends.torch.capture.lengths import size_symbols, untied
 from opgraph.frontends.torch.capture.refusals import explained
 from opgraph.frontends.torch.draws import Draws
-from opgraph.frontends.torch.idioms import check_backward
 from opgraph.frontends.torch.importer import Sizes, import_program
 from opgraph.frontends.torch.outputs import Rebuild
 from opgraph.frontends.torch.program import Exported
@@ -82,8 +81,6 @@ def import_module(
     )
     with _ready_for_export(module, keeps_modes, grad):
         program = call.export(examples, (free,) if any(free) else None)
-    for applied in call.idioms.functions.items() if keeps_modes and grad else ():
-        check_backward(*applied)
     if (named := untied(program, inputs)) != inputs:
         inputs, dynamic = named, {**dynamic, TARGET_SEQUENCE: dynamic[SEQUENCE]}
     symbols = size_symbols(program, inputs)

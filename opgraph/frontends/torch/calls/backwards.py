@@ -7,7 +7,6 @@ those are. `opgraph/ops/own_gradient.py` shows what becomes of them.
 
 from __future__ import annotations
 
-import random
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -18,28 +17,27 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx, nn
 from torch._ops import OpOverload
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
-from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
 from opgraph.build.rewrite import as_tuple
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.calls import markers
+from opgraph.frontends.torch.capture.refusals import Refusal, summary
+from opgraph.frontends.torch.capture.saving import Saved
 from opgraph.frontends.torch.draws import random_calls
-from opgraph.frontends.torch.state import Same, changed, snapshot
+from opgraph.frontends.torch.state import Same, State, changed
 from opgraph.frontends.torch.tensors import named_tensors
 
 _REMEDY = (
     "A backward or a hook may only compute gradients from tensors, with PyTorch's operators and "
     "without branching on their values."
 )
-_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,8 @@ class _Context(FunctionCtx):
 
 
 class OwnGradients(TorchFunctionMode):
-    """Make it before export replaces the module's tensors, and run `forward` inside `tracing`."""
+    """Make it before export replaces the module's tensors. Inside `tracing`, run `forward` and
+    then `trace_backwards`."""
 
     def __init__(self, module: nn.Module, is_training: bool) -> None:
         super().__init__()
@@ -82,7 +81,7 @@ class OwnGradients(TorchFunctionMode):
     def tracing(self) -> Iterator[None]:
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
             # The mode is off while one of PyTorch's operators runs, and on other threads.
-            if self in _get_current_function_mode_stack() and _is_traced(function):
+            if self in _get_current_function_mode_stack():
                 return self._apply(function, args, kwargs)
             return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
 
@@ -93,7 +92,6 @@ class OwnGradients(TorchFunctionMode):
                 for name, hooks in self._parameter_hooks.items():
                     self._hook(attrgetter(name)(self._module), hooks, f"a hook on '{name}'")
                 yield
-                self._trace_backwards()
         finally:
             del _SingleLevelFunction.apply  # type: ignore[attr-defined]
 
@@ -104,8 +102,6 @@ class OwnGradients(TorchFunctionMode):
         if self._depth:
             if func is torch._C._set_grad_enabled:
                 return _set_grad_unseen(*args)
-            if func in _AUTOGRAD:
-                raise ModelError("it runs autograd itself")
             args, kwargs = tree_map_only(torch.Tensor, self._as_traced, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -129,13 +125,9 @@ class OwnGradients(TorchFunctionMode):
         context = _Context(args)
         is_recorded = self._is_training and torch.is_grad_enabled()
         trained = [i for i, needs in enumerate(context.needs_input_grad) if needs and is_recorded]
-        if function is CheckpointFunction and trained:  # a plan has its own recomputation
-            return args[0](*args[2:])
         operands = [args[index].clone() for index in trained]
         with self._without_gradients():
-            if function is CheckpointFunction:
-                returned = args[0](*args[2:])
-            elif function.setup_context is Function.setup_context:
+            if function.setup_context is Function.setup_context:
                 returned = function.forward(context, *args, **kwargs)
             else:
                 returned = function.forward(*args, **kwargs)
@@ -180,23 +172,22 @@ class OwnGradients(TorchFunctionMode):
         markers.HOOK(len(self._backwards), x)
         self._backwards.append(_Backward(what, [x], partial(_run_hooks, hooks), hooks))
 
-    def _trace_backwards(self) -> None:
-        if not self._backwards:
-            return
-        holder = nn.Module()
-        holder.backward = [each.code for each in self._backwards]  # type: ignore[assignment]
-        before, generators = snapshot(holder), _generator_states()
-        with self._without_gradients():
-            for number, backward in reversed(list(enumerate(self._backwards))):
-                self._trace(number, backward)
-                if _generator_states() != generators:
-                    random.setstate(generators[0])
-                    np.random.set_state(generators[1])  # noqa: NPY002
-                    raise ModelError(
-                        f"{backward.what} draws random numbers from Python or numpy, which a plan "
-                        f"would draw only once. {_REMEDY}"
-                    )
-        paths = changed(before, snapshot(holder)) or _iterators_in_use(before)
+    def trace_backwards(self) -> None:
+        code = [each.code for each in self._backwards]
+        saved = Saved(code)
+        try:
+            with self._without_gradients():
+                for number, backward in reversed(list(enumerate(self._backwards))):
+                    self._trace(number, backward)
+            before, drawer = saved.state.entries, saved.generators.drawn_from()
+            paths = changed(before, State(code).entries) or _iterators_in_use(before)
+        finally:
+            saved.restore()
+        if drawer:
+            raise ModelError(
+                f"a backward or a hook draws random numbers from {drawer}, which a plan would "
+                f"draw only once. {_REMEDY}"
+            )
         if paths:
             raise ModelError(
                 f"a backward or a hook keeps state in Python ({paths[0]}), which a plan would not "
@@ -228,7 +219,9 @@ class OwnGradients(TorchFunctionMode):
 
 
 def _parameter_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:
-    trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+    """A subclass of Parameter is a sharded one, whose hooks PyTorch itself calls."""
+    plain = ((name, p) for name, p in module.named_parameters() if type(p) is nn.Parameter)
+    trained = {name: p for name, p in plain if p.requires_grad}
     late = [name for name, p in trained.items() if p._post_accumulate_grad_hooks]
     if late:
         raise ModelError(
@@ -236,11 +229,6 @@ def _parameter_hooks(module: nn.Module) -> dict[str, dict[int, Any]]:
             "cannot hold. Use register_hook, or register it after `parallelize`."
         )
     return {name: dict(p._backward_hooks) for name, p in trained.items() if p._backward_hooks}
-
-
-def _is_traced(function: Any) -> bool:
-    """PyTorch's own Functions for modules' backward hooks need the real autograd graph."""
-    return function.__module__ != "torch.nn.modules._functions" or "Hook" not in function.__name__
 
 
 def _set_grad_unseen(enabled: bool) -> None:
@@ -293,17 +281,14 @@ def _run_hooks(hooks: dict[int, Any], g: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _cause(error: Exception) -> str:
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-    if isinstance(error, ModelError):
+    cause = f"{summary(error)}."
+    if isinstance(error, Refusal):
+        cause = "it runs autograd itself." if "gradients inside" in error.cause else f"{error}."
+    elif isinstance(error, ModelError):
         cause = f"{error}."
     elif "DataDependent" in type(error).__name__:
         cause = "it branches on, or takes a size from, the values of a tensor."
     return cause + markers.users_lines(traceback.extract_tb(error.__traceback__))
-
-
-def _generator_states() -> tuple[Any, Any]:
-    name, keys, *rest = np.random.get_state()  # noqa: NPY002
-    return random.getstate(), (name, tuple(keys), *rest)
 
 
 def _iterators_in_use(state: dict[str, Any]) -> list[str]:

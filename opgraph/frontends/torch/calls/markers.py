@@ -5,6 +5,7 @@ Tracing adds them for the importer. They never run, so each has only a rule for 
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable
 from itertools import islice, takewhile
@@ -17,12 +18,13 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
+from opgraph.frontends.torch.capture.refusals import INTERNAL
+
 _LIBRARY = torch.library.Library("shardtune", "DEF")
 _LINE = "line"
 _NODES = 16
 """At most how many nodes one call of a function of PyTorch adds, from its data-dependent one on."""
-_TRACING = str(Path(__file__).parents[1] / "tracing.py")
-_INTERNAL = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/", "<")
+_TRACING = str(Path(__file__).parents[1] / "capture" / "calling.py")
 
 
 def _marker(schema: str, results: Callable[..., Any] | None = None) -> Any:
@@ -92,7 +94,7 @@ def depends_on_data(value: Any) -> bool:
 
 def users_lines(frames: traceback.StackSummary) -> str:
     """The two innermost lines that are neither PyTorch's nor ours."""
-    own = (frame for frame in reversed(frames) if not frame.filename.startswith(_INTERNAL))
+    own = (frame for frame in reversed(frames) if not frame.filename.startswith(INTERNAL))
     return "".join(
         f"\n  at {Path(frame.filename).name}:{frame.lineno}: {frame.line}"
         for frame in islice(own, 2)
@@ -101,8 +103,10 @@ def users_lines(frames: traceback.StackSummary) -> str:
 
 def note_line() -> None:
     """Note the model's current line on the nodes with data-dependent results that it has added."""
+    if get_proxy_mode() is None:  # the call is not traced
+        return
     frames = takewhile(
-        lambda each: each[0].f_code.co_filename != _TRACING, traceback.walk_stack(None)
+        lambda each: each[0].f_code.co_filename != _TRACING, traceback.walk_stack(sys._getframe())
     )
     line = users_lines(traceback.StackSummary.extract(reversed(list(frames))))
     for node in islice(reversed(traced_graph().nodes), _NODES):

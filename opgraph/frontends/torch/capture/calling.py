@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 
 from opgraph.errors import InputError
 from opgraph.frontends.torch.arguments import Arguments
+from opgraph.frontends.torch.calls.backwards import OwnGradients
 from opgraph.frontends.torch.capture.checkpoints import without_checkpoints
 from opgraph.frontends.torch.capture.hooks import watch_hooks
 from opgraph.frontends.torch.capture.lengths import Comparisons
@@ -51,6 +52,7 @@ class Call:
         self._root_hooks, self._differentiates = root_hooks, differentiates
         self._names = [value.name for value in arguments.inputs]
         self._slots = slots_of(module)
+        self._gradients = OwnGradients(module, differentiates)
         self._carried = self._slots
         self._changed_in_python: list[str] = []
         signature = inspect.signature(module.forward)
@@ -97,7 +99,10 @@ class Call:
         no_hooks = patch.dict(nn.modules.module._global_buffer_registration_hooks, clear=True)
         with changes.undone(), no_hooks, self.comparisons.noting():
             try:
-                result = self._call(inputs, self.idioms, saved)
+                with self._gradients.tracing():
+                    result = self._call(inputs, self.idioms, saved)
+                    with self.idioms:
+                        self._gradients.trace_backwards()
             except GuardOnDataDependentSymNode as error:
                 refusal = changes.why_read(self.idioms.last_read)
                 raise (refusal or error).with_traceback(error.__traceback__) from None

@@ -20,7 +20,7 @@ _ABSENT = object()
 class Saved:
     """Shallow copies of all that `State` reaches, and the states of the generators."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: object) -> None:
         self.state = State(module)
         self.generators = Generators(self.state.generators)
         self._undo = [undo for holder in self.state.holders for undo in _undoing(holder)]
