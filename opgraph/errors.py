@@ -16,10 +16,6 @@ class ModelError(Error):
     """A model cannot be read, or its graph is not valid."""
 
 
-class InvalidOnnxError(ModelError):
-    """A file breaks ONNX's rules in a way that leaves its meaning open, yet can be imported."""
-
-
 class InputError(Error):
     """Sample data or sizes do not fit the model."""
 

@@ -17,13 +17,11 @@ from typing import Any, NamedTuple
 from opgraph.deadline import TimeIsUp, time_limit
 from opgraph.errors import Error, OptionError, OutOfTimeError
 from opgraph.serialize import Json, graph_to_json
-from opgraph.training.weight_sharing import sharing_warnings
 from runtime.group import Backend, DeviceGroup
 from shardtune.common.files import PathLike, read_arrays, user_path
 from shardtune.common.memory import explaining_memory_errors
 from shardtune.common.watchdog import call_off_watchdog
 from shardtune.export import expressible
-from shardtune.models.earlier_runs import as_in_stored_run, continuing
 from shardtune.models.fitting import check_machine_can_hold, unsharded_bytes
 from shardtune.models.model_kinds import Model, ModelSpec, open_model
 from shardtune.models.workload import Workload, make_workload
@@ -40,11 +38,11 @@ from shardtune.report.progress import search_display
 from shardtune.run import Run
 from shardtune.storage.runs.continuing import default_runs, settings_for
 from shardtune.storage.runs.identity import default_folder, describe, differences
-from shardtune.storage.runs.migrations import first_format
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.storage.runs.trials import WHOLE_MODEL
 from shardtune.storage.runs.writer import RunWriter, check_outlives_job, writing
 from shardtune.training import devices as device_groups
+from shardtune.training.recorded_model import continuing
 from shardtune.trials.calibration import calibrate_cached
 from shardtune.trials.check import Checker
 from shardtune.trials.loop import Loop
@@ -89,12 +87,8 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
             checker = _prepare(stack, workload, settings, address)
         with _reading_until(deadline + _REPORT_SECONDS):
             writer = stack.enter_context(writing(out, description))
-            if writer.history:
-                source = as_in_stored_run(source, first_format(writer.description))
-        if settings.training and writer.history and writer.records:
-            with _reading_until(deadline + _REPORT_SECONDS):
-                stored = writer.history.plan(0).graph
-                continued = continuing(stored, source, workload, settings.dtype)
+            if writer.records:
+                continued = continuing(RunFolder(writer.path, writer.name), source, workload)
                 if continued is not workload:
                     workload, checker = continued, checker and _checker(stack, continued)
         has_enough = len(writer.records) >= count if count else writer.has_stopped
@@ -115,7 +109,7 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
                     loop.run(count, deadline)
         _report(writer, deadline + _REPORT_SECONDS)
         call_off_watchdog()  # All that is left is to store the run, which must not be cut short.
-    return Run(out, model=source.reference or model, address=address)
+    return Run(out, model=None if source.reference else model, address=address)
 
 
 def _trial_count(options: SearchOptions) -> int | None:
@@ -208,11 +202,7 @@ def _prepare(
         return None
     if not (device_groups.joins_a_cluster(address) or _backend(settings).has_gpus):
         check_machine_can_hold(workload.step)
-    checker = _checker(stack, workload)
-    if settings.training:
-        for warning in sharing_warnings(workload.imported, workload.step.probes):
-            logger.warning(warning)
-    return checker
+    return _checker(stack, workload)
 
 
 def _backend(settings: Settings) -> Backend:

@@ -9,27 +9,26 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from operator import length_hint
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from opgraph.errors import InputError, ModelError, OptionError, RunError
+from opgraph.errors import InputError, OptionError, RunError
 from opgraph.training.step import Training
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.memory import explaining_memory_errors
-from shardtune.models.earlier_runs import as_in_stored_run, warn_if_outdated
-from shardtune.models.model_kinds import Model, ModelSpec, open_model
+from shardtune.models.model_kinds import ModelSpec
 from shardtune.report.progress import training_display
 from shardtune.storage.checkpoints.writer import Writer, reserved
 from shardtune.storage.location import Location, locate
-from shardtune.storage.runs.migrations import first_format
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.storage.runs.results import operators_frame, steps_frame
 from shardtune.training.clipping import trial_with_room
 from shardtune.training.outputs import check_output
+from shardtune.training.recorded_model import RecordedModel
 from shardtune.training.saving import model_saver, with_copies
 from shardtune.training.session import Batch, Session, Sessions
 from shardtune.training.training import Progress, Regimen, TrainingStep
@@ -70,7 +69,8 @@ class Run:
         """The folder or, for a URI, a temporary copy."""
         self._model_spec = model
         # Sessions do not refer to the run, so dropping the run frees its devices at once.
-        self._model = cache(partial(_model_of, self._folder, model))
+        self._recorded = RecordedModel(self._folder, model)
+        self._model = self._recorded.open
         self._sessions = Sessions(partial(Session, self._folder, self._model, address))
         self._progress = Progress()
 
@@ -170,7 +170,7 @@ class Run:
         The callback and a generator of batches may use this run too. `evaluate` then sees the
         current weights. Other calls get a second group of devices, and training is unaffected.
         """
-        training = self._training()
+        self._training()
         if isinstance(batches, Mapping):
             raise InputError("`train` takes an iterable of batches. For one, pass [batch].")
         regimen = Regimen(
@@ -179,12 +179,12 @@ class Run:
         number = self._runnable(trial)
         if regimen.clip_norm:
             number = trial_with_room(self._folder, number, may_change=trial is None)
+            self._recorded.check(number)
         save = None
         if save_model is not None:
             check_output("--save-model", user_path(save_model), self._folder, self._model_spec)
             save = model_saver(self._model(), self._folder.identity, user_path(save_model))
         step = self._folder.plan(number).graph
-        warn_if_outdated(step, self._model, training, self._folder.identity["dims"])
         export = (lambda trained: save(with_copies(trained, step.roles))) if save else None
         # A call from within the batches or the callback is a training of its own.
         so_far, self._progress = self._progress, Progress()
@@ -247,36 +247,15 @@ class Run:
 
     def _runnable(self, trial: int | None) -> int:
         number, idle = self._folder.trial(trial), self._sessions.idle
-        return number if idle and idle.trial == number else self._folder.runnable(number)
+        if not (idle and idle.trial == number):
+            self._recorded.check(self._folder.runnable(number))
+        return number
 
 
 def _remove_if_unused(folder: Location) -> None:
     with suppress(OSError):
         if all(name.startswith(".") for name in folder.names()):
             folder.remove_folder()
-
-
-def _model_of(folder: RunFolder, given: ModelSpec | None) -> Model:
-    """The model that the run was made for: the one given, or else the one at its stored path."""
-    stored = folder.description["model"]
-    spec = given or stored["path"]
-    if spec is None:
-        kind = "module" if "arguments" in stored else "graph"
-        raise RunError(f"this run was made from a {kind}. Pass it again: load(path, model={kind}).")
-    try:
-        sizes = stored.get("sizes", folder.identity["dims"])
-        model = open_model(spec, sizes, folder.identity["predict_only"])
-    except ModelError as error:
-        if given:
-            raise
-        raise ModelError(f"{error} If the run's model has moved, give it with --model.") from error
-    if model.digest() != folder.identity["model"]:
-        raise RunError(
-            f"'{model.reference or model.name}' is not the model that '{folder.location}' was "
-            "made for: it or its weights differ. Give the original with --model, or search "
-            "again."
-        )
-    return as_in_stored_run(model, first_format(folder.description))
 
 
 def load(path: PathLike, *, model: ModelSpec | None = None, address: str | None = None) -> Run:

@@ -37,8 +37,13 @@ def trained_weights(model: Graph, freeze: Sequence[str], unfreeze: Sequence[str]
             f"--unfreeze can name {some_of(list(roles))}" if roles else "it has no float weights"
         )
         raise OptionError(f"there is nothing to train: the model has no parameters, and {advice}.")
+    absent = [name for name, role in model.roles.items() if role.form == "absent"]
     for pattern in freeze:
-        trained -= _matches(roles, pattern, "--freeze")
+        # Freezing a parameter that the file has lost says that it need not be trained.
+        if matching(absent, pattern):
+            trained -= _matching(roles, pattern)
+        else:
+            trained -= _matches(roles, pattern, "--freeze")
     trained |= unfrozen(roles, unfreeze)
     if not trained:
         raise OptionError("there is nothing to train: --freeze matches every weight.")
@@ -64,15 +69,19 @@ def with_unfrozen(roles: Roles, patterns: Sequence[str]) -> dict[str, Role]:
     }
 
 
-def _matches(roles: Roles, pattern: str, flag: str) -> set[str]:
+def _matching(roles: Roles, pattern: str) -> set[str]:
     """A tensor answers to its name in the file, and to that of the parameter that it holds."""
-    present = {name: role for name, role in roles.items() if role.form != "absent"}
-    matches = {
+    return {
         role.copy_of or name
-        for name, role in present.items()
-        if matching([name, role.parameter or name], pattern)
+        for name, role in roles.items()
+        if role.form != "absent" and matching([name, role.parameter or name], pattern)
     }
+
+
+def _matches(roles: Roles, pattern: str, flag: str) -> set[str]:
+    matches = _matching(roles, pattern)
     if not matches:
-        names = list(dict.fromkeys(role.parameter or name for name, role in present.items()))
+        present = (role.parameter or name for name, role in roles.items() if role.form != "absent")
+        names = list(dict.fromkeys(present))
         raise OptionError(f"{flag} '{pattern}' matches no weight. They are {some_of(names)}.")
     return matches

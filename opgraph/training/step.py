@@ -37,8 +37,8 @@ class Training:
     lr: float = 0.01
     freeze: tuple[str, ...] = ()
     unfreeze: tuple[str, ...] = ()
-    class_axis: int = -1
-    """The output's axis of classes, for cross-entropy. It follows from the labels' shape."""
+    class_axis: int | None = None
+    """The output's axis of classes, for cross-entropy: 1, or else the last."""
 
     @property
     def usual_weight_decay(self) -> float:
@@ -105,8 +105,8 @@ def _loss(b: Rewriter, y: Tensor, training: Training) -> Tensor:
         return y.apply("SquaredError", b.input(LABELS, y.shape, y.dtype)).mean().reshape(())
     if y.rank < (least := 2 if kind == "causal-lm" else 1):
         raise OptionError(f"--loss {kind} needs an output of rank {least} or more.")
-    if (axis := training.class_axis) != -1:
-        y = y.transpose([*range(axis), *range(axis + 1, y.rank), axis])
+    if training.class_axis == 1 and y.rank > 2:
+        y = y.transpose([0, *range(2, y.rank), 1])
     labels = b.input(LABELS, y.shape[:-1], "int64")
     if kind == "causal-lm":  # shifting the labels spares a copy of the logits
         following = labels.apply("Slice", axis=-1, start=1, count=labels.shape[-1] - 1)

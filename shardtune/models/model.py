@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from opgraph.ir.graph import Graph, Value
@@ -51,6 +51,9 @@ class Model(Protocol):
         return None
 
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph: ...
+
+    def check_training(self, graph: Graph, trained: Collection[str], training: Training) -> None:
+        """Refuse to train these weights of its graph, if that would train another model."""
 
     def digest(self) -> str:
         """A hash of its content, weights included. Of a PyTorch model, only the state dict."""

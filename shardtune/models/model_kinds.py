@@ -7,10 +7,8 @@ import hashlib
 import inspect
 import json
 import os
-import runpy
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -29,6 +27,7 @@ from opgraph.training.step import Training
 from shardtune.common.digests import digest_of_files
 from shardtune.common.extras import needing_torch
 from shardtune.common.files import PathLike, bytes_in, user_path
+from shardtune.models.code_files import hashes_of, running
 from shardtune.models.model import Given, Model, Sizes
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ def _sized(graph: Graph, static: Sizes, dynamic: Sizes) -> Graph:
 
 class OnnxModel(Model):
     loss: str | None = None
-    strict = True
+    _is_training = False
 
     def __init__(self, path: Path) -> None:
         from opgraph.frontends.onnx.file import OnnxFile
@@ -63,6 +62,7 @@ class OnnxModel(Model):
     def called_with(self, given: Given, training: Training | None) -> tuple[Model, Given]:
         other = copy.copy(self)
         other.file = self.file.with_sample(given or {})
+        other._is_training = training is not None
         return other, given
 
     @property
@@ -72,7 +72,12 @@ class OnnxModel(Model):
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
         from opgraph.frontends.onnx.importer import import_onnx
 
-        return import_onnx(self.file, static, dynamic, self.roles, self.strict)
+        return import_onnx(self.file, static, dynamic, self.roles, self._is_training)
+
+    def check_training(self, graph: Graph, trained: Collection[str], training: Training) -> None:
+        from opgraph.frontends.onnx.trainable import check_trainable
+
+        check_trainable(self.file, graph.roles, trained, training.freeze, training.unfreeze)
 
     @cached_property
     def roles(self) -> Roles:
@@ -84,12 +89,6 @@ class OnnxModel(Model):
         """The same file, read with other tensors as its parameters."""
         other = copy.copy(self)
         other.roles = roles
-        return other
-
-    def lenient(self) -> OnnxModel:
-        """The same file, read even if it breaks ONNX's rules."""
-        other = copy.copy(self)
-        other.strict = False
         return other
 
     def digest(self) -> str:
@@ -147,16 +146,6 @@ class GraphModel(Model):
         return {name: w.source for name, w in weights if not isinstance(w.source, Seeded)}
 
 
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """As Python does for a script, so that the file finds the modules beside it."""
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-
-
 def _called(function: Callable[[], object]) -> object:
     """A module's random weights must be the same each time that a run opens its model."""
     if torch := sys.modules.get("torch"):
@@ -172,8 +161,8 @@ def _from_function(path: Path, name: str, dims: Sizes) -> Model:
     if not path.is_file():
         raise ModelError(f"cannot read '{path}': no such file.")
     try:
-        with _importing_from(path.resolve().parent), needing_torch(f"'{path}'"):
-            function = runpy.run_path(str(path)).get(name)
+        with needing_torch(f"'{path}'"), running(path) as names:
+            function = names.get(name)
             if not callable(function):
                 raise ModelError(f"'{path}' has no function '{name}'.")
             parameters = inspect.signature(function).parameters
@@ -207,6 +196,21 @@ def _file_and_function(spec: PathLike) -> tuple[Path, str | None]:
     return (Path(file), function) if file.endswith(".py") else (path, None)
 
 
+def code_file(reference: str | None) -> Path | None:
+    """The Python file of a model that is given as `file.py:function`."""
+    if reference is None or reference.startswith(_HUB):
+        return None
+    path, function = _file_and_function(reference)
+    return None if function is None else path
+
+
+def can_be_found(reference: str | None) -> bool:
+    """Whether something other than shardtune itself holds the model, and is still there."""
+    if reference is None or reference in BUILT_IN:
+        return False
+    return reference.startswith(_HUB) or _file_and_function(reference)[0].exists()
+
+
 def model_files(spec: ModelSpec | None) -> list[Path]:
     """The files that hold a model, as far as they can be found without running any."""
     from opgraph.frontends.onnx.file import OnnxFile
@@ -217,7 +221,9 @@ def model_files(spec: ModelSpec | None) -> list[Path]:
         return list(user_path(str(spec).removeprefix(_HUB)).glob("*"))
     path, function = _file_and_function(spec)
     try:
-        return [path] if function or path.suffix == ".pt2" else OnnxFile(path).files
+        if function:
+            return [path, *(path.parent / name for name in hashes_of(path))]
+        return [path] if path.suffix == ".pt2" else OnnxFile(path).files
     except ModelError:
         return [path]
 

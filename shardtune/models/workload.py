@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -28,7 +27,7 @@ from opgraph.ir.sources import Seeded
 from opgraph.names import some_of
 from opgraph.ops.losses import IGNORED
 from opgraph.structure.folding import Stack
-from opgraph.training.selection import with_unfrozen
+from opgraph.training.selection import trained_weights, with_unfrozen
 from opgraph.training.step import LABELS, Training, predictions
 from passes.depths import DeepModel
 from passes.variants import StepVariants
@@ -39,8 +38,6 @@ from shardtune.options.settings import Settings
 from shardtune.options.values import whole
 from strategy.cost.hardware import MAX_NODES
 from strategy.plan import Variant
-
-logger = logging.getLogger(__name__)
 
 _FOLDED_FROM = 7
 """Layers."""
@@ -86,24 +83,25 @@ def _check_labels(labels: np.ndarray, classes: int, loss: str) -> None:
         raise InputError(f"'{LABELS}' leaves no row to predict, so there is no loss.")
 
 
-def _with_class_axis(training: Training, model: Graph, labels: ArrayLike) -> Training:
-    """Classes are on the output's last axis, unless the labels fit only PyTorch's convention of
-    [batch, classes, ...]."""
-    shape = concrete(predictions(model, training).shape, model.sizes)
-    if (
-        training.loss != "cross-entropy"
-        or len(shape) < 3
-        or np.shape(labels) != (shape[0], *shape[2:])
-    ):
+def with_class_axis(training: Training, model: Graph, labels: tuple[int, ...] | None) -> Training:
+    """Classes are on the output's last axis, unless the shape of the `labels` fits only PyTorch's
+    convention of [batch, classes, ...]. If it may fit both, the user must say which."""
+    output = predictions(model, training)
+    shape = concrete(output.shape, model.sizes)
+    if training.loss != "cross-entropy" or len(shape) < 3:
         return training
-    if np.shape(labels) != shape[:-1]:
-        return replace(training, class_axis=1)
-    logger.warning(
-        "the labels fit classes on axis 1 and on the last axis of the output, %s. They are taken "
-        "to be on the last; if they are not, transpose the output in the model.",
-        list(shape),
+    if len(set(shape[1:])) > 1:
+        fits_axis_1 = labels == (shape[0], *shape[2:])
+        return replace(training, class_axis=1) if fits_axis_1 else training
+    if training.class_axis is not None:
+        return training
+    fixed = [axis for axis in (1, -1) if isinstance(output.shape[axis], int)]
+    if len(fixed) == 1:  # The number of classes is never a dynamic size.
+        return replace(training, class_axis=fixed[0])
+    raise OptionError(
+        f"the output has shape {list(shape)}, so its classes may be on axis 1, as PyTorch has "
+        "them, or on the last axis. Say which, with --class-axis 1 or --class-axis -1."
     )
-    return training
 
 
 def _sizes(
@@ -157,7 +155,7 @@ def _digest(arrays: Arrays) -> str:
     return hashes.hexdigest()
 
 
-def _for_inference(model: Graph) -> Graph:
+def for_inference(model: Graph) -> Graph:
     """Only training changes the weights that a model stores, such as its running statistics.
     State that the graph makes for itself, such as dropout's step counter, still advances."""
     updates = {
@@ -166,6 +164,14 @@ def _for_inference(model: Graph) -> Graph:
         if isinstance(model.weights[name].source, Seeded)
     }
     return without_dead_code(replace(model, updates=updates))
+
+
+def _check_training(model: Model, graph: Graph, training: Training) -> None:
+    read = {
+        v.name for node in graph.needed_for([predictions(graph, training)]) for v in node.inputs
+    }
+    trained = trained_weights(graph, training.freeze, training.unfreeze)
+    model.check_training(graph, trained & read, training)
 
 
 def _deep_model(model: Graph, training: Training | None, settings: Settings) -> DeepModel | None:
@@ -193,9 +199,11 @@ def make_workload(
             f"the model has {len(imported.nodes)} operators; the limit is {MAX_NODES}."
         )
     if not training:
-        imported = _for_inference(imported)
-    elif given is not None and LABELS in given:
-        training = _with_class_axis(training, imported, given[LABELS])
+        imported = for_inference(imported)
+    else:
+        _check_training(model, imported, training)
+        labels = np.shape(given[LABELS]) if given is not None and LABELS in given else None
+        training = with_class_axis(training, imported, labels)
     if deep := _deep_model(imported, training, settings):
         variants = deep.variants(len(deep.stack.groups()))
     else:

@@ -41,6 +41,13 @@ PASSES = (
 )
 
 Sizes = Annotated[Mapping[str, Annotated[Index, at_most(MOST_SIZE)]], BY_NAME]
+
+
+def _class_axis(value: Any) -> int:
+    return (1, -1)[("1", "-1").index(str(value).strip())]
+
+
+ClassAxis = Annotated[int, BeforeValidator(_class_axis), must_be("1 or -1")]
 Trials = Annotated[
     Count | Literal["auto"],
     BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value),
@@ -105,6 +112,9 @@ class TrainingOptions:
         None, "The loss. A model with a scalar output needs none."
     )
     loss_output: Text | None = option(None, "The output that the loss is of.", "NAME")
+    class_axis: ClassAxis | None = option(
+        None, "The output's axis of classes, if the labels fit both 1 and -1.", "1|-1"
+    )
     optimizer: Literal["sgd", "momentum", "nesterov", "adam", "adamw"] = option(
         "sgd", "How the weights are updated."
     )

@@ -21,6 +21,8 @@ from opgraph.errors import ModelError
 from opgraph.frontends.onnx.functions import inline_functions
 from opgraph.frontends.onnx.nesting import all_graphs, all_nodes
 from opgraph.frontends.onnx.other_files import refuse_lfs_pointer, refuse_other_file
+from opgraph.frontends.onnx.record import Record
+from opgraph.frontends.onnx.restoring import restore_parameters
 from opgraph.frontends.onnx.sample import Sample
 from opgraph.frontends.onnx.tidying import tidy
 from opgraph.ir.dims import Dim, symbol
@@ -75,7 +77,8 @@ def compute_dtype(code: int, what: str) -> np.dtype:
 
 
 class OnnxFile:
-    """A parsed model, tidied and with its local functions inlined. External data is not read."""
+    """A parsed model: tidied, with its local functions inlined, and with its merged parameters
+    apart again. External data is not read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -101,6 +104,8 @@ class OnnxFile:
         for node in all_nodes(self.graph.node):
             if not node.output:
                 raise ModelError(f"in '{path}', {node.op_type} '{node.name}' has no output.")
+        restore_parameters(self.model)
+        self.record = Record(self.graph)
 
     def with_sample(self, given: Mapping[str, ArrayLike]) -> OnnxFile:
         """The same file, with these inputs to tell the ranks and flags that it leaves open."""

@@ -78,12 +78,14 @@ class Guesser:
         return len(self._tensors[name].dims) == 2 and any(n.op_type in _PRODUCTS for n in readers)
 
     def role(self, name: str) -> Role:
+        if name not in self._initializers and self._weights_are_initializers:
+            # PyTorch never writes a parameter as a Constant node. Other exporters might.
+            is_certain = self._file.model.producer_name == "pytorch" or self.size(name) == 1
+            return Role(trained=False, guessed=not is_certain)
         values = self._values(name)
         if not np.isfinite(values).all():
             return Role(trained=False)
-        if name not in self._initializers and self._constants_are_not_parameters:
-            return Role(trained=False)
-        if self._is_placeholder(name, values):
+        if self._is_placeholder(name, values) or self._is_exponent(name):
             return Role(trained=False, guessed=True)
         if self.size(name) == 1:
             return Role(self._is_lone_parameter(name), guessed=True)
@@ -120,10 +122,16 @@ class Guesser:
         return any(each.op_type in operators for each in producers)
 
     @cached_property
-    def _constants_are_not_parameters(self) -> bool:
-        """PyTorch writes parameters as initializers. Other exporters may use Constant nodes."""
-        from_pytorch = self._file.model.producer_name == "pytorch"
-        return from_pytorch and not self._initializers.isdisjoint(self.candidates)
+    def _weights_are_initializers(self) -> bool:
+        """Only a file that has no parameter among its initializers keeps them in Constant nodes."""
+        stored = [name for name in self.candidates if name in self._initializers]
+        if self._file.model.producer_name == "pytorch":
+            return bool(stored)
+        return any(self.role(name).trained for name in stored)
+
+    def _is_exponent(self, name: str) -> bool:
+        readers = self._direct_readers[name]
+        return all(node.op_type == "Pow" and node.input[0] != name for node in readers)
 
     def _is_placeholder(self, name: str, values: np.ndarray) -> bool:
         """Exporters write a group norm as a Reshape and an instance norm with ones and zeros."""

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -38,15 +36,15 @@ from opgraph.frontends.onnx.converters import (
 from opgraph.frontends.onnx.converters.node import (
     OnnxNode,
     Result,
-    metadata,
     node_name,
     operator_name,
 )
 from opgraph.frontends.onnx.file import PACKED, OnnxFile, compute_dtype, stored_shape
 from opgraph.frontends.onnx.functions import MOST_NODES
+from opgraph.frontends.onnx.record import scope_of
 from opgraph.frontends.onnx.roles import find_roles
 from opgraph.frontends.onnx.sample import warn_of_misnamed
-from opgraph.frontends.onnx.support import check_file, check_operators, check_valid
+from opgraph.frontends.onnx.support import check_file, check_operators
 from opgraph.frontends.working_out import worked_out
 from opgraph.ir.dims import Dim, concrete, substitute, symbol
 from opgraph.ir.graph import Graph, Origin, Value
@@ -85,11 +83,6 @@ def check_supported(file: OnnxFile) -> None:
     check_file(file, CONVERTERS, ADDED_CONVERTERS)
 
 
-def check_meaning(file: OnnxFile) -> None:
-    """Refuse a file that can be imported, but perhaps not as its author meant it."""
-    check_valid(file, CONVERTERS.keys() - ADDED_CONVERTERS.keys())
-
-
 def _convert(call: OnnxNode) -> Any:
     op = operator_name(call.node)
     if op not in ADDED_CONVERTERS:
@@ -104,19 +97,16 @@ def _convert(call: OnnxNode) -> Any:
     return results
 
 
-def _scope(node: onnx.NodeProto) -> str:
-    """The module's path: from PyTorch's metadata, or from a name like `/layer.0/query/MatMul`."""
-    if scopes := metadata(node, "pkg.torch.onnx.name_scopes"):
-        with suppress(ValueError, SyntaxError, IndexError):
-            return str(ast.literal_eval(scopes)[-2])
-    return ".".join(node.name.strip("/").split("/")[:-1])
-
-
 class _Importer(FoldingBuilder):
     """Converts a file's nodes in order. `bound` replaces sizes of its inputs."""
 
     def __init__(
-        self, file: OnnxFile, roles: Roles, bound: Mapping[str, Dim], dynamic: Mapping[str, int]
+        self,
+        file: OnnxFile,
+        roles: Roles,
+        bound: Mapping[str, Dim],
+        dynamic: Mapping[str, int],
+        training: bool,
     ) -> None:
         super().__init__({**dynamic, **file.sample.flags})
         self._file, self._roles, self._dynamic = file, roles, dynamic
@@ -128,7 +118,8 @@ class _Importer(FoldingBuilder):
         """Nodes that turn a quantised weight into floats, by their result. Files list them all
         first. Each waits for its reader, so that the floats of all weights never exist at once."""
         self._bits: dict[str, int] = {}
-        self._statistics = norm_ops.running_statistics(file.graph)
+        self._as_in_pytorch = training and file.model.producer_name == "pytorch"
+        self._statistics = norm_ops.running_statistics(file.graph, self._as_in_pytorch)
         self._tensors: dict[str, Result] = {}
         self._names.update(self._stored)
         for value in file.inputs:
@@ -214,8 +205,12 @@ class _Importer(FoldingBuilder):
         name = node_name(node)
         try:
             inputs = [self.read(each) if each else None for each in node.input]
-            with self._naming(name, Origin(_scope(node))):
-                results = _convert(OnnxNode(self, node, inputs, self._file.opset, self))
+            with self._naming(name, Origin(scope_of(node))):
+                call = OnnxNode(self, node, inputs, self._file.opset, self)
+                if self._as_in_pytorch and norm_ops.is_training(node, as_in_source=True):
+                    results: Any = norm_ops.batch_norm(call, as_in_pytorch=True)
+                else:
+                    results = _convert(call)
         except UnfitNode:  # of a subgraph
             raise
         except (Error, ValueError, TypeError, IndexError) as error:  # the last three: malformed
@@ -287,20 +282,20 @@ def import_onnx(
     static: Mapping[str, int],
     dynamic: Mapping[str, int],
     roles: Roles | None = None,
-    strict: bool = True,
+    training: bool = False,
 ) -> Graph:
     """`static` sizes become integers. `dynamic` ones stay symbolic, with these sample values.
 
     `roles` say which tensors become trainable weights; by default, those that `find_roles` finds.
-    Without `strict`, a file that `check_meaning` refuses is read as well as it can be.
+    For `training`, a batch norm that PyTorch exported from train mode is in that mode again.
     """
     check_supported(file)
-    if strict:
-        check_meaning(file)
     known = find_roles(file) if roles is None else roles
     try:
         graph = import_dynamic(
-            lambda bound: _Importer(file, known, bound, dynamic).convert(), static, dynamic
+            lambda bound: _Importer(file, known, bound, dynamic, training).convert(),
+            static,
+            dynamic,
         )
     except ModelError as error:
         if faults := list(file.sample.misnamed.values()):

@@ -9,7 +9,7 @@ from functools import cache
 import onnx
 from onnx.defs import OpSchema
 
-from opgraph.errors import InvalidOnnxError, ModelError
+from opgraph.errors import ModelError
 from opgraph.frontends.onnx.converters.node import node_name, operator_name
 from opgraph.frontends.onnx.file import OLDEST_OPSET, OnnxFile
 from opgraph.frontends.onnx.nesting import all_nodes
@@ -50,9 +50,10 @@ def check_file(file: OnnxFile, built_in: Collection[str], added: Collection[str]
     ours = {operator_name(node) for node in all_nodes(file.graph.node)}.intersection(built_in)
     if standard := {op for op in ours.difference(added) if "." not in op}:
         _check_opset(file, standard)
+    _check_valid(file, ours.difference(added))
 
 
-def check_valid(file: OnnxFile, ours: Collection[str]) -> None:
+def _check_valid(file: OnnxFile, ours: Collection[str]) -> None:
     """Refuse a file that the converters could read only by ignoring a part of it.
 
     `ours` names the operators for which the built-in converters are used.
@@ -60,7 +61,7 @@ def check_valid(file: OnnxFile, ours: Collection[str]) -> None:
     _check_names(file)
     nodes = [node for node in all_nodes(file.graph.node) if operator_name(node) in ours]
     if nodes and file.opset > (installed := onnx.defs.onnx_opset_version()):
-        raise InvalidOnnxError(
+        raise ModelError(
             f"'{file.path}' has opset {file.opset}, but onnx {onnx.__version__} knows opsets only "
             f"up to {installed}. Export the model with an older opset, or upgrade onnx."
         )
@@ -94,7 +95,7 @@ def _check_names(file: OnnxFile) -> None:
     stored = {tensor.name for tensor in file.graph.initializer}
     names.update(info.name for info in file.graph.input if info.name not in stored)
     if twice := [name for name, count in names.items() if count > 1]:
-        raise InvalidOnnxError(
+        raise ModelError(
             f"'{file.path}' defines {some_of(twice)} more than once, which ONNX forbids. Rename "
             "that tensor in the source model, and export it again."
         )
@@ -148,7 +149,7 @@ def _check_attributes(node: onnx.NodeProto, opset: int) -> None:
     for each in node.attribute:
         # ONNX leaves names that start with two underscores to tools, for their own notes.
         if each.name not in known and not each.name.startswith("__"):
-            raise InvalidOnnxError(
+            raise ModelError(
                 f"{node.op_type} '{node_name(node)}' has the attribute '{each.name}', which "
                 f"{verdict}. Its attributes are: {', '.join(sorted(known)) or 'none'}."
             )

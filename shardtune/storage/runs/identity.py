@@ -10,21 +10,24 @@ import hashlib
 import json
 import platform
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from opgraph.ir.graph import Graph
 from opgraph.serialize import Json, graph_to_json
 from passes.program.user_pass import ADDED_PASSES
 from shardtune.common.plugin_code import changed_plugins, plugin_hashes
+from shardtune.models.code_files import hashes_of
+from shardtune.models.model_kinds import Model, code_file
 from shardtune.options.search import PlanOptions, TrainingOptions
 from shardtune.options.settings import Settings
 from shardtune.version import VERSION
 from strategy.space.pins import conflicting_patterns
 
 if TYPE_CHECKING:
-    from shardtune.models.model_kinds import Model
     from shardtune.models.workload import Workload
 
 DEFAULT_PARENT = Path("runs")
@@ -45,12 +48,26 @@ def defaults() -> Json:
     return as_json(PlanOptions()) | as_json(TrainingOptions())
 
 
+def graph_hash(graph: Graph) -> str:
+    return hashlib.sha256(json.dumps(graph_to_json(graph)).encode()).hexdigest()
+
+
+def importer_versions() -> str:
+    """The software on which the graph of a PyTorch model depends, besides the model itself."""
+    found = [f"shardtune {VERSION}"]
+    for name in ("torch", "transformers"):
+        with suppress(PackageNotFoundError):
+            found.append(f"{name} {version(name)}")
+    return ", ".join(found)
+
+
 def describe(model: Model, settings: Settings, workload: Workload, given: Collection[str]) -> Json:
     """What `run.json` says about a new run. `given` names the options that the user gave."""
     identity = {"model": model.digest(), "inputs": workload.inputs_digest}
     if model.state_dict is not None:  # its code, its mode and what is frozen show only in the graph
-        text = json.dumps(graph_to_json(workload.imported))
-        identity["graph"] = hashlib.sha256(text.encode()).hexdigest()
+        identity |= {"graph": graph_hash(workload.imported), "importer": importer_versions()}
+    path = code_file(model.reference)
+    files = {} if path is None else {"files": hashes_of(path)}
     identity |= as_json(settings) | {"dims": dict(workload.sizes)}
     # An added pass may bring in any added operator.
     code = plugin_hashes(None if ADDED_PASSES else {node.op.name for node in workload.step.nodes})
@@ -62,7 +79,8 @@ def describe(model: Model, settings: Settings, workload: Workload, given: Collec
     }
     return {
         "model": {"name": model.name, "path": model.reference, "sizes": dict(model.sizes)}
-        | model.details,
+        | model.details
+        | files,
         "identity": identity | {key: list(value) for key, value in extras.items() if value},
         "defaults": {name: value for name, value in defaults().items() if name not in given},
         "versions": {
@@ -88,8 +106,14 @@ def _flatten(data: Json, prefix: str = "") -> Json:
 
 
 def differences(stored: Json, wanted: Json) -> list[str]:
-    """How two identities differ, in words."""
+    """How two identities differ, in words.
+
+    The hashes of graphs from different importers say nothing. `training/recorded_model.py`
+    compares such graphs.
+    """
     old, new = (_flatten(as_json(each | {PLUGIN_CODE: {}})) for each in (stored, wanted))
+    if old.get("importer") != new.get("importer"):
+        old |= {key: new.get(key) for key in ("importer", "graph")}
     return changed_plugins(stored.get(PLUGIN_CODE, {})) + [
         f"{_HASHES[key]} changed"
         if key in _HASHES

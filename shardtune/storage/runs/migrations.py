@@ -12,6 +12,8 @@ import sqlite3
 from collections.abc import Callable
 from typing import Any
 
+from shardtune.storage.runs.unsafe_sums import reduce_unsafe_sums
+
 _TABLES_OF_FORMAT_2 = (
     """CREATE TABLE shardtune_trials (
         number INTEGER PRIMARY KEY,
@@ -77,16 +79,11 @@ def _own_tables(db: sqlite3.Connection) -> None:
     db.execute("UPDATE shardtune_notes SET name = 'retiming' WHERE name = 'contest'")
 
 
-_STEPS: tuple[Callable[[sqlite3.Connection], None], ...] = (_own_tables,)
+_STEPS: tuple[Callable[[sqlite3.Connection], None], ...] = (_own_tables, reduce_unsafe_sums)
 """The first upgrades format 1 to format 2, and so on."""
 
 FORMAT = len(_STEPS) + 1
 """The format that is written: of a run folder as a whole, and of a plan file."""
-
-
-def first_format(description: dict[str, Any]) -> int:
-    """The format in which a run was begun, from its `run.json`."""
-    return description.get("first_format", description["format"])
 
 
 def format_of(db: sqlite3.Connection) -> int:

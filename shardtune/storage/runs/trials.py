@@ -19,7 +19,6 @@ from opgraph.ir.graph import Graph
 from opgraph.serialize import Json, graph_from_json, graph_to_json
 from shardtune.storage.runs.database import Database
 from strategy.plan import Plan, plan_from_json, plan_to_json
-from strategy.repair import reduce_unsafe_sums
 
 RETIMED = "retimed"
 """The note with the columns that replace those of a trial's row, by its number as text."""
@@ -98,12 +97,11 @@ class History:
             ]
 
     def plan(self, trial: int) -> Plan:
-        """Every stored plan is read here, so that all get the corrections of `strategy.repair`."""
         stored = self._cell("plan", trial)
         name = stored["graph"]
         if name not in self._graphs:
             self._graphs[name] = graph_from_json(self.note(name))
-        return reduce_unsafe_sums(plan_from_json(stored, self._graphs[name]), trial)
+        return plan_from_json(stored, self._graphs[name])
 
     def operators(self, trial: int) -> Json:
         return self._cell("operators", trial)

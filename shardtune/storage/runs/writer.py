@@ -18,7 +18,7 @@ from shardtune.storage.location import locate, reporting
 from shardtune.storage.locks import exclusive
 from shardtune.storage.runs.database import Database, connect
 from shardtune.storage.runs.identity import differences
-from shardtune.storage.runs.migrations import FORMAT, create_tables, first_format
+from shardtune.storage.runs.migrations import FORMAT, create_tables
 from shardtune.storage.runs.optuna_study import OptunaCopy, open_study
 from shardtune.storage.runs.reader import (
     BEST_PLAN,
@@ -105,8 +105,6 @@ class RunWriter:
         else:
             _create_database(self.path / STUDY)
             self.history = History(self._open_database())
-        if (first := first_format(self.description)) < FORMAT:
-            self.description["first_format"] = first
         self.description |= {**facts, "format": FORMAT}
         # The new format is stated first, so that an older shardtune never opens a newer database.
         write_atomically(self.path / DESCRIPTION, json.dumps(self.description, indent=2).encode())

@@ -72,13 +72,17 @@ def test_a_tensor_is_known_by_its_readers(body, tensors, parameters, tmp_path):
     assert trained(on_x(body, **tensors), tmp_path) == set(parameters)
 
 
-@pytest.mark.parametrize(("producer", "parameters"), [("pytorch", "w"), ("paddle", "wb")])
-def test_constant_nodes_hold_parameters_but_not_in_pytorch(producer, parameters, tmp_path):
-    model = on_x("y = Gemm(x, w, b)", w=normal(4, 4))
-    bias = helper.make_node("Constant", [], ["b"], value=numpy_helper.from_array(normal(4)))
-    model.graph.node.insert(0, bias)
+@pytest.mark.parametrize("producer", ["pytorch", "paddle", ""])
+@pytest.mark.parametrize("in_constants", [False, True])
+def test_constant_nodes_are_parameters_only_if_the_weights_are(producer, in_constants, tmp_path):
+    weights = {"w": normal(4, 4)}
+    model = on_x("p = Pow(x, e) y = Gemm(p, w, b)", **({} if in_constants else weights))
+    constants = {"b": normal(4), "e": np.float32([1, 2, 3, 4])} | (weights if in_constants else {})
+    for name, values in constants.items():
+        node = helper.make_node("Constant", [], [name], value=numpy_helper.from_array(values))
+        model.graph.node.insert(0, node)
     model.producer_name = producer
-    assert trained(model, tmp_path) == set(parameters)
+    assert trained(model, tmp_path) == set("wb" if in_constants else "w")
 
 
 def test_floats_that_become_a_shape_are_still_folded(tmp_path):

@@ -10,9 +10,7 @@ import torch
 import transformers
 
 import shardtune
-from opgraph.evaluation.evaluate import evaluate
 from opgraph.training.step import Training
-from opgraph.training.weight_sharing import sharing_warnings
 from passes.variants import expanded
 from shardtune.models.model_kinds import open_model
 from shardtune.models.parameters import parameter_of
@@ -130,14 +128,15 @@ def test_patterns_match_parameter_names_and_spare_tables(llama):
     assert all(name.endswith(".weight") for name in names)  # `unsqueeze_14` is a rotary table
 
 
-def test_a_value_computed_from_a_parameter_gets_a_warning(tmp_path):
+def test_a_value_computed_from_a_parameter_is_not_trained(tmp_path):
     model = onnx.load(REPORTS / "exported-regression-head.onnx")
     [info] = (each for each in model.graph.value_info if each.name == "val_1")
     info.metadata_props[0].value = "['1.weight', 'exp', 'val_0']"
     onnx.save(model, tmp_path / "m.onnx")
-    workload = workload_of(tmp_path / "m.onnx", None, Training("mse"))
-    [warning] = sharing_warnings(workload.imported, workload.step.probes)
-    assert "computed from '1.weight'" in warning
+    with pytest.raises(shardtune.ModelError, match=r"computed from '1\.weight'.*optimize=False"):
+        workload_of(tmp_path / "m.onnx", None, Training("mse"))
+    workload = workload_of(tmp_path / "m.onnx", None, Training("mse", freeze=("1.weight",)))
+    assert "val_1" not in workload.step.probes
     assert parameter_of(workload.step, "val_1") is None
 
 
@@ -181,12 +180,17 @@ def test_unfreeze_that_matches_nothing():
         workload_of(LONE, None, Training("mse", unfreeze=("gain",)))
 
 
-def test_labels_that_fit_either_axis_get_a_warning(tmp_path, caplog):
-    text = "(float[2,3,3] x) => (float[] y) { y = Mul(x, w) }"
-    onnx.save(model_of(text, w=np.ones(3, "f")), tmp_path / "m.onnx")
+@pytest.mark.parametrize("axis", [1, -1])
+def test_labels_that_fit_either_axis_need_the_axis(axis, tmp_path):
+    path, text = tmp_path / "m.onnx", "(float[2,3,3] x) => (float[] y) { y = Mul(x, w) }"
+    onnx.save(model_of(text, w=np.ones(3, "f")), path)
     batch = {"x": normal(2, 3, 3), "labels": np.array([[0, 1, 2], [2, 2, 0]])}
-    workload = workload_of(tmp_path / "m.onnx", batch, Training("cross-entropy"))
+    for sample in (batch, None):
+        with pytest.raises(shardtune.OptionError, match="--class-axis 1 or --class-axis -1"):
+            workload_of(path, sample, Training("cross-entropy"))
+    options = "--train", "--loss", "cross-entropy", "--class-axis", axis, "--predict-only"
+    invoke("search", path, "--devices", 1, "--trials", 1, "--out", tmp_path / "run", *options)
     logits, labels = torch.tensor(batch["x"]), torch.tensor(batch["labels"])
-    want = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
-    np.testing.assert_allclose(evaluate(workload.step, batch).outputs["loss"], want, rtol=1e-5)
-    assert "taken to be on the last" in caplog.text
+    want = torch.nn.functional.cross_entropy(logits.movedim(axis, 1), labels)
+    with shardtune.load(tmp_path / "run") as run:
+        np.testing.assert_allclose(run.execute(batch)["losses"], [want], rtol=1e-5)

@@ -1,11 +1,15 @@
 """A sum stays pending only where that is right for all data, not just for the sample."""
 
+import sqlite3
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 import shardtune
 from opgraph.build.builder import Builder
 from opgraph.evaluation.evaluate import evaluate
+from shardtune.storage.runs.reader import RunFolder
 from strategy.layouts import factoring
 from strategy.space.space import Request
 from tests.support.plans import CASES, assert_close, make_space, run_plan
@@ -61,7 +65,7 @@ def test_a_sum_passes_a_bounded_factor(scale, t):
 
 @pytest.mark.parametrize("stored_by_an_earlier_version", [False, True])
 def test_every_plan_is_right_at_temperature_zero(
-    stored_by_an_earlier_version, tmp_path, on_threads, monkeypatch, caplog
+    stored_by_an_earlier_version, tmp_path, on_threads, monkeypatch
 ):
     monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
     options = {"pins": {"MatMul*": "((1,2),(2,1))"}, "sampler": "random", "predict_only": True}
@@ -69,10 +73,15 @@ def test_every_plan_is_right_at_temperature_zero(
         if stored_by_an_earlier_version:
             patch.setattr(factoring, "may_pass", lambda *_: True)
         shardtune.search(f"{MODEL}.onnx", 2, out=tmp_path, trials=8, **options)
+    if stored_by_an_earlier_version:
+        with closing(sqlite3.connect(tmp_path / "study.db")) as db:
+            db.execute("PRAGMA user_version = 2")
+            query = "SELECT plan FROM shardtune_trials"
+            with RunFolder(tmp_path).history.database.reading() as migrated:
+                assert migrated.execute(query).fetchall() != db.execute(query).fetchall()
     inputs, want = (dict(np.load(f"{MODEL}.other.{kind}.npz")) for kind in ("inputs", "expected"))
     with shardtune.load(tmp_path) as run:
         for trial in run.results["trial"]:
             assert_close(run.execute(inputs, trial), want)
-    assert ("is reduced first" in caplog.text) == stored_by_an_earlier_version
     divisions = run.operators.query("node == 'Div.d'")
     assert len(divisions) == 8 and not divisions["input_layouts"].str.contains("P").any()

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from opgraph.frontends.onnx.converters.node import OnnxNode, metadata
+from opgraph.frontends.onnx.converters.node import OnnxNode
+from opgraph.frontends.onnx.record import metadata
 from opgraph.ir.tensor import Tensor
 
 

@@ -26,11 +26,6 @@ def node_name(node: onnx.NodeProto) -> str:
     return node.name or f"{node.op_type}.{node.output[0]}"
 
 
-def metadata(proto: onnx.NodeProto | onnx.GraphProto | onnx.ValueInfoProto, key: str) -> str:
-    """A note that an exporter left, or the empty string."""
-    return next((entry.value for entry in proto.metadata_props if entry.key == key), "")
-
-
 @dataclass(frozen=True)
 class TensorList:
     """One of ONNX's sequences."""

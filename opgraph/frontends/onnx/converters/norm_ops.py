@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,13 +10,11 @@ import onnx
 
 from opgraph.build.batch_norm import batch_norm_inference, batch_norm_training, per_channel
 from opgraph.frontends.onnx.converters.node import OnnxNode
+from opgraph.frontends.onnx.record import was_training
 from opgraph.ir.dims import Dim, product
 from opgraph.ir.tensor import Tensor
-from opgraph.names import some_of
 from opgraph.ops.normalization import inverse_deviation
 from opgraph.ops.shapes import require, wrap_axis
-
-logger = logging.getLogger(__name__)
 
 
 def _softmax(call: OnnxNode) -> Tensor:
@@ -55,43 +52,42 @@ def _root_mean_square(call: OnnxNode) -> Tensor:
     return root_mean_square_norm(call[0], call[1], call.attr("axis", -1), _epsilon(call))[0]
 
 
-def _batch(call: OnnxNode) -> Sequence[Tensor]:
-    """The running statistics are measurements, not parameters."""
+def batch_norm(call: OnnxNode, as_in_pytorch: bool = False) -> Sequence[Tensor]:
+    """The running statistics are measurements, not parameters.
+
+    `as_in_pytorch` is for a layer that PyTorch would train, which averages another variance.
+    """
     require(call.attr("spatial", 1), "statistics for each position are not supported.")
     for index in (3, 4):
         call.builder.frozen(call[index])
-    if not call.attr("training_mode"):
+    if not (call.attr("training_mode") or as_in_pytorch):
         require(not call.wants(1), "training mode needs opset 14. Export the model in eval mode.")
         return [batch_norm_inference(*call.operands, epsilon=_epsilon(call))]
-    kept = call.attr("momentum", 0.9)
-    return batch_norm_training(*call.operands, epsilon=_epsilon(call), kept=kept, unbiased=False)
+    kept, epsilon = call.attr("momentum", 0.9), _epsilon(call)
+    return batch_norm_training(*call.operands, epsilon=epsilon, kept=kept, unbiased=as_in_pytorch)
 
 
-def running_statistics(graph: onnx.GraphProto) -> dict[str, int]:
-    """The names that BatchNormalization nodes update in training mode, each with the number of
-    its node's result that is its new value.
+def is_training(node: onnx.NodeProto, as_in_source: bool) -> bool:
+    """Whether the node is a batch norm in training mode or, `as_in_source`, came from one."""
+    if node.op_type != "BatchNormalization":
+        return False
+    says_so = any(each.name == "training_mode" and each.i for each in node.attribute)
+    return says_so or (as_in_source and was_training(node))
 
-    Exporters merge equal tensors, such as the zeros of fresh layers. One that has several readers
-    cannot hold a statistic for each of them, so it stays as it is.
-    """
+
+def running_statistics(graph: onnx.GraphProto, as_in_source: bool) -> dict[str, int]:
+    """The names that batch norms update in training mode, each with the number of its node's
+    result that is its new value. A tensor with several readers cannot hold a statistic for each."""
     readers = Counter(name for node in graph.node for name in node.input)
-    found = {
-        name: result
-        for node in graph.node
-        if node.op_type == "BatchNormalization"
-        and any(each.name == "training_mode" and each.i for each in node.attribute)
-        for result, name in enumerate(node.input[3:5], 1)
-    }
     fed = {value.name for value in graph.input} - {tensor.name for tensor in graph.initializer}
     derived = {name for node in graph.node if node.input for name in node.output}
-    shared = [name for name in found if name in derived or readers[name] > 1]
-    if shared:
-        logger.warning(
-            "training will not update the running statistics %s, which are not tensors of their "
-            "own layer alone. Export the model once its layers' statistics differ.",
-            some_of(shared),
-        )
-    return {name: result for name, result in found.items() if name not in {*shared, *fed}}
+    return {
+        name: result
+        for node in graph.node
+        if is_training(node, as_in_source)
+        for result, name in enumerate(node.input[3:5], 1)
+        if readers[name] == 1 and name not in derived and name not in fed
+    }
 
 
 def _in_groups(call: OnnxNode, groups: Dim) -> Tensor:
@@ -113,7 +109,7 @@ def _local_response(call: OnnxNode) -> Tensor:
 
 CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
     **dict.fromkeys(("LogSoftmax", "Softmax"), _softmax),
-    "BatchNormalization": _batch,
+    "BatchNormalization": batch_norm,
     "GroupNormalization": lambda call: _in_groups(call, call.attr("num_groups")),
     "InstanceNormalization": lambda call: _in_groups(call, call[0].shape[1]),
     "LayerNormalization": _layer,

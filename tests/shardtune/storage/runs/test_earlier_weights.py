@@ -13,7 +13,7 @@ STORED = Path(__file__).parents[3] / "fixtures" / "format-1-onnx"
 MODEL = STORED / "model.onnx"
 BATCH = dict(np.load(STORED / "batch.npz"))
 LOSSES = BATCH.pop("losses")
-WARNING = "would leave 'mask' alone and also train 'bias'"
+WARNING = "this run trains 'mask', as it did"
 
 
 @pytest.fixture

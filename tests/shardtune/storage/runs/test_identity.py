@@ -88,6 +88,8 @@ def test_a_default_folder_of_the_first_release_is_continued(options, name, chang
     change_default("micro_batches", 2)
     again = search(trials=2, **options)
     assert again.location == run.location and len(again.results) == 2
+    if whole["training"]:  # That release took the last axis where a search now asks.
+        whole["training"]["class_axis"] = -1
     assert stored(again)["identity"] == whole
 
 
