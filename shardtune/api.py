@@ -36,11 +36,12 @@ from shardtune.planner.study import Study
 from shardtune.report.html import REPORT, TRACE, write_report
 from shardtune.report.progress import search_display
 from shardtune.run import Run
+from shardtune.storage.location import check_outlives_job
 from shardtune.storage.runs.continuing import default_runs, settings_for
 from shardtune.storage.runs.identity import default_folder, describe, differences
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.storage.runs.trials import WHOLE_MODEL
-from shardtune.storage.runs.writer import RunWriter, check_outlives_job, writing
+from shardtune.storage.runs.writer import RunWriter, writing
 from shardtune.training import devices as device_groups
 from shardtune.training.recorded_model import continuing
 from shardtune.trials.calibration import calibrate_cached

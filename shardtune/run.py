@@ -23,7 +23,7 @@ from shardtune.common.memory import explaining_memory_errors
 from shardtune.models.model_kinds import ModelSpec
 from shardtune.report.progress import training_display
 from shardtune.storage.checkpoints.writer import Writer, reserved
-from shardtune.storage.location import Location, locate
+from shardtune.storage.location import Location, check_outlives_job, locate
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.storage.runs.results import operators_frame, steps_frame
 from shardtune.training.clipping import trial_with_room
@@ -176,6 +176,8 @@ class Run:
         regimen = Regimen(
             lr, weight_decay, clip_norm, checkpoint_every, callback, checkpoint is not None
         )
+        if checkpoint is not None or save_model is None:
+            check_outlives_job(self.location if checkpoint is None else checkpoint, "--checkpoint")
         number = self._runnable(trial)
         if regimen.clip_norm:
             number = trial_with_room(self._folder, number, may_change=trial is None)
@@ -231,7 +233,8 @@ class Run:
         It uses the weights of `checkpoint` if that is given, and the model's own before training.
         """
         self._training()
-        if checkpoint is None and (session := self._sessions.training):
+        session = self._sessions.training
+        if checkpoint is None and session:
             return session.evaluate(batch)
         folder = self._progress.checkpoint if checkpoint is None else locate(checkpoint)
         number = self._runnable(None)

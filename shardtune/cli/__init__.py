@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from opgraph.errors import Error
+from opgraph.redaction import without_secrets
 from shardtune.cli.inspecting import export, report, show
 from shardtune.cli.planning import calibrate, solve, strategies
 from shardtune.cli.running import run
@@ -52,8 +53,11 @@ class _Commands(click.Group):
         except OSError as error:
             if isinstance(error, BrokenPipeError):
                 raise
-            click.echo(f"error: {printable(str(error))}", err=True)
+            click.echo(f"error: {printable(without_secrets(str(error)))}", err=True)
             context.exit(1)
+        except click.UsageError as error:  # it may quote a URI that was given in the wrong place
+            error.message = without_secrets(error.message)
+            raise
         except (click.exceptions.Exit, click.Abort):  # RuntimeErrors too, and --help raises one
             raise
         except RuntimeError as error:

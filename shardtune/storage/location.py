@@ -89,6 +89,16 @@ def locate(where: PathLike | Location) -> Location:
         return Local(Path(path or "/")) if system.type_name == "local" else remote
 
 
+def check_outlives_job(where: PathLike | None, option: str = "--out") -> None:
+    """A Ray job runs in a temporary copy of its working folder."""
+    lasting = where is not None and (is_uri(where) or user_path(where).is_absolute())
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not lasting:
+        raise OptionError(
+            f"inside a Ray job, a relative folder would vanish with the job. Give {option} a URI "
+            "such as s3://bucket/path, or an absolute path on a disk that outlives the job."
+        )
+
+
 @contextmanager
 def reporting(action: str, location: Location) -> Iterator[None]:
     """Turn an OSError into a RunError that says what could not be done."""

@@ -39,6 +39,10 @@ def pass_over(
     has_unknown = None in known[start:]
     while place < taken and (batch := next(batches, None)) is not None:
         digest = digest_of(batch)
+        if place == start and known[place] not in (digest, None):
+            # A program may repeat only the last of the calls that made the checkpoint.
+            alike = [at for at in history.starts if start < at < taken and known[at] == digest]
+            start = place = max(alike, default=start)
         if known[place] in (digest, None):
             known[place], place = digest, place + 1
         elif place == start:

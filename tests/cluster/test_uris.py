@@ -81,6 +81,8 @@ def test_no_error_shows_a_secret(s3, caplog):
             while error:
                 assert SECRET not in f"{error} {error!r}"
                 error = error.__cause__ or error.__context__
+    for option in ((), ("--plugin",), ("--output",)):
+        assert SECRET not in invoke("report", "run", *option, uris[0], status=2).output
     assert SECRET not in caplog.text
 
 

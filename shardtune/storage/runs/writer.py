@@ -5,13 +5,12 @@ from __future__ import annotations
 import errno
 import json
 import logging
-import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from opgraph.errors import OptionError, RunError, RunFault
+from opgraph.errors import RunError, RunFault
 from opgraph.serialize import Json, graph_to_json
 from shardtune.common.files import PathLike, is_uri, user_path, write_atomically
 from shardtune.storage.location import locate, reporting
@@ -171,16 +170,6 @@ class RunWriter:
     def finish(self) -> None:
         if self._copy and self._begun:
             self._copy.finish()
-
-
-def check_outlives_job(out: PathLike | None) -> None:
-    """A Ray job runs in a temporary copy of its working folder."""
-    lasting = out is not None and (is_uri(out) or user_path(out).is_absolute())
-    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and not lasting:
-        raise OptionError(
-            "inside a Ray job, a run in a relative folder would vanish with the job. Give --out a "
-            "URI such as s3://bucket/run, or an absolute path on a disk that outlives the job."
-        )
 
 
 @contextmanager

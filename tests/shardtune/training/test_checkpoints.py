@@ -245,11 +245,12 @@ def test_a_checkpoint_of_another_training_is_refused(options, cause, train, sear
 
 
 def test_clipping_stays_within_the_memory_limit(run, monkeypatch):
-    monkeypatch.setattr(clipping, "_needed", lambda _, trial: 10 * trial + 10)
-    monkeypatch.setattr(RunFolder, "memory_limit", 15)
-    assert clipping.trial_with_room(run._folder, 1, may_change=True) == 0
-    with pytest.raises(shardtune.OptionError, match="with --clip-norm the plan needs 20 B"):
-        run.train(BATCHES, 1, clip_norm=1)
+    needs = [clipping._needed(run._folder, trial) for trial in range(2)]
+    smaller, larger = np.argsort(needs).tolist()
+    monkeypatch.setattr(RunFolder, "memory_limit", needs[smaller])
+    assert clipping.trial_with_room(run._folder, larger, may_change=True) == smaller
+    with pytest.raises(shardtune.OptionError, match="with --clip-norm the plan needs"):
+        run.train(BATCHES, larger, clip_norm=1)
 
 
 def test_clipping_is_refused_by_devices_without_room(train, monkeypatch):
@@ -292,8 +293,9 @@ def test_other_batches_than_the_checkpoints_are_never_passed_over(train, tmp_pat
     train(BATCHES[:3])
     with pytest.raises(shardtune.InputError, match="but the next is not"):
         train([*BATCHES[:2], *BATCHES[3:]])
-    np.testing.assert_array_equal(train(BATCHES[3:]), unbroken[3:])
+    np.testing.assert_array_equal(train(BATCHES[3:5]), unbroken[3:5])
     assert "none is passed over" in caplog.text
+    np.testing.assert_array_equal(train(BATCHES[3:]), unbroken[3:])
 
 
 @pytest.mark.parametrize("last", ["interrupt", "nan"])
@@ -308,6 +310,12 @@ def test_training_is_kept_in_the_run_by_default(last, train, run, caplog):
         run.train(batches(), 1, **OPTIONS)
     assert run.checkpoint.startswith(str(run.path)) and f"'{run.checkpoint}' holds 2" in caplog.text
     np.testing.assert_array_equal(train(checkpoint=run.checkpoint), train(checkpoint=None))
+
+
+def test_a_checkpoint_must_outlive_its_ray_job(train, monkeypatch):
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    with pytest.raises(shardtune.OptionError, match="Give --checkpoint a URI"):
+        train(checkpoint="relative")
 
 
 def test_two_trainings_do_not_share_a_folder(train):
