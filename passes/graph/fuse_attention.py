@@ -76,7 +76,8 @@ def _in_heads(x: Tensor, transposed: bool, node: Node, scores: Shape) -> Tensor:
     return x.expand((*node.outputs[0].shape[:-2], *matrix)).reshape((*scores[:2], *matrix))
 
 
-def _is_long(queries: Dim) -> bool:
+def is_striped(queries: Dim) -> bool:
+    """Whether causal attention over this many queries is split in runs, to balance it."""
     return isinstance(queries, int) and queries >= _STRIPED_FROM and queries % _STRIPES == 0
 
 
@@ -99,7 +100,7 @@ def _attention(masks: Masks, found: WrittenOut) -> Tensor:
         rows = reshaped(rows, found.dropout.outputs[0].shape, shape).expand((*shape[:3], 1))
         extras |= {"row_seeds": rows, "column_seeds": columns}
         attrs["dropout"] = found.dropout.attrs["ratio"]
-    if attrs.get("causal") and not attrs["window"] and _is_long(shape[2]):
+    if attrs.get("causal") and not attrs["window"] and is_striped(shape[2]):
         attrs["stripes"] = _STRIPES
     scale = changes.scale * q_scale * k_scale
     y, _ = q.apply("Attention", k, v, *extras.values(), operands=extras, scale=scale, **attrs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,7 +22,8 @@ from opgraph.evaluation.inputs import (
     size_names,
 )
 from opgraph.frontends.builtin import SWITCHES
-from opgraph.ir.dims import concrete
+from opgraph.frontends.dynamic_first import prefer_dynamic
+from opgraph.ir.dims import concrete, symbol_name
 from opgraph.ir.graph import Graph
 from opgraph.ir.sources import Seeded
 from opgraph.names import some_of
@@ -30,9 +32,11 @@ from opgraph.structure.folding import Stack
 from opgraph.training.selection import trained_weights, with_unfrozen
 from opgraph.training.step import LABELS, Training, predictions
 from passes.depths import DeepModel
+from passes.graph.fuse_attention import is_striped
 from passes.variants import StepVariants
 from shardtune.common.quantities import format_bytes
 from shardtune.models.fitting import bytes_of, check_driver_can_hold
+from shardtune.models.model import Sizes
 from shardtune.models.model_kinds import Model, OnnxModel
 from shardtune.options.settings import Settings
 from shardtune.options.values import whole
@@ -55,6 +59,8 @@ class Workload:
     training: Training | None
     sizes: Mapping[str, int]
     """Every size of the model, static or dynamic."""
+    dynamic: tuple[str, ...]
+    """The names of those that are dynamic."""
     inputs: Arrays | None
     """None if plans are only predicted."""
     inputs_digest: str | None
@@ -116,7 +122,7 @@ def _sizes(
         raise OptionError(
             f"--dim {name}: the model's sizes are {some_of(known, 12) or 'all fixed'}."
         )
-    for name in set(settings.dynamic) - set(symbols):
+    for name in set(settings.dynamic or ()) - set(symbols):
         can = some_of(symbols) or "none"
         raise OptionError(f"--dynamic {name}: the sizes that can be dynamic are {can}.")
     sizes = {**model.sizes, **settings.dims}
@@ -140,7 +146,7 @@ def _sizes(
                 f"the size '{name}' is 0, which leaves every input empty. Give it at least 1, "
                 f"in --inputs or --dim {name}."
             )
-        if name in settings.dynamic and not isinstance(model, OnnxModel):
+        if name in (settings.dynamic or ()) and not isinstance(model, OnnxModel):
             raise InputError(
                 f"the size '{name}' is 0, but a dynamic size is at least 1. Drop --dynamic {name}, "
                 "or give a larger sample."
@@ -183,17 +189,28 @@ def _deep_model(model: Graph, training: Training | None, settings: Settings) -> 
     return DeepModel(stack, training, settings.dtype) if fits else None
 
 
-def make_workload(
-    model: Model, settings: Settings, given: Mapping[str, ArrayLike] | None
+def _dynamic_by_default(model: Model, settings: Settings, sizes: Sizes) -> list[str]:
+    """All sizes of a PyTorch model's inputs, but for those whose value the plan has to know.
+
+    Other frameworks and tiled formats need parts that are equal, and so does the balanced split of
+    a very long causal attention.
+    """
+    if model.state_dict is None or settings.is_for_placements or settings.device_profile != "cpu":
+        return []
+    lengths = {symbol_name(dim) for value in model.inputs for dim in value.shape[1:]}
+    striped = {name for name in lengths if name and is_striped(sizes[name])}
+    return [name for name in size_names(model.inputs) if name not in striped]
+
+
+def _imported(
+    model: Model,
+    settings: Settings,
+    given: Mapping[str, ArrayLike] | None,
+    static: Sizes,
+    dynamic: Sizes,
 ) -> Workload:
-    sizes = _sizes(model, settings, given)
-    dynamic = {name: sizes[name] for name in settings.dynamic}
-    if sizes.get("layers", 0) > MAX_NODES // 200 and model.loss:
-        raise OptionError(f"--dim layers: the limit is {MAX_NODES // 200}.")
-    training = settings.training
-    if training and training.unfreeze and isinstance(model, OnnxModel):
-        model = model.with_roles(with_unfrozen(model.roles, training.unfreeze))
-    imported = model.graph({k: v for k, v in sizes.items() if k not in dynamic}, dynamic)
+    """The workload with these sizes dynamic, still without its data."""
+    imported, training = model.graph(static, dynamic), settings.training
     if len(imported.nodes) > MAX_NODES:
         raise ModelError(
             f"the model has {len(imported.nodes)} operators; the limit is {MAX_NODES}."
@@ -210,6 +227,25 @@ def make_workload(
         variants = StepVariants(imported, training, settings.dtype)
     step = variants.graph(Variant())
     variants.graph(Variant(micro_batches=settings.micro_batches or 1))  # refuses a bad count
+    sizes = {**static, **dynamic}
+    return Workload(imported, variants, step, training, sizes, tuple(dynamic), None, None, deep)
+
+
+def make_workload(
+    model: Model, settings: Settings, given: Mapping[str, ArrayLike] | None
+) -> Workload:
+    sizes = _sizes(model, settings, given)
+    if sizes.get("layers", 0) > MAX_NODES // 200 and model.loss:
+        raise OptionError(f"--dim layers: the limit is {MAX_NODES // 200}.")
+    if settings.training and settings.training.unfreeze and isinstance(model, OnnxModel):
+        model = model.with_roles(with_unfrozen(model.roles, settings.training.unfreeze))
+    importing = partial(_imported, model, settings, given)
+    if settings.dynamic is None:
+        workload = prefer_dynamic(importing, sizes, _dynamic_by_default(model, settings, sizes))
+    else:
+        static = {name: size for name, size in sizes.items() if name not in settings.dynamic}
+        workload = importing(static, {name: sizes[name] for name in settings.dynamic})
+    step, training = workload.step, workload.training
     inputs = None if given is None else accept(step, given, training)
     digest = None if inputs is None else _digest(inputs)
     for name, array in (inputs or {}).items():
@@ -223,4 +259,4 @@ def make_workload(
             f"the model's tensors take {format_bytes(total)}; the limit is "
             f"{format_bytes(_MOST_BYTES)}. Use smaller sizes."
         )
-    return Workload(imported, variants, step, training, sizes, inputs, digest, deep)
+    return replace(workload, sizes=sizes, inputs=inputs, inputs_digest=digest)

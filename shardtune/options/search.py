@@ -17,6 +17,7 @@ from shardtune.options.values import (
     Index,
     Location,
     Names,
+    NamesOrNone,
     Positive,
     Switch,
     Text,
@@ -60,7 +61,12 @@ class PlanOptions:
     """The options that are fields of `Settings` too, and so are stored with a run."""
 
     dims: Sizes = option({}, "Bind a size.", "NAME=SIZE", "--dim")
-    dynamic: Names = option((), "Let the plan run at any such size.", "NAME")
+    dynamic: NamesOrNone | None = option(
+        None,
+        "Let the plan run at any such size; 'none' fixes all. By default, a PyTorch model's batch "
+        "and lengths are dynamic where it allows that.",
+        "NAME",
+    )
     dtype: Literal["float32", "bfloat16"] = option(
         "float32", "bfloat16 is mixed precision, with float32 master weights."
     )

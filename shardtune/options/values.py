@@ -95,6 +95,8 @@ Text = Annotated[str, must_be("text")]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_listed), must_be("text, or a list of texts")]
 Names = Annotated[Texts, AfterValidator(lambda names: tuple(sorted(set(names))))]
 """The values of a repeatable option whose order does not matter."""
+NamesOrNone = Annotated[Names, AfterValidator(lambda names: () if names == ("none",) else names)]
+"""A command line has no other way to give an empty list."""
 
 
 def not_among(value: Any, valid: list[str]) -> str:

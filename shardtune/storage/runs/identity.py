@@ -69,6 +69,7 @@ def describe(model: Model, settings: Settings, workload: Workload, given: Collec
     path = code_file(model.reference)
     files = {} if path is None else {"files": hashes_of(path)}
     identity |= as_json(settings) | {"dims": dict(workload.sizes)}
+    identity["dynamic"] = list(workload.dynamic)
     # An added pass may bring in any added operator.
     code = plugin_hashes(None if ADDED_PASSES else {node.op.name for node in workload.step.nodes})
     if code:
