@@ -21,6 +21,7 @@ from opgraph.training.step import Training
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.memory import explaining_memory_errors
 from shardtune.models.model_kinds import ModelSpec
+from shardtune.options.values import switch
 from shardtune.report.progress import training_display
 from shardtune.storage.checkpoints.writer import Writer, reserved
 from shardtune.storage.location import Location, check_outlives_job, locate
@@ -171,6 +172,7 @@ class Run:
         current weights. Other calls get a second group of devices, and training is unaffected.
         """
         self._training()
+        progress = switch("progress", progress)
         if isinstance(batches, Mapping):
             raise InputError("`train` takes an iterable of batches. For one, pass [batch].")
         regimen = Regimen(

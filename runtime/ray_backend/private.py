@@ -19,6 +19,7 @@ import ray
 from ray._private import ray_constants, utils, worker
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
+from opgraph.deadline import check_deadline
 from opgraph.errors import ClusterFault
 from runtime.ray_backend.processes import RayProcesses
 from runtime.system.environment import environment
@@ -84,6 +85,7 @@ def loopback_settings() -> Iterator[Mapping[str, str]]:
 def start_private_ray(devices: int, gpus: bool) -> ExitStack:
     """Start Ray and connect to it. Closing the result ends it, and every process of it."""
     for attempt in range(1, _ATTEMPTS + 1):
+        check_deadline()
         try:
             return _start(devices, gpus)
         except Exception as error:  # Ray raises a bare Exception when its start times out

@@ -133,9 +133,5 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return checked(name, (Index, Count)[least], value)
 
 
-def positive(name: str, value: Any) -> float:
-    return checked(name, Positive, value)
-
-
 def switch(name: str, value: Any) -> bool:
     return value is not None and checked(name, Switch, value)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from opgraph.errors import Error, InputError, OptionError
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.training.step import LOSS
 from runtime.group import DeviceFault, DeviceLost
-from shardtune.options.values import positive, whole
+from shardtune.options.values import Count, FromZero, Positive, checked
 from shardtune.storage.checkpoints.format import has_manifest, read_manifest
 from shardtune.storage.checkpoints.writer import Writer
 from shardtune.storage.location import Location
@@ -43,12 +41,6 @@ class TrainingStep:
     """Before clipping. None without `clip_norm`."""
 
 
-def _from_zero(option: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise OptionError(f"{option} must be a number from 0, not {value!r}.")
-    return float(value)
-
-
 @dataclass(frozen=True)
 class Regimen:
     """The options of one call of `train`. None leaves an option as the search had it."""
@@ -62,15 +54,16 @@ class Regimen:
     """Whether batches that the checkpoint has seen are passed over."""
 
     def __post_init__(self) -> None:
-        if self.lr is not None and not callable(self.lr):
-            _from_zero("--lr", self.lr)
-        for name, check in (
-            ("weight_decay", _from_zero),
-            ("clip_norm", positive),
-            ("checkpoint_every", whole),
-        ):
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, check(f"--{name.replace('_', '-')}", value))
+        kinds: dict[str, Any] = {
+            "lr": Any if callable(self.lr) else FromZero,
+            "weight_decay": FromZero,
+            "clip_norm": Positive,
+            "checkpoint_every": Count,
+        }
+        for name, kind in kinds.items():
+            value = getattr(self, name)
+            if value is not None:
+                object.__setattr__(self, name, checked(f"--{name.replace('_', '-')}", kind, value))
         if self.callback is not None and not callable(self.callback):
             raise OptionError(f"`callback` must be a function, not {self.callback!r}.")
 
@@ -80,7 +73,7 @@ class Regimen:
 
     def rate(self, step: int, usual: float) -> float:
         if callable(self.lr):
-            return _from_zero(f"`lr({step})`", self.lr(step))
+            return checked(f"`lr({step})`", FromZero, self.lr(step))
         return usual if self.lr is None else float(self.lr)
 
 
