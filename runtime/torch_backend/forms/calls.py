@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +13,17 @@ from opgraph.errors import InputError
 from opgraph.ops.torch_kernel import operator_named, run
 from runtime.torch_backend.forms.site import Form, Operand, Site
 
+Shapes = Sequence[tuple[int, ...]]
+Attrs = Mapping[str, Any]
+
 _LOG = logging.getLogger(__name__)
 
 
 def _torch_call(site: Site, *operands: Operand, **attrs: Any) -> list[Operand]:
     operator_named(attrs["target"])
-    shapes, dtypes, device = site.shapes, site.dtypes, site.device
+    dtypes, device = site.dtypes, site.device
 
-    def results(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    def results(shapes: Shapes, attrs: Attrs, *tensors: torch.Tensor) -> list[torch.Tensor]:
         """They are copies, since later nodes may write over them."""
         wide = [x.float() if x.dtype == torch.bfloat16 else x for x in tensors]
         with torch.autocast(device.type, enabled=False):
@@ -30,10 +34,11 @@ def _torch_call(site: Site, *operands: Operand, **attrs: Any) -> list[Operand]:
         ]
 
     @torch.compiler.disable
-    def torch_call(*tensors: torch.Tensor) -> list[torch.Tensor]:
+    def torch_call(shapes: Shapes, attrs: Attrs, *tensors: torch.Tensor) -> list[torch.Tensor]:
         """The results, and then whether the call failed. The step must go on even if it did."""
         try:
-            return [*results(*tensors), torch.zeros((), dtype=torch.bool, device=device)]
+            made = results(shapes, attrs, *tensors)
+            return [*made, torch.zeros((), dtype=torch.bool, device=device)]
         except InputError as error:
             _LOG.error("%s", error)
             pairs = zip(shapes, dtypes, strict=True)
@@ -41,12 +46,13 @@ def _torch_call(site: Site, *operands: Operand, **attrs: Any) -> list[Operand]:
             return [*zeros, torch.ones((), dtype=torch.bool, device=device)]
 
     proxies = [each for each in operands if isinstance(each, fx.Proxy)]
+    arguments = site.shapes, attrs, *operands  # Only arguments follow the dynamic sizes.
     if not proxies:
-        return results(*operands)
-    found: Operand = proxies[0].tracer.create_proxy("call_function", torch_call, operands, {})
+        return results(*arguments)
+    found: Operand = proxies[0].tracer.create_proxy("call_function", torch_call, arguments, {})
     message = f"{attrs['target']} failed on this batch. PyTorch's own message was logged."
-    site.check(found[len(shapes)], 0, 1, message)
-    return [found[index] for index in range(len(shapes))]
+    site.check(found[len(dtypes)], 0, 1, message)
+    return [found[index] for index in range(len(dtypes))]
 
 
 def _check(site: Site, x: Operand, holds: Operand, message: str) -> Operand:

@@ -3,6 +3,7 @@
 A number in a shape or an attribute may be a `Size` that stands for many values (see `sizes.py`).
 Compute with it, compare it and pass it to calls on operands like any integer. Reading its value, as
 `int`, `range` or a format string does, is right too, but then each new value costs a new graph.
+A function that runs in the step must get sizes as arguments, and not from its enclosing scope.
 """
 
 from __future__ import annotations

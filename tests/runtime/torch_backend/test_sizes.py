@@ -28,6 +28,7 @@ from runtime.torch_backend.sizes import SizeTrace
 from runtime.torch_backend.tensors import from_numpy, to_numpy
 from strategy.plan import Variant
 from tests.support.plans import assert_close, best_plan, make_space, variant_plan
+from tests.support.torch_oracle import imported
 
 BATCH, SEQUENCE = symbol("batch"), symbol("sequence")
 CPU = torch.device("cpu")
@@ -152,6 +153,20 @@ def test_a_numpy_kernel_and_a_constant_get_each_steps_own_sizes():
         outputs = one.step({"x": torch.ones(length)}, {"sequence": length}).outputs
         assert outputs["y"].tolist() == [-at for at in range(length)]
         outputs["positions"].zero_()  # The runner's own copy must not change.
+
+
+def test_a_call_into_pytorch_gets_each_steps_own_sizes():
+    class Spectrum(torch.nn.Module):
+        def forward(self, x):
+            return torch.fft.fft(x, n=2 * x.shape[1]).real
+
+    graph = imported(Spectrum(), {"x": torch.ones(2, 4, 3)}, dynamic=["sequence"])
+    assert "TorchCall" in {node.op.name for node in graph.nodes}
+    one = runner_of(graph)
+    for length in (3, 5):
+        x = torch.randn(2, length, 3)
+        (y,) = one.step({"x": x}, {"sequence": length}).outputs.values()
+        torch.testing.assert_close(y, Spectrum()(x))
 
 
 def test_pytorch_does_not_compile_again_for_each_length():
