@@ -19,6 +19,7 @@ from opgraph.errors import Error, OptionError, OutOfTimeError
 from opgraph.serialize import Json, graph_to_json
 from runtime.group import Backend, DeviceGroup
 from shardtune.common.files import PathLike, read_arrays, user_path
+from shardtune.common.generators import keeping_generators
 from shardtune.common.memory import explaining_memory_errors
 from shardtune.common.watchdog import call_off_watchdog
 from shardtune.export import expressible
@@ -76,7 +77,7 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
     settings = settings_for(options.out, given)
     if not settings.predict_only:
         device_groups.check_device_count(settings.devices * parallel, address, _backend(settings))
-    with ExitStack() as stack:
+    with keeping_generators(), ExitStack() as stack:
         with _reading_until(deadline + _READING_SECONDS):
             opened = open_model(model, settings.dims, settings.predict_only)
             read = partial(_read, opened, _sample(options.inputs), given)

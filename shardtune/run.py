@@ -184,6 +184,7 @@ class Run:
         if regimen.clip_norm:
             number = trial_with_room(self._folder, number, may_change=trial is None)
             self._recorded.check(number)
+        _check_no_shared_memory(self._folder, number)
         save = None
         if save_model is not None:
             check_output("--save-model", user_path(save_model), self._folder, self._model_spec)
@@ -282,3 +283,14 @@ def load_results(paths: Iterable[PathLike]) -> pd.DataFrame:
     if not frames:
         raise RunError("there are no runs to load.")
     return pd.concat(frames, ignore_index=True).astype({"run": "string", "model": "string"})
+
+
+def _check_no_shared_memory(folder: RunFolder, trial: int) -> None:
+    """The devices hold each weight on its own, so the update of one would not reach the other."""
+    for first, second in folder.description["model"].get("shared_memory", ()):
+        if {first, second} & folder.plan(trial).graph.probes.keys():
+            raise ModelError(
+                f"'{first}' and '{second}' are two tensors over the same memory, which `train` "
+                "would update apart. Tie them by assigning the parameter itself, as in "
+                "`head.weight = table.weight`, and search again. Or train with `parallelize`."
+            )

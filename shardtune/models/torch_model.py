@@ -26,7 +26,7 @@ from opgraph.frontends.torch.arguments import (
 from opgraph.frontends.torch.fingerprint import fingerprint
 from opgraph.frontends.torch.importer import import_program
 from opgraph.frontends.torch.skeleton import is_hugging_face
-from opgraph.frontends.torch.tensors import Held, compute_dtype, held_tensors
+from opgraph.frontends.torch.tensors import Held, compute_dtype, held_tensors, sharing_memory
 from opgraph.frontends.torch.tracing import float_dtype, import_module
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.sources import Source, blocks_of
@@ -111,7 +111,9 @@ class ModuleModel(_TorchModel):
 
     @property
     def details(self) -> Json:
-        return super().details | {"module": fingerprint(self.module, self.held)}
+        details = super().details | {"module": fingerprint(self.module, self.held)}
+        shared = [list(pair) for pair in sharing_memory(self.module)]
+        return details | {"shared_memory": shared} if shared else details
 
     def _with_usual_inputs(self, training: Training | None) -> Model:
         if not (usual := is_hugging_face(self.module) and usual_inputs(self.module, training)):

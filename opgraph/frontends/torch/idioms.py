@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, set_proxy_slot
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from opgraph.frontends.torch.calls.losses import (
@@ -28,6 +29,7 @@ from opgraph.frontends.torch.capture.writes import overwritten
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _READS = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy", "__array__")
 _WRITES = re.compile(r"[^_]_$|^__(set|setitem|i(add|sub|mul|truediv|div|pow|and|or))__$|_hook$")
+_FOR_EACH = re.compile(r"_foreach_((add|sub|mul|div|lerp|copy|zero|clamp_min|clamp_max)_?)")
 _IS_BELOW = {"lt": True, "le": True, "gt": False, "ge": False}
 
 
@@ -39,7 +41,7 @@ class TraceableIdioms(TorchFunctionMode):
     - `nn.TransformerEncoder` looks at a mask's values to see whether it is causal. It is told no,
       and so applies the mask as it is.
     - BatchNorm with `momentum=None` and an embedding with `max_norm` are computed with tensors.
-    - `inference_mode` is traced as `no_grad`.
+    - `inference_mode` is traced as `no_grad`, and a `_foreach` operator one tensor at a time.
     - The CTC loss and the losses of `x[mask]` become calls that export can trace.
     - A call with a data-dependent result gets its line noted, for the errors of the importer.
     """
@@ -91,6 +93,9 @@ class TraceableIdioms(TorchFunctionMode):
             return args[0].detach()
         if func == _SET_DATA:
             return _assign_data(*args)
+        if match := _FOR_EACH.fullmatch(getattr(func, "__name__", "")):
+            lists = [x if isinstance(x, list | tuple) else [x] * len(args[0]) for x in args]
+            return [getattr(x, match[1])(*rest, **kwargs) for x, *rest in zip(*lists, strict=True)]
         if func is F.batch_norm and self._batches is not None:
             batches, self._batches = self._batches, None
             return _cumulative_batch_norm(batches, *args, **kwargs)
@@ -114,9 +119,13 @@ class TraceableIdioms(TorchFunctionMode):
         if id(tensor) not in self.elsewhere:
             return tensor
         path, fake = self.elsewhere[id(tensor)]
-        if fake is None and tensor.requires_grad and torch.is_grad_enabled():
-            raise not_a_parameter(path)
-        return tensor if fake is None else fake
+        if fake is None:
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise not_a_parameter(path)
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                fake = tensor.detach().to("cpu", copy=True)  # A write would reach the real one.
+            self.elsewhere[id(tensor)] = path, fake
+        return fake
 
     def _known(self, name: str, tensor: Tensor) -> bool | float | None:
         """The answer to a question about a tensor's values, if it can be given without them."""

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import count, islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -103,19 +103,19 @@ class State:
     def _module(self, path: str, module: nn.Module, skip: Collection[str], depth: int) -> None:
         entries, attributes, prefix = self.entries, vars(module), path and f"{path}."
         self.holders.append(module)
-        entries[f"{prefix}__class__"] = (type(module), *module._modules)
+        entries[f"{prefix}__class__"] = (type(module), *module._modules.items())
         if type(module) not in self._classes:
             self._class(type(module))
-        for table in (module._parameters, module._buffers):
-            for name, tensor in table.items():
-                entries[prefix + name] = None if tensor is None else _tensor(tensor)
-        for name, child in module._modules.items():
-            entries[prefix + name] = id(child)
+        for name, tensor in module._parameters.items():
+            entries[prefix + name] = None if tensor is None else _tensor(tensor)
+        for name, tensor in module._buffers.items():
+            entries[prefix + name] = None if tensor is None else _tensor(tensor)
         for name in _HOOKS:
             if attributes[name] and name not in skip:
                 self._value(prefix + name, attributes[name], depth)
-        for name, value in attributes.items():
-            if name in _BOOKKEEPING or name in skip:
+        for name in [name for name in attributes if name not in _BOOKKEEPING]:
+            value = attributes[name]
+            if name in skip:
                 continue
             if type(value) in _SCALARS:
                 entries[prefix + name] = (type(value), value)
@@ -186,7 +186,7 @@ class State:
                 self._module(name, owner, (), depth)
         elif isinstance(value, dict):
             description = (type(value), len(value))
-            parts = [(f"{path}[{key!r}]", x) for key, x in islice(value.items(), _ITEMS)]
+            parts = [(f"{path}[{_label(key)}]", x) for key, x in islice(value.items(), _ITEMS)]
         elif isinstance(value, list | tuple | deque):
             description = (type(value), len(value))
             parts = [(f"{path}[{index}]", x) for index, x in enumerate(islice(value, _ITEMS))]
@@ -202,6 +202,8 @@ class State:
             description = Same(value)
             if value not in self._classes and _is_users_class(value):
                 self._class(value, ("forward", "backward", "__call__"))
+        elif isinstance(value, count):
+            description = repr(value)
         elif _is_opaque(value):
             description = Same(value)
         else:
@@ -259,6 +261,13 @@ def _tensor(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     if tensor._has_symbolic_sizes_strides:  # comparing symbolic sizes would constrain them
         return Same(tensor), str(shape), tensor.dtype, tensor.requires_grad
     return Same(tensor), shape, tensor.dtype, tensor.requires_grad
+
+
+def _label(key: object) -> str:
+    """The text of a tensor or a module would be slow to make, and would not tell it from others."""
+    if isinstance(key, torch.Tensor | nn.Module):
+        return f"<{type(key).__name__} at {id(key):#x}>"
+    return repr(key)
 
 
 def _is_opaque(value: object) -> bool:

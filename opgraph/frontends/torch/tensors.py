@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -102,3 +104,33 @@ def _made_up(name: str, tensor: torch.Tensor) -> Seeded:
     if not tensor.is_floating_point():
         return Seeded(name, 0.0)
     return Seeded(name, 0.02, float(tensor.ndim == 1 and name.endswith(("weight", "_var"))))
+
+
+def sharing_memory(module: nn.Module) -> list[tuple[str, str]]:
+    """The pairs of distinct tensors that overlap in memory, as after `a.data = b.data`."""
+    first_names = {id(x): (name, x) for name, x in reversed(list(named_tensors(module)))}
+    by_storage: dict[tuple[torch.device, int], list[tuple[str, np.ndarray]]] = {}
+    for name, x in reversed(first_names.values()):
+        is_plain = type(x) in (torch.Tensor, nn.Parameter) and x.layout == torch.strided
+        if is_plain and x.data_ptr():
+            storage = x.device, x.untyped_storage().data_ptr()
+            by_storage.setdefault(storage, []).append((name, _addresses(x)))
+    return [
+        (name, other)
+        for group in by_storage.values()
+        for (name, a), (other, b) in combinations(group, 2)
+        if np.shares_memory(a, b)
+    ]
+
+
+def _addresses(tensor: torch.Tensor) -> np.ndarray:
+    """An array at the tensor's addresses, on whatever device. It must never be read."""
+    size = tensor.element_size()
+    layout = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{size}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * size for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=layout))

@@ -14,9 +14,10 @@ import torch
 from torch import nn
 from torch.export import Dim as ExportDim
 
-from opgraph.errors import Error
+from opgraph.errors import Error, ModelError
 from opgraph.frontends.torch.arguments import SEQUENCE, TARGET_SEQUENCE, Arguments
 from opgraph.frontends.torch.capture.calling import Call
+from opgraph.frontends.torch.capture.hooks import watching_hooks
 from opgraph.frontends.torch.capture.lengths import size_symbols, untied
 from opgraph.frontends.torch.capture.refusals import explained
 from opgraph.frontends.torch.draws import Draws
@@ -24,7 +25,7 @@ from opgraph.frontends.torch.importer import Sizes, import_program
 from opgraph.frontends.torch.outputs import Rebuild
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.sizes import guards
-from opgraph.frontends.torch.tensors import Held, held_tensors
+from opgraph.frontends.torch.tensors import Held, held_tensors, sharing_memory
 from opgraph.ir.dims import Expr, concrete, substitute
 from opgraph.ir.graph import Graph, Value
 from opgraph.training.step import Training
@@ -79,18 +80,32 @@ def import_module(
         {axis: ExportDim.AUTO for axis, dim in enumerate(value.shape) if isinstance(dim, Expr)}
         for value in inputs
     )
-    with _ready_for_export(module, keeps_modes, grad):
-        program = call.export(examples, (free,) if any(free) else None)
-    if (named := untied(program, inputs)) != inputs:
-        inputs, dynamic = named, {**dynamic, TARGET_SEQUENCE: dynamic[SEQUENCE]}
-    symbols = size_symbols(program, inputs)
-    assumed = (*guards(program, symbols), *call.comparisons.guards(program, symbols))
-    exported = Exported(program, inputs, call.outputs, held, assumed, "module.", call.finals)
-    graph, draws = import_program(exported, static, dynamic)
-    changing = {path for path, each in held.items() if each.trainable or each.name in graph.updates}
-    with _ready_for_export(module, keeps_modes, grad):
-        call.check_python_state(examples, changing)
+    with watching_hooks(module, call.idioms, keeps_modes and grad):
+        with _ready_for_export(module, keeps_modes, grad):
+            program = call.export(examples, (free,) if any(free) else None)
+        if (named := untied(program, inputs)) != inputs:
+            inputs, dynamic = named, {**dynamic, TARGET_SEQUENCE: dynamic[SEQUENCE]}
+        symbols = size_symbols(program, inputs)
+        assumed = (*guards(program, symbols), *call.comparisons.guards(program, symbols))
+        exported = Exported(program, inputs, call.outputs, held, assumed, "module.", call.finals)
+        graph, draws = import_program(exported, static, dynamic)
+        _check_shared_memory(module, graph)
+        changing = {
+            path for path, each in held.items() if each.trainable or each.name in graph.updates
+        }
+        with _ready_for_export(module, keeps_modes, grad):
+            call.check_python_state(examples, changing)
     return Imported(graph, call.rebuild, draws)
+
+
+def _check_shared_memory(module: nn.Module, graph: Graph) -> None:
+    """A graph has a tensor for each, so a write to one would not reach the other."""
+    for pair in sharing_memory(module):
+        if any(name in graph.updates for name in pair):
+            raise ModelError(
+                f"'{pair[0]}' and '{pair[1]}' are two tensors over the same memory, and `forward` "
+                "writes to it. Keep one tensor, and take the view of it in `forward`."
+            )
 
 
 def float_dtype(module: nn.Module) -> torch.dtype:

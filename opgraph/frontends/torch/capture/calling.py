@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -18,9 +18,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 from opgraph.errors import InputError
 from opgraph.frontends.torch.arguments import Arguments
 from opgraph.frontends.torch.calls.backwards import OwnGradients
+from opgraph.frontends.torch.calls.markers import traced_graph
 from opgraph.frontends.torch.capture.checkpoints import without_checkpoints
-from opgraph.frontends.torch.capture.hooks import watch_hooks
 from opgraph.frontends.torch.capture.lengths import Comparisons
+from opgraph.frontends.torch.capture.regions import mark_grad_modes
 from opgraph.frontends.torch.capture.repeating import check_repeats
 from opgraph.frontends.torch.capture.saving import Saved
 from opgraph.frontends.torch.capture.slots import Changes, move_attributes, put_stand_ins, slots_of
@@ -100,7 +101,7 @@ class Call:
         with changes.undone(), no_hooks, self.comparisons.noting():
             try:
                 with self._gradients.tracing():
-                    result = self._call(inputs, self.idioms, saved)
+                    result = self._call(inputs, saved)
                     with self.idioms:
                         self._gradients.trace_backwards()
             except GuardOnDataDependentSymNode as error:
@@ -113,17 +114,18 @@ class Call:
             carried = {slot.path for slot in self._carried}
             differing = changed(before, snapshot(self._module))
             self._changed_in_python = [path for path in differing if path not in carried]
+        mark_grad_modes(traced_graph())
         outputs, self.rebuild = take_apart(result)
         self.outputs, self.finals = tuple(wanted(outputs, self._training)), tuple(finals)
         return (*(outputs[name] for name in self.outputs), *finals.values())
 
-    def _call(self, inputs: Sequence[Tensor], idioms: TraceableIdioms, saved: Saved) -> Any:
+    def _call(self, inputs: Sequence[Tensor], saved: Saved) -> Any:
         args, kwargs = self._arguments.call(dict(zip(self._names, inputs, strict=True)))
         if self._no_cache:
             kwargs["use_cache"] = False
         fakes = {id(slot.real): slot.get() for slot in self._slots}
         own = {slot.path for slot in self._slots}
-        idioms.elsewhere = {
+        self.idioms.elsewhere = {
             id(tensor): (path, fakes.get(id(tensor)))
             for path, tensor in saved.state.tensors.items()
             if path not in own
@@ -133,8 +135,7 @@ class Call:
         def writes() -> list[object]:
             return [(id(slot.get()), getattr(slot.get(), "_version", 0)) for slot in buffers]
 
-        with ExitStack() as undo, idioms, without_checkpoints(writes, self._differentiates):
-            watch_hooks(self._module, idioms, self._differentiates, undo)
+        with self.idioms, without_checkpoints(writes, self._differentiates):
             return (self._module if self._root_hooks else self._module.forward)(*args, **kwargs)
 
     @contextmanager
@@ -152,7 +153,7 @@ class Call:
         with self._restoring() as saved, _compiling_state_context():
             put_stand_ins(self._slots, fake, lambda tensor: True)
             with fake:
-                yield lambda inputs: take_apart(self._call(inputs, TraceableIdioms(), saved))[0]
+                yield lambda inputs: take_apart(self._call(inputs, saved))[0]
 
 
 class _Root(nn.Module):
@@ -169,7 +170,7 @@ class _Root(nn.Module):
 def _needs_stand_in(tensor: Tensor) -> bool:
     """Export makes its own fake tensors from the others."""
     is_plain = type(tensor) is nn.Parameter or (type(tensor) is Tensor and not tensor.requires_grad)
-    return not (is_plain and tensor.is_cpu)
+    return not (is_plain and tensor.is_cpu) or tensor.is_inference()
 
 
 def _fakes_like(examples: Sequence[Tensor]) -> list[Tensor]:

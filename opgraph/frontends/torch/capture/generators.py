@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.frontends.torch.capture.refusals import INTERNAL, Refusal
+from opgraph.frontends.torch.capture.refusals import Refusal
+
+_DRAW_FOR_OTHERS = ("numpy", "sympy", "torch", "opgraph")
+"""A draw in one of these packages is blamed on the line that called it."""
 
 
 class Generators:
@@ -57,10 +60,8 @@ class Generators:
 
         def on_call(frame: FrameType, event: str, argument: object) -> Any:
             package = frame.f_globals.get("__name__", "").partition(".")[0]
-            is_library = package in sys.stdlib_module_names or package in ("numpy", "sympy")
-            return (
-                None if is_library or frame.f_code.co_filename.startswith(INTERNAL) else after_line
-            )
+            is_library = package in sys.stdlib_module_names or package in _DRAW_FOR_OTHERS
+            return None if is_library else after_line
 
         previous = sys.gettrace()
         sys.settrace(on_call)

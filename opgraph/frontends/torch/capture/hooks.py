@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -21,13 +22,22 @@ _TRUSTED = ("torch", "transformers", "peft", "diffusers", "accelerate")
 """These packages leave hooks in place that do nothing until a feature is used."""
 
 
-def watch_hooks(
+@contextmanager
+def watching_hooks(
+    module: nn.Module, idioms: TraceableIdioms, differentiates: bool
+) -> Iterator[None]:
+    """In the block, a hook that a graph would drop is refused when its module is called.
+
+    PyTorch's global hooks see only the user's modules, and not those that export makes.
+    """
+    with ExitStack() as undo:
+        _wrap_hooks(module, idioms, differentiates, undo)
+        yield
+
+
+def _wrap_hooks(
     module: nn.Module, idioms: TraceableIdioms, differentiates: bool, undo: ExitStack
 ) -> None:
-    """Until `undo` closes, a hook that a graph would drop is refused when its module is called.
-
-    PyTorch's global hooks see only the user's modules, and not those that export puts around them.
-    """
     owners = {id(owner) for owner in module.modules()}
 
     def watching(hook: Any, owner: nn.Module, *given: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Dissolves the regions of an exported program that set the grad mode or switch autocast off."""
+"""Marks the nodes that run without gradients, and dissolves the regions that export makes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,20 @@ _GRADIENTS_OFF = "gradients_off"
 
 def has_gradients_off(node: fx.Node) -> bool:
     return node.meta.get(_GRADIENTS_OFF, False)
+
+
+def mark_grad_modes(graph: fx.Graph) -> None:
+    """In a graph that is being traced, replace the switches of the grad mode by marks on the nodes.
+
+    Export would make regions of them, and it loses a `no_grad` that lies within an `autocast`.
+    """
+    is_off = False
+    for node in list(graph.nodes):
+        if node.target is torch._C._set_grad_enabled:
+            is_off = not node.args[0]
+            graph.erase_node(node)
+        elif is_off:
+            node.meta[_GRADIENTS_OFF] = True
 
 
 def dissolve_regions(module: fx.GraphModule, in_autocast: bool = False) -> list[fx.GraphModule]:
