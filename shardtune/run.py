@@ -16,7 +16,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from opgraph.errors import InputError, OptionError, RunError
+from opgraph.errors import InputError, ModelError, OptionError, RunError
 from opgraph.training.step import Training
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.memory import explaining_memory_errors
