@@ -86,6 +86,7 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
             )
         checker = None
         with suppress(TimeIsUp), time_limit(deadline):
+            source.check(workload.imported, workload.inputs)
             checker = _prepare(stack, workload, settings, address)
         with _reading_until(deadline + _REPORT_SECONDS):
             writer = stack.enter_context(writing(out, description))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,6 +18,8 @@ from opgraph.training.selection import trained_weights
 
 LABELS = "labels"
 LOSS = "loss"
+COTANGENT, GRADIENT = "cotangent/", "gradient/"
+"""Prefixes of the input that holds an output's cotangent, and of an input's gradient."""
 
 # PyTorch's defaults, but for momentum, which it leaves at 0.
 _MOMENTUM = 0.9
@@ -39,6 +41,8 @@ class Training:
     unfreeze: tuple[str, ...] = ()
     class_axis: int | None = None
     """The output's axis of classes, for cross-entropy: 1, or else the last."""
+    keep_outputs: tuple[str, ...] = ()
+    """What the step gives besides the loss: outputs of the model, and gradients of its inputs."""
 
     @property
     def usual_weight_decay(self) -> float:
@@ -51,15 +55,18 @@ def training_step(model: Graph, training: Training) -> Graph:
 
     If the model itself writes to a trained weight, the step also keeps that value: see
     `written_name`."""
-    trained = trained_weights(model, training.freeze, training.unfreeze)
-    b = Rewriter(model)
-    for node in model.nodes:
-        b.keep(node)
-    with b.naming(LOSS, Origin(LOSS)):
-        loss = _loss(b, Tensor(b, predictions(model, training)), training)
+    kept = training.keep_outputs
+    inputs = {name.removeprefix(GRADIENT) for name in kept if is_input_gradient(name)}
+    has_weights = not inputs or any(weight.trainable for weight in model.weights.values())
+    trained = trained_weights(model, training.freeze, training.unfreeze) if has_weights else set()
+    b, loss = _with_loss(model, training)
     optimizer = Optimizer(b, training)
+    outputs = {name: model.outputs[name] for name in kept if name in model.outputs}
     probes, written = {}, {}
-    for name, gradient in gradients(b, b.result().nodes, loss, trained):
+    for name, gradient in gradients(b, b.result().nodes, loss, trained | inputs):
+        if name in inputs:
+            outputs[GRADIENT + name] = gradient.value
+            continue
         probes[name] = gradient.value
         scope = model.consumers[name][0].origin.scope
         with b.naming(f"{name}.update", Origin(scope, phase=Phase.UPDATE)):
@@ -68,12 +75,48 @@ def training_step(model: Graph, training: Training) -> Graph:
                 b.state(written_name(name), start.shape, start.dtype, 0.0)
                 written[written_name(name)] = start.value
             optimizer.update(Tensor(b, model.weights[name].value), gradient, start=start)
-    if not probes:
+    if not probes and not inputs:
         raise OptionError("there is nothing to train: the loss depends on no trainable weight.")
     updates = {**model.updates, **written, **optimizer.updates}
-    step = b.result(outputs={LOSS: loss.value}, updates=updates, probes=probes)
+    step = b.result(outputs={**outputs, LOSS: loss.value}, updates=updates, probes=probes)
     weights = {name: replace(w, trainable=name in probes) for name, w in step.weights.items()}
     return without_own_gradients(without_dead_code(replace(step, weights=weights)))
+
+
+def is_input_gradient(output: str) -> bool:
+    return output.startswith(GRADIENT)
+
+
+def with_loss(model: Graph, training: Training) -> Graph:
+    """The model with the training's loss as its one output."""
+    b, loss = _with_loss(model, training)
+    return b.result(outputs={LOSS: loss.value})
+
+
+def with_cotangents(model: Graph, outputs: Sequence[str]) -> Graph:
+    """The model with an input for the cotangent of each of these outputs, and one more output,
+    named `COTANGENT`: the sum of their products. Its gradient is that of any loss which has those
+    cotangents, wherever that loss is computed."""
+    b = _copy_of(model)
+    with b.naming(COTANGENT, Origin(COTANGENT)):
+        tensors = {name: Tensor(b, model.outputs[name]) for name in outputs}
+        products = [y * b.input(COTANGENT + name, y.shape, y.dtype) for name, y in tensors.items()]
+        terms = [(each.sum() if each.rank else each).reshape(()) for each in products]
+        total = sum((term.cast(terms[0].dtype) for term in terms[1:]), terms[0])
+    return b.result(outputs={**model.outputs, COTANGENT: total.value})
+
+
+def _copy_of(model: Graph) -> Rewriter:
+    b = Rewriter(model)
+    for node in model.nodes:
+        b.keep(node)
+    return b
+
+
+def _with_loss(model: Graph, training: Training) -> tuple[Rewriter, Tensor]:
+    b = _copy_of(model)
+    with b.naming(LOSS, Origin(LOSS)):
+        return b, _loss(b, Tensor(b, predictions(model, training)), training)
 
 
 def predictions(model: Graph, training: Training) -> Value:

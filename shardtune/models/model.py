@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+from opgraph.evaluation.evaluate import Arrays
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.sources import Source
 from opgraph.serialize import Json
@@ -54,6 +55,9 @@ class Model(Protocol):
 
     def check_training(self, graph: Graph, trained: Collection[str], training: Training) -> None:
         """Refuse to train these weights of its graph, if that would train another model."""
+
+    def check(self, graph: Graph, sample: Arrays | None) -> None:
+        """Refuse a graph that differs from the model's own code, if the model has any."""
 
     def digest(self) -> str:
         """A hash of its content, weights included. Of a PyTorch model, only the state dict."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from torch import nn
 
 from opgraph.errors import InputError
+from opgraph.evaluation.evaluate import Arrays
 from opgraph.frontends.torch.archive import Archive
 from opgraph.frontends.torch.arguments import (
     Arguments,
@@ -23,11 +25,10 @@ from opgraph.frontends.torch.arguments import (
     named_inputs,
     split_arguments,
 )
-from opgraph.frontends.torch.fingerprint import fingerprint
 from opgraph.frontends.torch.importer import import_program
 from opgraph.frontends.torch.skeleton import is_hugging_face
 from opgraph.frontends.torch.tensors import Held, compute_dtype, held_tensors, sharing_memory
-from opgraph.frontends.torch.tracing import float_dtype, import_module
+from opgraph.frontends.torch.tracing import Imported, float_dtype, import_module
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.sources import Source, blocks_of
 from opgraph.names import some_of
@@ -35,6 +36,7 @@ from opgraph.serialize import Json
 from opgraph.training.step import LABELS, Training
 from shardtune.common.files import bytes_in
 from shardtune.models.model import Given, Model, Sizes
+from shardtune.models.oracle.in_search import check_import
 from shardtune.models.usual_inputs import usual_inputs
 
 logger = logging.getLogger(__name__)
@@ -93,6 +95,10 @@ class ModuleModel(_TorchModel):
 
     module: nn.Module
     takes_positional: bool = True
+    imports: dict[frozenset[str], tuple[Imported, Callable[[], object]]] = field(
+        default_factory=dict
+    )
+    """The latest import with each set of dynamic sizes, and what makes it once more."""
 
     def called_with(self, given: Any, training: Training | None) -> tuple[Model, Given]:
         if given is None:
@@ -111,7 +117,7 @@ class ModuleModel(_TorchModel):
 
     @property
     def details(self) -> Json:
-        details = super().details | {"module": fingerprint(self.module, self.held)}
+        details = super().details
         shared = [list(pair) for pair in sharing_memory(self.module)]
         return details | {"shared_memory": shared} if shared else details
 
@@ -127,7 +133,16 @@ class ModuleModel(_TorchModel):
 
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
         call = self.module, self.arguments, static, dynamic, self.training, self.held
-        return self._noting_made_up_values(import_module(*call).graph)
+        imported = import_module(*call)
+        self.imports[frozenset(dynamic)] = imported, partial(import_module, *call)
+        return self._noting_made_up_values(imported.graph)
+
+    def check(self, graph: Graph, sample: Arrays | None) -> None:
+        """A module without values is checked by `parallelize`, once that has loaded them."""
+        if self.hashes_values and all(held.has_values for held in self.held.values()):
+            imported, export = self.imports[frozenset(graph.sizes)]
+            call = self.module, self.held, self.arguments, imported, self.training
+            check_import(*call, sample, export)
 
 
 @dataclass(kw_only=True)

@@ -1,39 +1,42 @@
-"""Makes a sharded module from a model and a run."""
+"""Changes a module in place, so that it runs under the decisions of a run."""
 
 from __future__ import annotations
 
 import os
-import zlib
-from collections.abc import Callable, Mapping
-from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from opgraph.errors import ModelError, RunError
+from opgraph.build.builder import STEP_COUNTER
+from opgraph.errors import InputError, ModelError, RunError
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.torch.arguments import Arguments
-from opgraph.frontends.torch.outputs import Rebuild
-from opgraph.frontends.torch.tensors import held_tensors, named_tensors
-from opgraph.frontends.torch.tracing import import_module
+from opgraph.frontends.torch.tensors import held_tensors, sharing_memory
+from opgraph.frontends.torch.tracing import float_dtype
+from opgraph.names import matching, some_of
 from opgraph.training.step import LABELS
 from runtime.torch_backend.tensors import from_numpy
 from shardtune.common.files import PathLike
-from shardtune.pytorch.evaluation import GatheredOnUse, with_tensors
-from shardtune.pytorch.executor import Executor
-from shardtune.pytorch.initial import initial_parts, read_part, stored_name
-from shardtune.pytorch.matching import check_module
-from shardtune.pytorch.module import ShardedModule
+from shardtune.pytorch.initial import initial_parts
+from shardtune.pytorch.jobs import RankJob
+from shardtune.pytorch.module import HANDLE, Parallelized
+from shardtune.pytorch.placement import Placement, broadcast
 from shardtune.pytorch.saving import beginning_of
-from shardtune.pytorch.shards import Shard, shards_of
-from shardtune.pytorch.world import World
+from shardtune.pytorch.shards import shards_of, tensors_of
+from shardtune.pytorch.steps.decisions import Decisions
+from shardtune.pytorch.steps.step import Step
+from shardtune.pytorch.tensors.parameters import adopt, shard, unshard
+from shardtune.pytorch.tensors.sharded import Part, become
+from shardtune.pytorch.world import World, current_world
 from shardtune.storage.checkpoints.reader import StoredTensors
 from shardtune.storage.runs.reader import RunFolder
 
 if TYPE_CHECKING:
     from shardtune.run import Run
-
-Batch = Mapping[str, Any]
 
 
 def build(
@@ -43,44 +46,38 @@ def build(
     compile: bool,
     weights: PathLike | None,
     device: torch.device | str | None,
-) -> ShardedModule:
-    world = World()
-    with world.together(1) as report:
-        if not isinstance(model, nn.Module):
-            raise ModelError(
-                f"`parallelize` takes a torch.nn.Module, not a {type(model).__name__}."
+    outputs: tuple[str, ...] | None,
+) -> nn.Module:
+    world = current_world()
+    with world.calling("parallelize"), torch.enable_grad():
+        with world.together() as report:
+            if not isinstance(model, nn.Module):
+                kind = type(model).__name__
+                raise ModelError(f"`parallelize` takes a torch.nn.Module, not a {kind}.")
+            folder = _folder_of(run)
+            decisions = Decisions.of(folder, folder.runnable(trial))
+            _check_world(world, folder, decisions.plan.devices)
+            shapes = {name: each.shape for name, each in held_tensors(model).items()}
+            decisions.check_weights(type(model).__name__, shapes)
+            stored = None if weights is None else StoredTensors.open(weights)
+            report.own = decisions.plan.digest(), str(decisions.plan.rewrites), weights is None
+        if len(set(report.of_ranks)) > 1:
+            raise RunError(
+                "the ranks were given different plans. Give each the same run and options."
             )
-        folder = _folder_of(run)
-        plan = folder.plan(folder.runnable(trial))
-        details = folder.description["model"]
-        arguments = Arguments.from_json(details["arguments"]) if "arguments" in details else None
+        if HANDLE in vars(model):
+            vars(model)[HANDLE].uninstall()
+        unshard(model)
         place = world.default_device() if device is None else torch.device(device)
-        executor = Executor(plan, arguments.constants if arguments else {}, world, place, compile)
-        _check_world(world, folder, executor.devices)
-        held, placements = held_tensors(model), executor.weights()
-        check_module(model, held, plan.graph, placements, details.get("module"), folder.location)
-        shards = shards_of(model, held, plan.graph, placements, world.size)
-        stored = None if weights is None else StoredTensors.open(weights)
-        parts = {
-            name: _step_state(executor, name, shard, stored)
-            for name, shard in shards.items()
-            if shard.kind == "step state"
-        }
-        report.own = [zlib.crc32(f"{plan.digest()} {plan.rewrites} {weights is None}".encode())]
-    if len({number for [number] in report.of_ranks}) > 1:
-        raise RunError("the ranks were given different plans. Give each the same run and options.")
-    executor.connect()
-    own = {name: shard for name, shard in shards.items() if name not in parts}
-    for name, part in initial_parts(model, held, own, stored, world, place).items():
-        is_parameter = shards[name].kind == "parameter"
-        parts[name] = nn.Parameter(part, held[name].trainable) if is_parameter else part
-    if folder.training:
-        evaluate = _own_forward(model, executor, shards, parts, bool(folder.training.loss))
-    else:
-        evaluate = _planned_forward(model, executor, parts, arguments, folder)
-    names = {alias: each.name for alias, each in held.items()}
-    beginning = beginning_of(shards, parts, stored, world)
-    return ShardedModule(executor, shards, parts, names, evaluate, beginning)
+        parallelized = Parallelized(model, decisions, world, place, compile, outputs)
+        _freeze_as_searched(model, decisions)
+        _shard(model, parallelized, folder, stored, world, place)
+        if stored and STEP_COUNTER in stored.shapes:
+            parallelized.engine.counter.value.copy_(from_numpy(stored.read(STEP_COUNTER)))
+            parallelized.engine.counter.note_loaded()
+        parallelized.beginning = beginning_of(*parallelized.stored(), stored, world)
+        parallelized.install()
+    return model
 
 
 def _folder_of(run: PathLike | Run) -> RunFolder:
@@ -106,61 +103,122 @@ def _check_world(world: World, folder: RunFolder, used: int) -> None:
     )
 
 
-def _step_state(
-    executor: Executor, name: str, shard: Shard, stored: StoredTensors | None
-) -> torch.Tensor:
-    rank = executor.world.rank
-    if stored and stored_name(stored, shard):
-        part = read_part(stored, name, shard, rank)
-    else:
-        part = shard.placement.part_of(from_numpy(executor.graph.weights[name].load()), rank)
-    return part.to(executor.device, shard.dtype).contiguous()
+def _freeze_as_searched(model: nn.Module, decisions: Decisions) -> None:
+    """`--freeze` and `--unfreeze` become the parameters' `requires_grad`, which users see."""
+    if training := decisions.training:
+        parameters = dict(model.named_parameters())
+        for patterns, is_trained in ((training.freeze, False), (training.unfreeze, True)):
+            for name in (name for pattern in patterns for name in matching([*parameters], pattern)):
+                parameters[name].requires_grad_(is_trained)
 
 
-def _own_forward(
+def _shard(
     model: nn.Module,
-    executor: Executor,
-    shards: Mapping[str, Shard],
-    parts: Mapping[str, torch.Tensor],
-    loss_is_outside: bool,
-) -> Callable[[Batch], Any]:
-    """For a training plan. It holds none of the model's own tensors, so they can be freed."""
-    names = {id(tensor): name for name, tensor in reversed(list(named_tensors(model)))}
-    world, device = executor.world, executor.device
-
-    def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-        name = names[id(tensor)]
-        fetch = partial(shards[name].placement.gather, parts[name].detach(), world.rank)
-        return GatheredOnUse(tensor, device, fetch)
-
-    twin = with_tensors(model, stand_in)
-
-    def forward(batch: Batch) -> Any:
-        taken = {k: v for k, v in batch.items() if not (loss_is_outside and k == LABELS)}
-        return twin(**executor.alike_everywhere(taken))
-
-    return forward
-
-
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    empty = torch.empty_like(tensor, device="meta")
-    return nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
-
-
-def _planned_forward(
-    model: nn.Module,
-    executor: Executor,
-    parts: Mapping[str, torch.Tensor],
-    arguments: Arguments | None,
+    parallelized: Parallelized,
     folder: RunFolder,
-) -> Callable[[Batch], Any]:
-    """For an inference plan, whose outputs are put into the containers that the model returns."""
-    twin = with_tensors(model, _on_meta)
+    stored: StoredTensors | None,
+    world: World,
+    device: torch.device,
+) -> None:
+    """Place the parameters as the first job wants them, and check that job against the module."""
+    engine = parallelized.engine
+    _share_buffers(model, world, device)
+    step = _made_up_step(parallelized, folder)
+    if step:
+        job = engine.job_for(step.capture, step.goal)
+    else:
+        with world.together():
+            job = RankJob(engine.decisions.plan, world, device, compile=False)
+    parallelized.first_job = job
+    _load(model, job.weights, stored, world, device)
+    adopt(model, world)
+    if step:
+        try:
+            engine.check(replace(step, tensors=tensors_of(model)))
+        except ModelError:
+            if not stored:
+                unshard(model)
+            raise
 
-    @cache
-    def rebuild() -> Rebuild:
-        if arguments is None:
-            return dict
-        return import_module(twin, arguments, folder.identity["dims"], {}).rebuild
 
-    return lambda batch: rebuild()(executor.infer(batch, dict(parts)))
+def _made_up_step(parallelized: Parallelized, folder: RunFolder) -> Step | None:
+    """A step on data like the search's, so that a module which cannot be captured is refused now.
+
+    None if a run does not tell how the module was called, as when its input was a dataclass. The
+    first call then shows that, and every first call is checked on its own data in any case.
+    """
+    engine, details = parallelized.engine, folder.description["model"]
+    if "arguments" not in details:
+        return None
+    arguments, graph = Arguments.from_json(details["arguments"]), engine.decisions.plan.graph
+    if arguments.form and arguments.form.containers:
+        return None
+    floats = float_dtype(engine.module)
+    made_up = {name: from_numpy(array) for name, array in make_up(graph).items()}
+    made_up = {name: x.to(floats) if x.is_floating_point() else x for name, x in made_up.items()}
+    args, kwargs = arguments.call(made_up)
+    training = engine.decisions.training
+    with suppress(InputError):
+        if training and training.loss and not args:
+            return engine.step_for((), kwargs | {LABELS: made_up[LABELS]}, {})
+        return engine.step_for(args, kwargs)
+    return None
+
+
+@torch.no_grad()
+def _share_buffers(model: nn.Module, world: World, device: torch.device) -> None:
+    """Small buffers are built into the graph, so all ranks need rank 0's before the capture."""
+    buffers = {n: x for n, x in tensors_of(model).items() if not isinstance(x, nn.Parameter)}
+    kinds = world.gather({name: (x.shape, x.dtype, x.is_meta) for name, x in buffers.items()})
+    for name, x in buffers.items():
+        if world.size > 1 and all(each.get(name) == (x.shape, x.dtype, False) for each in kinds):
+            values = x.to(device, copy=True, memory_format=torch.contiguous_format)
+            broadcast(values, 0)
+            _assign(x, values.to(x.device))
+
+
+@torch.no_grad()
+def _load(
+    model: nn.Module,
+    placements: Mapping[str, Placement],
+    stored: StoredTensors | None,
+    world: World,
+    device: torch.device,
+) -> None:
+    """Give each tensor its first values. The whole parameters are freed as their parts go in."""
+    tensors = tensors_of(model)
+    parameters = dict(model.named_parameters())
+    # A change to one of two tensors that share their memory is a change to the other.
+    sharing = {name for pair in sharing_memory(model) for name in pair}
+    stay_whole = (tensors.keys() - parameters.keys()) | sharing
+    stay_whole |= {name for name, x in parameters.items() if not x.is_floating_point()}
+    stay_whole = set().union(*world.gather(stay_whole))
+
+    def place(name: str, x: torch.Tensor) -> Placement:
+        shape = tuple(x.shape)
+        if name in stay_whole:
+            return Placement.whole(shape, world.size)
+        is_planned = name in placements and placements[name].shape == shape
+        return placements[name] if is_planned else Placement.spread(shape, world.size)
+
+    with world.together():
+        if moving := sorted(name for name in sharing if tensors[name].device != device):
+            raise ModelError(
+                f"{some_of(moving)} share their memory, which moving them to {device} would undo. "
+                "Tie them as one tensor, or let them share it once they are on that device."
+            )
+    shards = shards_of(model, place)
+    parts = initial_parts(model, held_tensors(model), shards, stored, world, device)
+    for name, x in tensors.items():
+        if name in stay_whole:
+            _assign(x, parts.pop(name))
+        else:
+            shard(parameters[name], Part(parts.pop(name), shards[name].placement, world, name))
+
+
+def _assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """A tensor keeps its memory if it can, since other tensors may show the same."""
+    if tensor.device != values.device:
+        become(tensor, values)
+    elif not torch.equal(tensor, values):
+        tensor.detach().copy_(values)

@@ -1,16 +1,24 @@
-"""The module that `parallelize` returns."""
+"""What `parallelize` adds to a module: its `forward`, and a few methods.
+
+They are attributes of the one instance, so its class stays as it is.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import update_wrapper
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from opgraph.build.builder import STEP_COUNTER
 from opgraph.errors import OptionError
 from opgraph.evaluation.inputs import size_names
 from opgraph.ir.region import Region
@@ -18,123 +26,198 @@ from opgraph.names import some_of
 from shardtune.common.files import PathLike
 from shardtune.options.values import whole
 from shardtune.pytorch import saving
-from shardtune.pytorch.executor import Executor
-from shardtune.pytorch.shards import Shard
+from shardtune.pytorch.engine import Engine
+from shardtune.pytorch.jobs import RankJob
+from shardtune.pytorch.placement import Placement
+from shardtune.pytorch.shards import Shard, shards_of, tensors_of
+from shardtune.pytorch.steps.decisions import Decisions
+from shardtune.pytorch.steps.randomness import StepCounter
+from shardtune.pytorch.tensors.moving import Move, move
+from shardtune.pytorch.tensors.parameters import placement_of
+from shardtune.pytorch.tensors.rules import reading_whole
+from shardtune.pytorch.tensors.sharded import ShardedTensor, serving
+from shardtune.pytorch.world import World
+
+HANDLE = "shardtune"
+"""The attribute of a parallelized module that holds its `Parallelized`."""
+_ADDED = ("train_step", "clip_grad_norm_", "full_state_dict", "rows", "save", "load")
+"""The module gets each of these methods unless it has an attribute of that name."""
+_REPLACED = ("forward", "generate", "save_pretrained")
+"""These take the place of the module's own, if it has them."""
+_ADAPTER_EXTRAS = ("embed", "lm_head", "bias")
+"""Besides its adapters, peft may save the tensors that have one of these words in their names."""
 
 
-class ShardedModule(nn.Module):
-    """One rank's share of a model. Its parameters have the model's names, and hold the parts that
-    this rank updates, which may be empty.
-
-    Every rank must call the same methods in the same order, except for `rows`.
-    """
+class Parallelized:
+    """Every rank must call the same methods in the same order, except for `rows`."""
 
     def __init__(
         self,
-        executor: Executor,
-        shards: Mapping[str, Shard],
-        parts: Mapping[str, torch.Tensor],
-        names: Mapping[str, str],
-        evaluate: Callable[[Mapping[str, Any]], Any],
-        beginning: saving.Beginning,
+        module: nn.Module,
+        decisions: Decisions,
+        world: World,
+        device: torch.device,
+        compile: bool,
+        outputs: tuple[str, ...] | None,
     ) -> None:
-        """`names` has every name of the model's tensors, in order, with each one's first name."""
-        super().__init__()
-        self._executor, self._world, self._evaluate = executor, executor.world, evaluate
-        self._shards, self._parts, self._beginning = shards, parts, beginning
-        for alias, name in names.items():
-            self._register(alias, shards[name], parts[name])
+        self._module, self._world = module, world
+        self._options = decisions, world, device, compile, outputs
+        self.engine = Engine(module, *self._options, self._as_given, StepCounter(device))
+        self.first_job: RankJob | None = None
+        """The one by which the parameters were placed, and from which `rows` answers."""
+        self.beginning = saving.Beginning({}, ())
+        self._reads_own_rows = False
+        self._own: dict[str, Any] = {}
+        """The attributes of the instance that ours hide."""
+        self._ours: list[str] = []
 
-    def _register(self, name: str, shard: Shard, part: torch.Tensor) -> None:
-        """Straight into the tables, since a model may have a child called `load` or `rows`."""
-        *path, leaf = name.split(".")
-        owner: Any = self
-        for step in path:
-            owner = owner._modules.setdefault(step, nn.Module())
-        (owner._parameters if shard.kind == "parameter" else owner._buffers)[leaf] = part
-        if not shard.in_state_dict:
-            owner._non_persistent_buffers_set.add(leaf)
+    def install(self) -> None:
+        module, ours = self._module, {HANDLE: self}
+        self._own = {name: vars(module)[name] for name in _REPLACED if name in vars(module)}
+        ours |= {name: getattr(self, name) for name in _ADDED if not hasattr(module, name)}
+        for name in (name for name in _REPLACED if hasattr(module, name)):
+            ours[name] = _Method(self, name, getattr(module, name))
+        self._ours = list(ours)
+        vars(module).update(ours)
 
-    def _apply(self, fn: Any, recurse: bool = True) -> ShardedModule:
-        """What `to`, `cuda` and `half` call."""
-        probes = (torch.empty(0, dtype=x.dtype, device=x.device) for x in self._parts.values())
-        if any(fn(probe) is not probe for probe in probes):
-            raise OptionError(
-                "a sharded module cannot be moved or cast. Give `parallelize` the `device`, and "
-                "`search` the `dtype`."
-            )
-        return self
+    def uninstall(self) -> dict[str, Any]:
+        ours = {name: vars(self._module).pop(name) for name in self._ours}
+        vars(self._module).update(self._own)
+        self._ours = []
+        return ours
 
-    def forward(self, **batch: Any) -> Any:
-        """What the model returns for the whole batch, without gradients or dropout."""
-        with torch.no_grad():
-            return self._evaluate(batch)
+    @contextmanager
+    def _as_given(self) -> Iterator[None]:
+        if not self._ours:
+            yield
+            return
+        ours = self.uninstall()
+        try:
+            yield
+        finally:
+            vars(self._module).update(ours)
+            self._ours = list(ours)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Parallelized:
+        """A copy of the module, such as one for a moving average, follows the same decisions."""
+        twin = memo[id(self)] = Parallelized(copy.deepcopy(self._module, memo), *self._options)
+        twin.first_job, twin.beginning = self.first_job, self.beginning
+        twin._ours = list(self._ours)
+        twin._own = copy.deepcopy(self._own, memo)
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise OptionError(
+            "a parallelized module cannot be pickled, since each rank holds only a part. On every "
+            "rank, call model.save(folder, optimizer), or save what model.full_state_dict() gives."
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's own kind of result for this rank's rows. A scalar is the whole batch's."""
+        is_decoding = kwargs.get("use_cache") or kwargs.get("past_key_values") is not None
+        if is_decoding and not torch.is_grad_enabled():
+            return self._own_code("forward", args, kwargs)
+        return self.engine.call(args, kwargs)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Each rank generates for its own rows, and may stop when it likes."""
+        return self._own_code("generate", args, kwargs)
+
+    def _own_code(self, method: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """Runs the module's code on this rank's rows. Each weight is gathered when it is read."""
+        parts = {}
+        for name, parameter in self._module.named_parameters():
+            if isinstance(parameter, ShardedTensor):
+                parameter.part.name, parts[name] = name, parameter.part
+        world = self._world
+        with world.calling(method), self._as_given(), reading_whole(), serving(parts, world):
+            return getattr(self._module, method)(*args, **kwargs)
 
     def train_step(self, **batch: Any) -> torch.Tensor:
         """Run the forward and the backward pass, add to each `.grad`, and return the loss.
 
         Every rank is given the same whole batch, and gets the whole batch's loss.
         """
-        if not self._executor.graph.probes:
+        if not self.engine.decisions.training:
             raise OptionError("this plan is for inference. Search with train=True to train.")
-        loss, gradients = self._executor.train(batch, dict(self._parts))
-        for name, shard in self._shards.items():
-            part = self._parts[name]
-            if shard.trained and part.requires_grad:
-                gradient = gradients.pop(name) if name in gradients else torch.zeros_like(part)
-                part.grad = gradient if part.grad is None else part.grad.add_(gradient)
-        return loss
+        read = self._read(batch) if self._reads_own_rows else {}
+        return self.engine.train_step(batch, read)
 
-    @torch.no_grad()
-    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """Scale the gradients so that the whole gradient's norm is at most `max_norm`, and return
-        the norm that it had. A part that several ranks hold counts once."""
-        if not (norm_type := float(norm_type)) > 0:
-            raise OptionError(f"norm_type must be above 0, not {norm_type}.")
-        counted = [
-            part.grad
-            for name, part in self._parts.items()
-            if part.grad is not None
-            and part.numel()
-            and self._shards[name].placement.is_first_holder(self._world.rank)
-        ]
-        own = torch.nn.utils.get_total_norm(counted, norm_type)
-        norm = own.to(self._executor.device, torch.float64)
-        if self._world.size > 1 and math.isinf(norm_type):
-            dist.all_reduce(norm, dist.ReduceOp.MAX)
-        elif self._world.size > 1:
-            dist.all_reduce(norm.pow_(norm_type))
-            norm.pow_(1 / norm_type)
-        torch.nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm.float())
-        return norm.float()
+    def _read(self, batch: Mapping[str, Any]) -> Mapping[str, Placement]:
+        assert self.first_job
+        graph = self.first_job.graph
+        sizes = {
+            name: size
+            for value in graph.inputs
+            for dim, size in zip(
+                value.shape, getattr(batch.get(value.name), "shape", ()), strict=False
+            )
+            for name in size_names([replace(value, shape=(dim,))])
+        }
+        return self.first_job.inputs({**graph.sizes, **sizes})
 
     def rows(self, **sizes: int) -> dict[str, list[int]]:
-        """For each input, the rows of the batch that this rank reads. It ignores what the others
-        hold. Dynamic sizes, such as `batch=7`, default to those of the search."""
-        graph = self._executor.graph
+        """For each input, the rows of the batch that this rank reads in `train_step`. It ignores
+        what the others hold. Dynamic sizes, such as `batch=7`, default to those of the search."""
+        assert self.first_job
+        graph, dynamic = self.first_job.graph, size_names(self.first_job.graph.inputs)
         for name, size in sizes.items():
-            if name not in (dynamic := size_names(graph.inputs)):
+            if name not in dynamic:
                 known = some_of(dynamic) or "none"
                 raise OptionError(f"'{name}' is not a dynamic size of this plan. It has {known}.")
             whole(name, size)
-        bound = {**graph.sizes, **sizes}
-        boxes = {v.name: self._executor.input_box(v.name, bound) for v in graph.inputs if v.rank}
-        return {
-            name: list(Region.of(box).axes[0]) if box and 0 not in box.extents else []
-            for name, box in boxes.items()
-        }
+        self._reads_own_rows = True
+        rows = {}
+        placements = self.first_job.inputs({**graph.sizes, **sizes})
+        for name in (value.name for value in graph.inputs if value.rank):
+            box = placements[name].boxes[self._world.rank] if name in placements else None
+            rows[name] = list(Region.of(box).axes[0]) if box and 0 not in box.extents else []
+        return rows
 
-    @torch.no_grad()
-    def full_state_dict(self, rank: int | None = None) -> dict[str, torch.Tensor]:
-        """The model's own state dict, whole and on the CPU. With `rank`, only that rank keeps it,
-        and the others get an empty dict."""
-        state: dict[str, torch.Tensor] = {}
-        for name, shard in self._shards.items():
-            if shard.in_state_dict:
-                gathered = shard.placement.gather(self._parts[name].detach(), self._world.rank)
-                if rank in (None, self._world.rank):
-                    state |= dict.fromkeys(shard.names, gathered.to("cpu", copy=True))
-        return state
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """The same as `torch.nn.utils.clip_grad_norm_` on all of the module's parameters."""
+        parameters = self._module.parameters()
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, foreach=True)
+
+    @property
+    def predicted_peak_bytes(self) -> int:
+        """Of the latest kind of step, with the outputs that it keeps, at the searched sizes."""
+        jobs = [job for each in self.engine.captures for job in each.jobs.values()]
+        return self.engine.decisions.predicted_peak(jobs[-1] if jobs else self.first_job)
+
+    def full_state_dict(self, rank: int | None = None) -> dict[str, Any]:
+        """The module's state dict, whole and on the CPU. With `rank`, only that rank keeps it, and
+        the others get an empty dict."""
+        with self._world.calling("full_state_dict"):
+            return self._gathered(self._module.state_dict(), rank)
+
+    def _gathered(self, state: Mapping[str, Any], rank: int | None) -> dict[str, Any]:
+        world, wholes, gathered = self._world, {}, {}
+        world.gather(None)
+        for name, x in state.items():
+            if isinstance(x, ShardedTensor):
+                if x.part not in wholes:  # Tied weights stay tied.
+                    want = Placement.whole(
+                        x.part.placement.shape, world.size, None if rank is None else (rank,)
+                    )
+                    moved = move({name: Move(x.part.values, x.part.placement, want)}, world.rank)
+                    wholes[x.part] = moved[name].to("cpu", copy=True)
+                gathered[name] = wholes[x.part]
+            else:
+                gathered[name] = x.to("cpu", copy=True) if isinstance(x, torch.Tensor) else x
+        return gathered if rank in (None, world.rank) else {}
+
+    def save_pretrained(self, *args: Any, state_dict: Any = None, **kwargs: Any) -> None:
+        """Gather the weights on rank 0, which writes them with the module's own method."""
+        state = self._module.state_dict() if state_dict is None else state_dict
+        if adapters := getattr(self._module, "peft_config", None):
+            words = (*adapters, *_ADAPTER_EXTRAS)
+            state = {name: x for name, x in state.items() if any(word in name for word in words)}
+        with self._world.calling("save_pretrained"):
+            state = self._gathered(state, 0)
+            with self._world.together(), self._as_given():
+                if self._world.rank == 0:
+                    self._module.save_pretrained(*args, state_dict=state, **kwargs)  # type: ignore[operator]
 
     def save(
         self,
@@ -147,9 +230,49 @@ class ShardedModule(nn.Module):
         """Write each rank's part of the weights, and of the optimizer's state, to a folder or URI
         that all ranks share. `extra` is plain data, such as the step and a scheduler's state.
         `with_base` also stores the frozen weights of a model that is mostly frozen."""
-        state = self._shards, self._parts, optimizer, extra
-        saving.save(folder, *state, self._world, self._beginning, with_base)
+        with self._world.calling("save"):
+            state = *self.stored(), optimizer, extra
+            saving.save(folder, *state, self._world, self.beginning, with_base)
 
     def load(self, folder: PathLike, optimizer: Optimizer | None = None) -> Any:
         """Read what `save` wrote, under any plan and number of ranks, and return its `extra`."""
-        return saving.load(folder, self._shards, self._parts, optimizer, self._world)
+        counter = self.engine.counter
+        version = counter.value._version
+        with self._world.calling("load"):
+            extra = saving.load(folder, *self.stored(), optimizer, self._world)
+        if counter.value._version != version:
+            counter.note_loaded()
+        return extra
+
+    def stored(self) -> tuple[dict[str, Shard], dict[str, torch.Tensor]]:
+        """The records of what a checkpoint can hold, and those tensors themselves."""
+        world, counter = self._world, self.engine.counter.value
+        shards = shards_of(self._module, lambda _, x: placement_of(x, world), self.engine.written)
+        placement = placement_of(counter, world)
+        shards[STEP_COUNTER] = Shard((STEP_COUNTER,), "step state", placement, counter.dtype)
+        return shards, tensors_of(self._module) | {STEP_COUNTER: counter}
+
+
+class _Method:
+    """One of `Parallelized`'s methods, with the signature of the module's own, which libraries
+    read. Unlike a closure, it follows a deep copy of the module."""
+
+    def __init__(self, owner: Parallelized, name: str, own: Callable[..., Any]) -> None:
+        update_wrapper(self, own, updated=())
+        self._owner, self._name = owner, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._owner, self._name)(*args, **kwargs)
+
+
+def _refuse_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    is_wrapper = isinstance(parent, DistributedDataParallel | nn.DataParallel)
+    if is_wrapper and child and any(HANDLE in vars(each) for each in child.modules()):
+        raise OptionError(
+            f"a parallelized module must not be wrapped in {type(parent).__name__}: it already "
+            "takes each rank's own rows, and averages the gradients. With Accelerate, prepare the "
+            "optimizer and the loader but not the model."
+        )
+
+
+register_module_module_registration_hook(_refuse_wrapping)

@@ -13,6 +13,7 @@ from opgraph.names import some_of
 from runtime.torch_backend.tensors import from_numpy
 from shardtune.pytorch.initial import read_part
 from shardtune.pytorch.shards import Shard
+from shardtune.pytorch.tensors.parameters import like
 from shardtune.storage.checkpoints.contents import SLOTS, OptimizerState, state_name
 from shardtune.storage.checkpoints.plain_data import decode, encode
 from shardtune.storage.checkpoints.reader import StoredTensors
@@ -69,7 +70,8 @@ def read_state(
         for key in keys:
             found = state_name(name, key)
             if stored.shapes[found] == shards[name].placement.shape:
-                value = read_part(stored, found, shards[name], rank)
+                part = read_part(stored, found, shards[name], rank)
+                value = like(tensors[name], part.to(tensors[name].device))
             else:  # such as Adafactor's rows and columns, which every rank has whole
                 value = from_numpy(stored.read(found))
             state.setdefault(name, {})[key] = value
@@ -97,7 +99,7 @@ def _group_names(optimizer: Optimizer, tensors: Tensors) -> list[list[str]]:
     names = {id(tensor): name for name, tensor in tensors.items()}
     groups = [group["params"] for group in optimizer.param_groups]
     if any(id(parameter) not in names for group in groups for parameter in group):
-        raise OptionError("the optimizer has parameters that are not from `sharded.parameters()`.")
+        raise OptionError("the optimizer has parameters that are not from `model.parameters()`.")
     return [[names[id(parameter)] for parameter in group] for group in groups]
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from shardtune.common.extras import needing_torch
 from shardtune.common.files import PathLike
+from shardtune.options.values import Texts, checked, switch
 
 if TYPE_CHECKING:
     import torch
 
-    from shardtune.pytorch.module import ShardedModule
     from shardtune.run import Run
 
 
@@ -22,16 +23,19 @@ def parallelize(
     compile: bool = False,
     weights: PathLike | None = None,
     device: torch.device | str | None = None,
-) -> ShardedModule:
-    """This rank's share of `model` under the best plan of a run, or under that of `trial`.
+    outputs: Sequence[str] | None = None,
+) -> Any:
+    """Shard `model` in place under the best plan of a run, or under that of `trial`, and return it.
 
     Call it on every rank, after `torch.distributed.init_process_group`. The values come from rank
     0's `model`, or from `weights`: a checkpoint, a Hugging Face folder or a safetensors file. With
     `weights`, the model may be on the meta device. `compile` hands the graphs to `torch.compile`.
-    `device` is by default the current GPU under NCCL, and the CPU otherwise. docs/pytorch.md has a
-    whole training loop.
+    `device` is by default the current GPU under NCCL, and the CPU otherwise. `outputs` names what a
+    training step returns besides its scalars: by default all outputs, if they fit the run's memory
+    limit. docs/pytorch.md has a whole training loop.
     """
     with needing_torch("parallelize"):
         from shardtune.pytorch.build import build
 
-    return build(model, run, trial, compile, weights, device)
+    kept = checked("outputs", Texts | None, outputs)
+    return build(model, run, trial, switch("compile", compile), weights, device, kept)

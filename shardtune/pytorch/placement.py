@@ -1,10 +1,10 @@
-"""Which part of a tensor each rank holds, and moving between the parts and the whole."""
+"""Which part of a tensor each rank holds."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 
 import torch
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from opgraph.ir.box import Box, chunk, coordinates
 from opgraph.ir.dims import concrete
 from opgraph.ir.job import Job
-from runtime.torch_backend.tensors import as_bytes, select, take
+from runtime.torch_backend.tensors import as_bytes, take
 from shardtune.storage.checkpoints.format import Piece, whole_box
 
 
@@ -33,6 +33,23 @@ class Placement:
         places = [{**sizes, **coordinates(mesh, rank)} for rank in range(prod(mesh))]
         boxes = [box.at(place) if box else None for box in of_stages for place in places]
         return cls((*boxes, *[None] * (ranks - len(boxes))))
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def whole(shape: tuple[int, ...], ranks: int, on: tuple[int, ...] | None = None) -> Placement:
+        """All of the tensor on every rank, or only on the ranks in `on`."""
+        box = whole_box(shape)
+        return Placement(tuple(box if on is None or rank in on else None for rank in range(ranks)))
+
+    @classmethod
+    def stacked(cls, shape: Sequence[int], axis: int, parts: Sequence[Sequence[int]]) -> Placement:
+        """Parts of these shapes follow each other along `axis`, and start at 0 on other axes."""
+        factors, boxes, start = whole_box(shape).factors, [], 0
+        for extents in parts:
+            starts = tuple(start if each == axis else 0 for each in range(len(shape)))
+            boxes.append(Box(factors, starts, tuple(extents)))
+            start += extents[axis]
+        return cls(tuple(boxes))
 
     @classmethod
     def spread(cls, shape: Sequence[int], ranks: int) -> Placement:
@@ -59,8 +76,24 @@ class Placement:
                 first.setdefault(box, rank)
         return [Piece(rank, box) for box, rank in first.items()]
 
+    @cached_property
+    def is_replicated(self) -> bool:
+        """Whether every rank holds all of the tensor."""
+        return all(box and box.shape == self.shape for box in self.boxes)
+
+    @cached_property
+    def _first_holders(self) -> frozenset[int]:
+        return frozenset(piece.rank for piece in self.pieces)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.boxes)
+
+    def __hash__(self) -> int:
+        return self._hash
+
     def is_first_holder(self, rank: int) -> bool:
-        return any(piece.rank == rank for piece in self.pieces)
+        return rank in self._first_holders
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
         """A rank that holds nothing has an empty tensor, of the same rank if that can be."""
@@ -70,21 +103,6 @@ class Placement:
     def part_of(self, whole: torch.Tensor, rank: int) -> torch.Tensor:
         box = self.boxes[rank]
         return take(whole, box) if box else whole.new_empty(self.local_shape(rank))
-
-    def gather(self, part: torch.Tensor, rank: int) -> torch.Tensor:
-        """The whole tensor, on every rank. It is `part` itself if every rank holds it all."""
-        if all(box and box.shape == self.shape for box in self.boxes):
-            return part
-        whole = part.new_empty(self.shape)
-        for source, box in self.pieces:
-            target = select(whole, box)
-            piece = target if target.is_contiguous() else whole.new_empty(target.shape)
-            if rank == source:
-                piece.copy_(part.reshape(piece.shape))
-            broadcast(piece, source)
-            if piece is not target:
-                target.copy_(piece)
-        return whole
 
 
 def broadcast(tensor: torch.Tensor, source: int) -> None:

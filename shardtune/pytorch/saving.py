@@ -19,6 +19,7 @@ from shardtune.pytorch.initial import read_part, stored_name
 from shardtune.pytorch.optimizer_state import Tensors, read_state, take_apart
 from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.shards import Shard
+from shardtune.pytorch.tensors.parameters import local, placement_of
 from shardtune.pytorch.world import World
 from shardtune.storage.checkpoints import fingerprints
 from shardtune.storage.checkpoints.contents import Contents, check_base, check_names, state_name
@@ -86,7 +87,7 @@ def save(
             described = take_apart(optimizer, tensors)
             for name, keys in described.tensors.items():
                 state = optimizer.state[tensors[name]]
-                parts |= {state_name(name, k): _part(state[k], shards[name]) for k in keys}
+                parts |= {state_name(name, k): _part(state[k], world) for k in keys}
         own_extra = encode(extra, "`extra`")
     contents = Contents(described, base, _extras(world.gather(own_extra)))
     with ExitStack() as stack:
@@ -147,12 +148,12 @@ def _check_model(
     check_base(stored.path, base, _fingerprints(base, parts, world))
 
 
-def _part(tensor: torch.Tensor, shard: Shard) -> tuple[torch.Tensor, Placement]:
-    return tensor.detach(), shard.placement
+def _part(tensor: torch.Tensor, world: World) -> tuple[torch.Tensor, Placement]:
+    return local(tensor), placement_of(tensor, world)
 
 
 def _parts(shards: Shards, tensors: Tensors) -> dict[str, tuple[torch.Tensor, Placement]]:
-    return {name: _part(tensors[name], shard) for name, shard in shards.items()}
+    return {name: (local(tensors[name]), shard.placement) for name, shard in shards.items()}
 
 
 def _fingerprints(names: Iterable[str], parts: _Parts, world: World) -> dict[str, int]:

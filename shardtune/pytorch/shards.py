@@ -1,18 +1,16 @@
-"""The tensors that a sharded module keeps."""
+"""A record of how each of a module's tensors is kept, for loading and saving them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import nn
 
-from opgraph.frontends.torch.tensors import Held
-from opgraph.ir.graph import Graph
-from runtime.torch_backend.tensors import torch_dtype
+from opgraph.frontends.torch.tensors import named_tensors
 from shardtune.pytorch.placement import Placement
 
 
@@ -32,33 +30,34 @@ class Shard:
     trained: bool = False
 
 
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Each of the module's tensors once, under its first name."""
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in named_tensors(module):
+        first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
 def shards_of(
     module: nn.Module,
-    held: Mapping[str, Held],
-    graph: Graph,
-    placements: Mapping[str, Placement],
-    ranks: int,
+    place: Callable[[str, torch.Tensor], Placement],
+    written: Collection[str] = (),
 ) -> dict[str, Shard]:
-    """A record for each tensor of the module, under its first name, and for the step's state."""
+    """`written` names the tensors that `forward` changes, which are saved even if they are not in
+    the state dict."""
     names = defaultdict(list)
-    for name, each in held.items():
-        names[each.name].append(name)
-    parameters = dict(module.named_parameters())
-    shards = {}
-    for name, aliases in names.items():
-        own, used = held[name], name in placements
-        shards[name] = Shard(
-            tuple(aliases),
-            "parameter" if name in parameters else "buffer",
-            placements[name] if used else Placement.spread(own.shape, ranks),
-            torch_dtype((graph.probes.get(name) or graph.values[name]).dtype)
-            if used
-            else own.dtype,
-            own.saved,
-            own.saved or name in graph.updates,
-            own.trainable and name in graph.probes,
+    for name, tensor in named_tensors(module):
+        names[id(tensor)].append(name)
+    in_state = set(map(id, module.state_dict(keep_vars=True).values()))
+    return {
+        name: Shard(
+            tuple(names[id(x)]),
+            "parameter" if isinstance(x, nn.Parameter) else "buffer",
+            place(name, x),
+            x.dtype,
+            id(x) in in_state,
+            id(x) in in_state or name in written,
+            isinstance(x, nn.Parameter) and x.requires_grad,
         )
-    for name in placements.keys() - shards.keys():
-        dtype = torch_dtype(graph.weights[name].value.dtype)
-        shards[name] = Shard((name,), "step state", placements[name], dtype)
-    return {name: shards[name] for name in (*names, *sorted(shards.keys() - names.keys()))}
+        for name, x in tensors_of(module).items()
+    }

@@ -1,31 +1,48 @@
 """The ranks of `torch.distributed`, and how they agree to go on or to stop.
 
 A rank that raised an error by itself would leave the others waiting in their next collective. So
-whatever can fail on one rank alone runs inside `World.together`.
+whatever can fail on one rank alone runs inside `World.together`. Every message between ranks also
+names the call that it belongs to, so a call that only some ranks make is an error and not a hang.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import logging
+import pickle
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from opgraph.errors import Error, RunError
-from runtime.torch_backend.groups import process_group
 
 T = TypeVar("T")
 
+_FIRST_BYTES = 1024
+"""The size of the first round of every message. It never varies, so that ranks which are in
+different calls still understand each other."""
+_PATIENCE = 20.0
+"""Seconds after which a waiting rank looks into why the others have not come."""
+_EVERY_RANK = "Every rank must make this call, so take it out of any `if rank == 0`."
 
+logger = logging.getLogger(__name__)
+
+
+@dataclass
 class Report:
-    """A few numbers that each rank tells the others, in the message that says how it fared."""
+    """What each rank tells the others, in the message that says how it fared."""
 
-    def __init__(self, length: int) -> None:
-        self.own: Sequence[float] = [0.0] * length
-        self.of_ranks: list[list[float]] = []
-        """Filled in once the block has ended."""
+    own: Any = None
+    of_ranks: list[Any] = field(default_factory=list)
+    """Filled in once the block has ended."""
 
 
 class World:
@@ -35,8 +52,13 @@ class World:
         self.joined = dist.is_initialized()
         self.rank = dist.get_rank() if self.joined else 0
         self.size = dist.get_world_size() if self.joined else 1
-        # Messages about control go by Gloo, so that they do not wait for a GPU's queue.
-        self._control = process_group(range(self.size), "gloo") if self.size > 1 else None
+        self._call, self._messages = "", 0
+        if self.size > 1:
+            # These messages go by Gloo, so that they do not wait for a GPU's queue, and in a group
+            # of their own, so that they never meet one of the user's collectives.
+            self._control: Any = dist.new_group(backend="gloo")
+            self._store = self._control.get_group_store()
+            threading.Thread(target=_watch, args=(weakref.ref(self),), daemon=True).start()
 
     def default_device(self) -> torch.device:
         if self.joined and "nccl" in dist.get_backend_config() and torch.cuda.is_available():
@@ -44,37 +66,121 @@ class World:
         return torch.device("cpu")
 
     @contextmanager
-    def together(self, numbers: int = 0) -> Iterator[Report]:
+    def calling(self, name: str) -> Iterator[None]:
+        """Name the call to which the messages in the block belong, unless an outer block has."""
+        outer, self._call = self._call, self._call or name
+        try:
+            yield
+        finally:
+            self._call = outer
+
+    @contextmanager
+    def together(self) -> Iterator[Report]:
         """If the block raises on any rank, it raises on all. It must hold no collective."""
-        report, failure = Report(numbers), None
+        report, failure = Report(), None
         try:
             yield report
         except Exception as error:
             failure = error
-        rows = self._all_gather([failure is not None, *report.own])
-        report.of_ranks = [row[1:] for row in rows]
-        if not any(row[0] for row in rows):
-            return
-        failures = self.gather(None if failure is None else _described(failure))
+        answers = self.gather((failure and _described(failure), report.own))
         if failure is not None:
             raise failure
-        rank, (kind, message) = next((r, each) for r, each in enumerate(failures) if each)
-        raise kind(f"on rank {rank}: {message}")
+        for rank, (described, _) in enumerate(answers):
+            if described:
+                kind, message = described
+                raise kind(f"on rank {rank}: {message}")
+        report.of_ranks = [own for _, own in answers]
+
+    def meet(self, name: str) -> None:
+        """Make sure that all ranks are about to start the collective that `name` describes."""
+        with self.calling(name):
+            self.gather(None)
 
     def gather(self, item: T) -> list[T]:
         """Every rank's small Python object."""
-        items: list[Any] = [item] * self.size
-        if self.size > 1:
-            dist.all_gather_object(items, item, self._control)
-        return items
-
-    def _all_gather(self, numbers: list[float]) -> list[list[float]]:
-        own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         if self.size == 1:
-            return [own.tolist()]
-        rows = own.new_empty(self.size, len(numbers))
-        dist.all_to_all_single(rows, own.repeat(self.size, 1), group=self._control)
-        return rows.tolist()
+            return [item]
+        data = pickle.dumps((self._call, item))
+        data = len(data).to_bytes(8) + data
+        received = self._all_gather(data[:_FIRST_BYTES], _FIRST_BYTES)
+        longest = 8 + max(int.from_bytes(each[:8]) for each in received)
+        if longest > _FIRST_BYTES:
+            received = self._all_gather(data, longest)
+        calls, items = zip(*(pickle.loads(each[8:]) for each in received), strict=True)
+        for rank, call in enumerate(calls):
+            if call != self._call:
+                raise RunError(
+                    f"rank {self.rank} is in {self._call} while rank {rank} is in {call}. Every "
+                    "rank must make the same calls in the same order, with none of them under "
+                    "`if rank == 0`."
+                )
+        return list(items)
+
+    def _all_gather(self, data: bytes, length: int) -> list[bytes]:
+        own = torch.frombuffer(bytearray(data.ljust(length, b"\0") * self.size), dtype=torch.uint8)
+        rows = bytearray(length * self.size)
+        received = torch.frombuffer(rows, dtype=torch.uint8)
+        self._messages += 1
+        self._wait(dist.all_to_all_single(received, own, group=self._control, async_op=True))
+        return [bytes(rows[start : start + length]) for start in range(0, len(rows), length)]
+
+    def _wait(self, work: Any) -> None:
+        """A rank that is only slow is waited for. One that has ended, or that waits in one of the
+        user's own collectives, will never come."""
+        has_warned = False
+        while not work.is_completed():
+            with suppress(RuntimeError):  # A failure is raised below.
+                work.wait(timedelta(seconds=_PATIENCE))
+            if work.is_completed():
+                break
+            self._refuse_blocked_ranks()
+            if not has_warned:
+                has_warned = True
+                logger.warning(f"rank {self.rank} is waiting in {self._call}. {_EVERY_RANK}")
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise RunError(
+                f"another rank ended, or never came, while rank {self.rank} waited in "
+                f"{self._call}. {_EVERY_RANK}"
+            ) from error
+
+    def _refuse_blocked_ranks(self) -> None:
+        for rank in range(self.size):
+            if self._store.check([f"blocked/{rank}"]):
+                messages, function = self._store.get(f"blocked/{rank}").decode().split(":")
+                if function and int(messages) == self._messages - 1:
+                    raise RunError(
+                        f"rank {self.rank} is in {self._call}, while rank {rank} waits in "
+                        f"torch.distributed.{function}. {_EVERY_RANK}"
+                    )
+
+
+def _watch(reference: weakref.ref[World]) -> None:
+    """Tell the other ranks when the main thread stays in a collective of `torch.distributed`."""
+    before, told = None, ""
+    with suppress(RuntimeError):  # The store has been shut down.
+        while world := reference():
+            frame = sys._current_frames().get(threading.main_thread().ident or 0)
+            is_waiting = frame and frame.f_globals is vars(dist.distributed_c10d)
+            function = frame.f_code.co_name if frame and is_waiting and frame is before else ""
+            if function != told:
+                world._store.set(f"blocked/{world.rank}", f"{world._messages}:{function}")
+            before, told = frame if is_waiting else None, function
+            del world, frame
+            time.sleep(_PATIENCE / 5)
+
+
+_WORLDS: weakref.WeakKeyDictionary[Any, World] = weakref.WeakKeyDictionary()
+
+
+def current_world() -> World:
+    """The world of the default process group. The first time, every rank must ask for it."""
+    if not dist.is_initialized():
+        return World()
+    if dist.group.WORLD not in _WORLDS:
+        _WORLDS[dist.group.WORLD] = World()
+    return _WORLDS[dist.group.WORLD]
 
 
 def _described(error: Exception) -> tuple[type[Error], str]:

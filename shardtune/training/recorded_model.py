@@ -222,7 +222,8 @@ def _import_again(folder: RunFolder, model: Model, step: Graph) -> Workload:
         elif training.loss and LABELS in step.values:
             training = with_class_axis(training, imported, step.values[LABELS].at(step.sizes).shape)
         variants = StepVariants(imported, training, folder.identity["dtype"])
-        return Workload(imported, variants, variants.graph(Variant()), training, sizes, None, None)
+        plain = variants.graph(Variant())
+        return Workload(imported, variants, plain, training, sizes, tuple(dynamic), None, None)
     except Error as error:
         raise RunError(
             f"the plans of '{folder.location}' cannot be compared with their model, which is "

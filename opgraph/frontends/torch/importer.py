@@ -8,7 +8,6 @@ from collections.abc import Container, Iterable, Mapping, MutableMapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
@@ -31,10 +30,6 @@ from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import require
 
 Sizes = Mapping[str, int]
-
-_LARGEST_CONSTANT = 8192
-"""A tensor that no checkpoint holds, such as rotary frequencies, is stored in the graph if it has
-no more elements than this. A run then needs the model for nothing but its state dict."""
 
 _NOT_COMPLEX = "{} is complex. Use torch.view_as_real there, and torch.view_as_complex to go back."
 
@@ -135,8 +130,7 @@ class _Importer:
 
     def _is_constant(self, held: Held) -> bool:
         changes = any(self._exported.held[path] is held for path in self._updates)
-        small = np.prod(held.shape) <= _LARGEST_CONSTANT
-        return bool(small and held.has_values and not held.saved and not changes)
+        return held.may_be_built_in and not changes
 
     def _weight(self, held: Held) -> Tensor:
         if held.name not in self._weights:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
+from math import prod
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +17,9 @@ from torch import nn
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.skeleton import recomputed_buffers
 from opgraph.ir.sources import InMemory, Seeded, Source
+
+_LARGEST_CONSTANT = 8192
+"""Elements."""
 
 _NUMPY_DTYPES = {
     **{
@@ -60,6 +64,12 @@ class Held:
     @property
     def has_values(self) -> bool:
         return not isinstance(self.source, Seeded)
+
+    @property
+    def may_be_built_in(self) -> bool:
+        """A small tensor that no checkpoint holds, such as rotary frequencies, is stored in the
+        graph unless `forward` changes it. A run then needs the model only for its state dict."""
+        return self.has_values and not self.saved and prod(self.shape) <= _LARGEST_CONSTANT
 
     def load(self) -> np.ndarray:
         return np.asarray(self.source.load(self.shape), compute_dtype(self.dtype))

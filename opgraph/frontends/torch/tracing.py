@@ -37,6 +37,8 @@ class Imported(NamedTuple):
     """Makes what `forward` returns from a tensor for each of an inference graph's outputs."""
     draws: Draws
     """For `same_draws`."""
+    kinds: Mapping[str, tuple[torch.dtype, bool]]
+    """The dtype in which the module gives each output, and whether that has a gradient."""
 
 
 def import_module(
@@ -95,7 +97,7 @@ def import_module(
         }
         with _ready_for_export(module, keeps_modes, grad):
             call.check_python_state(examples, changing)
-    return Imported(graph, call.rebuild, draws)
+    return Imported(graph, call.rebuild, draws, call.kinds)
 
 
 def _check_shared_memory(module: nn.Module, graph: Graph) -> None:

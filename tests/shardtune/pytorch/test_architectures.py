@@ -30,7 +30,9 @@ def from_folder(name, run, folder):
     batch = torch_models.batch(name)
     other = torch_models.batch(name, rows=1, length=4)
     del other["labels"]
-    return sharded.train_step(**batch), sharded(**other).logits, sharded.full_state_dict(rank=1)
+    loss = sharded.train_step(**batch)
+    with torch.no_grad():
+        return loss, sharded(**other).logits, sharded.full_state_dict(rank=1)
 
 
 @pytest.mark.parametrize("name", ["llama", "vit"])

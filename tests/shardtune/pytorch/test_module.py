@@ -1,6 +1,5 @@
 """What a sharded module does and refuses, on a small module that has one of everything."""
 
-import copy
 from functools import partial
 from unittest import mock
 
@@ -73,8 +72,10 @@ def accumulate_sharded(run, plan, options):
     with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
         sharded = parallelize(Small(seed=dist.get_rank()), run, plan, **options)
         numbers = accumulate(sharded.train_step, sharded.clip_grad_norm_, sharded)
-    sizes = {name: parameter.numel() for name, parameter in sharded.named_parameters()}
-    return numbers, sharded.full_state_dict(), sharded(ids=batch(rows=1)["ids"]), sizes
+        with torch.no_grad():
+            outputs = sharded.eval()(ids=batch(rows=1)["ids"])
+    sizes = {name: parameter.to_local().numel() for name, parameter in sharded.named_parameters()}
+    return numbers, sharded.full_state_dict(), outputs, sizes
 
 
 def accumulate_plain(model):
@@ -104,12 +105,13 @@ def test_gradients_add_up_and_are_clipped_as_in_one_process(ranks, run, kind):
 
 def test_one_process_needs_no_process_group_and_no_copy(run):
     model = Small()
+    address = model.table.weight.data_ptr()
     sharded, wanted = shardtune.parallelize(model, run, trial=0), accumulate_plain(Small())
     got = accumulate(sharded.train_step, sharded.clip_grad_norm_, sharded)
-    torch.testing.assert_close((got, model.state_dict()), wanted[:2])
-    assert sharded.to("cpu") is sharded
-    with pytest.raises(OptionError, match="cannot be moved or cast"):
-        sharded.half()
+    torch.testing.assert_close((got, model.full_state_dict()), (wanted[0], dict(wanted[1])))
+    assert sharded is model and model.table.weight.to_local().data_ptr() == address
+    assert model.to("cpu").double().train_step(**batch()).dtype == torch.float64
+    assert isinstance(model.load, nn.Linear) and callable(model.shardtune.load)
     with pytest.raises(RunError, match=r"made for 2 devices.*init_process_group"):
         shardtune.parallelize(model, run, trial=1)
 
@@ -134,10 +136,10 @@ def test_in_bfloat16_the_parameters_are_the_float32_masters(ranks, tmp_path):
 
 def infer(run, plan):
     sharded = parallelize(Small(0.5, norm=nn.LayerNorm), run, plan)
-    return sharded(**batch(rows=5))
+    return sharded.eval()(**batch(rows=5))
 
 
-def test_an_inference_plan_gives_the_whole_outputs(ranks, tmp_path):
+def test_an_inference_plan_gives_each_rank_its_outputs(ranks, tmp_path):
     model = Small(0.5, norm=nn.LayerNorm)
     search(model, 2, tmp_path, train=False, optimizer=None, micro_batches=2)
     for got in ranks.run(2, infer, tmp_path, random_plan(tmp_path, (2,), seed=1)):
@@ -162,7 +164,7 @@ def test_a_rank_reads_only_the_rows_that_it_names(ranks, run):
 def train_from(run, plan, steps, source, target):
     sharded = parallelize(Small(0.3, seed=bool(source)), run, plan)
     optimizer = torch.optim.AdamW(sharded.parameters(), lr=0.0 if source else 0.05, eps=1e-5)
-    first = sharded.load(source, optimizer)["step"] if source else 0
+    first = sharded.shardtune.load(source, optimizer)["step"] if source else 0
     history = take_steps(sharded, optimizer, map(batch, range(first, steps)))
     sharded.save(target, optimizer, extra={"step": steps})
     return torch.tensor(history), sharded.full_state_dict()
@@ -197,6 +199,7 @@ def refusals(run, plan, folder):
     attempt(parallelize, Small(), folder if wrong else run)
     attempt(parallelize, Small(), run, trial=int(wrong))
     sharded = parallelize(Small(), run, plan)
+    sharded.rows()  # From now on, only the rows that a rank reads count.
     for change in (
         {"ids": torch.zeros(6, 2, dtype=torch.int64)},
         batch(rows=4),
@@ -205,12 +208,14 @@ def refusals(run, plan, folder):
         {"labels": torch.full((6,), -1)},
     ):
         attempt(sharded.train_step, **batch() | (change if wrong else {}))
-    attempt(sharded, **batch(seed=int(wrong)))
+    attempt(sharded, **batch() | {"scale": torch.tensor(1.0 + wrong)})
     sharded.save(folder)
     attempt(sharded.save, folder, extra=object() if wrong else 1)
-    attempt(sharded.load, folder, torch.optim.Adam(sharded.parameters()) if wrong else None)
+    attempt(
+        sharded.shardtune.load, folder, torch.optim.Adam(sharded.parameters()) if wrong else None
+    )
     assert all(parameter.grad is None for parameter in sharded.parameters())
-    return errors, sharded.load(folder), sharded.train_step(**batch())
+    return errors, sharded.shardtune.load(folder), sharded.train_step(**batch())
 
 
 def test_what_one_rank_refuses_is_raised_on_all(ranks, run, tmp_path):
@@ -218,12 +223,12 @@ def test_what_one_rank_refuses_is_raised_on_all(ranks, run, tmp_path):
         (ModelError, "its 'norm.weight' has shape [11], not [10]"),
         (RunError, "is not a run folder"),
         (RunError, "were given different plans"),
-        (InputError, "input 'ids' has shape [6, 2], but [batch] is needed"),
-        (InputError, "the size 'batch' is 6 on rank 0 but 4 on rank 1"),
-        (InputError, "the batch has scale=2, but the search had scale=0.5"),
+        (InputError, "but rank 1 passes 'ids' (2-D torch.int64)"),
+        (InputError, "input 'ids' has the shapes [6] and [4] on the ranks"),
+        (ModelError, "computes something else on rank 1 than on rank 0"),
         (InputError, "index 7 is out of range for an axis of size 7"),
         (InputError, "label -1 is not a class"),
-        (InputError, "the batch differs between ranks"),
+        (InputError, "input 'scale' differs between ranks 0 and 1"),
         (OptionError, "only JSON data is saved"),
         (RunError, "was saved without an optimizer"),
     ]
@@ -258,25 +263,18 @@ def on_meta():
         return Small()
 
 
-def changed(change):
-    model = Small()
-    change(model)
-    return model
-
-
 @pytest.mark.parametrize(
     ("model", "cause"),
     [
-        (lambda: Small(0.1), r"its 'drop\.p' is 0\.1, not 0"),
-        (lambda: Small(norm=nn.LayerNorm), "it lacks 'norm.running_mean'"),
-        (lambda: changed(lambda m: m.frozen.requires_grad_()), "is trained, but was frozen"),
-        (lambda: changed(lambda m: m.add_module("more", nn.Linear(1, 1))), "has 'more.weight'"),
-        (lambda: changed(lambda m: setattr(m, "load", copy.deepcopy(m.load))), "is not tied"),
+        (
+            lambda: Small(norm=nn.Identity),
+            "do not carry over to this Small: it lacks 'norm.weight'",
+        ),
         (on_meta, "on the meta device, and no `weights=`"),
         (lambda: "hf:gpt2", "takes a torch.nn.Module"),
     ],
 )
-def test_another_module_is_refused(run, model, cause):
+def test_a_module_without_the_plans_weights_is_refused(run, model, cause):
     with pytest.raises(ModelError, match=cause):
         shardtune.parallelize(model(), run, trial=0)
 
@@ -288,7 +286,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(run, tmp_path):
     take_steps(sharded, optimizer, [batch()])
     before = sharded.full_state_dict()
     with pytest.raises(RunError, match="has the state of Adam, not of SGD"):
-        sharded.load(tmp_path, torch.optim.SGD(sharded.parameters()))
-    with pytest.raises(OptionError, match=r"not from `sharded.parameters\(\)`"):
-        sharded.load(tmp_path, torch.optim.Adam(Small().parameters()))
+        sharded.shardtune.load(tmp_path, torch.optim.SGD(sharded.parameters()))
+    with pytest.raises(OptionError, match=r"not from `model.parameters\(\)`"):
+        sharded.shardtune.load(tmp_path, torch.optim.Adam(Small().parameters()))
     torch.testing.assert_close(sharded.full_state_dict(), before, rtol=0, atol=0)

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardtune import InputError
+from shardtune import Error
 from shardtune.storage.runs.reader import RunFolder
 from tests.shardtune.pytorch.test_module import (
     Small,
@@ -83,7 +83,7 @@ def with_faults(run):
         {"labels": torch.full((6,), -1)},
         {"scale": 2} if dist.get_rank() else {},
     ):
-        with pytest.raises(InputError) as raised:
+        with pytest.raises(Error) as raised:
             sharded.train_step(**batch() | change)
         messages.append(str(raised.value))
     return messages, sharded.train_step(**batch())
@@ -91,6 +91,6 @@ def with_faults(run):
 
 def test_a_fault_in_one_stage_is_raised_in_all(ranks, run):
     for messages, loss in ranks.run(2, with_faults, run):
-        causes = "index 7 is out of range", "label -1 is not a class", "scale=2"
+        causes = "index 7 is out of range", "label -1 is not a class", "something else on rank 1"
         assert all(cause in message for cause, message in zip(causes, messages, strict=True))
         torch.testing.assert_close(loss, Small()(**batch())["loss"])

@@ -37,6 +37,7 @@ class Call:
     rebuild: Rebuild
     outputs: tuple[str, ...]
     """The names of the program's first results."""
+    kinds: dict[str, tuple[torch.dtype, bool]]
     finals: tuple[str, ...]
     """The paths of the module's tensors whose final values are the program's other results."""
 
@@ -117,6 +118,7 @@ class Call:
         mark_grad_modes(traced_graph())
         outputs, self.rebuild = take_apart(result)
         self.outputs, self.finals = tuple(wanted(outputs, self._training)), tuple(finals)
+        self.kinds = {name: (x.dtype, x.requires_grad) for name, x in outputs.items()}
         return (*(outputs[name] for name in self.outputs), *finals.values())
 
     def _call(self, inputs: Sequence[Tensor], saved: Saved) -> Any:

@@ -1,0 +1,264 @@
+"""Serves the calls of a parallelized module: finds the graph and the job for each, and runs it."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from opgraph.build.builder import STEP_COUNTER
+from opgraph.errors import ModelError, OptionError
+from opgraph.frontends.torch.arguments import flatten_call
+from opgraph.frontends.torch.outputs import wanted
+from opgraph.frontends.torch.state import changed
+from opgraph.names import some_of
+from opgraph.training.step import LABELS, LOSS, Training
+from runtime.torch_backend.tensors import from_numpy
+from shardtune.common.quantities import format_bytes
+from shardtune.pytorch.jobs import RankJob
+from shardtune.pytorch.placement import Placement
+from shardtune.pytorch.shards import tensors_of
+from shardtune.pytorch.steps import batches
+from shardtune.pytorch.steps.batches import Batch
+from shardtune.pytorch.steps.captures import ROOT_HOOKS, Capture, Guards, capture, state_of
+from shardtune.pytorch.steps.checking import check_padding, check_step
+from shardtune.pytorch.steps.decisions import Decisions, Goal
+from shardtune.pytorch.steps.left_out import LeftOut
+from shardtune.pytorch.steps.randomness import StepCounter
+from shardtune.pytorch.steps.step import Step, with_autograd
+from shardtune.pytorch.tensors.parameters import adopt
+from shardtune.pytorch.world import World
+
+_KEPT_CAPTURES = 8
+"""Training, evaluation and a last batch of one row need three. Older ones are made again."""
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Engine:
+    module: nn.Module
+    decisions: Decisions
+    world: World
+    device: torch.device
+    compile: bool
+    outputs: Sequence[str] | None
+    """Those that a training step keeps besides its scalars. None keeps all that fit."""
+    as_given: Callable[[], AbstractContextManager[None]]
+    """Within this context, the module has its own `forward` and none of our attributes."""
+    counter: StepCounter
+    captures: deque[Capture] = field(default_factory=lambda: deque(maxlen=_KEPT_CAPTURES))
+    written: set[str] = field(default_factory=set)
+    """The tensors that `forward` has been seen to change."""
+    _varying: set[str] = field(default_factory=set)
+    """Small buffers that the user has changed, and that are therefore not built into graphs."""
+    _made: int = 0
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """What the module returns for this rank's rows."""
+        with self.world.calling("the module's forward pass"):
+            step = self.step_for(args, kwargs)
+            return step.capture.rebuild(self.run(step))
+
+    def train_step(self, batch: Mapping[str, Any], read: Mapping[str, Placement]) -> torch.Tensor:
+        """`read` says which part of each input counts, if the ranks were told of their rows."""
+        with self.world.calling("train_step"), torch.enable_grad():
+            step = self.step_for((), batch, read)
+            loss = self.run(step)[step.goal.differentiated[0]]
+        loss.sum().backward()
+        return loss.detach().reshape(())
+
+    def step_for(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        read: Mapping[str, Placement] | None = None,
+    ) -> Step:
+        """Without `read`, the ranks pass their own rows. With it, each passes the whole batch."""
+        rank = self.world.rank
+        with self.world.together() as report:
+            given, guards = self._guards(args, kwargs, is_whole=read is not None)
+            tensors = tensors_of(self.module)
+            if read is None:
+                offers = batches.offers_of_own_rows(given)
+            else:
+                read = {n: x for n, x in read.items() if n in given and x.shape == given[n].shape}
+                offers = batches.offers_of_whole_batch(given, read, rank)
+            alike = [each for each in self.captures if each.guards == guards]
+            stale = {each.number: each.stale(tensors) for each in alike}
+            report.own = offers, stale, [name for name, x in given.items() if x.requires_grad]
+        of_ranks, stale_on_ranks, needing = zip(*report.of_ranks, strict=True)
+        if read is None:
+            batch = batches.from_own_rows(given, of_ranks, rank)
+        else:
+            batch = batches.from_whole_batch(given, of_ranks, read, rank)
+        self._varying.update(n for each in stale_on_ranks for names in each.values() for n in names)
+        valid = (c for c in alike if all(each.get(c.number) == [] for each in stale_on_ranks))
+        found = next((each for each in valid if each.sizes_for(batch.shapes) is not None), None)
+        found = found or self._capture(guards, batch)
+        self.captures.remove(found)
+        self.captures.append(found)
+        needs_gradient = [name for name in batch.parts if any(name in each for each in needing)]
+        goal = self._goal(found, needs_gradient, only_loss=read is not None)
+        sizes, job_for = found.sizes_for(batch.shapes) or {}, partial(self.job_for, found)
+        return Step(found, goal, batch, sizes, tensors, 0, job_for, self.world, self.device)
+
+    def run(self, step: Step) -> dict[str, torch.Tensor]:
+        """Check the step if it is of a new kind, and take its forward pass."""
+        found = step.capture
+        with torch.autocast(self.device.type, enabled=False):
+            if step.goal not in found.checked and self.check(step):
+                found.checked.add(step.goal)
+            if step.batch.padded and step.batch.padded not in found.checked:
+                with self.as_given():
+                    if check_padding(self.module, step):
+                        found.checked.add(step.batch.padded)
+            if STEP_COUNTER in found.graph.weights:
+                step.counter = self.counter.next(self.world)
+            outputs = with_autograd(step)
+        for name, (dtype, _) in found.outputs.items():
+            if name not in outputs:
+                shape = found.returned(name, step.batch, step.sizes, self.world.size)
+                outputs[name] = LeftOut(
+                    name, shape.local_shape(self.world.rank), dtype, self.device
+                )
+        return outputs
+
+    def check(self, step: Step) -> bool:
+        adopt(self.module, self.world)
+        with self.as_given(), torch.inference_mode(False):
+            return check_step(self.module, step)
+
+    def job_for(self, found: Capture, goal: Goal) -> RankJob:
+        if goal not in found.jobs:
+            with torch.inference_mode(False):
+                found.jobs[goal] = self.decisions.job_for(
+                    found.graph, goal, self.world, self.device, self.compile
+                )
+        return found.jobs[goal]
+
+    def _guards(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], is_whole: bool
+    ) -> tuple[dict[str, torch.Tensor], Guards]:
+        training = self.decisions.training
+        loss = training if is_whole and training and training.loss else None
+        labels = {LABELS: kwargs[LABELS]} if loss and LABELS in kwargs else {}
+        with self.as_given():
+            given, form = flatten_call(
+                self.module, args, {name: x for name, x in kwargs.items() if name not in labels}
+            )
+            # `train_step` goes round the module's `__call__`, so its graph holds the root's hooks.
+            root_hooks = is_whole and _has_hooks(self.module)
+            state = state_of(self.module, () if root_hooks else ROOT_HOOKS)
+        given = {
+            name: (from_numpy(x) if isinstance(x, np.ndarray) else x).to(self.device)
+            for name, x in (given | labels).items()
+        }
+        dtypes = {name: x.dtype for name, x in given.items()}
+        has_gradients = torch.is_grad_enabled() and training is not None
+        return given, Guards(state, form, dtypes, has_gradients, root_hooks, loss)
+
+    def _capture(self, guards: Guards, batch: Batch) -> Capture:
+        guards = guards._replace(dtypes={name: guards.dtypes[name] for name in batch.parts})
+        with self.world.together() as report, self.as_given():
+            made = capture(self.module, guards, batch.shapes, self._varying)
+            report.own = made.digest
+        for rank, digest in enumerate(report.of_ranks):
+            if digest != report.of_ranks[0]:
+                raise ModelError(
+                    f"the module computes something else on rank {rank} than on rank 0. Its mode, "
+                    "its attributes, its buffers and the arguments that are not tensors must be "
+                    "the same on all ranks."
+                )
+        self._made += 1
+        made.number = self._made
+        if self._made == 2 * _KEPT_CAPTURES:
+            logger.warning(
+                f"the module has been captured {self._made} times, which is slow. The last cause "
+                f"was a change in {_cause(self.captures[-1].guards, guards)}. Keep a number that "
+                "changes at each step in a buffer, or pass it as a tensor."
+            )
+        self.written |= made.graph.updates.keys()
+        self.captures.append(made)
+        return made
+
+    def _goal(self, found: Capture, input_gradients: Sequence[str], only_loss: bool) -> Goal:
+        is_autocast = torch.is_autocast_enabled(self.device.type)
+        is_narrow = is_autocast and torch.get_autocast_dtype(self.device.type) == torch.bfloat16
+        dtype = "bfloat16" if is_narrow else self.decisions.dtype
+        ranks = {name: found.graph.outputs[name].rank for name in found.outputs}
+        live = [
+            name
+            for name, (kind, has_gradient) in found.outputs.items()
+            if has_gradient or (input_gradients and kind.is_floating_point)
+        ]
+        if only_loss:
+            loss = self._loss_output(found)
+            if loss not in live:
+                raise OptionError("there is nothing to train: the loss depends on no parameter.")
+            return Goal((loss,), dtype, (loss,), bool(ranks[loss]), (*input_gradients,))
+        if not (found.guards.has_gradients and live):
+            return Goal(tuple(ranks), dtype)
+        scalars = [name for name in live if not ranks[name]]
+        expected = found.differentiated or (LOSS if LOSS in scalars else (scalars or live)[0],)
+        is_loss = len(expected) == 1 and expected[0] in scalars
+        goal = Goal(tuple(ranks), dtype, expected, not is_loss, (*input_gradients,))
+        if found.kept is None:
+            found.kept = self._kept(found, goal) if scalars else goal.outputs
+        return goal._replace(outputs=found.kept)
+
+    def _loss_output(self, found: Capture) -> str:
+        if found.guards.loss:
+            return LOSS
+        like = {
+            name: torch.empty([2] * found.graph.outputs[name].rank, dtype=dtype, device="meta")
+            for name, (dtype, _) in found.outputs.items()
+        }
+        [name] = wanted(like, self.decisions.training or Training())
+        if found.graph.outputs[name].size != 1:
+            raise OptionError(f"the output '{name}' is not a scalar, so it is no loss.")
+        return name
+
+    def _kept(self, found: Capture, goal: Goal) -> tuple[str, ...]:
+        """The outputs of a step that has a loss: those asked for, or all if they fit the limit."""
+        training, limit = self.decisions.training or Training(), self.decisions.memory_limit
+        asked = training.keep_outputs if self.outputs is None else self.outputs
+        fewer = tuple(n for n in goal.outputs if n in asked or not found.graph.outputs[n].rank)
+        if self.outputs is not None:
+            if unknown := [name for name in self.outputs if name not in goal.outputs]:
+                raise OptionError(
+                    f"`outputs` names {some_of(unknown)}, but the module returns "
+                    f"{some_of(goal.outputs)}."
+                )
+            return fewer
+        if not limit or fewer == goal.outputs:
+            return goal.outputs
+        peak = self.decisions.predicted_peak(self.job_for(found, goal))
+        if peak <= limit:
+            return goal.outputs
+        del found.jobs[goal]
+        logger.warning(
+            f"training steps leave out {some_of([n for n in goal.outputs if n not in fewer])}: "
+            f"with them, the predicted peak is {format_bytes(peak)}, and the run's limit is "
+            f"{format_bytes(limit)}. Evaluation under torch.no_grad() still returns them."
+        )
+        return fewer
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    own = [vars(module)[name] for name in ROOT_HOOKS]
+    return any(own) or any(getattr(nn.modules.module, f"_global{name}") for name in ROOT_HOOKS)
+
+
+def _cause(before: Guards, after: Guards) -> str:
+    if paths := changed(before.state, after.state):
+        return some_of(paths)
+    return "the shapes of the inputs" if before.form == after.form else "the call's arguments"

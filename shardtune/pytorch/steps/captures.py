@@ -1,0 +1,254 @@
+"""The module's graph for one kind of call, and the guards under which that graph is the module."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from opgraph.errors import InputError
+from opgraph.evaluation.inputs import bind_sizes, size_names
+from opgraph.frontends.dynamic_first import prefer_dynamic
+from opgraph.frontends.torch.arguments import BATCH, Arguments, Form, named_inputs
+from opgraph.frontends.torch.state import snapshot
+from opgraph.frontends.torch.tensors import compute_dtype, held_tensors, named_tensors
+from opgraph.frontends.torch.tracing import Imported, float_dtype, import_module
+from opgraph.ir.dims import Expr, concrete, evaluate, symbol
+from opgraph.ir.graph import Graph
+from opgraph.ir.guards import check_guards
+from opgraph.serialize import graph_to_json
+from opgraph.training.step import LABELS, LOSS, Training, with_loss
+from shardtune.models.oracle.own_code import Forward, forward_of
+from shardtune.pytorch.jobs import RankJob
+from shardtune.pytorch.placement import Placement
+from shardtune.pytorch.steps.batches import Batch, Shapes
+from shardtune.pytorch.steps.decisions import Goal
+from strategy.layouts.batch import batched_inputs, linked_places
+from strategy.layouts.factoring import FactoredGraph
+
+Sizes = Mapping[str, int]
+WRITTEN = "written/"
+"""Before the name of a trained parameter, for the output that holds what `forward` writes to it."""
+ROOT_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+class Guards(NamedTuple):
+    """Everything about a call, but for sizes and values, that could change the module's graph."""
+
+    state: Mapping[str, Hashable]
+    form: Form
+    dtypes: Mapping[str, torch.dtype]
+    has_gradients: bool
+    root_hooks: bool
+    """The root's own hooks are a part of the graph. Otherwise PyTorch fires them around it."""
+    loss: Training | None
+    """If it is given, the graph ends with that built-in loss, which reads the input `labels`."""
+
+
+def state_of(module: nn.Module, skip: Collection[str]) -> dict[str, Hashable]:
+    """A buffer's values are fed to each step, so another buffer of the same type is no change."""
+    state, first = snapshot(module, skip), {}
+    for name, x in named_tensors(module):
+        if not isinstance(x, nn.Parameter):
+            is_cache = x.grad_fn is not None
+            state[name] = is_cache or (first.setdefault(id(x), name), x.shape, x.dtype)
+    return state
+
+
+@dataclass(eq=False)
+class Capture:
+    """One graph of the module, with the jobs that have been made from it."""
+
+    guards: Guards
+    imported: Imported
+    graph: Graph
+    """What jobs are made from: the imported graph with its loss, if that is a built-in one, and
+    with outputs in place of its updates of trained parameters."""
+    forward: Forward
+    """Runs the module's own code on the same inputs."""
+    export: Callable[[], object]
+    """Captures the module once more."""
+    constants: Mapping[str, torch.Tensor]
+    """The values that the small buffers which are built into the graph had."""
+    number: int = 0
+    jobs: dict[Goal, RankJob] = field(default_factory=dict)
+    checked: set[Hashable] = field(default_factory=set)
+    """What has agreed with the module's own code on real data."""
+    differentiated: tuple[str, ...] | None = None
+    """The outputs on which the last backward pass started."""
+    kept: tuple[str, ...] | None = None
+    """The outputs that a training step gives, once that has been settled."""
+
+    @cached_property
+    def outputs(self) -> Mapping[str, tuple[torch.dtype, bool]]:
+        """The dtype of each of the module's outputs, and whether it has a gradient."""
+        if self.guards.loss:
+            return {LOSS: (getattr(torch, self.graph.outputs[LOSS].dtype.name), True)}
+        return self.imported.kinds
+
+    @cached_property
+    def written(self) -> tuple[str, ...]:
+        return tuple(name for name in self.graph.outputs if name.startswith(WRITTEN))
+
+    @cached_property
+    def digest(self) -> str:
+        text = json.dumps(graph_to_json(self.graph), default=repr)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def stale(self, tensors: Mapping[str, torch.Tensor]) -> list[str]:
+        """The buffers that have changed since they were built into the graph."""
+        return [
+            name
+            for name, old in self.constants.items()
+            if not _equal(tensors[name], old.to(tensors[name].device))
+        ]
+
+    def sizes_for(self, shapes: Shapes) -> dict[str, int] | None:
+        """The dynamic sizes of a batch of these shapes, or None if the graph does not take it."""
+        try:
+            sizes = bind_sizes(self.graph.inputs, {n: _empty(s) for n, s in shapes.items()})
+            check_guards(self.graph.guards, sizes)
+        except InputError:
+            return None
+        return sizes if all(sizes.values()) else None
+
+    def rebuild(self, outputs: Mapping[str, torch.Tensor]) -> Any:
+        return outputs[LOSS] if self.guards.loss else self.imported.rebuild(outputs)
+
+    def returned(self, name: str, batch: Batch, sizes: Sizes, ranks: int) -> Placement:
+        """Which part of an output each rank gets: its own rows, without the padding, or all."""
+        shape, axis = self.graph.outputs[name].shape, self.row_axes.get(name)
+        whole = concrete(shape, sizes)
+        if axis is None or not batch.rank_shapes:
+            return Placement.whole(whole, ranks)
+        first = next(iter(batched_inputs(self.graph))).name
+        parts = []
+        for shapes in batch.rank_shapes:
+            part = list(concrete(shape, {**sizes, **self._own_lengths(shapes)}))
+            part[axis] = whole[axis] // batch.shapes[first][0] * shapes[first][0]
+            parts.append(part)
+        return Placement.stacked(whole, axis, parts)
+
+    def _own_lengths(self, shapes: Shapes) -> dict[str, int]:
+        return {
+            name: size
+            for value in self.graph.inputs
+            for dim, size in zip(value.shape, shapes[value.name], strict=True)
+            for name in size_names([value])
+            if dim == symbol(name) and name != BATCH
+        }
+
+    @cached_property
+    def row_axes(self) -> dict[str, int]:
+        """For each output that has the batch's rows, the first axis that does."""
+        graph = self.graph
+        if BATCH in graph.sizes:
+            doubled = {**graph.sizes, BATCH: 2 * graph.sizes[BATCH]}
+            axes = {
+                name: [
+                    axis
+                    for axis, dim in enumerate(value.shape)
+                    if isinstance(dim, Expr)
+                    and evaluate(dim, doubled) == 2 * evaluate(dim, graph.sizes)
+                ]
+                for name, value in graph.outputs.items()
+            }
+        else:
+            axes = _axes_linked_to_rows(graph)
+        return {name: found[0] for name, found in axes.items() if found}
+
+
+def _axes_linked_to_rows(graph: Graph) -> dict[str, list[int]]:
+    """With a static batch, the factor rules show where the rows go. Where an operator hides that,
+    a first axis of the batch's size is taken to hold them, as is the convention."""
+    inputs, factored = batched_inputs(graph), FactoredGraph.of(graph)
+    linked = linked_places(factored, [(value.name, 0) for value in inputs])
+    axes: dict[str, list[int]] = {}
+    for name, value in graph.outputs.items():
+        counts = [len(factors) for factors in factored.shapes[value.name]]
+        axes[name] = [
+            axis
+            for axis, count in enumerate(counts)
+            if count and (value.name, sum(counts[:axis])) in linked
+        ]
+        if not axes[name] and inputs and value.shape[:1] == inputs[0].shape[:1]:
+            axes[name] = [0]
+    return axes
+
+
+def _empty(shape: Sequence[int], dtype: Any = bool) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(a, b) or torch.allclose(a, b, 0, 0, equal_nan=True)
+
+
+def capture(module: nn.Module, guards: Guards, shapes: Shapes, varying: Collection[str]) -> Capture:
+    """Export the module for a batch of these shapes, with as many sizes dynamic as it allows.
+
+    The buffers named in `varying` are fed to each step, however small they are.
+    """
+    if 0 in (size for shape in shapes.values() for size in shape[:1]):
+        raise InputError("the batch has no rows on any rank.")
+    arrays = {
+        name: _empty(shapes[name], compute_dtype(dtype))
+        for name, dtype in guards.dtypes.items()
+        if not (guards.loss and name == LABELS)
+    }
+    arguments = Arguments(named_inputs(arrays, compute_dtype(float_dtype(module))), guards.form)
+    held = held_tensors(module)
+    fed = {name: replace(held[name], saved=True) for name in varying if name in held}
+    held = {name: fed.get(each.name, each) for name, each in held.items()}
+    export = partial(
+        import_module,
+        module,
+        arguments,
+        held=held,
+        current_modes=True,
+        root_hooks=guards.root_hooks,
+        grad=guards.has_gradients,
+    )
+    sizes = bind_sizes(arguments.inputs, arrays)
+    imported = prefer_dynamic(export, sizes, list(sizes))
+    graph, training = imported.graph, guards.loss
+    if training:
+        training = _for_labels(training, graph, shapes)
+        graph = with_loss(graph, training)
+    trained = {name for name in graph.updates if graph.weights[name].trainable}
+    graph = replace(
+        graph,
+        outputs={
+            **graph.outputs,
+            **{WRITTEN + name: graph.updates[name] for name in sorted(trained)},
+        },
+        updates={name: value for name, value in graph.updates.items() if name not in trained},
+    )
+    constants = {
+        name: torch.tensor(held[name].load()).to(x.dtype) if x.is_meta else x.detach().clone()
+        for name, x in named_tensors(module)
+        if held[name].name == name and name not in graph.weights and held[name].may_be_built_in
+        if x.grad_fn is None
+    }
+    forward = forward_of(arguments, training, guards.root_hooks)
+    again = partial(export, sizes, {})
+    return Capture(guards, imported, graph.detached(), forward, again, constants)
+
+
+def _for_labels(training: Training, graph: Graph, shapes: Shapes) -> Training:
+    """The run's loss, with the output that it reads and the axis on which that has its classes."""
+    if LABELS not in shapes:
+        raise InputError(f"the loss {training.loss} needs the input '{LABELS}'.")
+    name = training.loss_output or (
+        "logits" if "logits" in graph.outputs else next(iter(graph.outputs))
+    )
+    shape = concrete(graph.outputs[name].shape, graph.sizes) if name in graph.outputs else ()
+    is_second = training.loss == "cross-entropy" and shapes[LABELS] != shape[:-1]
+    return replace(training, loss_output=name, class_axis=1 if is_second else training.class_axis)
