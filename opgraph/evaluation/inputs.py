@@ -105,7 +105,8 @@ def index_bound(graph: Graph, value: Value) -> int | None:
     """The size of the smallest axis that `value`, or a rearrangement of it, indexes."""
     bounds = []
     for node in graph.consumers[value.name]:
-        if "size" in node.attrs and node.inputs[1:2] == (value,):
+        is_index = node.op.name == "CheckedIndex" or node.inputs[1:2] == (value,)
+        if "size" in node.attrs and is_index:
             bounds.append(evaluate(node.attrs["size"], graph.sizes))
         elif node.op.name == "GatherND" and node.inputs[1] == value:
             indexed = concrete(node.inputs[0].shape, graph.sizes)[node.attrs["batch_dims"] :]

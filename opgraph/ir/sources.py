@@ -155,7 +155,9 @@ class Seeded(Source):
 
     def read(self, shape: Shape, region: Region) -> np.ndarray:
         if not self.deviation:
-            return np.broadcast_to(np.float32(self.mean), region.shape)
+            fits = not isinstance(self.mean, int) or abs(self.mean) <= 2**24
+            value = np.float32(self.mean) if fits else np.int32(self.mean)  # a step counter
+            return np.broadcast_to(value, region.shape)
         return from_runs(self._run, shape, region, _LONGEST_SKIPPED)
 
     def _run(self, start: int, count: int) -> np.ndarray:

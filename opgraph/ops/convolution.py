@@ -35,7 +35,7 @@ def _rule(roles: str, x: Shape, w: Shape, y: Shape, group: Dim) -> Rule:
         labels = {"x": ["n", ("g", "c")], "w": [("g", "o"), "c"], "y": ["n", ("g", "o")]}
         known = {"sizes": {"g": group, "o": w[0] // group}, "whole": ["c", "o"]}
     *inputs, output = ([*labels[role], *spatial[role]] for role in roles)
-    order = [*dict.fromkeys(label for role in roles for label in _flat(labels[role])), "rows"]
+    order = [*dict.fromkeys(label for role in roles for label in _flat(labels[role]))]
     return Rule(inputs, [output], order=order, sliding=["rows"], **known)
 
 

@@ -16,18 +16,28 @@ from opgraph.ir.box import Box
 from opgraph.ir.dims import Dim, Shape
 from opgraph.ir.graph import Node, Type, Value
 from opgraph.ir.tensor import Tensor
-from opgraph.ops.record import Operator, Sample, Work, indices, nbytes, streaming
+from opgraph.ops.elementwise import elementwise
+from opgraph.ops.record import Data, Operator, Sample, Work, indices, nbytes, streaming
 from opgraph.ops.rule import Labels, Rule, all_but
 from opgraph.ops.shapes import local_shape, require, with_dim, wrap_axis
 
 
-def _positions(index: np.ndarray, size: int) -> np.ndarray:
+def _positions(index: np.ndarray, size: int, wraps: bool = True) -> np.ndarray:
     """Indices made non-negative, and checked: a shard would assume a bad one is in another."""
     low, high = index.min(initial=0), index.max(initial=-1)
-    if low < -size or high >= size:
+    if low < (-size if wraps else 0) or high >= size:
         bad = high if high >= size else low
         raise InputError(f"index {bad} is out of range for an axis of size {size}.")
     return index % size if low < 0 else index
+
+
+CHECKED_INDEX = elementwise(
+    # The same integers, which must lie in range(size). The operators below count a negative index
+    # from the end, as ONNX does, but most of PyTorch's refuse it.
+    "CheckedIndex",
+    lambda index, out, size: np.copyto(out, _positions(index, size, wraps=False)),
+    [Sample(Data((5, 7), 0, 9, "int64"), size=9)],
+)
 
 
 def held_positions(

@@ -16,6 +16,12 @@ from opgraph.ops.record import Data, Operator, Precision, Sample
 from opgraph.ops.rule import Rule, all_but
 from opgraph.ops.shapes import require, with_dim
 
+LOWEST_LOG = -100
+NO_PROBABILITY = (
+    "binary cross-entropy was given a value outside 0 to 1. "
+    "For logits, use binary_cross_entropy_with_logits."
+)
+
 
 def _per_row(logits: Value) -> Type:
     return Type(logits.dtype, with_dim(logits.shape, logits.rank - 1, 1))
@@ -76,6 +82,19 @@ def _dense_gradient(g: Sequence[Any], y: Any, logits: Tensor, labels: Tensor) ->
     return of_logits + g[1].apply("SoftmaxGrad", probabilities), of_labels - g[1]
 
 
+def _binary_cross_entropy(p: np.ndarray, target: np.ndarray, *, out: np.ndarray) -> None:
+    if not all(((x >= 0) & (x <= 1)).all() for x in (p, target)):
+        raise InputError(NO_PROBABILITY)
+    logs = np.maximum(np.log(p), LOWEST_LOG), np.maximum(np.log1p(-p), LOWEST_LOG)
+    out[...] = (target - 1) * logs[1] - target * logs[0]
+
+
+def _binary_gradient(g: Tensor, y: Tensor, p: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """PyTorch's, which still pulls a saturated probability towards its target."""
+    log_odds = p.apply("Log") - (-p).apply("Log1p")
+    return g * (p - target) / ((1 - p) * p).apply("Max", 1e-12), -g * log_odds
+
+
 def _square(x: Tensor) -> Tensor:
     return x * x
 
@@ -83,6 +102,15 @@ def _square(x: Tensor) -> Tensor:
 _LABELS = Data((3, 5, 1), 0, 7, "int64")
 
 CLASS_INDEX = elementwise("ClassIndex", _class_index, [Sample(_LABELS)])
+BINARY_CROSS_ENTROPY = elementwise(
+    "BinaryCrossEntropy",  # (probabilities, targets), with logarithms of at least LOWEST_LOG
+    _binary_cross_entropy,
+    [Sample(Data((5, 7), 0.1, 0.9), Data((5, 7), 0.1, 0.9))],
+    dtype=floating,
+    effort=8,
+    gradient=_binary_gradient,
+    precision=Precision.HIGH,
+)
 SQUARED_ERROR = elementwise(
     "SquaredError",
     precision=Precision.HIGH,

@@ -2,8 +2,9 @@
 
 This is data parallelism in time. Every node that can split the batch works on the rows of
 micro-batch `@micro`, and where that leaves a sum pending, an Accumulate node adds the terms up.
-What needs no weight together with the data, such as the count of labels, can also be computed
-for the whole batch first. So the step stays exact for unequal micro-batches and ignored labels.
+What needs no trained weight and no matrix together with the data, such as the weighted count of
+labels, can also be computed for the whole batch first. So the step stays exact for unequal
+micro-batches, class weights and ignored labels.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from opgraph.errors import OptionError
 from opgraph.ir.box import Box, chunk
 from opgraph.ir.dims import evaluate, symbol
 from opgraph.ir.dtypes import widened
-from opgraph.ir.graph import Graph, Node, Origin, Phase, Section, Value
+from opgraph.ir.graph import Graph, Node, Origin, Phase, Section, Value, Weight
 from opgraph.ir.job import MICRO
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES, MICRO_BATCH
@@ -46,6 +47,13 @@ def micro_batched(step: Graph, count: int, is_pipelined: bool = False) -> Graph:
     return _Cutter(step, count, is_pipelined).result()
 
 
+def _is_costly(weight: Weight) -> bool:
+    """Whether reading it together with the data begins the model's real work. A frozen vector,
+    such as the weights of the classes, is no more than a constant."""
+    is_matrix = sum(size != 1 for size in weight.value.shape) > 1
+    return weight.value.is_float and (weight.trainable or is_matrix)
+
+
 class _Cutter:
     """A value of the step may exist in three forms, each of which is made when it is asked for."""
 
@@ -69,7 +77,7 @@ class _Cutter:
     def result(self) -> Graph:
         step = self._step
         of_data = {value.name for value in batched_inputs(step)}
-        of_weights = {name for name, weight in step.weights.items() if weight.value.is_float}
+        of_weights = {name for name, weight in step.weights.items() if _is_costly(weight)}
         for index, node in enumerate(step.nodes):
             reads = {value.name for value in node.inputs}
             for names in (of_data, of_weights):

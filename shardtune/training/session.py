@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache, partial
 import numpy as np
 from numpy.typing import ArrayLike
 
+from opgraph.build.builder import STEP_COUNTER
 from opgraph.errors import InputError, ShapeError
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.frontends.torch.arguments import Arguments
@@ -20,6 +21,7 @@ from opgraph.training.step import LOSS
 from passes.compile import compile_plan
 from runtime.group import DeviceGroup
 from shardtune.models.model_kinds import Model
+from shardtune.models.seeds import chosen_seed, next_seed, with_seed
 from shardtune.models.workload import accept
 from shardtune.storage.checkpoints.writer import Writer
 from shardtune.storage.location import Location
@@ -83,8 +85,10 @@ class Session:
     def step(self, trial: int, inputs: Batch) -> dict[str, np.ndarray]:
         """Take one step with an inference plan, which is loaded unless the devices hold it."""
         arrays, job = self._accept(trial, inputs), self._job_of(trial, False)
-        is_loaded = self.group and self.group.job is job
-        weights = {} if is_loaded else self._attached(trial).graph.weights
+        draws = STEP_COUNTER in job.program.graph.weights and self._searched_seed is not None
+        seed = next_seed() if draws else None  # as in PyTorch, each call draws anew
+        is_loaded = self.group and self.group.job is job and seed is None
+        weights = {} if is_loaded else self._attached(trial, seed).graph.weights
         with self._working(trial) as group:
             if not is_loaded:
                 group.load(job, weights)
@@ -204,12 +208,21 @@ class Session:
             advice = "A plan runs at other sizes only if it was searched with --dynamic."
             raise ShapeError(f"{error} {advice}") from error
 
-    def _attached(self, trial: int) -> Plan:
-        """The plan with the weights that the run folder leaves to the model."""
+    def _attached(self, trial: int, seed: int | None = None) -> Plan:
+        """The plan with the weights that the run folder leaves to the model, and with its seed."""
         plan = self._folder.plan(trial)
         detached = _left_to_model(plan.graph)
         stored = self._model().sources() if detached else {}
-        return replace(plan, graph=plan.graph.with_sources({n: stored[n] for n in detached}))
+        graph = plan.graph.with_sources({n: stored[n] for n in detached})
+        if self._searched_seed is not None:
+            seeds = (seed, chosen_seed(), self._searched_seed)
+            graph = with_seed(graph, next(each for each in seeds if each is not None))
+        return replace(plan, graph=graph)
+
+    @property
+    def _searched_seed(self) -> int | None:
+        """None for a model that is not PyTorch's, and for the runs of releases that had no seed."""
+        return self._folder.description.get("seed")
 
 
 class Sessions:

@@ -19,6 +19,7 @@ from opgraph.frontends.torch.calls.complex_numbers import Complex
 from opgraph.frontends.torch.calls.dispatch import Dispatcher, result_of
 from opgraph.frontends.torch.calls.scalars import is_assertion
 from opgraph.frontends.torch.converters.call import AtenCall
+from opgraph.frontends.torch.converters.half_precision import given_dtypes, rounded
 from opgraph.frontends.torch.draws import Draws, by_position, number_random_calls, random_calls
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.tensors import Held, to_numpy
@@ -51,6 +52,7 @@ class _Importer:
         self._values: MutableMapping[fx.Node, Any] = {}
         self._weights: dict[str, Tensor] = {}
         self._outputs, self._updates = exported.results()
+        self._given_dtypes = given_dtypes(exported.program.graph)
         self.seeds: dict[fx.Node, list[Seeds]] = {}
         self._marked: dict[tuple[Any, Any], list[fx.Node]] = defaultdict(list)
         """The markers of each kind that belong to each backward."""
@@ -144,7 +146,7 @@ class _Importer:
                     "a backward or a hook reads a tensor that `forward` computes later from "
                     "random numbers. Compute that tensor before the one whose gradient is changed."
                 )
-            self._values[node] = self._convert(node)
+            self._values[node] = rounded(node, self._convert(node), self._given_dtypes)
             self.seeds[node] = self._builder.take_seeds()
 
     def _convert(self, node: fx.Node) -> Any:

@@ -40,9 +40,15 @@ CONVERTERS: Converters = {op: f for family in _FAMILIES for op, f in family.CONV
 
 CONVERTERS |= scalars.CONVERTERS
 
-_KEPT_WHOLE = frozenset({*complex_numbers.CONVERTERS, "masked_scatter", "masked_select"})
-"""Operators without a converter that must not be decomposed, since `calls/` takes them as they
-are. Add one here if its decomposition differs from it, and it becomes a call into PyTorch."""
+_DECOMPOSED_WRONGLY = (
+    *("_euclidean_dist", "sinc", "special_log_ndtr", "special_ndtr", "special_xlog1py", "xlogy"),
+)
+"""Their decompositions have other results or gradients at zeros, at ties or in the tails."""
+
+_KEPT_WHOLE = frozenset(
+    {*complex_numbers.CONVERTERS, "masked_scatter", "masked_select", *_DECOMPOSED_WRONGLY}
+)
+"""Operators without a converter that are not decomposed, but left to `calls/` as they are."""
 
 
 def added_converter(target: Any) -> Callable[..., Any] | None:

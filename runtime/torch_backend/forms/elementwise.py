@@ -153,6 +153,7 @@ FORMS: dict[str, Form] = {
     "PositivePart": lambda site, x: torch.nan_to_num(x, 0.0, torch.inf, **site.out).relu_(),
     "Pow": _power,
     "Relu": lambda site, x: torch.clamp_min(x, 0, **site.out),
+    "RoundTo": lambda site, x, to: x.to(getattr(torch, to)).to(site.dtype),
     "Silu": lambda site, x: torch.nn.functional.silu(x, inplace=site.spare is not None),
     "SiluGrad": lambda site, g, x: _backward(site, torch.ops.aten.silu_backward, g, x),
 }

@@ -16,12 +16,13 @@ from opgraph.ops.resampling import local_taps
 from runtime.torch_backend.forms.site import Form, Operand, Site
 from runtime.torch_backend.sizes import read_sizes
 
+_OUT_OF_RANGE = "index {} is out of range for an axis of size {high}."
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 
 
 def _positions(site: Site, index: Operand, size: int) -> Operand:
     """Indices in `range(size)`. Negative ones count from the end."""
-    site.check(index, -size, size, "index {} is out of range for an axis of size {high}.")
+    site.check(index, -size, size, _OUT_OF_RANGE)
     return index.long() % size
 
 
@@ -132,7 +133,13 @@ def _scatter_nd_add(
     return x.new_zeros(shape).index_put_(columns, x, accumulate=True)
 
 
+def _checked_index(site: Site, index: Operand, size: int) -> Operand:
+    site.check(index, 0, size, _OUT_OF_RANGE)
+    return index
+
+
 FORMS: dict[str, Form] = {
+    "CheckedIndex": _checked_index,
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from opgraph.ops.cross_entropy import IGNORED
+from opgraph.ops.losses import LOWEST_LOG, NO_PROBABILITY
 from runtime.torch_backend.forms.site import Form, Operand, Site, known
 
 
@@ -74,7 +75,16 @@ def _logits_grad(
     return weights.scatter_add_(-1, found[0], torch.where(found[1], -scale, 0)).to(site.dtype)
 
 
+def _binary_cross_entropy(site: Site, p: Operand, target: Operand) -> Operand:
+    """Written out, because PyTorch's own would raise on one rank in the middle of a step."""
+    for x in (p, target):
+        site.check(~((x >= 0) & (x <= 1)), 0, 1, NO_PROBABILITY)
+    logs = p.log().clamp_min_(LOWEST_LOG), (-p).log1p_().clamp_min_(LOWEST_LOG)
+    return (target - 1) * logs[1] - target * logs[0]
+
+
 FORMS: dict[str, Form] = {
+    "BinaryCrossEntropy": _binary_cross_entropy,
     "ClassIndex": _class_index,
     "CrossEntropy": _cross_entropy,
     "CrossEntropyGrad": _cross_entropy_grad,

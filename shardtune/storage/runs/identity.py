@@ -1,7 +1,8 @@
 """A run's identity: the hashes of its model and inputs, and every one of its settings.
 
 Beside it, `run.json` has the `defaults` of the options that the user did not give. They let the
-same command find the run after a default has changed.
+same command find the run after a default has changed. For a PyTorch model it also has the `seed`
+of the first search, from which a process that has set none takes its random numbers.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from passes.program.user_pass import ADDED_PASSES
 from shardtune.common.plugin_code import changed_plugins, plugin_hashes
 from shardtune.models.code_files import hashes_of
 from shardtune.models.model_kinds import Model, code_file
+from shardtune.models.seeds import chosen_seed
 from shardtune.options.search import PlanOptions, TrainingOptions
 from shardtune.options.settings import Settings
 from shardtune.version import VERSION
@@ -84,6 +86,7 @@ def describe(model: Model, settings: Settings, workload: Workload, given: Collec
         | files,
         "identity": identity | {key: list(value) for key, value in extras.items() if value},
         "defaults": {name: value for name, value in defaults().items() if name not in given},
+        **({} if model.state_dict is None else {"seed": chosen_seed() or 0}),
         "versions": {
             "python": platform.python_version(),
             "shardtune": VERSION,

@@ -30,8 +30,13 @@ def has_float_output(op, sample):
     return sample_case(op, sample)[0].outputs["y0"].is_float
 
 
+def has_derivative(op):
+    """RoundTo is a staircase that lets the gradient through. It is compared with PyTorch."""
+    return op.gradient and op.name != "RoundTo"
+
+
 @pytest.mark.parametrize(
-    ("op", "sample"), [p for p in samples(lambda op: op.gradient) if has_float_output(*p.values)]
+    ("op", "sample"), [p for p in samples(has_derivative) if has_float_output(*p.values)]
 )
 def test_gradient_rule_matches_finite_differences(op, sample):
     assert_gradients_match_differences(*sample_case(op, sample))

@@ -54,6 +54,10 @@ class AtenCall:
             return operand.cast(dtype)
         return self.builder.constant(operand, dtype)
 
+    def index(self, index: Tensor, size: Dim) -> Tensor:
+        """Indices that fail the step unless they lie from 0 up to `size`."""
+        return index.apply("CheckedIndex", size=size)
+
     def positions(self, count: Dim) -> Tensor:
         """The integers from 0 up to `count`."""
         return self.builder.apply("Range", shape=(count,))

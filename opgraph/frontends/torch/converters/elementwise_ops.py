@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from opgraph.frontends.torch.converters.call import AtenCall, Converters, along
 from opgraph.ir.tensor import Operand, Tensor
-from opgraph.ops.shapes import require
 
 
 def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda call, x, *others, **named: function(call.tensor(x), *others, **named)
 
 
-def _promoted(op: str, **attrs: Any) -> Callable[..., Tensor]:
-    return lambda call, *operands: call.builder.apply(op, *map(call.tensor, operands), **attrs)
+def _promoted(op: str) -> Callable[..., Tensor]:
+    return lambda call, *operands: call.builder.apply(op, *map(call.tensor, operands))
 
 
 def _rounding(op: str) -> Callable[..., Tensor]:
@@ -35,8 +33,8 @@ def _comparison(op: str) -> Callable[..., Tensor]:
 
 def _logical(op: str) -> Callable[..., Tensor]:
     def convert(call: AtenCall, *operands: Operand) -> Tensor:
-        require(call.dtype == bool, "bitwise operators are supported on bool tensors only.")
-        return call.builder.apply(op, *map(call.tensor, operands))
+        name = op if call.dtype == bool else f"Bitwise{op}"
+        return call.builder.apply(name, *map(call.tensor, operands))
 
     return convert
 
@@ -65,9 +63,18 @@ def _div(call: AtenCall, a: Operand, b: Operand, rounding_mode: str | None = Non
     a, b = call.tensor(a), call.tensor(b)
     if rounding_mode is None:
         return a / b
-    if a.value.is_float:
-        return (a / b).apply("Floor") if rounding_mode == "floor" else _truncated(a / b)
+    if a.value.is_float:  # 1 // 0.1 is 9, although 1 / 0.1 rounds to 10
+        return NotImplemented if rounding_mode == "floor" else _truncated(a / b)
     return (a - a.apply("Mod", b) if rounding_mode == "floor" else a) / b
+
+
+def _remainder(fmod: bool) -> Callable[..., Tensor]:
+    def convert(call: AtenCall, a: Operand, b: Operand) -> Tensor:
+        if call.builder.is_differentiable(call.tensor(b)):
+            return NotImplemented  # PyTorch rounds the quotient in the divisor's gradient otherwise
+        return call.tensor(a).apply("Mod", call.tensor(b), fmod=fmod)
+
+    return convert
 
 
 def _truncated(x: Tensor) -> Tensor:
@@ -124,7 +131,7 @@ def _leaky_relu(x: Tensor, slope: Operand) -> Tensor:
 def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     """An Exp that overflowed in the branch not taken would make the gradient NaN."""
     positive = x.apply("Greater", 0)
-    curve = (positive.apply("Where", 0, x) * input_scale).apply("Exp") - 1
+    curve = (positive.apply("Where", 0, x) * input_scale).apply("Expm1")
     return positive.apply("Where", x, curve * alpha) * scale
 
 
@@ -136,14 +143,11 @@ def _hardsigmoid(x: Tensor) -> Tensor:
     return _hardtanh(x + 3, 0, 6) / 6
 
 
-def _expm1(x: Tensor) -> Tensor:
-    """Written with Tanh, so that it keeps its digits near zero."""
-    return (x * 0.5).apply("Tanh") * (x.apply("Exp") + 1)
-
-
 _SAME_IN_THE_IR = {
     **{op.lower(): op for op in ("Abs", "Cos", "Erf", "Exp", "Log", "Log1p", "Neg", "Reciprocal")},
     **{op.lower(): op for op in ("Relu", "Sigmoid", "Sign", "Sin", "Sqrt", "Tanh")},
+    **{op.lower(): op for op in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh")},
+    **{op.lower(): op for op in ("Expm1", "Sinh", "Tan")},
     **dict.fromkeys(("maximum", "max.other"), "Max"),
     **dict.fromkeys(("minimum", "min.other"), "Min"),
     "sgn": "Sign",
@@ -156,11 +160,9 @@ _COMPARISONS = {
     "lt": "Less",
 }
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "cosh": lambda x: (x.apply("Exp") + (-x).apply("Exp")) * 0.5,
+    "celu": lambda x, alpha: _elu(x, alpha, 1, 1 / alpha),
     "elu": _elu,
-    "erfc": lambda x: 1 - x.apply("Erf"),
     "exp2": lambda x: (x * math.log(2)).apply("Exp"),
-    "expm1": _expm1,
     "gelu": lambda x, approximate: x.apply("Gelu", approximate=approximate),
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
@@ -174,12 +176,10 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "relu6": lambda x: _hardtanh(x, 0, 6),
     "rsqrt": lambda x: x.apply("Sqrt").apply("Reciprocal"),
     "silu": lambda x: x.apply("Silu"),
-    "sinh": lambda x: (_expm1(x) - _expm1(-x)) * 0.5,
     "softplus": lambda x, beta, threshold: (
         (x * beta).apply("Greater", threshold).apply("Where", x, softplus(x * beta) / beta)
     ),
     "square": lambda x: x * x,
-    "tan": lambda x: x.apply("Sin") / x.apply("Cos"),
     "trunc": _truncated,
 }
 
@@ -200,7 +200,7 @@ CONVERTERS: Converters = {
     "div": _div,
     "floor": _rounding("Floor"),
     "floor_divide": lambda call, a, b: _div(call, a, b, "floor"),
-    "fmod": _promoted("Mod", fmod=True),
+    "fmod": _remainder(fmod=True),
     "isinf": lambda call, x: _is_infinite(x),
     "isnan": lambda call, x: x.apply("IsNaN"),
     "masked_fill": lambda call, x, mask, value: _where(call, mask, value, x),
@@ -208,7 +208,7 @@ CONVERTERS: Converters = {
     "nan_to_num": _nan_to_num,
     "ne": lambda call, a, b: _comparison("Equal")(call, a, b).apply("Not"),
     "pow": _pow,
-    "remainder": _promoted("Mod"),
+    "remainder": _remainder(fmod=False),
     "round.default": _rounding("Round"),
     "rsub": lambda call, a, b, alpha=1: _sub(call, b, a, alpha),
     "sub": _sub,

@@ -15,7 +15,7 @@ from opgraph.frontends.torch.converters.call import (
     without_axes,
 )
 from opgraph.frontends.torch.converters.shape_ops import cut
-from opgraph.ir.dims import Shape
+from opgraph.ir.dims import Shape, product
 from opgraph.ir.tensor import Operand, Tensor
 from opgraph.ops.shapes import broadcast, require
 
@@ -25,7 +25,7 @@ Indices = Sequence[Tensor | None]
 def _embedding(call: AtenCall, table: Tensor, ids: Tensor, padding: int, *flags: bool) -> Tensor:
     """The row of the padding index is read like any other, but is not trained."""
     require(not flags[0], "`scale_grad_by_freq` is not supported.")
-    rows = table.apply("Gather", ids, axis=0)
+    rows = table.apply("Gather", call.index(ids, table.shape[0]), axis=0)
     if padding < 0 or (fixed := call.builder.detached(rows)) is rows:
         return rows
     return ids.apply("Equal", padding).reshape((*ids.shape, 1)).apply("Where", fixed, rows)
@@ -58,18 +58,22 @@ def _embedding_bag(
         return x.apply("ScatterNDAdd", bag, shape=(bags, x.shape[1]), batch_dims=0)
 
     counted = along(ids.apply("Equal", -1 if padding is None else padding).apply("Not"), 0, 2)
-    rows, share = table.apply("Gather", ids, axis=0), call.tensor(counted)
+    rows = table.apply("Gather", call.index(ids, table.shape[0]), axis=0)
+    share = call.tensor(counted)
     rows = rows if padding is None else rows * share
     total = pooled(rows * along(weights, 0, 2) if weights else rows)
     return [total / pooled(share).apply("Max", 1) if mode else total]
 
 
-def _take(call: AtenCall, x: Tensor, axis: int, index: Tensor) -> Tensor:
-    """Reading every position in order needs no node, and so leaves the axis free to split."""
+def _take(call: AtenCall, x: Tensor, axis: int, index: Tensor, wraps: bool = True) -> Tensor:
+    """Reading every position in order needs no node, and so leaves the axis free to split.
+
+    If it `wraps`, a negative index counts from the end.
+    """
     size = x.shape[axis]
     if index.value.size == size and call.builder.stride_from_zero(index) == 1:
         return x.reshape((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
-    return x.apply("Gather", index, axis=axis)
+    return x.apply("Gather", index if wraps else call.index(index, size), axis=axis)
 
 
 def _arranged(x: Tensor, indices: Indices) -> tuple[list[int], list[Tensor], Shape, int]:
@@ -118,15 +122,16 @@ def _index(call: AtenCall, x: Tensor, indices: Indices) -> Tensor:
     return picked.transpose([*rest[:place], *own, *rest[place:]])
 
 
-def _written(x: Tensor, values: Tensor, scatter: Any, accumulate: bool) -> Tensor:
-    """`scatter` adds values into zeros. PyTorch leaves open which of several values that are
-    written to one place stays there; here it is their mean."""
-    if accumulate:
-        return x + scatter(values)
-    dtype = "int64" if x.dtype == bool else x.dtype
-    writes = scatter(x.builder.constant(1, dtype).expand(values.shape))
-    mean = scatter(values.cast(dtype)) / writes.apply("Max", 1)
-    return writes.apply("Greater", 0).apply("Where", mean.cast(x.dtype), x)
+def _written(table: Tensor, tuples: Tensor, values: Tensor) -> Tensor:
+    """Of several values that are written to one place the last stays, as on PyTorch's CPU."""
+    depth = tuples.shape[-1]
+    assert isinstance(depth, int)
+    places, rest = table.shape[:depth], table.shape[depth:]
+    numbers = table.builder.apply("Range", shape=(product(places),)).reshape(places)
+    rows = values.reshape((product(tuples.shape[:-1]), *rest))
+    index = along(numbers.apply("GatherND", tuples), 0, rows.rank).expand(rows.shape)
+    flat = table.reshape((product(places), *rest))
+    return flat.apply("ScatterInto", index, rows, axis=0).reshape(table.shape)
 
 
 def _index_put(
@@ -150,11 +155,10 @@ def _index_put(
     end = place + len(shape)
     spread = spread.transpose([*range(place, end), *range(place), *range(end, spread.rank)])
     tuples = _tuples(call, given, shape)
-
-    def scatter(each: Tensor) -> Tensor:
-        return each.apply("ScatterNDAdd", tuples, shape=table.shape, batch_dims=0)
-
-    written = _written(table, spread, scatter, accumulate)
+    if accumulate:
+        written = table + spread.apply("ScatterNDAdd", tuples, shape=table.shape, batch_dims=0)
+    else:
+        written = _written(table, tuples, spread)
     return written.transpose([order.index(axis) for axis in range(x.rank)])
 
 
@@ -162,17 +166,20 @@ def _scatter(
     call: AtenCall, x: Tensor, dim: int, index: Tensor, source: Operand, accumulate: bool = False
 ) -> Tensor:
     values = call.tensor(source)
+    if values.shape != index.shape and call.builder.is_differentiable(values):
+        return NotImplemented  # PyTorch has no gradient for a source that is larger than the index
     for axis in range(values.rank):
         values = cut(values, axis, 0, index.shape[axis])
-
-    def scatter(each: Tensor) -> Tensor:
-        return each.apply("ScatterElementsAdd", index, shape=x.shape, axis=axis_of(x, dim))
-
-    return _written(x, values.expand(index.shape), scatter, accumulate)
+    axis = axis_of(x, dim)
+    index, values = call.index(index, x.shape[axis]), values.expand(index.shape)
+    if accumulate:
+        return x + values.apply("ScatterElementsAdd", index, shape=x.shape, axis=axis)
+    return x.apply("ScatterInto", index, values, axis=axis)
 
 
 def _one_hot(call: AtenCall, x: Tensor, classes: int) -> Tensor:
-    return x.reshape((*x.shape, 1)).apply("Equal", call.positions(classes)).cast(call.dtype)
+    labels = call.index(x, classes).reshape((*x.shape, 1))
+    return labels.apply("Equal", call.positions(classes)).cast(call.dtype)
 
 
 def _sort(call: AtenCall, x: Tensor, dim: int, descending: bool, stable: bool = True) -> Any:
@@ -184,10 +191,12 @@ CONVERTERS: Converters = {
     **dict.fromkeys(("scatter.src", "scatter.value"), _scatter),
     "embedding": _embedding,
     "embedding_bag": _embedding_bag,
-    "gather": lambda call, x, dim, index, **_: x.apply("GatherElements", index, axis=dim),
+    "gather": lambda call, x, dim, index, **_: x.apply(
+        "GatherElements", call.index(index, x.shape[dim]), axis=dim
+    ),
     "index_put": _index_put,
     "index_select": lambda call, x, dim, index: _take(
-        call, x, axis_of(x, dim), index.reshape((index.value.size,))
+        call, x, axis_of(x, dim), index.reshape((index.value.size,)), wraps=False
     ),
     "one_hot": _one_hot,
     "scatter_add": partial(_scatter, accumulate=True),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from opgraph.frontends.torch.converters.call import AtenCall, Converters, moved, with_axis
 from opgraph.frontends.torch.converters.elementwise_ops import softplus
+from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.losses import IGNORED
 
@@ -24,11 +25,16 @@ def _classes_last(x: Tensor) -> Tensor:
 class _Labels:
     """Class labels with a last axis of size 1, and how much each counts in a mean."""
 
-    def __init__(self, call: AtenCall, target: Tensor, weight: Tensor | None, ignored: int) -> None:
+    def __init__(
+        self, call: AtenCall, target: Tensor, classes: Dim, weight: Tensor | None, ignored: int
+    ) -> None:
         self._shape = target.shape
         labels = with_axis(target.cast("int64"), target.rank)
         self.skipped = labels.apply("Equal", ignored)
-        self.marked = labels if ignored == IGNORED else self.skipped.apply("Where", IGNORED, labels)
+        self.marked = labels
+        if ignored != IGNORED:  # then a label that equals IGNORED is an error like any other
+            counted = call.index(self.skipped.apply("Where", 0, labels), classes)
+            self.marked = self.skipped.apply("Where", IGNORED, counted)
         self.index = self.marked.apply("ClassIndex")
         self.share = self.skipped.apply("Not").cast(call.dtype)
         if weight is not None:
@@ -62,7 +68,7 @@ def _cross_entropy(
         if smoothing:
             shares = shares * (1 - smoothing) + smoothing / classes
         return _reduced((each_class() * shares).sum([-1]).reshape(logits.shape[:-1]), reduction)
-    labels = _Labels(call, target, weight, ignored)
+    labels = _Labels(call, target, logits.shape[-1], weight, ignored)
     losses = logits.apply("CrossEntropy", labels.marked)
     if weight is not None:
         losses *= labels.share
@@ -75,20 +81,16 @@ def _cross_entropy(
 def _negative_log_likelihood(
     call: AtenCall, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> Tensor:
-    labels = _Labels(call, target, weight, ignored)
-    picked = _classes_last(x).apply("GatherElements", labels.index, axis=-1)
+    scores = _classes_last(x)
+    labels = _Labels(call, target, scores.shape[-1], weight, ignored)
+    picked = scores.apply("GatherElements", labels.index, axis=-1)
     return labels.reduced(labels.skipped.apply("Where", 0, -picked) * labels.share, reduction)
 
 
 def _binary_cross_entropy(
     call: AtenCall, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
 ) -> Tensor:
-    def log(p: Tensor) -> Tensor:
-        """PyTorch keeps it above -100."""
-        zero = p.apply("Equal", 0)
-        return zero.apply("Where", -100, zero.apply("Where", 1, p).apply("Log").apply("Max", -100))
-
-    losses = (target - 1) * log(1 - x) - target * log(x)
+    losses = x.apply("BinaryCrossEntropy", call.tensor(target))
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 

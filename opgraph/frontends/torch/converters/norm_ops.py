@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from opgraph.build.batch_norm import batch_norm_inference, batch_norm_training, per_channel
 from opgraph.frontends.torch.converters.call import AtenCall, Converters
-from opgraph.ir.dims import Dim
+from opgraph.ir.dims import Dim, product
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.normalization import inverse_deviation
 
@@ -18,9 +19,15 @@ def _softmax(op: str) -> Callable[..., Tensor]:
     return lambda call, x, dim, *ignored: call.tensor(x).apply(op, axis=dim)
 
 
+def zero_if_masked(weights: Tensor, bias: Tensor, axis: int) -> Tensor:
+    """A softmax, with zeros in each row whose `bias` is minus infinity throughout. Other NaNs stay,
+    since they show a fault."""
+    return bias.max([axis]).apply("Equal", -math.inf).apply("Where", 0, weights)
+
+
 def _safe_softmax(call: AtenCall, x: Tensor, dim: int, *ignored: Any) -> Tensor:
-    y = call.tensor(x).apply("Softmax", axis=dim)
-    return y.apply("IsNaN").apply("Where", 0, y)
+    x = call.tensor(x)
+    return zero_if_masked(x.apply("Softmax", axis=dim), x, dim)
 
 
 def _layer_norm(
@@ -55,7 +62,7 @@ def _group_norm(
     epsilon: float,
     *ignored: Any,
 ) -> Tensor:
-    rows = x.reshape((x.shape[0], groups, -1))
+    rows = x.reshape((x.shape[0], groups, product(x.shape[1:]) // groups))
     y = rows.apply("LayerNorm", 1, 0, epsilon=epsilon)[0].reshape(x.shape)
     y = y * per_channel(weight, x) if weight else y
     return y + per_channel(bias, x) if bias else y

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 from typing import Any
 
 from opgraph.frontends.torch.converters.call import (
@@ -12,6 +13,7 @@ from opgraph.frontends.torch.converters.call import (
     with_axis,
     without_axes,
 )
+from opgraph.frontends.torch.converters.norm_ops import zero_if_masked
 from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import require, wrap_axes
@@ -64,6 +66,12 @@ def _for_each_query_head(x: Tensor, heads: Dim) -> Tensor:
     return repeated.reshape((*batch, heads, length, width))
 
 
+def _as_bias(call: AtenCall, mask: Tensor) -> Tensor:
+    if mask.dtype == bool:
+        return mask.apply("Where", call.tensor(0), call.tensor(-math.inf))
+    return call.tensor(mask)
+
+
 def _attention(
     call: AtenCall,
     query: Tensor,
@@ -85,13 +93,12 @@ def _attention(
     if is_causal:
         queries, keys = map(call.positions, scores.shape[-2:])
         masks.append(keys.apply("LessOrEqual", along(queries, 0, 2)))
-    for each in masks:
-        if each.dtype == bool:
-            each = each.apply("Where", call.tensor(0), call.tensor(-math.inf))
-        scores += call.tensor(each)
-    weights = scores.apply("Softmax", axis=-1)
-    if mask is not None:  # a row that is masked throughout gives zeros
-        weights = weights.apply("IsNaN").apply("Where", 0, weights)
+    if not masks:
+        return call.builder.dropout(scores.apply("Softmax", axis=-1), dropout_p) @ value
+    bias = reduce(Tensor.__add__, (_as_bias(call, each) for each in masks))
+    weights = (scores + bias).apply("Softmax", axis=-1)
+    if mask is not None:
+        weights = zero_if_masked(weights, bias, -1)
     return call.builder.dropout(weights, dropout_p) @ value
 
 

@@ -45,17 +45,6 @@ def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
     return (x - shift).apply("Exp").sum(axes).apply("Log") + shift
 
 
-def _product(x: Tensor, axes: Axes) -> Tensor:
-    """Multiplies the two halves of an axis until one element is left."""
-    for axis in axes:
-        while (size := x.shape[axis]) != 1:
-            require(isinstance(size, int) and size, "it needs axes of a fixed, positive size.")
-            half = size // 2
-            left, right, odd = x.apply("Split", axis=axis, sizes=(half, half, size - 2 * half))
-            x = (left * right).apply("Concat", odd, axis=axis) if odd.shape[axis] else left * right
-    return x
-
-
 def _position(op: str) -> Callable[..., Tensor]:
     def convert(call: AtenCall, x: Tensor, dim: int | None, keep: bool) -> Tensor:
         if dim is None:
@@ -85,23 +74,38 @@ def _variance(
     mean = x.mean(axes)
     centred = x - mean
     count = call.tensor(product(x.shape[axis] for axis in axes))
-    variance = (centred * centred).sum(axes) / (count - (1 if correction is None else correction))
+    freedom = (count - (1 if correction is None else correction)).apply("Max", 0)
+    variance = (centred * centred).sum(axes) / freedom
     return [y if keepdim else without_axes(y, axes) for y in (variance, mean)]
 
 
+def _root(total: Tensor, order: float = 2) -> Tensor:
+    """At zero a root has no slope. Its gradient is then zero, as in PyTorch, and not NaN."""
+    zero = total.apply("Equal", 0)
+    safe = zero.apply("Where", 1, total)
+    root = safe.apply("Sqrt") if order == 2 else safe.apply("Pow", 1 / order)
+    return zero.apply("Where", 0, root)
+
+
+def _deviation(call: AtenCall, x: Tensor, dims: Dims, **named: Any) -> list[Tensor]:
+    """The standard deviation and the mean. The mean of equal values may be rounded off them, so
+    one of the values is subtracted first. The deviation of a constant row is then exactly 0."""
+    shifted = x - call.builder.detached(x).max(_axes(x, dims))
+    variance, _ = _variance(call, shifted, dims, **named)
+    return [_root(variance), _reduced(x, dims, named["keepdim"], Tensor.mean)]
+
+
 def _vector_norm(call: AtenCall, x: Tensor, order: float, dims: Dims, keep: bool) -> Tensor:
+    if -math.inf < order < 1 and order != 0:  # such a norm has no slope where an element is zero
+        return NotImplemented
+
     def norm(x: Tensor, axes: Axes) -> Tensor:
         if order == 0:
             return _count(x, axes).cast(x.dtype)
         size = x.apply("Abs")
         if order == 1 or math.isinf(order):
             return {1: Tensor.sum, math.inf: Tensor.max, -math.inf: _min}[order](size, axes)
-        total = (x * x if order == 2 else size.apply("Pow", order)).sum(axes)
-        # At zero the root has no slope. Its gradient is then zero, as in PyTorch, and not NaN.
-        zero = total.apply("Equal", 0)
-        safe = zero.apply("Where", 1, total)
-        root = safe.apply("Sqrt") if order == 2 else safe.apply("Pow", 1 / order)
-        return zero.apply("Where", 0, root)
+        return _root((x * x if order == 2 else size.apply("Pow", order)).sum(axes), order)
 
     return _reduced(call.tensor(x), dims, keep, norm)
 
@@ -129,8 +133,9 @@ CONVERTERS: Converters = {
     "max.dim": _extremum("ArgMax"),
     "mean": _reduction(Tensor.mean),
     "min.dim": _extremum("ArgMin"),
-    "prod": _reduction(_product),
-    "std.correction": lambda *given, **named: _variance(*given, **named)[0].apply("Sqrt"),
+    "prod": _reduction(lambda x, axes: x.apply("ReduceProd", axes=axes)),
+    "std.correction": lambda *given, **named: _deviation(*given, **named)[0],
+    "std_mean.correction": _deviation,
     "sum": _reduction(Tensor.sum),
     "var.correction": lambda *given, **named: _variance(*given, **named)[0],
     "var_mean.correction": _variance,

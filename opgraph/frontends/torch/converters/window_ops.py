@@ -149,15 +149,23 @@ def _resampled(x: Tensor, axis: int, resize: Callable[[torch.Tensor], torch.Tens
     size = x.shape[axis]
     if not isinstance(size, int):
         raise ModelError(f"it resizes an axis whose size, {size}, is dynamic.")
-    identity = torch.eye(size, dtype=getattr(torch, x.dtype.name))
+    identity = torch.eye(size, dtype=torch.float64 if x.dtype == "float64" else torch.float32)
     matrix = resize(identity[None])[0].numpy()
     count = matrix.shape[1]
     if count % size == 0 and np.array_equal(matrix, identity.numpy().repeat(count // size, 1)):
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         repeated = with_axis(x, axis + 1).expand((*before, size, count // size, *after))
         return repeated.reshape((*before, count, *after))
-    last = x.rank - 1
-    return moved(moved(x, axis, last) @ x.builder.constant(matrix, x.dtype), last, axis)
+    # A product with the matrix would spread one infinite element over the whole axis.
+    taps = int(np.count_nonzero(matrix, axis=0).max())
+    sources = np.argsort(matrix.T == 0, axis=1, kind="stable")[:, :taps]
+    shares = np.take_along_axis(matrix.T, sources, 1)
+    sources = np.where(shares == 0, sources[:, :1], sources)
+    picked = x.apply("Gather", x.builder.constant(sources, "int64"), axis=axis)
+    if taps > 1:
+        factors = shares.reshape(count, taps, *[1] * (x.rank - axis - 1))
+        picked = (picked * x.builder.constant(factors, x.dtype)).sum([axis + 1])
+    return without_axes(picked, (axis + 1,))
 
 
 def _adaptive_average_pool(call: AtenCall, x: Tensor, sizes: Ints) -> Tensor:

@@ -1,0 +1,119 @@
+"""Compares the importer with PyTorch on the samples of PyTorch's own database of operators."""
+
+import random
+from typing import NamedTuple
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from opgraph.errors import Error
+from opgraph.frontends.torch.draws import random_calls
+from tests.support.torch_calls import (
+    Call,
+    differences,
+    graphs_of,
+    in_pytorch,
+    on_numpy,
+    on_torch,
+    quiet,
+)
+
+OPERATORS = {op.full_name: op for op in op_db if "empty" not in op.name}
+"""The values of an empty tensor are undefined."""
+
+_EDGES = (0.0, 0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -3.0, 20.0, -100.0)
+_LARGEST = 20_000
+"""Elements of an operand."""
+
+
+class Verdict(NamedTuple):
+    kind: str
+    """converted, called (it agrees, with a call into PyTorch), refused, differs or skipped."""
+    samples: int = 0
+    notes: tuple = ()
+
+
+class _NoDraws(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if random_calls(func, args, kwargs or {}):
+            raise RuntimeError("random operators have tests of their own")
+        return func(*args, **(kwargs or {}))
+
+
+def _call(op, sample):
+    leaves, form = tree_flatten((sample.input, tuple(sample.args), sample.kwargs))
+    places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+
+    def function(*operands):
+        given = dict(zip(places, operands, strict=True))
+        first, args, kwargs = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], form)
+        return op.op(first, *args, **kwargs)
+
+    return Call(function, [leaves[index] for index in places])
+
+
+def _at_edges(call, rng):
+    """The same call on zeros, ties, bounds and values that saturate."""
+
+    def edges(x):
+        if not x.is_floating_point():
+            return x
+        values = torch.tensor(rng.choices(_EDGES, k=x.numel()), dtype=x.dtype)
+        return values.reshape(x.shape).requires_grad_(x.requires_grad)
+
+    return call._replace(operands=[edges(x) for x in call.operands])
+
+
+def _is_plain(x):
+    return x.layout == torch.strided and not x.is_complex() and x.numel() <= _LARGEST
+
+
+def _samples(op, dtype, count, rng):
+    if dtype not in op.supported_dtypes("cpu"):
+        return []
+    trains = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    calls = (_call(op, x) for x in op.sample_inputs("cpu", dtype, requires_grad=trains))
+    plain = [call for call in calls if all(map(_is_plain, call.operands))]
+    return rng.sample(plain, min(count, len(plain)))
+
+
+def compare(name, count, seed=0):
+    """Try up to `count` samples in float32, half as many again with values at the edges, and a
+    quarter as many in each of int64 and bool. Samples on which PyTorch raises are left out."""
+    op, rng, wanted = OPERATORS[name], random.Random(f"{name} {seed}"), []
+    with quiet(), torch.random.fork_rng():
+        calls = _samples(op, torch.float32, count, rng)
+        edges = [_at_edges(call, rng) for call in (calls * count)[: count // 2]]
+        exact = [x for d in (torch.int64, torch.bool) for x in _samples(op, d, count // 4, rng)]
+        for call in calls + edges + exact:
+            try:
+                with _NoDraws():
+                    wanted.append((call, in_pytorch(call)))
+            except Exception:
+                continue
+        wanted = [(call, want) for call, want in wanted if "result 0" in want]
+        if not wanted:
+            return Verdict("skipped")
+        graphs = graphs_of([call for call, _ in wanted])
+        found = [_judge(*each, graph) for each, graph in zip(wanted, graphs, strict=True)]
+    kinds = ("differs", "refused", "called", "converted")
+    worst = min((each.kind for each in found), key=kinds.index)
+    notes = tuple(note for each in found if each.kind == worst for note in each.notes)
+    return Verdict(worst, len(found), notes)
+
+
+def _judge(call, want, graph):
+    operands = ", ".join(f"{x.dtype}{list(x.shape)}" for x in call.operands).replace("torch.", "")
+    if isinstance(graph, Error):
+        return Verdict("refused", 1, (f"({operands}): {graph}",))
+    for run in (on_numpy, on_torch):
+        try:
+            notes = differences(run(graph), want)
+        except Exception as error:
+            notes = [repr(error)]
+        if notes:
+            return Verdict("differs", 1, tuple(f"({operands}) {run.__name__}: {n}" for n in notes))
+    calls = any(node.op.name == "TorchCall" for node in graph.nodes)
+    return Verdict("called" if calls else "converted", 1)
