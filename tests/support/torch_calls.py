@@ -93,13 +93,17 @@ def in_pytorch(call):
     return found
 
 
-def graphs_of(calls):
+def graphs_of(*groups):
     """For each call, a graph whose outputs are named like those of `in_pytorch`, or else the Error
-    with which it was refused."""
+    with which it was refused. After a refusal each group is tried alone, and then each call."""
+    calls = [call for group in groups for call in group]
     try:
-        whole = import_module(_Calls(calls), Arguments(), {}, {}).graph
+        whole = import_module(_Calls(calls), Arguments(), {}, {}).graph if calls else None
     except Error as error:
-        return [error] if len(calls) == 1 else [graphs_of([call])[0] for call in calls]
+        if len(calls) == 1:
+            return [error]
+        parts = groups if len(groups) > 1 else [[call] for call in calls]
+        return [graph for part in parts for graph in graphs_of(part)]
     return [_with_gradients(whole, number, call) for number, call in enumerate(calls)]
 
 

@@ -1,6 +1,7 @@
 """Compares the importer with PyTorch on the samples of PyTorch's own database of operators."""
 
 import random
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -79,29 +80,33 @@ def _samples(op, dtype, count, rng):
     return rng.sample(plain, min(count, len(plain)))
 
 
-def compare(name, count, seed=0):
-    """Try up to `count` samples in float32, half as many again with values at the edges, and a
-    quarter as many in each of int64 and bool. Samples on which PyTorch raises are left out."""
+def _wanted(name, count, seed):
+    """Calls of an operator, each with what PyTorch gives. Those on which it raises are left out."""
     op, rng, wanted = OPERATORS[name], random.Random(f"{name} {seed}"), []
+    calls = _samples(op, torch.float32, count, rng)
+    edges = [_at_edges(call, rng) for call in (calls * count)[: count // 2]]
+    exact = [x for d in (torch.int64, torch.bool) for x in _samples(op, d, count // 4, rng)]
+    for call in calls + edges + exact:
+        with suppress(Exception), _NoDraws():
+            wanted.append((call, in_pytorch(call)))
+    return [(call, want) for call, want in wanted if "result 0" in want]
+
+
+def compare(names, count, seed=0):
+    """A verdict on each operator, from up to `count` samples in float32, half as many with values
+    at the edges, and a quarter as many in each of int64 and bool."""
     with quiet(), torch.random.fork_rng():
-        calls = _samples(op, torch.float32, count, rng)
-        edges = [_at_edges(call, rng) for call in (calls * count)[: count // 2]]
-        exact = [x for d in (torch.int64, torch.bool) for x in _samples(op, d, count // 4, rng)]
-        for call in calls + edges + exact:
-            try:
-                with _NoDraws():
-                    wanted.append((call, in_pytorch(call)))
-            except Exception:
-                continue
-        wanted = [(call, want) for call, want in wanted if "result 0" in want]
-        if not wanted:
-            return Verdict("skipped")
-        graphs = graphs_of([call for call, _ in wanted])
-        found = [_judge(*each, graph) for each, graph in zip(wanted, graphs, strict=True)]
+        wanted = [_wanted(name, count, seed) for name in names]
+        graphs = iter(graphs_of(*([call for call, _ in pairs] for pairs in wanted)))
+        found = [[_judge(*pair, next(graphs)) for pair in pairs] for pairs in wanted]
+    return dict(zip(names, map(_worst, found), strict=True))
+
+
+def _worst(verdicts):
     kinds = ("differs", "refused", "called", "converted")
-    worst = min((each.kind for each in found), key=kinds.index)
-    notes = tuple(note for each in found if each.kind == worst for note in each.notes)
-    return Verdict(worst, len(found), notes)
+    worst = min((each.kind for each in verdicts), key=kinds.index, default="skipped")
+    notes = tuple(note for each in verdicts if each.kind == worst for note in each.notes)
+    return Verdict(worst, len(verdicts), notes)
 
 
 def _judge(call, want, graph):
