@@ -12,13 +12,13 @@ The node's attributes are plain data, and nothing here imports torch until a ker
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opgraph.errors import ModelError
-from opgraph.ir.graph import Type, Value
+from opgraph.ir.graph import Node, Type, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.record import Operator, Precision, Sample, streaming
 from opgraph.ops.rule import Labels, Rule
@@ -83,6 +83,12 @@ def _gradient_rule(
 
 def is_users_call(target: str) -> bool:
     return not target.startswith("aten.")
+
+
+def users_targets(nodes: Iterable[Node]) -> set[str]:
+    """The operators from outside ATen that these nodes call."""
+    calls = (node for node in nodes if node.op in (TORCH_CALL, TORCH_CALL_GRAD))
+    return {node.attrs["target"] for node in calls if is_users_call(node.attrs["target"])}
 
 
 _SAMPLE: dict[str, Any] = {

@@ -43,8 +43,8 @@ def operator_named(target: str) -> OpOverload:
     full_name = f"{namespace}::{name}" + ("" if overload == "default" else f".{overload}")
     if full_name not in torch._C._dispatch_get_all_op_names():
         raise ModelError(
-            f"PyTorch has no operator {target} in this process. If it is a custom operator, "
-            "import the code that registers it in a file that --plugin names."
+            f"PyTorch has no operator {target} in this process. Define a custom operator with "
+            "torch.library.custom_op, or in a module that every host can import, before the run."
         )
     op = getattr(getattr(getattr(torch.ops, namespace), name), overload)
     if cause := _why_unsafe(op):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 import ray
+from ray import cloudpickle
 from threadpoolctl import threadpool_limits
 
 from runtime.collectives.flat import Endpoint
@@ -76,6 +77,8 @@ class BaseActor:
             pin_to(cores)
         keep_freed_memory()
         self._rank = rank
+        self._operators: object = None
+        """PyTorch forgets a custom operator unless something refers to its definition."""
 
     def whereabouts(self) -> Whereabouts:
         return Whereabouts(
@@ -89,6 +92,11 @@ class BaseActor:
 
     def ping(self) -> None:
         pass
+
+    @ray.method(concurrency_group="steps")
+    def define_operators(self, definitions: bytes) -> None:
+        """Register the PyTorch operators that the driver has pickled for a job."""
+        self._operators = cloudpickle.loads(definitions)
 
     @ray.method(concurrency_group="steps")
     def call(self, method: str, *arguments: Any) -> Any:

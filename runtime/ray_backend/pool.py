@@ -6,7 +6,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -14,6 +14,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from opgraph.deadline import check_deadline
 from opgraph.errors import ClusterError, ClusterFault, Error
+from opgraph.ir.job import Job
+from opgraph.ops.torch_call import users_targets
 from runtime.execution.protocol import DeviceProtocol
 from runtime.group import NUMPY, Args, Backend, DeviceFault, DeviceLost, Result
 from runtime.ray_backend.actor import DeviceActor, Whereabouts
@@ -85,8 +87,18 @@ class RayPool:
     def call(
         self, method: Callable[[DeviceProtocol, *Args], Result], arguments: Sequence[tuple[*Args]]
     ) -> list[Result]:
+        if method is DeviceProtocol.load:
+            self._define_operators(cast(Any, arguments[0])[0])
         pairs = zip(self._actors, arguments, strict=False)
         return self._gather([actor.call.remote(method.__name__, *each) for actor, each in pairs])
+
+    def _define_operators(self, job: Job) -> None:
+        targets = users_targets(node for stage in job.stages for node in stage.program.graph.nodes)
+        if targets:
+            from runtime.ray_backend.custom_operators import definitions  # it imports torch
+
+            pickled = definitions(sorted(targets))
+            self._gather([actor.define_operators.remote(pickled) for actor in self._actors])
 
     def restart(self) -> None:
         self._stop()

@@ -42,7 +42,10 @@ def run_in_torch(step, batch):
     sizes = bind_sizes(step.inputs, {name: x.numpy() for name, x in batch.items()})
     wanted = [value.name for value in (*step.probes.values(), *step.outputs.values())]
     emitted = emit(step.nodes, Target(Place((1,), 0), torch.device("cpu"), sizes), {}, wanted)
-    weights = {name: from_numpy(weight.load().astype(weight.value.dtype)) for name, weight in step.weights.items()}
+    weights = {
+        name: from_numpy(weight.load().astype(weight.value.dtype))
+        for name, weight in step.weights.items()
+    }
     with torch.no_grad():
         results, seen = emitted.module(weights | batch)
     for check, (least, greatest) in zip(emitted.checks, seen, strict=True):

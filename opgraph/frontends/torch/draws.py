@@ -28,7 +28,7 @@ from opgraph.frontends.torch.builder import Seeds, TorchBuilder
 from opgraph.frontends.torch.converters.call import AtenCall, in_schema_order
 from opgraph.frontends.torch.converters.random_ops import CONVERTERS
 from opgraph.frontends.torch.tensors import Held, to_numpy
-from opgraph.ir.dims import Shape, concrete
+from opgraph.ir.dims import Shape, substitute
 from opgraph.ir.sources import InMemory
 from opgraph.ir.tensor import Tensor
 
@@ -206,12 +206,20 @@ class _Replay(TorchBuilder):
         return list(evaluate(without_dead_code(graph), {}).outputs.values())
 
     def dropout_seeds(self, shape: Shape, seed: int = 0) -> tuple[Tensor, Tensor]:
-        if not self._unused or concrete(self._unused[0].shape, self.sizes) != tuple(shape):
+        if not self._unused or not self._fits(self._unused[0].shape, shape):
             raise _unlike_capture(
                 f"draws other random numbers, of shape {list(shape)}, in '{self._first.scope}'"
             )
         self._dropouts = self._unused.pop(0).number - 1
         return super().dropout_seeds(shape, seed)
+
+    def _fits(self, captured: Shape, shape: Shape) -> bool:
+        """The number of rows of `x[mask]` is not among the known sizes, and may be any."""
+        sizes = [substitute(size, self.sizes) for size in captured]
+        return len(sizes) == len(shape) and all(
+            size == given or not isinstance(size, int)
+            for size, given in zip(sizes, shape, strict=True)
+        )
 
     def _lazy(self, x: torch.Tensor) -> Tensor:
         """Most random operators need only the shape of their operand."""

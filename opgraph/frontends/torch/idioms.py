@@ -22,6 +22,7 @@ from opgraph.frontends.torch.calls.losses import (
     selected_loss,
 )
 from opgraph.frontends.torch.calls.markers import depends_on_data, note_line
+from opgraph.frontends.torch.calls.raising import answer_without_raising
 from opgraph.frontends.torch.capture.refusals import Refusal
 from opgraph.frontends.torch.capture.slots import node_of, not_a_parameter
 from opgraph.frontends.torch.capture.writes import overwritten
@@ -42,6 +43,7 @@ class TraceableIdioms(TorchFunctionMode):
       and so applies the mask as it is.
     - BatchNorm with `momentum=None` and an embedding with `max_norm` are computed with tensors.
     - `inference_mode` is traced as `no_grad`, and a `_foreach` operator one tensor at a time.
+    - A branch on a tensor that only raises an error becomes an assertion.
     - The CTC loss and the losses of `x[mask]` become calls that export can trace.
     - A call with a data-dependent result gets its line noted, for the errors of the importer.
     """
@@ -84,7 +86,7 @@ class TraceableIdioms(TorchFunctionMode):
         self._note_draw(name, args, result)
         if name == "masked_select" and not kwargs:
             self._selected = (result, *args)
-        if depends_on_data(result):
+        if name == "_assert_async" or depends_on_data(result):
             note_line()
         return result
 
@@ -136,7 +138,7 @@ class TraceableIdioms(TorchFunctionMode):
         if name == "__float__" and _call_of("_BatchNorm.forward"):
             self._batches = tensor
             return 1.0
-        return None
+        return answer_without_raising(tensor) if name == "__bool__" else None
 
     def _note_draw(self, name: str, args: Any, result: Any) -> None:
         """A number from `torch.rand` is above 0 and below 1."""

@@ -149,7 +149,7 @@ def test_complex_numbers_are_pairs_of_reals():
 
 def selected_rows(self, h, labels):
     """The rows that are not selected hold labels out of range, and targets that are NaN."""
-    chosen = self.linear(h[labels >= 0].tanh())
+    chosen = self.linear(h.flatten(0, 1)[labels.flatten() >= 0].tanh())
     targets = torch.where(labels >= 0, labels.float(), torch.nan)
     h = h.clone()
     h[labels >= 0] = chosen * 2
@@ -172,6 +172,10 @@ def test_a_boolean_index_disappears_in_a_reduction():
 def test_a_count_that_does_not_fit_fails_the_step():
     def function(self, h, labels):
         mask, h = labels == -7, h.clone()
+        if labels.max() > 5:
+            raise ValueError
+        if not (labels >= -7).all():
+            raise ValueError
         torch._check((labels == 5).sum().item() < 9)
         h[mask] = self.linear.weight[:2]
         return (h * h.mean().item()).square().mean()
@@ -181,7 +185,12 @@ def test_a_count_that_does_not_fit_fails_the_step():
     graph = imported(model, good, Training())
     assert_same_step(graph, model, good)
     step = training_step(graph, Training())
-    for place, value, cause in [((1, 0), -7, "index_put"), (slice(2, 6), 5, r"torch\._check\(")]:
+    for place, value, cause in [
+        ((1, 0), -7, "index_put"),
+        ((1, 0), 6, r"if labels\.max\(\) > 5"),
+        ((1, 0), -8, "if not .labels >= -7"),
+        (slice(2, 6), 5, r"torch\._check\("),
+    ]:
         bad = {**good, "labels": good["labels"].clone()}
         bad["labels"][place] = value
         with pytest.raises(InputError, match=cause):

@@ -102,7 +102,7 @@ def users_lines(frames: traceback.StackSummary) -> str:
 
 
 def note_line() -> None:
-    """Note the model's current line on the nodes with data-dependent results that it has added."""
+    """Note the model's current line on the assertions and data-dependent nodes that it added."""
     if get_proxy_mode() is None:  # the call is not traced
         return
     frames = takewhile(
@@ -111,7 +111,8 @@ def note_line() -> None:
     line = users_lines(traceback.StackSummary.extract(reversed(list(frames))))
     for node in islice(reversed(traced_graph().nodes), _NODES):
         notes = node.meta.get("custom", {})
-        if _LINE not in notes and depends_on_data(node.meta.get("val")):
+        is_assertion = node.target is torch.ops.aten._assert_async.msg
+        if _LINE not in notes and (is_assertion or depends_on_data(node.meta.get("val"))):
             node.meta["custom"] = {**notes, _LINE: line}
 
 

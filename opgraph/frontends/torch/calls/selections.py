@@ -102,7 +102,7 @@ class Selections:
         size = mask.value.size
         flat = x.reshape((*x.shape[:axis], size, *x.shape[axis + mask.rank :]))
         for name, known in self._known.items():
-            if self._same(self._unshaped(known.mask.value), self._unshaped(mask.value)):
+            if self._same(known.mask.value, mask.value):
                 return flat, name
         name = f"(rows that mask {len(self._known) + 1} selects)"
         self._known[name] = _Selection(mask.reshape((size,)), line)
@@ -114,11 +114,18 @@ class Selections:
         return self._unshaped(node.inputs[0]) if node else value
 
     def _same(self, left: Value, right: Value, depth: int = 16) -> bool:
-        """Whether two values are computed alike, as when a model writes `labels >= 0` twice."""
+        """Whether two values have the same elements in order, as when a model writes
+        `labels >= 0` twice, perhaps once on flattened labels."""
+        left, right = self._unshaped(left), self._unshaped(right)
         if left == right:
             return True
         a, b = self._builder.producer(left), self._builder.producer(right)
-        if not (depth and a and b) or a.signature != b.signature:
+        if not (depth and a and b) or (a.op, a.attrs) != (b.op, b.attrs):
+            return False
+        ignores_shapes = a.is_elementwise and all(
+            value.size in (1, node.outputs[0].size) for node in (a, b) for value in node.inputs
+        )
+        if not ignores_shapes and a.signature != b.signature:
             return False
         if a.outputs.index(left) != b.outputs.index(right):
             return False
