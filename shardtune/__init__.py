@@ -66,4 +66,6 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'shardtune' has no attribute '{name}'")
     _shadowing.check_not_shadowed()
-    return getattr(import_module(_LAZY[name]), name)
+    # Importing `rich` draws a random number.
+    with import_module("shardtune.common.generators").keeping_generators():
+        return getattr(import_module(_LAZY[name]), name)

@@ -31,6 +31,7 @@ _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[
 _READS = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist", "numpy", "__array__")
 _WRITES = re.compile(r"[^_]_$|^__(set|setitem|i(add|sub|mul|truediv|div|pow|and|or))__$|_hook$")
 _FOR_EACH = re.compile(r"_foreach_((add|sub|mul|div|lerp|copy|zero|clamp_min|clamp_max)_?)")
+_INIT = torch.nn.init.__name__
 _IS_BELOW = {"lt": True, "le": True, "gt": False, "ge": False}
 
 
@@ -74,7 +75,9 @@ class TraceableIdioms(TorchFunctionMode):
             self.last_read = node_of(args[0])
             if (answer := self._known(name, args[0])) is not None:
                 return answer
-        if torch.is_inference_mode_enabled() and func is not torch._C._set_grad_enabled:
+        # Export sees neither `inference_mode` nor the `no_grad` within a function of `nn.init`.
+        is_unseen = torch.is_inference_mode_enabled() or getattr(func, "__module__", "") == _INIT
+        if is_unseen and func is not torch._C._set_grad_enabled:
             with torch.inference_mode(False), torch.no_grad():
                 result = self._call(func, args, kwargs)
         else:
@@ -101,7 +104,7 @@ class TraceableIdioms(TorchFunctionMode):
         if func is F.batch_norm and self._batches is not None:
             batches, self._batches = self._batches, None
             return _cumulative_batch_norm(batches, *args, **kwargs)
-        if func is F.embedding and kwargs.get("max_norm") is not None:
+        if func in (F.embedding, F.embedding_bag) and kwargs.get("max_norm") is not None:
             _limit_norms(*args, kwargs["max_norm"], kwargs["norm_type"])
             kwargs = kwargs | {"max_norm": None}
         if func is F.ctc_loss:

@@ -1,5 +1,6 @@
 """What `forward` does beside computing: it trains as in PyTorch, or is refused with the cause."""
 
+import copy
 import functools
 import itertools
 import random
@@ -20,6 +21,7 @@ from opgraph.errors import InputError, ModelError
 from opgraph.evaluation.evaluate import evaluate
 from opgraph.frontends.torch.arguments import Arguments, as_arrays, flatten_call, named_inputs
 from opgraph.frontends.torch.state import changed, snapshot
+from opgraph.frontends.torch.tensors import held_tensors
 from opgraph.frontends.torch.tracing import import_module
 from opgraph.training.step import Training, training_step
 from passes.graph.mixed_precision import mixed_precision
@@ -87,6 +89,7 @@ def written_parameters(self, h):
     with torch.no_grad():
         self.down.weight.clamp_(-0.2, 0.2)
         torch._foreach_lerp_(list(self.teacher.parameters()), list(self.up.parameters()), 0.3)
+    nn.init.constant_(self.down.bias[:1], 0.3)
     self.down.bias.data = self.down.bias.data * 0.5
     return h + self.teacher(h[:, :4].detach())
 
@@ -107,6 +110,7 @@ def statistics(self, h):
     h = checkpoint(self.norm, h.tanh(), use_reentrant=True)
     with torch.autocast("cpu", enabled=False), torch.no_grad():
         other = self.same(h.square())
+    other = other + F.batch_norm(h, self.norm.running_mean.clone(), self.level + 1)
     return checkpoint(self.cumulative, h * other + 1, use_reentrant=False)
 
 
@@ -337,6 +341,25 @@ def test_lengths_are_tied_only_where_the_model_needs_it():
     lengths = [str(value.shape[1]) for value in graph.inputs]
     assert lengths == ["sequence"] * 2 + ["target_sequence"] * 2
     assert_same_step(graph, model, batch(1, 4, 6))
+
+
+def test_parameters_of_a_tensor_subclass_are_never_computed_with():
+    class Opaque(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            assert func is torch.ops.aten.detach.default
+            return cls._make_wrapper_subclass(cls, args[0].shape)
+
+    model, batch = Net(lambda self, h: h * self.listed[0]), batches()[0]
+    model.listed = [model.up.bias]
+    held, wrapped = held_tensors(model), copy.deepcopy(model)
+    for layer, name in itertools.product((wrapped.up, wrapped.down), ("weight", "bias")):
+        shape = getattr(layer, name).shape
+        setattr(layer, name, nn.Parameter(Opaque._make_wrapper_subclass(Opaque, shape)))
+    wrapped.listed = [wrapped.up.bias]
+    arguments = Arguments(named_inputs(as_arrays(batch), np.dtype("float32")))
+    graph = import_module(wrapped, arguments, {"batch": 4}, {}, held=held, current_modes=True).graph
+    assert_same_step(graph, model, batch)
 
 
 def test_a_call_of_any_structure_is_flattened_and_made_again():

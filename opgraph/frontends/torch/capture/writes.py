@@ -106,16 +106,24 @@ def _copy_instead_of_aliasing(graph: fx.Graph) -> None:
 def _pass_gradients_through_writes(graph: fx.Graph, fixed: Collection[fx.Node]) -> None:
     seen_writes: set[fx.Node] = set()
     """The tensors that autograd saw being written, and that may have a gradient since."""
-    for node in list(graph.nodes):
+    order = {node: number for number, node in enumerate(graph.nodes)}
+    for node in order:
         targets, following = _written(node), node.next
         for target in targets:
             chain = _aliases(target)
             detaches = [each for each in chain if _is_detach(each)]
             root = chain[-1]
+            if _packet(node) in _WITH_STATISTICS:
+                # They get no gradient, which matters only if the same step normalises with them.
+                readers = (x for x in _uses(root, node) if x.op != "output" and not _written(x))
+                if any(order.get(x, -1) > order[node] for x in readers):
+                    detached = add_before(following, aten.detach.default, target)
+                    add_before(following, aten.copy_.default, target, detached)
+                continue
             if not detaches and not has_gradients_off(node):
                 seen_writes.add(root)
                 continue
-            if has_gradients_off(root) or _packet(node) in _WITH_STATISTICS:
+            if has_gradients_off(root):
                 continue
             if root in seen_writes or root not in fixed:
                 tensor = detaches[-1].all_input_nodes[0] if detaches else target
