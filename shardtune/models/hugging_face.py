@@ -6,6 +6,7 @@ repository holds is run.
 
 from __future__ import annotations
 
+import glob
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,18 +20,17 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from opgraph.errors import ModelError
-from opgraph.frontends.torch.skeleton import skeleton
 from opgraph.frontends.torch.tensors import Held, held_tensors, to_numpy
 from opgraph.ir.sources import Deferred, InMemory, Source
 from shardtune.common.digests import remembered_digest
 from shardtune.common.files import user_path
+from shardtune.models.fresh_tensors import fresh_tensors
+from shardtune.models.hugging_face_config import CONFIG, built, model_class, read_config
+from shardtune.models.stored_weights import Matched, match_weights
 from shardtune.models.torch_model import ModuleModel
-from shardtune.storage.checkpoints.hugging_face_names import names_in_files
 from shardtune.storage.checkpoints.reader import StoredTensors
 
-_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-_NAMES_CODE_OR_FILES = ("attn_implementation", "experts_implementation", "transformers_weights")
-"""With these keys, a configuration could ask for a kernel from the hub, or for a pickle."""
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class _Repository:
@@ -40,55 +40,20 @@ class _Repository:
         folder = user_path(name)
         self._local = folder.is_dir()
         self.name = str(folder.absolute()) if self._local else name
-        self.config = self._read_config()
-        self.kind = self._model_class()
+        self.config = read_config(self.folder())
 
     def folder(self, *patterns: str) -> Path:
         if self._local:
             return Path(self.name)
         try:
-            return Path(snapshot_download(self.name, allow_patterns=[_CONFIG, *patterns]))
+            wanted = [CONFIG, "config.*.json", *patterns]
+            return Path(snapshot_download(self.name, allow_patterns=wanted))
         except (OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise ModelError(
                 f"'{self.name}' is not a folder, and cannot be fetched from the Hugging Face Hub: "
                 f"{cause}"
             ) from error
-
-    def _read_config(self) -> Any:
-        path = self.folder() / _CONFIG
-        try:
-            stored = json.loads(path.read_bytes(), object_hook=_without_code)
-            kind = stored.get("model_type")
-            if kind not in transformers.CONFIG_MAPPING:
-                raise ModelError(
-                    f"'{path}' has the model_type {kind!r}, which transformers "
-                    f"{transformers.__version__} does not know. A repository's own code is never "
-                    "run; build the model yourself, and give it as file.py:function."
-                )
-            if stored.get("quantization_config"):
-                raise ModelError(f"'{self.name}' is quantised, which is not supported.")
-            return transformers.CONFIG_MAPPING[kind].from_dict(stored)
-        except ModelError:
-            raise
-        except Exception as error:  # each class of configuration validates in its own way
-            raise ModelError(f"cannot read '{path}': {error}") from error
-
-    def _model_class(self) -> Any:
-        """The class that the checkpoint was saved from; else a language model, or the bare one."""
-        for name in self.config.architectures or ():
-            kind = getattr(transformers, str(name), None)
-            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-                return kind
-        for mapping in (
-            transformers.MODEL_FOR_MASKED_LM_MAPPING,
-            transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
-            transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-            transformers.MODEL_MAPPING,
-        ):
-            if type(self.config) in mapping:
-                return mapping[type(self.config)]
-        raise ModelError(f"the {_CONFIG} of '{self.name}' names no class in `architectures`.")
 
 
 @dataclass(eq=False)
@@ -101,54 +66,52 @@ class _Weights:
 
     @cached_property
     def folder(self) -> Path:
-        folder = self.repository.folder(_WEIGHTS, _INDEX, "model-*.safetensors")
+        folder = self.repository.folder(_WEIGHTS, _INDEX)
         if not (folder / _WEIGHTS).exists() and not (folder / _INDEX).exists():
             raise ModelError(
                 f"'{self.repository.name}' has no {_WEIGHTS}. Weights in other files are pickles, "
                 "which can run code, so they are not read. Without weights, search with "
                 "--predict-only."
             )
+        if (folder / _WEIGHTS).exists():
+            return folder
         with self._reading():
-            if (folder / _INDEX).exists():
-                shards = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
-                if not all(shard.endswith(".safetensors") for shard in shards):
-                    raise ValueError(f"{_INDEX} lists files that are not safetensors")
-        return folder
+            shards = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+            if not all(shard.endswith(".safetensors") for shard in shards):
+                raise ValueError(f"{_INDEX} lists files that are not safetensors")
+        return self.repository.folder(_INDEX, *map(glob.escape, sorted(shards)))
 
     @cached_property
-    def _in_files(self) -> dict[str, Source]:
-        """The tensors that lie in a file just as the module needs them, by their first names."""
-        folder, found = self.folder, {}
-        with self._reading():
-            stored = StoredTensors.open(folder)
-            for name, key in names_in_files(self.module, stored.shapes).items():
-                held = self.held.get(name)
-                is_wanted = held and (name == held.name or held.name not in found)
-                if held and is_wanted and stored.shapes[key] == held.shape:
-                    [(_, found[held.name])] = stored.source(key).pieces
-        return found
+    def _stored(self) -> StoredTensors:
+        return StoredTensors.open(self.folder)
 
     @cached_property
-    def _loaded(self) -> dict[str, torch.Tensor]:
-        """For the others. transformers rearranges tensors as its class needs them, and draws those
-        that a checkpoint lacks, such as a new head, so the seed is fixed."""
-        folder, repository = self.folder, self.repository
-        with self._reading(), torch.random.fork_rng(devices=[]):
+    def _matched(self) -> Matched:
+        return match_weights(self.module, self.held, self._stored)
+
+    @cached_property
+    def _drawn(self) -> dict[str, torch.Tensor]:
+        """A new head. Its seed is fixed, so that the model is the same each time it is opened."""
+        with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            return repository.kind.from_pretrained(
-                folder, config=repository.config, use_safetensors=True, dtype="auto"
-            ).state_dict()
+            return fresh_tensors(self.module, self._matched.new, self.repository.config.dtype)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # safetensors and transformers have many kinds of error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             name = self.repository.name
             raise ModelError(f"cannot read the weights of '{name}': {error}") from error
 
     def source(self, name: str) -> Source:
-        return self._in_files.get(name) or InMemory(lambda: to_numpy(self._loaded[name]))
+        if name in self._matched.new:
+            return InMemory(lambda: to_numpy(self._drawn[name]))
+        found = self._matched.found[name]
+        if not isinstance(found, str):
+            return found.source
+        [(_, source)] = self._stored.source(found).pieces
+        return source
 
 
 @dataclass(kw_only=True)
@@ -159,23 +122,15 @@ class _HubModel(ModuleModel):
         if not self.hashes_values:
             return super().digest()
         folder = self.weights.folder
-        files = [folder / _CONFIG, *folder.glob(_INDEX), *folder.glob("*.safetensors")]
+        files = [folder / CONFIG, *folder.glob(_INDEX), *folder.glob("*.safetensors")]
         what = f"state dict under transformers {transformers.__version__}"
         return remembered_digest(what, sorted(files), super().digest)
-
-
-def _without_code(stored: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in stored.items() if not k.lstrip("_").startswith(_NAMES_CODE_OR_FILES)}
 
 
 def hub_model(name: str, predict_only: bool) -> ModuleModel:
     """Its weights are not touched until a value is needed, which a prediction never does."""
     repository = _Repository(name)
-    try:
-        module = skeleton(repository.kind, repository.config).train()
-    except Exception as error:
-        kind = repository.kind.__name__
-        raise ModelError(f"cannot build {kind} from the {_CONFIG} of '{name}': {error}") from error
+    module = built(model_class(repository.config), repository.config)
     if repository.config.dtype in (torch.bfloat16, torch.float16):
         dtype = repository.config.dtype  # `from_pretrained` would give the parameters this dtype.
     else:

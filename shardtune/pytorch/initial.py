@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import nn
 
 from opgraph.errors import ModelError, RunError
-from opgraph.frontends.torch.skeleton import is_hugging_face
 from opgraph.frontends.torch.tensors import Held, named_tensors
 from opgraph.ir.dims import format_shape
+from opgraph.ir.region import Region
+from opgraph.ir.sources import read_into
 from opgraph.names import some_of
 from runtime.torch_backend.tensors import from_numpy
+from shardtune.models.fresh_tensors import fresh_tensors
+from shardtune.models.stored_weights import adapter_tensors, match_weights
 from shardtune.pytorch.placement import broadcast
 from shardtune.pytorch.shards import Shard
 from shardtune.pytorch.world import World
 from shardtune.storage.checkpoints.reader import StoredTensors
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from shardtune.storage.checkpoints.hugging_face_names import Converted
 
 
-def stored_name(
-    stored: StoredTensors, shard: Shard, renamed: Mapping[str, str] | None = None
-) -> str | None:
-    """The name under which a file has a tensor. A tied weight is stored under just one of its
-    names. `renamed` gives the file's name for some of the module's."""
-    for name in (*shard.names, *(renamed[n] for n in shard.names if renamed and n in renamed)):
+def stored_name(stored: StoredTensors, shard: Shard) -> str | None:
+    """The name under which a checkpoint has a tensor. A tied weight has just one of its names."""
+    for name in shard.names:
         if name in stored.shapes:
             if stored.shapes[name] != shard.placement.shape:
                 found, wanted = map(format_shape, (stored.shapes[name], shard.placement.shape))
@@ -38,22 +38,18 @@ def stored_name(
     return None
 
 
-def _renamed(module: Any, stored: StoredTensors) -> dict[str, str]:
-    """Hugging Face files keep old names, and may have or lack the base model's prefix."""
-    if not is_hugging_face(module):
-        return {}
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-    rules = [x for x in get_model_conversion_mapping(module) if isinstance(x, WeightRenaming)]
-    known = module.base_model_prefix, module.state_dict()
-    return {rename_source_key(name, rules, [], *known)[0]: name for name in stored.shapes}
-
-
-def read_part(stored: StoredTensors, name: str, shard: Shard, rank: int) -> torch.Tensor:
+def read_part(
+    stored: StoredTensors, found: str | Converted, shard: Shard, rank: int
+) -> torch.Tensor:
+    """This rank's part of a stored tensor, or of one that is made from stored tensors."""
     box = shard.placement.boxes[rank]
-    array = stored.read(name, box) if box else np.empty(shard.placement.local_shape(rank))
-    return from_numpy(array)
+    if not box:
+        return from_numpy(np.empty(shard.placement.local_shape(rank)))
+    if isinstance(found, str):
+        return from_numpy(stored.read(found, box))
+    region = Region.of(box)
+    part = np.empty(region.shape, found.dtype)
+    return from_numpy(read_into(part, found.source, found.shape, region))
 
 
 def initial_parts(
@@ -64,20 +60,25 @@ def initial_parts(
     world: World,
     device: torch.device,
 ) -> dict[str, torch.Tensor]:
-    """This rank's part of each of the module's tensors: from the file if it has the tensor, and
-    otherwise from rank 0's module, so that it does not matter how other ranks initialised theirs.
+    """This rank's part of each of the module's tensors.
+
+    Each rank reads its own parts of what `stored` has. All else comes from rank 0's module, so it
+    does not matter how other ranks initialised theirs. Rank 0 also draws the values of adapters
+    and of a new head that are on the meta device.
     """
     parts, wholes = {}, {}
     with world.together():
-        renamed = _renamed(module, stored) if stored else {}
-        for name, shard in shards.items():
-            if stored and (found := stored_name(stored, shard, renamed)):
-                parts[name] = read_part(stored, found, shard, world.rank).to(device, shard.dtype)
+        if stored:
+            matched = match_weights(module, held, stored)
+            new = matched.new
+            for name in filter(matched.found.__contains__, shards):
+                part = read_part(stored, matched.found[name], shards[name], world.rank)
+                parts[name] = part.to(device, shards[name].dtype)
+        else:
+            new = list(adapter_tensors(module, held))
         rest = [name for name in shards if name not in parts]
-        if stored and not parts:
-            raise RunError(f"'{stored.path}' holds none of the module's tensors.")
         if world.rank == 0:
-            wholes = _own_values(module, held, rest, stored)
+            wholes = _own_values(module, held, rest, new, stored)
     for name in rest:
         shard = shards[name]
         if world.size == 1:  # a copy would only double the memory
@@ -93,21 +94,34 @@ def initial_parts(
 
 
 def _own_values(
-    module: nn.Module, held: Mapping[str, Held], names: Sequence[str], stored: StoredTensors | None
+    module: nn.Module,
+    held: Mapping[str, Held],
+    names: Sequence[str],
+    new: Collection[str],
+    stored: StoredTensors | None,
 ) -> dict[str, torch.Tensor]:
-    saved = [name for name in names if held[name].saved]
-    if absent := [name for name in saved if not held[name].has_values]:
-        advice = f"'{stored.path}' lacks them" if stored else "no `weights=` names a checkpoint"
-        raise ModelError(f"{some_of(absent)} are on the meta device, and {advice}.")
-    if absent := [name for name in names if not held[name].has_values]:
+    on_meta = [name for name in names if not held[name].has_values]
+    absent = [name for name in on_meta if name not in new and held[name].saved]
+    if absent and stored:
         raise ModelError(
-            f"the buffers {some_of(absent)} are on the meta device, and no checkpoint holds them. "
+            f"{some_of(absent)} are on the meta device, and '{stored.path}' leaves them out, since "
+            "training did not change them. Give the base model as `weights=`, and then `load` this."
+        )
+    if absent:
+        raise ModelError(
+            f"{some_of(absent)} are on the meta device, and no `weights=` names a checkpoint."
+        )
+    buffers = [name for name in on_meta if name not in new]
+    if buffers:
+        raise ModelError(
+            f"the buffers {some_of(buffers)} are on the meta device, and no checkpoint holds them. "
             "Create them on the CPU, with device='cpu'."
         )
-    if stored and saved:
-        logger.warning(f"'{stored.path}' lacks {some_of(saved)}, which keep the module's values.")
+    with torch.random.fork_rng(devices=[]):  # Rank 0's generator stays in step with the others'.
+        values = fresh_tensors(module, on_meta)
     tensors = dict(named_tensors(module))
-    return {
-        name: from_numpy(held[name].load()) if tensors[name].is_meta else tensors[name].detach()
-        for name in names
-    }
+    for name in names:
+        if name not in values:
+            is_meta = tensors[name].is_meta  # A rotary table, for example, has been computed again.
+            values[name] = from_numpy(held[name].load()) if is_meta else tensors[name].detach()
+    return values
