@@ -41,7 +41,7 @@ from opgraph.frontends.onnx.converters.node import (
 )
 from opgraph.frontends.onnx.file import PACKED, OnnxFile, compute_dtype, stored_shape
 from opgraph.frontends.onnx.functions import MOST_NODES
-from opgraph.frontends.onnx.record import scope_of
+from opgraph.frontends.onnx.record import is_detach, padding_row, scope_of
 from opgraph.frontends.onnx.roles import find_roles
 from opgraph.frontends.onnx.sample import warn_of_misnamed
 from opgraph.frontends.onnx.support import check_file, check_operators
@@ -95,6 +95,17 @@ def _convert(call: OnnxNode) -> Any:
     if not all(isinstance(each, Tensor) for each in results):
         raise ModelError("its converter must return a tensor for each output.")
     return results
+
+
+def _convert_as_in_pytorch(call: OnnxNode) -> Any:
+    """For training. The exporter's record has some things that ONNX cannot express."""
+    if norm_ops.is_training(call.node, as_in_source=True):
+        return norm_ops.batch_norm(call, as_in_pytorch=True)
+    result, padding = _convert(call), padding_row(call.node)
+    if padding is not None:
+        is_padding = call[1].apply("Equal", padding).reshape((*call[1].shape, 1))
+        return is_padding.apply("Where", result.apply("Detach"), result)
+    return result.apply("Detach") if is_detach(call.node) and result.value.is_float else result
 
 
 class _Importer(FoldingBuilder):
@@ -207,10 +218,7 @@ class _Importer(FoldingBuilder):
             inputs = [self.read(each) if each else None for each in node.input]
             with self._naming(name, Origin(scope_of(node))):
                 call = OnnxNode(self, node, inputs, self._file.opset, self)
-                if self._as_in_pytorch and norm_ops.is_training(node, as_in_source=True):
-                    results: Any = norm_ops.batch_norm(call, as_in_pytorch=True)
-                else:
-                    results = _convert(call)
+                results = _convert_as_in_pytorch(call) if self._as_in_pytorch else _convert(call)
         except UnfitNode:  # of a subgraph
             raise
         except (Error, ValueError, TypeError, IndexError) as error:  # the last three: malformed
@@ -287,7 +295,7 @@ def import_onnx(
     """`static` sizes become integers. `dynamic` ones stay symbolic, with these sample values.
 
     `roles` say which tensors become trainable weights; by default, those that `find_roles` finds.
-    For `training`, a batch norm that PyTorch exported from train mode is in that mode again.
+    For `training`, a file from PyTorch gets back its batch norms' mode and its `detach` calls.
     """
     check_supported(file)
     known = find_roles(file) if roles is None else roles

@@ -18,7 +18,7 @@ from opgraph.frontends.onnx.nesting import all_graphs, all_nodes
 
 FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
-_CALL = "pkg.torch.onnx.fx_node"
+CALL = "pkg.torch.onnx.fx_node"
 _RULE = "pkg.onnxscript.rewriter.rule_name"
 _SCOPES = "pkg.torch.onnx.name_scopes"
 _HOLDS_NO_TENSOR = re.compile(r"(getitem|dropout|sym_\w+?)(_\d+)?")
@@ -51,7 +51,7 @@ class Call(NamedTuple):
 
 
 def call_of(node: onnx.NodeProto) -> Call | None:
-    found = re.match(r"%(\w+) .*?\[target=([^\]]*)\](.*)", metadata(node, _CALL), re.DOTALL)
+    found = re.match(r"%(\w+) .*?\[target=([^\]]*)\](.*)", metadata(node, CALL), re.DOTALL)
     return Call(found[1], found[2], tuple(re.findall(r"%(\w+)", found[3]))) if found else None
 
 
@@ -63,7 +63,30 @@ def is_batch_norm(node: onnx.NodeProto) -> bool:
 
 def was_training(node: onnx.NodeProto) -> bool:
     """Whether it came from a batch norm in train mode, which the exporter writes in eval mode."""
-    return is_batch_norm(node) and re.search(r", True, [^%]*$", metadata(node, _CALL)) is not None
+    return is_batch_norm(node) and re.search(r", True, [^%]*$", metadata(node, CALL)) is not None
+
+
+def padding_row(node: onnx.NodeProto) -> int | None:
+    """For the Gather of an `nn.Embedding`, its `padding_idx`: a row that is not trained."""
+    found = re.search(
+        r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d+)", metadata(node, CALL)
+    )
+    return int(found[1]) if found and node.op_type == "Gather" else None
+
+
+def is_detach(node: onnx.NodeProto) -> bool:
+    call = call_of(node)
+    return node.op_type == "Identity" and call is not None and "aten.detach." in call.operator
+
+
+def calls_in(graph: onnx.GraphProto) -> dict[Call, list[onnx.NodeProto]]:
+    """The nodes that each call became."""
+    calls: dict[Call, list[onnx.NodeProto]] = {}
+    for node in all_nodes(graph.node):
+        call = call_of(node)
+        if call:
+            calls.setdefault(call, []).append(node)
+    return calls
 
 
 def has_absorbed_a_layer(node: onnx.NodeProto) -> bool:

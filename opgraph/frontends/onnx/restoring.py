@@ -2,12 +2,12 @@
 
 Exporters store equal tensors once, as they find them in a model that has not been trained: all
 zero biases become one. The file computes the same, but training it would keep them equal for ever.
+A `detach` that the exporter removed is put back too, as the Identity node that it first was.
 """
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
@@ -18,12 +18,14 @@ from onnx import TensorProto, helper, numpy_helper
 
 from opgraph.frontends.onnx.nesting import all_graphs, all_nodes
 from opgraph.frontends.onnx.record import (
+    CALL,
     FOLDED_FROM,
     Call,
     Record,
-    call_of,
+    calls_in,
     has_absorbed_a_layer,
 )
+from opgraph.frontends.onnx.tidying import sort_nodes
 
 UNNAMED = re.compile(r"(onnx::\w+_|_v_)?\d+")
 """What the TorchScript exporter calls a tensor that it has computed."""
@@ -49,8 +51,51 @@ def restore_parameters(model: onnx.ModelProto) -> None:
     record = Record(model.graph)
     if record.exists:
         _Restorer(model.graph, record).restore()
+        _restore_detaches(model.graph, Record(model.graph))
     elif model.producer_name == "pytorch":
         _copy_identities(model.graph)
+
+
+def detached_operands(
+    record: Record, call: Call, nodes: list[onnx.NodeProto]
+) -> dict[str, list[_Operand]] | None:
+    """Where a call's nodes read each result of a removed `detach`. None if that cannot be told."""
+    names = [name for name in record.vanished(call) if re.fullmatch(r"detach(_\d+)?", name)]
+    if not names:
+        return {}
+    operands = [_Operand(node, n) for node in nodes for n in range(len(node.input))]
+    if len(nodes) == 1 and len(operands) == len(call.operands):
+        pairs = list(zip(operands, call.operands, strict=True))
+        return {name: [operand for operand, its in pairs if its == name] for name in names}
+    explained = {"", *call.operands, *(name for node in nodes for name in node.output)}
+    named = {record.targets.get(name) for name in call.operands}
+
+    def may_be_detached(tensor: str) -> bool:
+        holders = record.holders(tensor)
+        is_constant = tensor in record.held and not holders
+        return tensor not in explained and not is_constant and named.isdisjoint(holders)
+
+    others = [operand for operand in operands if may_be_detached(operand.tensor)]
+    if not others:  # It was a constant's.
+        return {}
+    is_certain = len(names) == len({operand.tensor for operand in others}) == 1
+    return {names[0]: others} if is_certain else None
+
+
+def _restore_detaches(graph: onnx.GraphProto, record: Record) -> None:
+    added: dict[tuple[str, str], onnx.NodeProto] = {}
+    at_the_top = {name for node in graph.node for name in node.output}
+    for call, nodes in calls_in(graph).items():
+        found = detached_operands(record, call, nodes) if nodes[0].output[0] in at_the_top else None
+        for name, operands in (found or {}).items():
+            for operand in operands:
+                node = helper.make_node("Identity", [operand.tensor], [f"{name}.{len(added)}"])
+                node.metadata_props.add(key=CALL, value=f"%{name} : [target=aten.detach.default]")
+                node = added.setdefault((name, operand.tensor), node)
+                operand.node.input[operand.position] = node.output[0]
+    if added:
+        graph.node.extend(added.values())
+        sort_nodes(graph)
 
 
 def _copy_identities(graph: onnx.GraphProto) -> None:
@@ -78,12 +123,9 @@ class _Restorer:
         self._free_names = (name for n in count() if (name := f"val_{n}") not in taken)
 
     def restore(self) -> None:
-        calls: dict[Call, list[onnx.NodeProto]] = defaultdict(list)
-        for node in all_nodes(self._graph.node):
-            call = call_of(node)
-            if call and not has_absorbed_a_layer(node):
-                calls[call].append(node)
-        for call, nodes in calls.items():
+        for call, nodes in calls_in(self._graph).items():
+            if any(map(has_absorbed_a_layer, nodes)):
+                continue
             named = [self._record.targets[n] for n in call.operands if n in self._record.targets]
             operands = list(self._operands(nodes))
             if any(name not in self._record.held for name in named):

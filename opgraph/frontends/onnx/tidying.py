@@ -25,7 +25,7 @@ def tidy(graph: onnx.GraphProto) -> None:
     if len(graphs) > 1:
         _rename_inside(graph, {}, Counter(_defined(graph)))
     for each in graphs:
-        _sort(each)
+        sort_nodes(each)
 
 
 def _make_dense(graphs: list[onnx.GraphProto]) -> None:
@@ -101,7 +101,7 @@ def _rename_inside(graph: onnx.GraphProto, renamed: dict[str, str], taken: Count
             _rename_inside(inner, names, taken)
 
 
-def _sort(graph: onnx.GraphProto) -> None:
+def sort_nodes(graph: onnx.GraphProto) -> None:
     """Put each node after those that it reads, moving none without need. A cycle stays as it is,
     and is reported when a node reads a value that is not there."""
     nodes = list(graph.node)

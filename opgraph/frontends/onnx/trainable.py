@@ -18,8 +18,14 @@ from opgraph.errors import ModelError
 from opgraph.frontends.onnx.converters.norm_ops import is_training, running_statistics
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.nesting import all_nodes
-from opgraph.frontends.onnx.record import call_of, has_absorbed_a_layer, scope_of, was_training
-from opgraph.frontends.onnx.restoring import UNNAMED
+from opgraph.frontends.onnx.record import (
+    call_of,
+    calls_in,
+    has_absorbed_a_layer,
+    scope_of,
+    was_training,
+)
+from opgraph.frontends.onnx.restoring import UNNAMED, detached_operands
 from opgraph.ir.roles import Roles
 from opgraph.names import matching, some_of
 
@@ -96,6 +102,13 @@ class _Faults:
                 f"The file has no tensor for {some_of(lost)}, which the exporter merged or "
                 f"removed. {_UNOPTIMIZED}. If they are tied, unused or not to be trained, "
                 "--freeze them."
+            )
+        calls = calls_in(self._file.graph).items()
+        unclear = [call.name for call, x in calls if detached_operands(record, call, x) is None]
+        if unclear:
+            yield (
+                f"The exporter removed a `detach` before {some_of(unclear)}, so gradients would "
+                f"flow where they should not. {_UNOPTIMIZED}."
             )
         changing = {roles[name].parameter for name in self._trained if name in roles}
         computed = {

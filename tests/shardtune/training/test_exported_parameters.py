@@ -21,7 +21,8 @@ def in_a_folder(tmp_path, on_threads, monkeypatch):
 
 
 class Fresh(nn.Module):
-    """As it is before training: with equal norms, zero biases, a copied layer and a tied one."""
+    """As it is before training: with equal norms, zero biases, a copied layer and a tied one.
+    A padding row and `detach` stop some of its gradients."""
 
     def __init__(self):
         super().__init__()
@@ -31,9 +32,15 @@ class Fresh(nn.Module):
         self.batch, self.group = nn.BatchNorm1d(4), nn.GroupNorm(4, 4)
         self.up, self.tied = nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
         self.copy, self.tied.weight = copy.deepcopy(self.up), self.up.weight
+        self.table = nn.Embedding(4, 4, padding_idx=1)
         nn.init.zeros_(self.conv.bias), nn.init.zeros_(self.head.bias)
 
     def forward(self, x):
+        x = x + self.table(x.argmax(-1))
+        x = x * x.detach().sigmoid() + nn.functional.linear(x.detach(), self.up.weight)
+        return self.layers(x)
+
+    def layers(self, x):
         x = self.batch(self.second(self.up(self.first(self.conv(x)))).tanh())
         return self.head((self.group(self.tied(self.copy(x))) + torch.ones(4) * x).flatten(1))
 
@@ -73,6 +80,7 @@ def test_merged_parameters_and_running_statistics_are_restored(training):
 @pytest.mark.filterwarnings("ignore")
 def test_the_torchscript_exporters_named_copies_are_restored_and_its_others_refused():
     model = Fresh().eval()
+    model.forward = model.layers  # This exporter keeps no record of where gradients stop.
     exported(model, dynamo=False)
     with pytest.raises(shardtune.ModelError, match=r"'onnx::MatMul_\d+' are read by several"):
         search()
