@@ -25,7 +25,7 @@ from shardtune.pytorch.initial import initial_parts
 from shardtune.pytorch.jobs import RankJob
 from shardtune.pytorch.module import HANDLE, Parallelized
 from shardtune.pytorch.placement import Placement, broadcast
-from shardtune.pytorch.saving import beginning_of
+from shardtune.pytorch.saving import beginning_of, check_weights
 from shardtune.pytorch.shards import shards_of, tensors_of
 from shardtune.pytorch.steps.decisions import Decisions
 from shardtune.pytorch.steps.step import Step
@@ -60,12 +60,16 @@ def build(
             shapes = {name: each.shape for name, each in held_tensors(model).items()}
             decisions.check_weights(type(model).__name__, shapes)
             stored = None if weights is None else StoredTensors.open(weights)
+            if stored:
+                check_weights(model, stored)
             report.own = decisions.plan.digest(), str(decisions.plan.rewrites), weights is None
         if len(set(report.of_ranks)) > 1:
             raise RunError(
                 "the ranks were given different plans. Give each the same run and options."
             )
+        earlier = None
         if HANDLE in vars(model):
+            earlier = vars(model)[HANDLE].beginning
             vars(model)[HANDLE].uninstall()
         unshard(model)
         place = world.default_device() if device is None else torch.device(device)
@@ -75,7 +79,7 @@ def build(
         if stored and STEP_COUNTER in stored.shapes:
             parallelized.engine.counter.value.copy_(from_numpy(stored.read(STEP_COUNTER)))
             parallelized.engine.counter.note_loaded()
-        parallelized.beginning = beginning_of(*parallelized.stored(), stored, world)
+        parallelized.beginning = beginning_of(*parallelized.stored(), stored, earlier, world)
         parallelized.install()
     return model
 

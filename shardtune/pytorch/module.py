@@ -231,15 +231,16 @@ class Parallelized:
         that all ranks share. `extra` is plain data, such as the step and a scheduler's state.
         `with_base` also stores the frozen weights of a model that is mostly frozen."""
         with self._world.calling("save"):
-            state = *self.stored(), optimizer, extra
-            saving.save(folder, *state, self._world, self.beginning, with_base)
+            beginning = replace(self.beginning, base={}) if with_base else self.beginning
+            state = self._module, *self.stored(), optimizer, extra
+            saving.save(folder, *state, self._world, beginning)
 
     def load(self, folder: PathLike, optimizer: Optimizer | None = None) -> Any:
         """Read what `save` wrote, under any plan and number of ranks, and return its `extra`."""
         counter = self.engine.counter
         version = counter.value._version
         with self._world.calling("load"):
-            extra = saving.load(folder, *self.stored(), optimizer, self._world)
+            extra = saving.load(folder, self._module, *self.stored(), optimizer, self._world)
         if counter.value._version != version:
             counter.note_loaded()
         return extra

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -63,7 +63,8 @@ class Saved:
     """The model's tensors that an earlier training changed and this step does not. Every later
     checkpoint holds them too."""
     history: History
-    extra: list[Any]
+    contents: Contents
+    """Of these, the user's own data goes into every later checkpoint."""
 
 
 def _slots(step: Graph) -> dict[str, tuple[str, str]]:
@@ -127,7 +128,7 @@ class Checkpoints:
             if name not in changed and not names[name].startswith(OPTIMIZER)
         }
         sources |= {name: source for name, source in read.items() if name in step.weights}
-        return Saved(sources, carried, history, contents.extra)
+        return Saved(sources, carried, history, contents)
 
     def _optimizer_state(
         self, folder: Location, stored: OptimizerState | None, step: Graph
@@ -191,7 +192,8 @@ class Checkpoints:
         contents = Contents(
             OptimizerState.of_devices(self._optimizer, keys, steps, settings),
             self._fingerprints(left_out, step),
-            saved.extra,
+            saved.contents.extra,
+            saved.contents.extra_state,
             history,
             self._model,
         )

@@ -20,7 +20,7 @@ from passes.compile import compile_plan
 from runtime.group import DeviceGroup, DeviceLost, assemble
 from runtime.system.spool import Spool
 from shardtune.common.interrupts import Interrupts
-from shardtune.storage.checkpoints.contents import History
+from shardtune.storage.checkpoints.contents import Contents, History
 from shardtune.storage.checkpoints.format import has_manifest, read_manifest
 from shardtune.storage.checkpoints.writer import Writer
 from shardtune.storage.location import Location
@@ -78,7 +78,7 @@ class Trainer:
 
     def _read(self) -> Saved:
         if not self.origin:
-            return Saved({}, {}, History(), [None])
+            return Saved({}, {}, History(), Contents())
         if not self.is_at(self.origin):
             raise RunError(f"something else has changed '{self.origin}'.")
         return self._checkpoints.read(self.origin, self.graph)

@@ -82,6 +82,8 @@ class Contents:
     change it."""
     extra: list[Any] = field(default_factory=lambda: [None])
     """The user's encoded data: once, or for each rank if theirs differ."""
+    extra_state: Json = field(default_factory=dict)
+    """What each submodule's `get_extra_state` gave, encoded."""
     history: History | None = None
     model: Json | None = None
     """What identifies the model of the run that trained it."""
@@ -93,6 +95,7 @@ class Contents:
             optimizer and OptimizerState(**optimizer),
             dict(data["base"]),
             list(data["extra"]),
+            dict(data["extra_state"]),
             history and History(**history),
             data["model"],
         )

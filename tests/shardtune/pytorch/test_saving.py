@@ -125,6 +125,7 @@ def test_a_frozen_base_is_left_out_and_recognised(tmp_path):
     fresh.load(tmp_path)
     torch.testing.assert_close(fresh.full_state_dict(), sharded.full_state_dict(), rtol=0, atol=0)
     fresh.save(tmp_path, with_base=True)
+    fresh.save(tmp_path)
     assert len(stored()) == 4
 
 
@@ -142,3 +143,60 @@ def test_our_devices_use_and_keep_a_frozen_weight_that_was_changed(on_threads, t
     for path in ("ck", "m.safetensors"):
         found = StoredTensors.open(tmp_path / path).read("frozen.weight")
         np.testing.assert_array_equal(found, -build().frozen.weight)
+
+
+def test_weights_that_were_trained_and_then_frozen_are_stored(tmp_path):
+    model = shard()
+    take_steps(model, torch.optim.SGD(model.parameters(), 0.1), BATCHES[:1])
+    for frozen in (model.hidden, model.table):
+        frozen.requires_grad_(False)
+    shard(model).save(tmp_path)
+    assert {"hidden.weight", "table.weight"} <= StoredTensors.open(tmp_path).shapes.keys()
+
+
+class Counting(nn.Module):
+    seen = ()
+
+    def get_extra_state(self):
+        return self.seen
+
+    def set_extra_state(self, state):
+        self.seen = state
+
+
+def go_on_with_other_state(folder):
+    """Adafactor's state has other shapes than its parameters, and each rank has its own `extra`."""
+
+    def start(trial):
+        model = shard(trial=trial)
+        model.counting = Counting()
+        matrices = [model.hidden.weight]
+        return model, torch.optim.Adafactor(model.parameters(), 0.1), torch.optim.Muon(matrices)
+
+    rank, losses = torch.distributed.get_rank(), []
+    (model, *optimizers), (fresh, *others) = start(2), start(1)
+    model.counting.seen = (1, 2)
+    for optimizer, other in zip(optimizers, others, strict=True):
+        take_steps(model, optimizer, BATCHES[:2])
+        model.save(folder, optimizer, {"rank": rank})
+        assert fresh.load(folder, other) == {"rank": rank} and fresh.counting.seen == (1, 2)
+        losses.append([take_steps(*x, BATCHES[2:5]) for x in ((model, optimizer), (fresh, other))])
+    return losses
+
+
+def test_any_optimizers_state_and_each_ranks_extra_come_back(ranks, tmp_path):
+    for losses in ranks.run(2, go_on_with_other_state, tmp_path):
+        assert not isinstance(losses, Exception), losses
+        for unbroken, continued in losses:
+            np.testing.assert_allclose(continued, unbroken, rtol=1e-4)
+
+
+def test_frozen_weights_stay_exact_under_bfloat16(tmp_path):
+    model, batch = build(), {name: torch.from_numpy(x) for name, x in BATCHES[0].items()}
+    frozen = model.frozen.weight.mul_(1 / 3).clone()
+    options = {"train": True, "dtype": "bfloat16", "predict_only": True, "trials": 1}
+    shardtune.parallelize(model, shardtune.search(model, 1, inputs=batch, out=tmp_path, **options))
+    model.train_step(**batch)
+    model.save(tmp_path / "ck")
+    assert torch.equal(model.full_state_dict()["frozen.weight"], frozen)
+    np.testing.assert_array_equal(StoredTensors.open(tmp_path / "ck").read("frozen.weight"), frozen)
