@@ -6,7 +6,6 @@ all that it needs to know of the dynamic sizes: numbers, and small tensors made 
 
 from __future__ import annotations
 
-import linecache
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from opgraph.frontends.torch.capture.fx_source import forget_source
 from runtime.torch_backend.forms.site import IndexCheck
 from runtime.torch_backend.sizes import Shape, Size, Sizes, SizeTrace, filled_in, has_sizes
 
@@ -103,12 +103,7 @@ class Tracer(fx.proxy.GraphAppendingTracer):
 
 
 def graph_module(root: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
-    """A module whose generated source is freed with it. PyTorch would keep that for ever."""
+    """A module whose generated source is freed with it."""
     module = fx.GraphModule(root, graph)
-    weakref.finalize(module, _forget_source, module.forward.__code__.co_filename)
+    weakref.finalize(module, forget_source, module.forward.__code__.co_filename)
     return module
-
-
-def _forget_source(name: str) -> None:
-    fx.graph_module._loader.eval_cache.pop(name, None)
-    linecache.cache.pop(name, None)

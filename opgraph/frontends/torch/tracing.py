@@ -17,6 +17,7 @@ from torch.export import Dim as ExportDim
 from opgraph.errors import Error, ModelError
 from opgraph.frontends.torch.arguments import SEQUENCE, TARGET_SEQUENCE, Arguments
 from opgraph.frontends.torch.capture.calling import Call
+from opgraph.frontends.torch.capture.fx_source import forgetting_source
 from opgraph.frontends.torch.capture.hooks import watching_hooks
 from opgraph.frontends.torch.capture.lengths import size_symbols, untied
 from opgraph.frontends.torch.capture.refusals import explained
@@ -41,6 +42,7 @@ class Imported(NamedTuple):
     """The dtype in which the module gives each output, and whether that has a gradient."""
 
 
+@forgetting_source()
 def import_module(
     module: nn.Module,
     arguments: Arguments,

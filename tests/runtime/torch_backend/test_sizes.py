@@ -185,6 +185,12 @@ def test_pytorch_does_not_compile_again_for_each_length():
     assert len(compiled) == 2
 
 
+def kept_sources():
+    gc.collect()
+    cached = [name for name in linecache.cache if name.startswith("<eval_with_key>")]
+    return len(torch.fx.graph_module._loader.eval_cache), len(cached)
+
+
 def test_the_source_of_graphs_that_are_dropped_is_freed(monkeypatch):
     """A form that reads a size, as resampling does, needs a graph for each value."""
     monkeypatch.setitem(FORMS, "Neg", lambda site, x: x * -int(x.shape[0]))
@@ -195,8 +201,12 @@ def test_the_source_of_graphs_that_are_dropped_is_freed(monkeypatch):
         for length in lengths:
             outputs = one.step({"x": torch.ones(length)}, {"sequence": length}).outputs
             assert outputs["y"][0] == -length
-        gc.collect()
-        cached = [name for name in linecache.cache if name.startswith("<eval_with_key>")]
-        return len(torch.fx.graph_module._loader.eval_cache), len(cached)
+        return kept_sources()
 
     assert sources_after(range(1, 50)) == sources_after(range(50, 100))
+
+
+def test_capturing_a_module_leaves_no_source_behind():
+    before = kept_sources()
+    imported(torch.nn.Linear(3, 2), {"input": torch.ones(4, 3)})
+    assert kept_sources() == before
