@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
@@ -160,6 +161,9 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """Replace the symbols that `sizes` names; others stay."""
     if not isinstance(dim, Expr):
         return dim
+    if Expr not in map(type, sizes.values()):
+        with suppress(KeyError):  # Numbers alone are much faster than polynomials.
+            return evaluate(dim, sizes)
     bindings = tuple(sizes.items())
     value = _substituted(dim, bindings)
     if isinstance(value, Expr) and any(map(_may_vanish, (dim, *sizes.values()))):
