@@ -205,7 +205,7 @@ class Session:
         try:
             return accept(self._folder.plan(trial).graph, inputs, self._folder.training)
         except ShapeError as error:
-            advice = "A plan runs at other sizes only if it was searched with --dynamic."
+            advice = "A plan runs at other values only of its dynamic sizes; see --dynamic."
             raise ShapeError(f"{error} {advice}") from error
 
     def _attached(self, trial: int, seed: int | None = None) -> Plan:
