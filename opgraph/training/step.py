@@ -61,6 +61,8 @@ def training_step(model: Graph, training: Training) -> Graph:
     trained = trained_weights(model, training.freeze, training.unfreeze) if has_weights else set()
     b, loss = _with_loss(model, training)
     optimizer = Optimizer(b, training)
+    if unknown := [name for name in kept if not (name in model.outputs or is_input_gradient(name))]:
+        raise OptionError(f"--keep-output '{unknown[0]}' is not among {some_of([*model.outputs])}.")
     outputs = {name: model.outputs[name] for name in kept if name in model.outputs}
     probes, written = {}, {}
     for name, gradient in gradients(b, b.result().nodes, loss, trained | inputs):
@@ -123,7 +125,8 @@ def predictions(model: Graph, training: Training) -> Value:
     """The output from which the loss is computed."""
     names = list(model.outputs)
     name = training.loss_output or names[0]
-    if name not in names or (len(names) > 1 and not training.loss_output):
+    others = [each for each in names[1:] if each not in training.keep_outputs]
+    if name not in names or (others and not training.loss_output):
         raise OptionError(f"--loss-output must name one of the outputs {some_of(names)}.")
     if not model.outputs[name].is_float:
         raise OptionError(f"output '{name}' is {model.outputs[name].dtype}, so it has no gradient.")

@@ -127,6 +127,9 @@ class TrainingOptions:
     lr: Positive = option(0.01, "The learning rate.")
     freeze: Names = option((), "Do not train these weights.", "GLOB")
     unfreeze: Names = option((), "Train these tensors too.", "GLOB")
+    keep_outputs: Names = option(
+        (), "Keep this output beside the loss, and count its memory.", "NAME", "--keep-output"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

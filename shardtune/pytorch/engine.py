@@ -222,7 +222,7 @@ class Engine:
             name: torch.empty([2] * found.graph.outputs[name].rank, dtype=dtype, device="meta")
             for name, (dtype, _) in found.outputs.items()
         }
-        [name] = wanted(like, self.decisions.training or Training())
+        name = wanted(like, self.decisions.training or Training())[0]
         if found.graph.outputs[name].size != 1:
             raise OptionError(f"the output '{name}' is not a scalar, so it is no loss.")
         return name

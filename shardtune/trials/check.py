@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import logging
-from functools import cached_property
+from functools import cached_property, partial
+from math import hypot
 from typing import NamedTuple
 
 import numpy as np
 
 from opgraph.build.rewrite import in_float64
 from opgraph.errors import InputError
-from opgraph.evaluation.compare import error_in, is_exact, magnitude_in, ordinary_magnitude
+from opgraph.evaluation.compare import (
+    bands_of,
+    error_in,
+    is_exact,
+    magnitude_in,
+    ordinary_magnitude,
+)
+from opgraph.ir.graph import Weight
+from opgraph.ir.sources import InMemory
 from opgraph.training.divergence import first_not_finite
 from opgraph.training.step import LOSS, training_step
 from runtime.group import DeviceGroup
@@ -23,6 +32,12 @@ TOLERANCE = 1e-4
 _NOISE = {"float32": 1e-3, "float64": 1e-9}
 """Rounding noise over the tolerance. A gradient that is truly zero is all noise, so it is measured
 against this share of the largest gradient, and an update against this share of its weight."""
+TOLERANCE_IN_BFLOAT16, _MARGIN = 0.1, 4.0
+"""A tensor's error in bfloat16 must be within the first, or within `_MARGIN` times what rounding
+the weights alone does to it. The latter is larger where a ReLU or a router is close to a tie."""
+_LEAST_IN_BFLOAT16 = 1e-3
+"""A gradient is measured against at least this share of the length of all gradients together."""
+_NAMES = {"outputs": "output '{}'", "probes": "the gradient of '{}'"}
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +60,13 @@ class Difference(NamedTuple):
         if self.error == np.inf:
             return f"{self.where} differs from the unsharded model's in a NaN or an infinity"
         return f"{self.where} is off by {self.error:.1e}"
+
+
+class Rounding(NamedTuple):
+    error: float
+    """The largest of an output, or that of all gradients as one vector."""
+    fault: Difference | None
+    """The worst tensor whose error is more than rounding explains."""
 
 
 def _worst(group: DeviceGroup, reference: Reference, noise: float) -> Difference:
@@ -104,8 +126,8 @@ class Checker:
     def close(self) -> None:
         """Remove the references' files."""
         self._plain.close()
-        if "_wide" in vars(self):
-            self._wide.close()
+        for name in vars(self).keys() & {"_wide", "_moved"}:
+            getattr(self, name).close()
 
     def difference(self, group: DeviceGroup) -> Difference:
         return _worst(group, self._plain, _NOISE["float32"])
@@ -113,22 +135,54 @@ class Checker:
     def difference_in_float64(self, group: DeviceGroup) -> Difference:
         return _worst(group, self._wide, _NOISE["float64"])
 
-    def precision_error(self, group: DeviceGroup) -> Difference:
-        """What the rounding of a program in bfloat16 costs.
+    def rounding(self, group: DeviceGroup) -> Rounding:
+        """What the rounding of a program in bfloat16 costs, and whether that is all that it costs.
 
-        Single elements of a gradient can be mostly noise at this precision, so the gradients count
-        as one vector, by the length of its error. Integer outputs are left out: rounding may
-        fairly change which of two close scores is the larger.
+        Single elements of a gradient can be mostly noise at this precision, so a gradient counts by
+        the length of its error. Integer outputs are left out: rounding may fairly change which of
+        two close scores is the larger.
         """
         step = self._plain.step
         with group.recording(self._plain.inputs, step.sizes):
             comparison = Comparison(group, self._plain)
-            outputs, (error, length) = comparison.errors("outputs"), comparison.gradient_lengths()
-        found = [
-            Difference(error_in(bands), f"output '{name}'")
+            outputs, lengths = comparison.errors("outputs"), comparison.gradient_lengths()
+        errors = {
+            ("outputs", name): error_in(bands)
             for name, bands in outputs.items()
             if not is_exact(step.outputs[name].dtype)
+        }
+        overall = list(errors.values())
+        if length := hypot(*(length for _, length in lengths.values())):
+            overall.append(hypot(*(error for error, _ in lengths.values())) / length)
+        least = _LEAST_IN_BFLOAT16 * length
+        sizes = {name: max(size, least) or 1.0 for name, (_, size) in lengths.items()}
+        errors |= {("probes", name): error / sizes[name] for name, (error, _) in lengths.items()}
+        faults = [
+            Difference(np.inf if np.isnan(error) else error, _NAMES[kind].format(name))
+            for (kind, name), error in errors.items()
+            if not error <= TOLERANCE_IN_BFLOAT16
+            and not error <= _MARGIN * self._sensitivity(kind, name, sizes.get(name, 1.0))
         ]
-        if length:
-            found.append(Difference(np.inf if np.isnan(error) else error / length, "a gradient"))
-        return max(found, default=Difference(0.0, ""))
+        worst = max((np.inf if np.isnan(error) else error for error in overall), default=0.0)
+        return Rounding(worst, max(faults, default=None))
+
+    def _sensitivity(self, kind: str, name: str, size: float) -> float:
+        """How far a result moves in float32 when each weight is off by one step of bfloat16."""
+        if kind == "probes":
+            gap = np.subtract(self._moved.gradient(name), self._plain.gradient(name))
+            return float(np.linalg.norm(gap.ravel())) / size
+        return error_in(bands_of(self._moved.output(name), self._plain.output(name)))
+
+    @cached_property
+    def _moved(self) -> Reference:
+        def moved(weight: Weight) -> np.ndarray:
+            values = weight.load()
+            return (values + 2**-7 * values * np.sin(1e5 * values)).astype(values.dtype)
+
+        step = self._plain.step
+        sources = {
+            name: InMemory(partial(moved, weight))
+            for name, weight in step.weights.items()
+            if weight.value.is_float and not step.is_optimizer_state(name)
+        }
+        return Reference(step.with_sources(sources), self._plain.inputs)

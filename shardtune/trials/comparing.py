@@ -68,11 +68,13 @@ class Comparison:
             found[name] += bands
         return found
 
-    def gradient_lengths(self) -> tuple[float, float]:
-        """The length of the whole gradient's error, and of the reference's whole gradient."""
+    def gradient_lengths(self) -> dict[str, tuple[float, float]]:
+        """For each gradient, the length of its error and its length in the reference."""
         shards = {name: _each_region_once(x) for name, x in self._shards["probes"].items()}
-        pairs = [pair for _, pair in self._against_reference(_lengths, "probes", shards)]
-        return hypot(*(error for error, _ in pairs)), hypot(*(length for _, length in pairs))
+        lengths = dict.fromkeys(shards, (0.0, 0.0))
+        for name, (error, length) in self._against_reference(_lengths, "probes", shards):
+            lengths[name] = hypot(lengths[name][0], error), hypot(lengths[name][1], length)
+        return lengths
 
     def changes(self) -> dict[str, Change]:
         """Of all the weights that the step updates.

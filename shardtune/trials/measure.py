@@ -67,7 +67,7 @@ def _measure(
     rounding = None
     if mixed:
         group.load(job, weights)
-        rounding = checker.precision_error(group)
+        rounding = checker.rounding(group)
     steps = time_steps(group)
     profiles = group.profile(min(len(steps), PROFILED_STEPS))
     measured = Measured(steps, profiles, difference.error)
@@ -85,6 +85,6 @@ def _measure(
         measured = replace(measured, float64_error=difference.error)
     if difference.error > TOLERANCE:
         return TrialResult(Status.MISMATCH, f"{difference}{remark}", measured)
-    if rounding and rounding.error == np.inf:
-        return TrialResult(Status.MISMATCH, f"in bfloat16, {rounding}", measured)
+    if rounding and rounding.fault:
+        return TrialResult(Status.MISMATCH, f"in bfloat16, {rounding.fault}", measured)
     return TrialResult(Status.OK, measured=measured)

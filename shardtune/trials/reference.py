@@ -46,6 +46,9 @@ class Reference:
     def output(self, name: str) -> np.ndarray:
         return self._results["outputs", name]
 
+    def gradient(self, name: str) -> np.ndarray:
+        return self._results["probes", name]
+
     def result(self, kind: str, name: str, region: Region) -> Read:
         """A region of one of the graph's `outputs`, `updates` or `probes`."""
         value = getattr(self.graph, kind)[name]

@@ -49,7 +49,8 @@ def _items(result: Any) -> tuple[Mapping[Any, Any], Callable[[dict[Any, Any]], A
 
 
 def wanted(tensors: Mapping[str, torch.Tensor], training: Training | None) -> list[str]:
-    """Every output or, for training, the one that is the loss or that the loss is taken of."""
+    """Every output or, for training, the one that is the loss or that the loss is taken of, and
+    after it those that are kept."""
     names = list(tensors)
     if not names:
         raise ModelError("the model returns no tensor.")
@@ -71,4 +72,6 @@ def wanted(tensors: Mapping[str, torch.Tensor], training: Training | None) -> li
         )
     if len(found) != 1:
         raise OptionError(f"--loss-output must name one of the outputs {some_of(names)}.")
-    return found
+    if unknown := [name for name in training.keep_outputs if name not in names]:
+        raise OptionError(f"--keep-output '{unknown[0]}' is not among {some_of(names)}.")
+    return list(dict.fromkeys([*found, *training.keep_outputs]))

@@ -80,7 +80,7 @@ def check_import(
     trained, differentiated = set(), []
     if training:
         trained = trained_weights(graph, training.freeze, training.unfreeze)
-        differentiated = list(graph.outputs)
+        differentiated = [next(iter(graph.outputs))]
         step = _differentiated(graph, training)
     floats = float_dtype(module)
     arrays = sample or make_up(replace(graph, sizes=next(small_sizes(graph, graph.sizes))))
@@ -97,13 +97,13 @@ def check_import(
 
 
 def _differentiated(model: Graph, training: Training) -> Graph:
-    """The step that takes a cotangent for each output, without the optimizer's own state."""
+    """The step that takes a cotangent for the first output, without the optimizer's own state."""
     names = {name: f"{name}/kept" for name in model.outputs}
     kept = replace(model, outputs={names[name]: value for name, value in model.outputs.items()})
     # With a rate of 0, the update of a trained weight is whatever `forward` wrote to it.
     plain = Training(None, COTANGENT, "sgd", 0.0, training.freeze, training.unfreeze)
     step = training_step(
-        with_cotangents(kept, [*kept.outputs]), replace(plain, keep_outputs=(*kept.outputs,))
+        with_cotangents(kept, [*kept.outputs][:1]), replace(plain, keep_outputs=(*kept.outputs,))
     )
     return replace(
         step,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -207,15 +208,12 @@ def capture(module: nn.Module, guards: Guards, shapes: Shapes, varying: Collecti
     held = held_tensors(module)
     fed = {name: replace(held[name], saved=True) for name in varying if name in held}
     held = {name: fed.get(each.name, each) for name, each in held.items()}
-    export = partial(
-        import_module,
-        module,
-        arguments,
-        held=held,
-        current_modes=True,
-        root_hooks=guards.root_hooks,
-        grad=guards.has_gradients,
-    )
+    how = {"current_modes": True, "root_hooks": guards.root_hooks, "grad": guards.has_gradients}
+
+    def export(static: Sizes, dynamic: Sizes) -> Imported:
+        with _without_parameter_hooks(module):
+            return import_module(module, arguments, static, dynamic, None, held, **how)
+
     sizes = bind_sizes(arguments.inputs, arrays)
     imported = prefer_dynamic(export, sizes, list(sizes))
     graph, training = imported.graph, guards.loss
@@ -240,6 +238,18 @@ def capture(module: nn.Module, guards: Guards, shapes: Shapes, varying: Collecti
     forward = forward_of(arguments, training, guards.root_hooks)
     again = partial(export, sizes, {})
     return Capture(guards, imported, graph.detached(), forward, again, constants)
+
+
+@contextmanager
+def _without_parameter_hooks(module: nn.Module) -> Iterator[None]:
+    """PyTorch fires these itself, on the gradients that a step hands to autograd."""
+    with ExitStack() as undo:
+        for parameter in module.parameters():
+            for hooks in (parameter._backward_hooks, parameter._post_accumulate_grad_hooks):
+                if hooks:
+                    undo.callback(hooks.update, dict(hooks))
+                    hooks.clear()
+        yield
 
 
 def _for_labels(training: Training, graph: Graph, shapes: Shapes) -> Training:

@@ -42,6 +42,7 @@ _TRAINING: dict[str, Any] = {
     "freeze": [],
     "unfreeze": [],
     "class_axis": -1,
+    "keep_outputs": [],
 }
 _LINK = {"contention": None, "half_rate_bytes": 0.0}
 UNSTATED: dict[tuple[str, ...], dict[str, Any]] = {

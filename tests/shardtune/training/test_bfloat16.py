@@ -6,6 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 import shardtune
+from opgraph.evaluation.widening import WidenedKernel
 from opgraph.ir.dtypes import BFLOAT16
 from tests.support.onnx_files import model_of, normal, onnxruntime_outputs
 
@@ -30,6 +31,22 @@ def test_inference_takes_and_gives_float32_and_holds_half_the_weights(model, tmp
     assert rows["max_error"].max() < 1e-5
     assert rows["precision_error"].between(1e-4, 0.02).all()
     assert rows["weight_bytes"].max() <= 2 * (8 * 16 // 2 + 16 * 4)
+
+
+def test_a_gradient_that_only_bfloat16_gets_wrong_is_a_mismatch(model, tmp_path, monkeypatch):
+    """The fault is in the smaller gradient, and is gone when the program is widened."""
+    call = WidenedKernel.__call__
+
+    def faulty(kernel):
+        call(kernel)
+        for out in kernel._outputs:
+            if out.shape == (16, 4) and out.dtype == BFLOAT16:
+                out *= BFLOAT16.type(1.5)
+
+    monkeypatch.setattr(WidenedKernel, "__call__", faulty)
+    options = {"train": True, "loss": "mse", "trials": 1, "dtype": "bfloat16"}
+    [row] = shardtune.search(model, 1, out=tmp_path / "run", **options).results.itertuples()
+    assert row.status == "mismatch" and "in bfloat16, the gradient of 'b' is off" in row.error
 
 
 @pytest.mark.parametrize("micro_batches", [1, 2])
