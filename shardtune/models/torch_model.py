@@ -134,7 +134,7 @@ class ModuleModel(_TorchModel):
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
         call = self.module, self.arguments, static, dynamic, self.training, self.held
         imported = import_module(*call)
-        self.imports[frozenset(dynamic)] = imported, partial(import_module, *call)
+        self.imports[frozenset(imported.graph.sizes)] = imported, partial(import_module, *call)
         return self._noting_made_up_values(imported.graph)
 
     def check(self, graph: Graph, sample: Arrays | None) -> None:

@@ -19,6 +19,8 @@ REFUSED = {
     "step_counter_in_python": "keeps state in Python",
     "layer_drop_by_python_random": "random numbers with Python's generator",
     "time_masks_drawn_by_numpy": "random numbers with numpy's generator",
+    "module_backward_hook": "has the backward hook",
+    "fake_quantisation": "its Python code reads the values of",
     "gradient_penalty": "autograd",
 }
 """The words with which each of the cases that cannot be captured is refused."""

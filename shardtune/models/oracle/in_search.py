@@ -34,13 +34,13 @@ _COPIES = 6
 class _Whole:
     """Copies of the module's tensors on the CPU, from wherever its values are."""
 
-    module: nn.Module
+    tensors: Tensors
     held: Mapping[str, Held]
     trained: Collection[str]
 
     def copies(self, noise: float, seed: int) -> Tensors:
         copies = {}
-        for name, own in named_tensors(self.module):
+        for name, own in self.tensors.items():
             if self.held[name].name != name or own.grad_fn is not None:
                 continue
             if own.is_meta:
@@ -87,7 +87,8 @@ def check_import(
     batch = {value.name: torch.tensor(arrays[value.name]) for value in graph.inputs}
     batch = {name: x.to(floats) if x.is_floating_point() else x for name, x in batch.items()}
     is_half = any(each.dtype in (torch.bfloat16, torch.float16) for each in held.values())
-    holder, forward = _Whole(module, held, trained), forward_of(arguments, None)
+    holder = _Whole(dict(named_tensors(module)), held, trained)
+    forward = forward_of(arguments, None)
     oracle = Oracle(module, imported, graph, forward, holder, HALF if is_half else FULL, export)
     with left_as_it_was(module), torch.inference_mode(False), torch.device("cpu"):
         if not training:

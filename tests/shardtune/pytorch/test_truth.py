@@ -11,6 +11,7 @@ from torch import nn
 
 import shardtune
 from shardtune import InputError, ModelError, OptionError
+from tests.support.habits import whole
 
 
 class Net(nn.Module):
@@ -117,9 +118,7 @@ def observe(model, inputs):
     x = inputs["x"].clone().requires_grad_()
     result = model(x, inputs["y"])
     (result["loss"] / 3).backward()
-    gradients = {
-        name: p.grad is not None and p.grad.tolist() for name, p in model.named_parameters()
-    }
+    gradients = {name: p.grad is not None and whole(p.grad) for name, p in model.named_parameters()}
     model.zero_grad()
     assert not result["right"].requires_grad
     return result, x.grad, gradients, model.level.clone()
