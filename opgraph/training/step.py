@@ -108,6 +108,15 @@ def with_cotangents(model: Graph, outputs: Sequence[str]) -> Graph:
     return b.result(outputs={**model.outputs, COTANGENT: total.value})
 
 
+def with_stand_in_loss(model: Graph, output: str) -> Graph:
+    """The model with a cheap loss of this output, so that its training can be priced."""
+    b = _copy_of(model)
+    with b.naming(LOSS, Origin(LOSS)):
+        y = Tensor(b, model.outputs[output])
+        loss = (y * y).mean().reshape(())
+    return b.result(outputs={**model.outputs, LOSS: loss.value})
+
+
 def _copy_of(model: Graph) -> Rewriter:
     b = Rewriter(model)
     for node in model.nodes:

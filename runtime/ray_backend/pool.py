@@ -21,7 +21,7 @@ from runtime.group import NUMPY, Args, Backend, DeviceFault, DeviceLost, Result
 from runtime.ray_backend.actor import DeviceActor, Whereabouts
 from runtime.ray_backend.connection import CONNECTION
 from runtime.ray_backend.torch_actor import TorchDeviceActor
-from runtime.system.host import share_of_cores, usable_cores
+from runtime.system.host import room_in, share_of_cores, usable_cores
 from runtime.transport import tcp
 from runtime.transport.link import PeerLost
 from runtime.transport.shared_memory import Address, link_bytes
@@ -36,10 +36,6 @@ SILENCE_SECONDS = 20.0
 """A device that answers no ping for this long counts as hung."""
 _TOKEN_CPU = 0.001
 """What a device reserves of the private Ray, where devices may outnumber cores."""
-_USABLE_SHARE = 0.9
-"""Of the free memory. Ray kills workers when a host is 95% full, and peaks are only predicted."""
-_BESIDE_A_JOB = 128 << 20
-"""Bytes for BLAS's buffers, and for the blocks in which a device reads, compares and saves."""
 
 
 class RayPool:
@@ -185,7 +181,7 @@ class RayPool:
         if self.backend.has_gpus:  # each has one to itself
             self.memory, self.devices_per_core = min(place.memory for place in places), 1.0
             free = min(place.free_memory for place in places)
-        self.room = max(1, int(_USABLE_SHARE * free) - _BESIDE_A_JOB)
+        self.room = room_in(free)
 
     def _connect_torch(self) -> None:
         on_one_host, actors = len(set(self.hosts)) == 1, self._actors

@@ -18,6 +18,10 @@ _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 _NOT_RECLAIMABLE = ("anon", "shmem", "total_rss", "total_shmem")
 """Keys of `memory.stat`: two of cgroup version 2, and two of version 1."""
+_USABLE_SHARE = 0.9
+"""Of the free memory. Ray kills workers when a host is 95% full, and peaks are only predicted."""
+_BESIDE_A_JOB = 128 << 20
+"""Bytes for BLAS's buffers, and for the blocks in which a device reads, compares and saves."""
 
 
 def usable_cores() -> int:
@@ -119,6 +123,11 @@ def free_memory() -> int:
     """What is not in use of those bytes. Cached files count as free, since they can be dropped."""
     left = (limit - _used_in(folder) for folder, limit in _memory_limits().items())
     return max(0, min([psutil.virtual_memory().available, *left]))
+
+
+def room_in(free: int) -> int:
+    """The bytes that a job may take on a device that has this many free."""
+    return max(1, int(_USABLE_SHARE * free) - _BESIDE_A_JOB)
 
 
 def _used_in(cgroup: Path) -> int:

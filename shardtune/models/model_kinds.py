@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard, cast
 
 from opgraph.build.rewrite import with_sizes, without_dead_code
 from opgraph.errors import Error, ModelError, OptionError
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
     from opgraph.frontends.onnx.file import OnnxFile
 
-ModelSpec: TypeAlias = "PathLike | Graph | nn.Module"
+ModelSpec: TypeAlias = "PathLike | Graph | nn.Module | Model"
 
 _HUB = "hf:"
 
@@ -230,6 +230,8 @@ def model_files(spec: ModelSpec | None) -> list[Path]:
 
 def open_model(spec: ModelSpec, dims: Sizes, predict_only: bool = False) -> Model:
     """With `predict_only`, a Hugging Face model needs no weights."""
+    if Model in type(spec).__mro__:
+        return cast(Model, spec)
     if isinstance(spec, Graph):
         return GraphModel(spec, "graph", None, {})
     if _is_module(spec):

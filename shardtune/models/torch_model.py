@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from opgraph.build.rewrite import with_sizes
 from opgraph.errors import InputError
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.frontends.torch.archive import Archive
@@ -158,6 +159,20 @@ class ArchiveModel(_TorchModel):
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
         exported = self.archive.exported(self.training)
         return self._noting_made_up_values(import_program(exported, static, dynamic)[0])
+
+
+@dataclass(kw_only=True)
+class CapturedModel(_TorchModel):
+    """A module that `parallelize` has captured already, and will check on the ranks."""
+
+    captured: Graph
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        return self.captured.inputs
+
+    def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
+        return replace(with_sizes(self.captured, static), sizes=dict(dynamic))
 
 
 def module_model(module: nn.Module, name: str, reference: str | None, sizes: Sizes) -> Model:

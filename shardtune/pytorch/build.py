@@ -5,32 +5,34 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from opgraph.build.builder import STEP_COUNTER
-from opgraph.errors import InputError, ModelError, RunError
+from opgraph.errors import InputError, ModelError, OptionError, RunError
 from opgraph.evaluation.inputs import make_up
-from opgraph.frontends.torch.arguments import Arguments
+from opgraph.frontends.torch.arguments import Arguments, as_call
 from opgraph.frontends.torch.tensors import held_tensors, sharing_memory
 from opgraph.frontends.torch.tracing import float_dtype
 from opgraph.names import matching, some_of
-from opgraph.training.step import LABELS
+from opgraph.training.step import LABELS, Training
 from runtime.torch_backend.tensors import from_numpy
 from shardtune.common.files import PathLike
 from shardtune.pytorch.initial import initial_parts
 from shardtune.pytorch.jobs import RankJob
 from shardtune.pytorch.module import HANDLE, Parallelized
 from shardtune.pytorch.placement import Placement, broadcast
-from shardtune.pytorch.saving import beginning_of, check_weights
+from shardtune.pytorch.planning.here import Wishes, plan_here
+from shardtune.pytorch.saving import Beginning, beginning_of, check_weights
 from shardtune.pytorch.shards import shards_of, tensors_of
 from shardtune.pytorch.steps.decisions import Decisions
 from shardtune.pytorch.steps.step import Step
 from shardtune.pytorch.tensors.parameters import adopt, shard, unshard
 from shardtune.pytorch.tensors.sharded import Part, become
+from shardtune.pytorch.trainers import transformers, trl
 from shardtune.pytorch.world import World, current_world
 from shardtune.storage.checkpoints.reader import StoredTensors
 from shardtune.storage.runs.reader import RunFolder
@@ -38,50 +40,113 @@ from shardtune.storage.runs.reader import RunFolder
 if TYPE_CHECKING:
     from shardtune.run import Run
 
+Call = tuple[tuple[Any, ...], Mapping[str, Any]]
+"""The positional and the keyword arguments of `forward`."""
 
-def build(
-    model: nn.Module,
-    run: PathLike | Run,
-    trial: int | None,
-    compile: bool,
-    weights: PathLike | None,
-    device: torch.device | str | None,
-    outputs: tuple[str, ...] | None,
-) -> nn.Module:
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `parallelize`, checked."""
+
+    run: PathLike | Run | None
+    trial: int | None
+    inputs: Any
+    wishes: Mapping[str, Any]
+    """Those of the fields of `Wishes` that were given."""
+    compile: bool
+    weights: PathLike | None
+    device: torch.device | str | None
+    outputs: tuple[str, ...] | None
+
+
+def build(given: Any, request: Request) -> None:
     world = current_world()
     with world.calling("parallelize"), torch.enable_grad():
-        with world.together() as report:
-            if not isinstance(model, nn.Module):
-                kind = type(model).__name__
-                raise ModelError(f"`parallelize` takes a torch.nn.Module, not a {kind}.")
-            folder = _folder_of(run)
-            decisions = Decisions.of(folder, folder.runnable(trial))
-            _check_world(world, folder, decisions.plan.devices)
-            shapes = {name: each.shape for name, each in held_tensors(model).items()}
-            decisions.check_weights(type(model).__name__, shapes)
-            stored = None if weights is None else StoredTensors.open(weights)
-            if stored:
-                check_weights(model, stored)
-            report.own = decisions.plan.digest(), str(decisions.plan.rewrites), weights is None
-        if len(set(report.of_ranks)) > 1:
-            raise RunError(
-                "the ranks were given different plans. Give each the same run and options."
+        if not transformers.is_trainer(given):
+            call = None if request.inputs is None else as_call(request.inputs)
+            _parallelized(given, given, call, request, world)
+            return
+        transformers.check_arguments(given)
+        if HANDLE in vars(given.model):
+            raise OptionError(
+                "the trainer's model is parallelized already. Give it the plain model."
             )
-        earlier = None
-        if HANDLE in vars(model):
-            earlier = vars(model)[HANDLE].beginning
-            vars(model)[HANDLE].uninstall()
-        unshard(model)
-        place = world.default_device() if device is None else torch.device(device)
-        parallelized = Parallelized(model, decisions, world, place, compile, outputs)
-        _freeze_as_searched(model, decisions)
-        _shard(model, parallelized, folder, stored, world, place)
-        if stored and STEP_COUNTER in stored.shapes:
-            parallelized.engine.counter.value.copy_(from_numpy(stored.read(STEP_COUNTER)))
-            parallelized.engine.counter.note_loaded()
-        parallelized.beginning = beginning_of(*parallelized.stored(), stored, earlier, world)
-        parallelized.install()
-    return model
+        planned = trl.planned_part(given.model)
+        if request.outputs is None and transformers.needs_only_the_loss(given):
+            request = replace(request, outputs=())
+        wishes = transformers.settings_of(given) | dict(request.wishes)
+        request = replace(request, wishes=wishes, device=request.device or given.args.device)
+        call = transformers.sample_call(given, planned)
+        transformers.attach(given, _parallelized(given.model, planned, call, request, world))
+
+
+def _undo_earlier(model: nn.Module) -> Beginning | None:
+    """Make a module whole again that was parallelized before, and give how it began then."""
+    earlier = vars(model).get(HANDLE)
+    if earlier:
+        earlier.uninstall()
+    unshard(model)
+    return earlier and earlier.beginning
+
+
+def _parallelized(
+    model: nn.Module, planned: nn.Module, call: Call | None, request: Request, world: World
+) -> Parallelized:
+    with world.together() as report:
+        if not isinstance(model, nn.Module):
+            raise ModelError(
+                "`parallelize` takes a torch.nn.Module or a transformers.Trainer, not a "
+                f"{type(model).__name__}."
+            )
+        if request.run is None and call is None:
+            raise OptionError("`parallelize` needs `inputs`, a batch to plan for, or else a `run`.")
+        folder = None if request.run is None else _folder_of(request.run)
+        decisions = folder and _decisions_of(folder, request.trial, planned, world)
+        stored = None if request.weights is None else StoredTensors.open(request.weights)
+        if stored:
+            check_weights(model, stored)
+        plan = decisions and (decisions.plan.digest(), decisions.plan.rewrites)
+        report.own = repr((plan, request.wishes, stored is None))
+    if len(set(report.of_ranks)) > 1:
+        raise RunError("the ranks were given different plans. Give each the same run and options.")
+    earlier = _undo_earlier(model)
+    device = _device(request.device, world)
+    training = decisions.training if decisions else Training()
+    options = training, world, device, request.compile, request.outputs
+    parallelized = Parallelized(model, planned, *options)
+    engine = parallelized.engine
+    _share_buffers(model, world, device)
+    if decisions:
+        _freeze_as_searched(planned, decisions)
+    else:
+        assert call is not None
+        found, batch, *_ = engine.find(*call, None)
+        wishes = Wishes(**request.wishes)
+        decisions = plan_here(planned, found, batch, wishes, request.outputs, world, device)
+    engine.decisions = decisions
+    step = engine.step_for(*call) if call else folder and _made_up_step(parallelized, folder)
+    _shard(model, parallelized, step, stored, is_real=call is not None)
+    if stored and STEP_COUNTER in stored.shapes:
+        engine.counter.value.copy_(from_numpy(stored.read(STEP_COUNTER)))
+        engine.counter.note_loaded()
+    parallelized.beginning = beginning_of(*parallelized.stored(), stored, earlier, world)
+    parallelized.install()
+    return parallelized
+
+
+def _device(given: torch.device | str | None, world: World) -> torch.device:
+    """As a tensor on it would report it, so that the two compare equal."""
+    return torch.empty(0, device=world.default_device() if given is None else given).device
+
+
+def _decisions_of(
+    folder: RunFolder, trial: int | None, module: nn.Module, world: World
+) -> Decisions:
+    decisions = Decisions.of(folder, folder.runnable(trial))
+    _check_world(world, folder, decisions.plan.devices)
+    shapes = {name: each.shape for name, each in held_tensors(module).items()}
+    decisions.check_weights(type(module).__name__, shapes)
+    return decisions
 
 
 def _folder_of(run: PathLike | Run) -> RunFolder:
@@ -119,30 +184,29 @@ def _freeze_as_searched(model: nn.Module, decisions: Decisions) -> None:
 def _shard(
     model: nn.Module,
     parallelized: Parallelized,
-    folder: RunFolder,
+    step: Step | None,
     stored: StoredTensors | None,
-    world: World,
-    device: torch.device,
+    is_real: bool,
 ) -> None:
     """Place the parameters as the first job wants them, and check that job against the module."""
-    engine = parallelized.engine
-    _share_buffers(model, world, device)
-    step = _made_up_step(parallelized, folder)
+    engine, world = parallelized.engine, parallelized.engine.world
     if step:
         job = engine.job_for(step.capture, step.goal)
     else:
         with world.together():
-            job = RankJob(engine.decisions.plan, world, device, compile=False)
+            job = RankJob(engine.decisions.plan, world, engine.device, compile=False)
     parallelized.first_job = job
-    _load(model, job.weights, stored, world, device)
+    inner = tensors_of(parallelized.planned)
+    placements = {id(inner[name]): each for name, each in job.weights.items() if name in inner}
+    _load(model, placements, stored, world, engine.device)
     adopt(model, world)
-    if step:
-        try:
-            engine.check(replace(step, tensors=tensors_of(model)))
-        except ModelError:
-            if not stored:
-                unshard(model)
-            raise
+    try:
+        if step and engine.check(step) and is_real:
+            step.capture.checked.add(step.goal)
+    except ModelError:
+        if not stored:
+            unshard(model)
+        raise
 
 
 def _made_up_step(parallelized: Parallelized, folder: RunFolder) -> Step | None:
@@ -184,12 +248,13 @@ def _share_buffers(model: nn.Module, world: World, device: torch.device) -> None
 @torch.no_grad()
 def _load(
     model: nn.Module,
-    placements: Mapping[str, Placement],
+    placements: Mapping[int, Placement],
     stored: StoredTensors | None,
     world: World,
     device: torch.device,
 ) -> None:
-    """Give each tensor its first values. The whole parameters are freed as their parts go in."""
+    """Give each tensor its first values. `placements` are by a tensor's `id`. The whole
+    parameters are freed as their parts go in."""
     tensors = tensors_of(model)
     parameters = dict(model.named_parameters())
     # A change to one of two tensors that share their memory is a change to the other.
@@ -202,8 +267,8 @@ def _load(
         shape = tuple(x.shape)
         if name in stay_whole:
             return Placement.whole(shape, world.size)
-        is_planned = name in placements and placements[name].shape == shape
-        return placements[name] if is_planned else Placement.spread(shape, world.size)
+        is_planned = id(x) in placements and placements[id(x)].shape == shape
+        return placements[id(x)] if is_planned else Placement.spread(shape, world.size)
 
     with world.together():
         if moving := sorted(name for name in sharing if tensors[name].device != device):

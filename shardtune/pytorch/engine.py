@@ -46,7 +46,8 @@ logger = logging.getLogger(__name__)
 @dataclass(eq=False)
 class Engine:
     module: nn.Module
-    decisions: Decisions
+    training: Training | None
+    """None for a plan of inference."""
     world: World
     device: torch.device
     compile: bool
@@ -55,6 +56,8 @@ class Engine:
     as_given: Callable[[], AbstractContextManager[None]]
     """Within this context, the module has its own `forward` and none of our attributes."""
     counter: StepCounter
+    decisions: Decisions = field(init=False)
+    """They are given once the first capture exists, since they may be made from it."""
     captures: deque[Capture] = field(default_factory=lambda: deque(maxlen=_KEPT_CAPTURES))
     written: set[str] = field(default_factory=set)
     """The tensors that `forward` has been seen to change."""
@@ -83,6 +86,15 @@ class Engine:
         read: Mapping[str, Placement] | None = None,
     ) -> Step:
         """Without `read`, the ranks pass their own rows. With it, each passes the whole batch."""
+        found, batch, tensors, needs_gradient = self.find(args, kwargs, read)
+        goal = self._goal(found, needs_gradient, only_loss=read is not None)
+        sizes, job_for = found.sizes_for(batch.shapes) or {}, partial(self.job_for, found)
+        return Step(found, goal, batch, sizes, tensors, 0, job_for, self.world, self.device)
+
+    def find(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], read: Mapping[str, Placement] | None
+    ) -> tuple[Capture, Batch, dict[str, torch.Tensor], list[str]]:
+        """A call's capture and batch, the module's tensors, and the inputs that need gradients."""
         rank = self.world.rank
         with self.world.together() as report:
             given, guards = self._guards(args, kwargs, is_whole=read is not None)
@@ -107,9 +119,7 @@ class Engine:
         self.captures.remove(found)
         self.captures.append(found)
         needs_gradient = [name for name in batch.parts if any(name in each for each in needing)]
-        goal = self._goal(found, needs_gradient, only_loss=read is not None)
-        sizes, job_for = found.sizes_for(batch.shapes) or {}, partial(self.job_for, found)
-        return Step(found, goal, batch, sizes, tensors, 0, job_for, self.world, self.device)
+        return found, batch, tensors, needs_gradient
 
     def run(self, step: Step) -> dict[str, torch.Tensor]:
         """Check the step if it is of a new kind, and take its forward pass."""
@@ -148,7 +158,7 @@ class Engine:
     def _guards(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], is_whole: bool
     ) -> tuple[dict[str, torch.Tensor], Guards]:
-        training = self.decisions.training
+        training = self.training
         loss = training if is_whole and training and training.loss else None
         labels = {LABELS: kwargs[LABELS]} if loss and LABELS in kwargs else {}
         with self.as_given():
@@ -168,7 +178,7 @@ class Engine:
 
     def _capture(self, guards: Guards, batch: Batch) -> Capture:
         guards = guards._replace(dtypes={name: guards.dtypes[name] for name in batch.parts})
-        with self.world.together() as report, self.as_given():
+        with self.world.together(is_slow=True) as report, self.as_given():
             made = capture(self.module, guards, batch.shapes, self._varying)
             report.own = made.digest
         for rank, digest in enumerate(report.of_ranks):
@@ -222,14 +232,14 @@ class Engine:
             name: torch.empty([2] * found.graph.outputs[name].rank, dtype=dtype, device="meta")
             for name, (dtype, _) in found.outputs.items()
         }
-        name = wanted(like, self.decisions.training or Training())[0]
+        name = wanted(like, self.training or Training())[0]
         if found.graph.outputs[name].size != 1:
             raise OptionError(f"the output '{name}' is not a scalar, so it is no loss.")
         return name
 
     def _kept(self, found: Capture, goal: Goal) -> tuple[str, ...]:
         """The outputs of a step that has a loss: those asked for, or all if they fit the limit."""
-        training, limit = self.decisions.training or Training(), self.decisions.memory_limit
+        training, limit = self.training or Training(), self.decisions.memory_limit
         asked = training.keep_outputs if self.outputs is None else self.outputs
         fewer = tuple(n for n in goal.outputs if n in asked or not found.graph.outputs[n].rank)
         if self.outputs is not None:

@@ -9,7 +9,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from opgraph.errors import OptionError
 from opgraph.evaluation.inputs import size_names
 from opgraph.ir.region import Region
 from opgraph.names import some_of
+from opgraph.training.step import Training
 from shardtune.common.files import PathLike
 from shardtune.options.values import whole
 from shardtune.pytorch import saving
@@ -30,12 +31,13 @@ from shardtune.pytorch.engine import Engine
 from shardtune.pytorch.jobs import RankJob
 from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.shards import Shard, shards_of, tensors_of
-from shardtune.pytorch.steps.decisions import Decisions
 from shardtune.pytorch.steps.randomness import StepCounter
 from shardtune.pytorch.tensors.moving import Move, move
-from shardtune.pytorch.tensors.parameters import placement_of
+from shardtune.pytorch.tensors.parameters import lending_whole, placement_of
 from shardtune.pytorch.tensors.rules import reading_whole
 from shardtune.pytorch.tensors.sharded import ShardedTensor, serving
+from shardtune.pytorch.trainers import accelerate
+from shardtune.pytorch.trainers.transformers import refuse_stock_trainer
 from shardtune.pytorch.world import World
 
 HANDLE = "shardtune"
@@ -44,6 +46,8 @@ _ADDED = ("train_step", "clip_grad_norm_", "full_state_dict", "rows", "save", "l
 """The module gets each of these methods unless it has an attribute of that name."""
 _REPLACED = ("forward", "generate", "save_pretrained")
 """These take the place of the module's own, if it has them."""
+_ABSENT = ...
+"""Stands for an attribute that an instance does not have. A deep copy leaves it as it is."""
 _ADAPTER_EXTRAS = ("embed", "lm_head", "bias")
 """Besides its adapters, peft may save the tensors that have one of these words in their names."""
 
@@ -54,56 +58,55 @@ class Parallelized:
     def __init__(
         self,
         module: nn.Module,
-        decisions: Decisions,
+        planned: nn.Module,
+        training: Training | None,
         world: World,
         device: torch.device,
         compile: bool,
         outputs: tuple[str, ...] | None,
     ) -> None:
-        self._module, self._world = module, world
-        self._options = decisions, world, device, compile, outputs
-        self.engine = Engine(module, *self._options, self._as_given, StepCounter(device))
+        """`planned` is the module, or the one submodule whose calls the plan serves."""
+        self._module, self.planned, self._world = module, planned, world
+        self._options = training, world, device, compile, outputs
+        self.engine = Engine(planned, *self._options, self._as_given, StepCounter(device))
         self.first_job: RankJob | None = None
         """The one by which the parameters were placed, and from which `rows` answers."""
         self.beginning = saving.Beginning({}, ())
         self._reads_own_rows = False
-        self._own: dict[str, Any] = {}
-        """The attributes of the instance that ours hide."""
-        self._ours: list[str] = []
+        self._hidden: list[tuple[nn.Module, str, Any]] = []
+        """Each attribute that we have set, with the value that it hides. Empty while it is off."""
 
     def install(self) -> None:
-        module, ours = self._module, {HANDLE: self}
-        self._own = {name: vars(module)[name] for name in _REPLACED if name in vars(module)}
+        module, ours = self._module, {HANDLE: self, **accelerate.ATTRIBUTES}
         ours |= {name: getattr(self, name) for name in _ADDED if not hasattr(module, name)}
         for name in (name for name in _REPLACED if hasattr(module, name)):
             ours[name] = _Method(self, name, getattr(module, name))
-        self._ours = list(ours)
-        vars(module).update(ours)
+        if self.planned is not module:
+            ours["forward"] = _Method(self, "forward_around", module.forward)
+        places = [(module, name, value) for name, value in ours.items()]
+        if self.planned is not module:
+            places.append((self.planned, "forward", _Method(self, "forward", self.planned.forward)))
+        self._hidden = _swapped(places)
 
-    def uninstall(self) -> dict[str, Any]:
-        ours = {name: vars(self._module).pop(name) for name in self._ours}
-        vars(self._module).update(self._own)
-        self._ours = []
-        return ours
+    def uninstall(self) -> list[tuple[nn.Module, str, Any]]:
+        hidden, self._hidden = self._hidden, []
+        return _swapped(hidden)
 
     @contextmanager
     def _as_given(self) -> Iterator[None]:
-        if not self._ours:
-            yield
-            return
         ours = self.uninstall()
         try:
             yield
         finally:
-            vars(self._module).update(ours)
-            self._ours = list(ours)
+            self._hidden = _swapped(ours)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Parallelized:
         """A copy of the module, such as one for a moving average, follows the same decisions."""
-        twin = memo[id(self)] = Parallelized(copy.deepcopy(self._module, memo), *self._options)
+        modules = copy.deepcopy(self._module, memo), copy.deepcopy(self.planned, memo)
+        twin = memo[id(self)] = Parallelized(*modules, *self._options)
+        twin.engine.decisions = self.engine.decisions
         twin.first_job, twin.beginning = self.first_job, self.beginning
-        twin._ours = list(self._ours)
-        twin._own = copy.deepcopy(self._own, memo)
+        twin._hidden = copy.deepcopy(self._hidden, memo)
         return twin
 
     def __reduce__(self) -> Any:
@@ -116,14 +119,24 @@ class Parallelized:
         """The module's own kind of result for this rank's rows. A scalar is the whole batch's."""
         is_decoding = kwargs.get("use_cache") or kwargs.get("past_key_values") is not None
         if is_decoding and not torch.is_grad_enabled():
-            return self._own_code("forward", args, kwargs)
+            return self._own_code(self.planned, "forward", args, kwargs)
+        if self._world.size > 1:
+            refuse_stock_trainer()
         return self.engine.call(args, kwargs)
+
+    def forward_around(self, *args: Any, **kwargs: Any) -> Any:
+        """The root's own code, if the plan covers only a submodule. The rest gets whole weights."""
+        [own] = (x for owner, name, x in self._hidden if (owner, name) == (self._module, "forward"))
+        forward = partial(type(self._module).forward, self._module) if own is _ABSENT else own
+        inside = set(self.planned.modules())
+        with lending_whole(each for each in self._module.modules() if each not in inside):
+            return forward(*args, **kwargs)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """Each rank generates for its own rows, and may stop when it likes."""
-        return self._own_code("generate", args, kwargs)
+        return self._own_code(self._module, "generate", args, kwargs)
 
-    def _own_code(self, method: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    def _own_code(self, owner: nn.Module, method: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Runs the module's code on this rank's rows. Each weight is gathered when it is read."""
         parts = {}
         for name, parameter in self._module.named_parameters():
@@ -131,14 +144,14 @@ class Parallelized:
                 parameter.part.name, parts[name] = name, parameter.part
         world = self._world
         with world.calling(method), self._as_given(), reading_whole(), serving(parts, world):
-            return getattr(self._module, method)(*args, **kwargs)
+            return getattr(owner, method)(*args, **kwargs)
 
     def train_step(self, **batch: Any) -> torch.Tensor:
         """Run the forward and the backward pass, add to each `.grad`, and return the loss.
 
         Every rank is given the same whole batch, and gets the whole batch's loss.
         """
-        if not self.engine.decisions.training:
+        if not self.engine.training:
             raise OptionError("this plan is for inference. Search with train=True to train.")
         read = self._read(batch) if self._reads_own_rows else {}
         return self.engine.train_step(batch, read)
@@ -209,15 +222,22 @@ class Parallelized:
 
     def save_pretrained(self, *args: Any, state_dict: Any = None, **kwargs: Any) -> None:
         """Gather the weights on rank 0, which writes them with the module's own method."""
-        state = self._module.state_dict() if state_dict is None else state_dict
+        with self.gathered_for_saving(state_dict) as state:
+            if state is not None:
+                self._module.save_pretrained(*args, state_dict=state, **kwargs)  # type: ignore[operator]
+
+    @contextmanager
+    def gathered_for_saving(self, state: Mapping[str, Any] | None) -> Iterator[Any]:
+        """Gives the whole state dict on rank 0, and None on the others, which wait for the block.
+        Of a peft model it has only what peft may save."""
+        state = self._module.state_dict() if state is None else state
         if adapters := getattr(self._module, "peft_config", None):
             words = (*adapters, *_ADAPTER_EXTRAS)
             state = {name: x for name, x in state.items() if any(word in name for word in words)}
         with self._world.calling("save_pretrained"):
             state = self._gathered(state, 0)
-            with self._world.together(), self._as_given():
-                if self._world.rank == 0:
-                    self._module.save_pretrained(*args, state_dict=state, **kwargs)  # type: ignore[operator]
+            with self._world.together(is_slow=True), self._as_given():
+                yield state if self._world.rank == 0 else None
 
     def save(
         self,
@@ -248,10 +268,22 @@ class Parallelized:
     def stored(self) -> tuple[dict[str, Shard], dict[str, torch.Tensor]]:
         """The records of what a checkpoint can hold, and those tensors themselves."""
         world, counter = self._world, self.engine.counter.value
-        shards = shards_of(self._module, lambda _, x: placement_of(x, world), self.engine.written)
+        inner = tensors_of(self.planned)
+        changed = {id(inner[name]) for name in self.engine.written if name in inner}
+        written = {name for name, x in tensors_of(self._module).items() if id(x) in changed}
+        shards = shards_of(self._module, lambda _, x: placement_of(x, world), written)
         placement = placement_of(counter, world)
         shards[STEP_COUNTER] = Shard((STEP_COUNTER,), "step state", placement, counter.dtype)
         return shards, tensors_of(self._module) | {STEP_COUNTER: counter}
+
+
+def _swapped(places: list[tuple[nn.Module, str, Any]]) -> list[tuple[nn.Module, str, Any]]:
+    """Set these attributes of instances, and give the values that they had."""
+    before = [(owner, name, vars(owner).pop(name, _ABSENT)) for owner, name, _ in places]
+    for owner, name, value in places:
+        if value is not _ABSENT:
+            vars(owner)[name] = value
+    return before
 
 
 class _Method:
@@ -271,8 +303,7 @@ def _refuse_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> N
     if is_wrapper and child and any(HANDLE in vars(each) for each in child.modules()):
         raise OptionError(
             f"a parallelized module must not be wrapped in {type(parent).__name__}: it already "
-            "takes each rank's own rows, and averages the gradients. With Accelerate, prepare the "
-            "optimizer and the loader but not the model."
+            "takes each rank's own rows, and averages the gradients."
         )
 
 

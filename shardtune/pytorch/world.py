@@ -75,14 +75,15 @@ class World:
             self._call = outer
 
     @contextmanager
-    def together(self) -> Iterator[Report]:
-        """If the block raises on any rank, it raises on all. It must hold no collective."""
+    def together(self, is_slow: bool = False) -> Iterator[Report]:
+        """If the block raises on any rank, it raises on all. It must hold no collective. If it
+        `is_slow` on some ranks, the others wait without a word."""
         report, failure = Report(), None
         try:
             yield report
         except Exception as error:
             failure = error
-        answers = self.gather((failure and _described(failure), report.own))
+        answers = self.gather((failure and _described(failure), report.own), is_slow)
         if failure is not None:
             raise failure
         for rank, (described, _) in enumerate(answers):
@@ -96,16 +97,16 @@ class World:
         with self.calling(name):
             self.gather(None)
 
-    def gather(self, item: T) -> list[T]:
+    def gather(self, item: T, is_slow: bool = False) -> list[T]:
         """Every rank's small Python object."""
         if self.size == 1:
             return [item]
         data = pickle.dumps((self._call, item))
         data = len(data).to_bytes(8) + data
-        received = self._all_gather(data[:_FIRST_BYTES], _FIRST_BYTES)
+        received = self._all_gather(data[:_FIRST_BYTES], _FIRST_BYTES, is_slow)
         longest = 8 + max(int.from_bytes(each[:8]) for each in received)
         if longest > _FIRST_BYTES:
-            received = self._all_gather(data, longest)
+            received = self._all_gather(data, longest, is_slow)
         calls, items = zip(*(pickle.loads(each[8:]) for each in received), strict=True)
         for rank, call in enumerate(calls):
             if call != self._call:
@@ -116,26 +117,26 @@ class World:
                 )
         return list(items)
 
-    def _all_gather(self, data: bytes, length: int) -> list[bytes]:
+    def _all_gather(self, data: bytes, length: int, is_slow: bool) -> list[bytes]:
         own = torch.frombuffer(bytearray(data.ljust(length, b"\0") * self.size), dtype=torch.uint8)
         rows = bytearray(length * self.size)
         received = torch.frombuffer(rows, dtype=torch.uint8)
         self._messages += 1
-        self._wait(dist.all_to_all_single(received, own, group=self._control, async_op=True))
+        work = dist.all_to_all_single(received, own, group=self._control, async_op=True)
+        self._wait(work, is_silent=is_slow)
         return [bytes(rows[start : start + length]) for start in range(0, len(rows), length)]
 
-    def _wait(self, work: Any) -> None:
+    def _wait(self, work: Any, is_silent: bool) -> None:
         """A rank that is only slow is waited for. One that has ended, or that waits in one of the
         user's own collectives, will never come."""
-        has_warned = False
         while not work.is_completed():
             with suppress(RuntimeError):  # A failure is raised below.
                 work.wait(timedelta(seconds=_PATIENCE))
             if work.is_completed():
                 break
             self._refuse_blocked_ranks()
-            if not has_warned:
-                has_warned = True
+            if not is_silent:
+                is_silent = True
                 logger.warning(f"rank {self.rank} is waiting in {self._call}. {_EVERY_RANK}")
         try:
             work.wait()

@@ -68,6 +68,7 @@ class Capture:
     """One graph of the module, with the jobs that have been made from it."""
 
     guards: Guards
+    arguments: Arguments
     imported: Imported
     graph: Graph
     """What jobs are made from: the imported graph with its loss, if that is a built-in one, and
@@ -237,7 +238,8 @@ def capture(module: nn.Module, guards: Guards, shapes: Shapes, varying: Collecti
     }
     forward = forward_of(arguments, training, guards.root_hooks)
     again = partial(export, sizes, {})
-    return Capture(guards, imported, graph.detached(), forward, again, constants)
+    arguments = replace(arguments, inputs=imported.graph.inputs)
+    return Capture(guards, arguments, imported, graph.detached(), forward, again, constants)
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -49,6 +51,31 @@ def unshard(module: nn.Module) -> None:
             become(parameter, parameter.full_tensor())
             is_sharded = isinstance(gradient, Distributed)
             parameter.grad = gradient.full_tensor() if is_sharded else gradient  # type: ignore[union-attr]
+
+
+class _Whole(torch.autograd.Function):
+    """The whole of a sharded parameter, as a plain tensor through which its gradient flows."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: ShardedTensor) -> torch.Tensor:
+        return parameter.part.whole().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+@contextmanager
+def lending_whole(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Within the block, these modules' own parameters are whole and plain. Code that reads one many
+    times, or hands it to a kernel of its own, then costs one gather on every rank alike."""
+    with ExitStack() as undo:
+        for table in (module._parameters for module in modules):
+            for name, parameter in table.items():
+                if isinstance(parameter, ShardedTensor):
+                    undo.callback(table.__setitem__, name, parameter)
+                    table[name] = _Whole.apply(parameter)
+        yield
 
 
 class _OwnHook(partial):

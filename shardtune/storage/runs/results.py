@@ -118,7 +118,8 @@ def ranked(results: pd.DataFrame) -> pd.DataFrame:
     """The trials that may be chosen: the best, those tied with it, and the rest by their times."""
     predicted = results["status"].eq("predicted")
     if predicted.any():
-        return results[predicted].sort_values("predicted_ms", kind="stable")
+        board = results[predicted]  # `parallelize` may have raced some, and named a winner.
+        return board.iloc[np.lexsort((board["predicted_ms"], board["standing"].ne("best")))]
     ran = results[results["status"].eq("ok")]
     places = ran["standing"].ne("best").astype(int) + ran["standing"].eq("").astype(int)
     return ran.iloc[np.lexsort((quiet_ms(ran), places))]

@@ -271,7 +271,7 @@ def on_meta():
             "do not carry over to this Small: it lacks 'norm.weight'",
         ),
         (on_meta, "on the meta device, and no `weights=`"),
-        (lambda: "hf:gpt2", "takes a torch.nn.Module"),
+        (lambda: "hf:gpt2", "takes a torch.nn.Module or"),
     ],
 )
 def test_a_module_without_the_plans_weights_is_refused(run, model, cause):

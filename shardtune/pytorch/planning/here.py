@@ -1,0 +1,187 @@
+"""Plans for these ranks: measures them, searches by prediction, races, and stores an ordinary run.
+
+Only rank 0 reads and writes the run, so the ranks need share no folder.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from opgraph.build.rewrite import without_dead_code
+from opgraph.errors import Error, OptionError
+from opgraph.frontends.torch.arguments import as_arrays
+from opgraph.frontends.torch.tensors import held_tensors
+from opgraph.ir.graph import Graph
+from opgraph.serialize import Json, graph_from_json, graph_to_json
+from opgraph.training.step import LOSS, with_stand_in_loss
+from runtime.group import DeviceGroup
+from shardtune.api import search
+from shardtune.common.cache import cache_folder
+from shardtune.common.files import PathLike
+from shardtune.models.torch_model import CapturedModel
+from shardtune.options.cluster_file import format_cluster
+from shardtune.pytorch.planning import racing
+from shardtune.pytorch.planning.ranks import RanksPool
+from shardtune.pytorch.steps.batches import Batch
+from shardtune.pytorch.steps.captures import Capture
+from shardtune.pytorch.steps.decisions import Decisions
+from shardtune.pytorch.world import World
+from shardtune.report.trial import TrialView
+from shardtune.storage.runs.reader import RunFolder
+from shardtune.trials.calibration import calibrate
+from shardtune.version import VERSION
+from strategy.cost.hardware import Hardware
+from strategy.plan import Plan, plan_from_json, plan_to_json
+from strategy.recipe import Recipe
+
+_TRIALS = 4
+"""The planner's best few candidates. More would only be predicted to be slower."""
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The options of `parallelize` that shape a plan. They mean what they do in a search."""
+
+    recipe: str | None = None
+    memory_limit: int | None = None
+    dtype: str = "float32"
+    optimizer: str = "adamw"
+    out: PathLike | None = None
+
+
+def plan_here(
+    module: nn.Module,
+    capture: Capture,
+    batch: Batch,
+    wishes: Wishes,
+    kept: tuple[str, ...] | None,
+    world: World,
+    device: torch.device,
+) -> Decisions:
+    """The decisions of the run for this module, batch and machine, which is made unless it exists.
+    `kept` names the outputs that a step must keep beside its loss."""
+    pool, sizes = RanksPool(world, device), capture.sizes_for(batch.shapes) or {}
+    with torch.random.fork_rng(devices=[]), DeviceGroup(pool) as group:
+        # What the module takes up now is freed when it is sharded.
+        held = sum(x.nbytes for x in module.parameters() if x.device == device)
+        limit = wishes.memory_limit or min(world.gather(pool.room + held))
+        with world.together(is_slow=True) as report:
+            if world.rank == 0:
+                out = wishes.out or _default_folder(module, capture, batch, wishes, pool)
+                report.own = _is_usable(out, wishes, world.size, limit)
+        if not report.of_ranks[0]:
+            hardware = calibrate(group) if world.joined else Hardware(memory=pool.memory)
+            with world.together(is_slow=True) as report:
+                if world.rank == 0:
+                    model = _as_model(module, capture, sizes)
+                    folder = _search(model, hardware, replace(wishes, out=out), limit, kept or ())
+                    trials = racing.contenders(folder.results, pool.room) if world.joined else []
+                    report.own = {trial: _as_json(folder.plan(trial)) for trial in trials}
+            if plans := report.of_ranks[0]:
+                inputs = as_arrays(batch.whole(world.rank))
+                measured = {n: racing.timed(group, _plan(x), inputs) for n, x in plans.items()}
+                with world.together(is_slow=True):
+                    if world.rank == 0:
+                        racing.record(folder, measured)
+    with world.together(is_slow=True) as report:
+        if world.rank == 0:
+            folder = RunFolder(out)
+            trial = folder.runnable(None)
+            decisions = Decisions.of(folder, trial)
+            report.own = _as_json(decisions.plan), replace(decisions, plan=None)  # type: ignore[arg-type]
+            sentence = TrialView(folder, trial).words.sentence()
+            print(f"shardtune: {sentence}. The run is in {folder.location}.", file=sys.stderr)
+    plan, decisions = report.of_ranks[0]
+    return replace(decisions, plan=_plan(plan))
+
+
+def _as_json(plan: Plan) -> Json:
+    return {"graph": graph_to_json(plan.graph), "plan": plan_to_json(plan)}
+
+
+def _plan(data: Json) -> Plan:
+    return plan_from_json(data["plan"], graph_from_json(data["graph"]))
+
+
+def _default_folder(
+    module: nn.Module, capture: Capture, batch: Batch, wishes: Wishes, pool: RanksPool
+) -> Path:
+    """Decisions change only speed and memory, so the name need cover only what those depend on.
+    Lengths count to the next power of two, since a loader's first batch varies."""
+    rows = next((shape[0] for shape in batch.shapes.values() if shape), 1)
+    shapes = {name: [(n - 1).bit_length() for n in shape] for name, shape in batch.shapes.items()}
+    tensors = [(n, x.shape, x.dtype, x.requires_grad) for n, x in module.named_parameters()]
+    operators = [node.op.name for node in capture.graph.nodes]
+    machine = pool.size, len(set(pool.hosts)), pool.processor, pool.threads, pool.memory
+    text = repr((VERSION, torch.__version__, machine, wishes, rows, shapes, tensors, operators))
+    name = f"{type(module).__name__}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+    return cache_folder() / "runs" / name
+
+
+def _is_usable(out: PathLike, wishes: Wishes, devices: int, limit: int) -> bool:
+    """Whether `out` holds a run for these wishes whose best plan still fits. One of our own that
+    does not is removed. One that the user named stays, and the search says how it differs."""
+    with suppress(Error):
+        folder = RunFolder(out)
+        stored, peak = folder.identity, folder.results["predicted_peak_bytes"][folder.trial(None)]
+        found = stored["devices"], stored["dtype"], folder.training and folder.training.optimizer
+        has_recipe = not wishes.recipe or stored["recipes"] == [str(Recipe.parse(wishes.recipe))]
+        if found == (devices, wishes.dtype, wishes.optimizer) and has_recipe and peak <= limit:
+            return True
+    if wishes.out is None:
+        shutil.rmtree(out, ignore_errors=True)
+    return False
+
+
+def _as_model(module: nn.Module, capture: Capture, sizes: dict[str, int]) -> CapturedModel:
+    graph: Graph = capture.imported.graph
+    live = [name for name, (_, has_gradient) in capture.outputs.items() if has_gradient]
+    if not live:
+        raise OptionError("there is nothing to train: no output depends on a trained parameter.")
+    scalars = [name for name in live if not graph.outputs[name].rank]
+    loss = LOSS if LOSS in scalars else next(iter(scalars), None)
+    if loss is None:  # The loss is computed outside the module, and costs what the user makes it.
+        graph, loss = with_stand_in_loss(graph, live[0]), LOSS
+    graph = without_dead_code(replace(graph, outputs={loss: graph.outputs[loss], **graph.outputs}))
+    name, held = type(module).__name__, held_tensors(module)
+    return CapturedModel(
+        held, name, None, sizes, arguments=capture.arguments, hashes_values=False, captured=graph
+    )
+
+
+def _search(
+    model: CapturedModel, hardware: Hardware, wishes: Wishes, limit: int, kept: tuple[str, ...]
+) -> RunFolder:
+    assert wishes.out is not None
+    with tempfile.TemporaryDirectory() as scratch:
+        cluster = Path(scratch, "ranks.toml")
+        cluster.write_text(format_cluster(hardware, "The ranks, as they were measured."))
+        search(
+            model,
+            hardware.devices,
+            out=wishes.out,
+            dynamic=list(model.sizes),
+            train=True,
+            optimizer=wishes.optimizer,
+            loss_output=next(iter(model.captured.outputs)),
+            keep_outputs=kept,
+            dtype=wishes.dtype,
+            memory_limit=limit,
+            recipes=[wishes.recipe] if wishes.recipe else [],
+            trials=1 if wishes.recipe else _TRIALS,
+            cluster=cluster,
+            backend="torch",
+            predict_only=True,
+        ).close()
+    folder = RunFolder(wishes.out)
+    folder.trial(None)  # It raises if no plan fits.
+    return folder

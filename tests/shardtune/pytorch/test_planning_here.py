@@ -1,0 +1,70 @@
+"""`parallelize` with no run plans in the training processes, and leaves an ordinary run."""
+
+import contextlib
+import io
+import random
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardtune
+from shardtune.pytorch.planning import here, racing
+
+
+def build():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.Tanh(), nn.Linear(64, 4))
+
+
+def plan_twice(cache):
+    """The module has no loss of its own. The second call must neither measure nor search."""
+    x = torch.arange(8 * 16.0).view(8, 16).sin().chunk(2)[dist.get_rank()]
+    said, model, generators = io.StringIO(), build(), (torch.get_rng_state(), random.getstate())
+    with mock.patch.dict("os.environ", XDG_CACHE_HOME=str(cache)), contextlib.redirect_stderr(said):
+        with mock.patch.object(racing, "_WITHIN", 1e9):
+            shardtune.parallelize(model, inputs=x)
+        with mock.patch.object(here, "calibrate", None), mock.patch.object(here, "search", None):
+            shardtune.parallelize(build(), inputs=x)
+    assert torch.equal(generators[0], torch.get_rng_state()) and generators[1] == random.getstate()
+    torch.testing.assert_close(model.full_state_dict(), dict(build().state_dict()), rtol=0, atol=0)
+    model(x).square().mean().backward()
+    return (
+        said.getvalue(),
+        model[0].weight.grad.full_tensor(),
+        "ray" in sys.modules and sys.modules["ray"].is_initialized(),
+    )
+
+
+def test_it_plans_once_and_leaves_the_module_as_it_was(ranks, tmp_path):
+    (said, gradient, uses_ray), (silent, *_) = ranks.run(2, plan_twice, tmp_path)
+    plain = build()
+    plain(torch.arange(8 * 16.0).view(8, 16).sin()).square().mean().backward()
+    torch.testing.assert_close(gradient, plain[0].weight.grad)
+    first, second = said.splitlines()
+    assert first == second and first.startswith("shardtune: ") and not silent and not uses_ray
+    run = shardtune.load(first.rpartition(" in ")[2].removesuffix("."))
+    raced = run.results.dropna(subset="step_ms")
+    assert len(raced) > 1 and run.best.trial in set(raced["trial"])
+    assert (run.path / "report.html").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "needs `inputs`"),
+        ({"run": "runs/x", "dtype": "bfloat16"}, "`dtype` is for making a plan"),
+        ({"inputs": torch.ones(4, 16), "dtype": "half"}, "cannot be 'half'"),
+        ({"inputs": torch.ones(4, 16), "recipe": "dp=2"}, "take 2 devices, but there are 1"),
+        ({"inputs": torch.ones(4, 16), "memory_limit": "1KiB"}, "memory limit"),
+    ],
+)
+def test_bad_options_are_refused_and_change_nothing(options, words):
+    model = build()
+    with pytest.raises(shardtune.Error, match=words):
+        shardtune.parallelize(model, **options)
+    assert all(type(x) is nn.Parameter for x in model.parameters()) and not hasattr(model, "save")
