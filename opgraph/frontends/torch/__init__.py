@@ -1,6 +1,6 @@
 """Turns PyTorch models into graphs, through `torch.export`.
 
 Start with `importer.py`, which walks an exported program. `tracing.py` exports a module with the
-help of `capture/`, and `archive.py` reads a `.pt2` file. `converters/` has a file for each family
+help of `forward/`, and `archive.py` reads a `.pt2` file. `converters/` has a file for each family
 of ATen operators. `arguments.py` is the one file that needs no torch.
 """

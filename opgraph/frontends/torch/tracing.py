@@ -16,12 +16,12 @@ from torch.export import Dim as ExportDim
 
 from opgraph.errors import Error, ModelError
 from opgraph.frontends.torch.arguments import SEQUENCE, TARGET_SEQUENCE, Arguments
-from opgraph.frontends.torch.capture.calling import Call
 from opgraph.frontends.torch.capture.fx_source import forgetting_source
-from opgraph.frontends.torch.capture.hooks import watching_hooks
 from opgraph.frontends.torch.capture.lengths import size_symbols, untied
 from opgraph.frontends.torch.capture.refusals import explained
 from opgraph.frontends.torch.draws import Draws
+from opgraph.frontends.torch.forward.calling import Call
+from opgraph.frontends.torch.forward.hooks import watching_hooks
 from opgraph.frontends.torch.importer import Sizes, import_program
 from opgraph.frontends.torch.outputs import Rebuild
 from opgraph.frontends.torch.program import Exported

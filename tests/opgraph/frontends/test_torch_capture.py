@@ -321,7 +321,7 @@ def test_a_comparison_with_a_batch_of_one_is_a_guard():
         run_graph(graph, batches(1)[0])
 
 
-def test_lengths_are_tied_only_where_the_model_needs_it():
+def test_lengths_are_tied_only_where_the_model_needs_it(on_threads, tmp_path):
     class Translator(nn.Module):
         def __init__(self):
             super().__init__()
@@ -337,10 +337,12 @@ def test_lengths_are_tied_only_where_the_model_needs_it():
         return {name: torch.randint(5, (rows, lengths[n // 2])) for n, name in enumerate(names)}
 
     model = Translator()
-    graph = imported(model, batch(2, 3, 3), Training(), ["batch", "sequence"])
-    lengths = [str(value.shape[1]) for value in graph.inputs]
-    assert lengths == ["sequence"] * 2 + ["target_sequence"] * 2
-    assert_same_step(graph, model, batch(1, 4, 6))
+    options = {"train": True, "dynamic": ["batch", "sequence"], "trials": 1, "out": tmp_path}
+    with shardtune.search(model, 1, inputs=batch(2, 3, 3), **options) as run:
+        other = batch(1, 4, 6)
+        assert run.execute(other)["losses"][0] == pytest.approx(model(**other).item(), rel=1e-5)
+        with pytest.raises(InputError, match="'target_sequence' is 6 in input 'target' but 4"):
+            run.execute(other | {"labels": other["source"]})
 
 
 def test_parameters_of_a_tensor_subclass_are_never_computed_with():

@@ -1,5 +1,5 @@
-"""What makes an export mean the same as the module, or refuses the module with the cause.
+"""The parts of a faithful capture that `forward/`, `calls/` and the importer share.
 
-`tracing.py` uses all of these. `writes.py` and `regions.py` rewrite an exported program, and the
-others act while `forward` runs.
+`writes.py` and `regions.py` rewrite an exported program, and `lengths.py` corrects what it assumes
+of sizes. `slots.py`, `saving.py` and `generators.py` track a module's state and put it back.
 """

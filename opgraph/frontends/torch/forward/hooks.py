@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._pytree import tree_leaves
 
 from opgraph.frontends.torch.capture.refusals import Refusal
-from opgraph.frontends.torch.idioms import TraceableIdioms
+from opgraph.frontends.torch.forward.idioms import TraceableIdioms
 from opgraph.frontends.torch.state import Same, State
 
 _FORWARD = ("_forward_pre_hooks", "_forward_hooks")

@@ -19,13 +19,13 @@ from opgraph.errors import InputError
 from opgraph.frontends.torch.arguments import Arguments
 from opgraph.frontends.torch.calls.backwards import OwnGradients
 from opgraph.frontends.torch.calls.markers import traced_graph
-from opgraph.frontends.torch.capture.checkpoints import without_checkpoints
 from opgraph.frontends.torch.capture.lengths import Comparisons
 from opgraph.frontends.torch.capture.regions import mark_grad_modes
-from opgraph.frontends.torch.capture.repeating import check_repeats
 from opgraph.frontends.torch.capture.saving import Saved
 from opgraph.frontends.torch.capture.slots import Changes, move_attributes, put_stand_ins, slots_of
-from opgraph.frontends.torch.idioms import TraceableIdioms
+from opgraph.frontends.torch.forward.checkpoints import without_checkpoints
+from opgraph.frontends.torch.forward.idioms import TraceableIdioms
+from opgraph.frontends.torch.forward.repeating import check_repeats
 from opgraph.frontends.torch.outputs import Rebuild, take_apart, wanted
 from opgraph.frontends.torch.state import changed, snapshot
 from opgraph.training.step import Training
