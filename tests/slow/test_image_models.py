@@ -11,7 +11,13 @@ from opgraph.frontends.torch.tracing import import_module
 from opgraph.ir.dtypes import FLOAT32
 from opgraph.training.step import Training
 from tests.support import torch_models
-from tests.support.torch_modules import Between, assert_trains_alike, rows
+from tests.support.torch_modules import (
+    Between,
+    assert_trains_alike,
+    model_and_batch,
+    rows,
+    steps_on_rank,
+)
 
 
 @pytest.mark.parametrize("name", torch_models.IMAGE_MODELS)
@@ -21,6 +27,24 @@ def test_a_random_plan_gives_pytorchs_loss_and_gradients(name):
     inputs = named_inputs(arrays, FLOAT32)
     imported = import_module(model, Arguments(inputs), bind_sizes(inputs, arrays), {}, Training())
     assert_trains_alike(imported.graph, model, batch, [0], same_draws(imported, 0, {}))
+
+
+@pytest.mark.parametrize("name", ["everything", *torch_models.IMAGE_MODELS])
+def test_two_ranks_train_like_one_process(ranks, tmp_path, name):
+    """PyTorch would draw other noise for the UNet, so that is compared with a plan for one rank."""
+    model, batch = model_and_batch(name)
+
+    def trained(size):
+        out = tmp_path / str(size)
+        options = {"train": True, "trials": 1, "predict_only": True}
+        shardtune.search(model, size, inputs=batch, out=out, **options).close()
+        results = ranks.run(size, steps_on_rank, name, out)
+        assert not any(isinstance(each, Exception) for each in results), results
+        return results
+
+    want = trained(1)[0] if name == "unet" else steps_on_rank(name)
+    for got in trained(2):
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=2e-5)
 
 
 SCRIPT = """

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import torch
 from torch import nn
 
+import shardtune
 from opgraph.errors import InputError
 from opgraph.evaluation.inputs import bind_sizes
 from opgraph.training.step import Training
@@ -12,6 +13,7 @@ from passes.variants import prepare
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import Target, emit
 from runtime.torch_backend.tensors import from_numpy, to_numpy
+from tests.support import torch_models
 from tests.support.plans import assert_close, run_plan, variant_plan
 from tests.support.torch_models import loss_of
 
@@ -71,3 +73,39 @@ def assert_trains_alike(graph, module, batch, seeds=(None, 0), draws=None, **rew
         assert_close(outputs, {"loss": loss.numpy(force=True)})
         assert_close(gradients, want, floor)
     assert_close(run_in_torch(prepare(graph, Training())[-1].graph, batch), want, floor)
+
+
+def _with_everything(self, h, labels):
+    h.register_hook(lambda g: g.clamp(-0.01, 0.01))
+    pairs = torch.view_as_complex(h.unflatten(-1, (3, 2)))
+    turned = torch.view_as_real(pairs * self.turns).flatten(-2).cummax(1).values
+    return nn.functional.cross_entropy(turned[labels >= 0], labels[labels >= 0])
+
+
+def model_and_batch(name):
+    """One of `torch_models`, or "everything": hooks, complex numbers, a call and `x[mask]`."""
+    if name != "everything":
+        return torch_models.build(name), torch_models.batch(name)
+    model = Between(_with_everything)
+    model.register_buffer("turns", torch.exp(1j * torch.arange(15.0).view(5, 3)))
+    model.first.weight.register_hook(lambda g: 0.5 * g / g.norm())
+    return model, rows(6)
+
+
+def steps_on_rank(name, run=None):
+    """The losses and the final state after two steps on this rank's rows of a batch. Without a
+    run, those of one plain process."""
+    model, batch = model_and_batch(name)
+    torch.manual_seed(0)
+    if run:
+        shardtune.parallelize(model, run)
+        rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        batch = {key: x.chunk(size)[rank] for key, x in batch.items()}
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05), []
+    for _ in range(2):
+        loss = loss_of(model(**batch))
+        (3 * loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return torch.tensor(losses), dict(model.full_state_dict() if run else model.state_dict())
