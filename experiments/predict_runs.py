@@ -189,6 +189,8 @@ def cluster_of(row: Row) -> str:
         "tensor_overlap": bool(number(row, "tp_overlap")),
         "recomputes_whole_layers": has_own_kernels(row),
         "keeps_gathered_activations": not has_own_kernels(row),
+        "plain_modules": not has_own_kernels(row) and not number(row, "compile"),
+        "static_buffers": not is_fsdp(row),
         # Loss scaling keeps gradients in float16, and FSDP reduces them in the weights' type.
         "narrow_gradients": row["precision"] == "fp16" or is_fsdp(row),
     }

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
-from opgraph.ir.graph import Graph
+from opgraph.ir.graph import Graph, Phase, Section
 from opgraph.ir.job import Job, Stage
 from opgraph.ir.program import Program
 from opgraph.ops.attention import ATTENTION
-from opgraph.ops.collectives import STAGE_SEND
+from opgraph.ops.collectives import STAGE_RECEIVE, STAGE_SEND
 from opgraph.ops.user import missing_plugin
 from passes.graph.expand import expand_updates
 from passes.lower import lower
@@ -17,7 +17,6 @@ from passes.manager import Pass, PassResult, checked, run_passes
 from passes.program.cast_weights import cast_weights
 from passes.program.channels_last import channels_last
 from passes.program.concat_matmul import concat_matmul
-from passes.program.drop_update import drop_update
 from passes.program.fuse_collectives import fuse_collectives
 from passes.program.fuse_kernels import fuse_kernels
 from passes.program.overlap import overlap
@@ -77,15 +76,15 @@ def _passes_of(plan: Plan) -> list[Pass]:
     ]
 
 
-def compile_plan(plan: Plan, backend: str | None = None, *, update: bool = True) -> Compiled:
-    """`backend` is by default the plan's. Without `update`, training ends at the gradients."""
+def compile_plan(plan: Plan, backend: str | None = None) -> Compiled:
+    """`backend` is by default the plan's."""
     backend = backend or plan.rewrites.backend
-    program = lower(plan) if update else drop_update(lower(plan), plan.graph)
+    program = lower(plan)
     context = {"mesh": plan.mesh, **vars(plan.rewrites)}
     history: list[PassResult] = []
 
     def optimized(part: Program) -> Program:
-        graph = checked("lower", _keeping_sends(part.graph))
+        graph = checked("lower", _with_update_last(_keeping_sends(part.graph)))
         wanted = [each for each in _passes_of(plan) if each.backend in (None, backend)]
         history.extend([PassResult("lower", graph, True), *run_passes(graph, wanted, context)])
         last = history[-1].graph
@@ -100,13 +99,27 @@ def compile_plan(plan: Plan, backend: str | None = None, *, update: bool = True)
     stages = map(Stage, parts, plan.rewrites.actions)
     changed = {result.name for result in history if result.changed} | _changed_before(plan)
     passes = tuple(name for name in optional_passes() if name in changed)
-    return Compiled(Job(tuple(stages)), history, passes)
+    return Compiled(Job(tuple(stages), backend), history, passes)
 
 
 def _keeping_sends(graph: Graph) -> Graph:
     """While passes run, sends to other stages count as outputs, so that none is dead code."""
     sent = {node.name: node.outputs[0] for node in graph.nodes if node.op is STAGE_SEND}
     return replace(graph, outputs={**graph.outputs, **sent}) if sent else graph
+
+
+def _with_update_last(graph: Graph) -> Graph:
+    """The nodes that only the optimizer needs go into a section of their own."""
+    others = (n for n in graph.nodes if n.origin.phase != Phase.UPDATE or n.op is STAGE_RECEIVE)
+    wanted = [*graph.outputs.values(), *graph.probes.values()]
+    before = graph.needed_for(wanted + [value for node in others for value in node.outputs])
+    kept = set(before)
+    update = (
+        replace(node, origin=replace(node.origin, section=Section.UPDATE))
+        for node in graph.nodes
+        if node not in kept
+    )
+    return replace(graph, nodes=(*before, *update))
 
 
 def _changed_before(plan: Plan) -> set[str]:

@@ -1,4 +1,8 @@
-"""Lowers a plan to local kernels and collectives: one program for all ranks."""
+"""Lowers a plan to local kernels and collectives: one program for all ranks.
+
+In the program, a trained weight is the part that the rank updates, at full precision. Its gradient
+ends up in the same box. So the update can be left to any optimizer.
+"""
 
 from __future__ import annotations
 
@@ -47,16 +51,34 @@ class _Lowering:
         self.plan, graph = plan, plan.graph.detached()
         self._made: dict[str, Layout] = {v.name: plan.held[v.name] for v in graph.arguments}
         self._copies: dict[Hashable, Value] = {}
+        self._held = dict(plan.held)
+        for name, gradient in graph.probes.items():
+            layout = plan.parameters.get(name)
+            if layout and layout.factors == plan.held[gradient.name].factors:
+                self._held[gradient.name] = layout
+        self._parameter_of = {graph.masters.get(name, name): name for name in plan.parameters}
+        """For each weight that the optimizer trains, the program's name for it. A master copy
+        takes the place and the name of its rounded weight."""
 
         def placed(value: Value) -> Value:
             return _local(value, plan.held[value.name])
 
-        weights = {name: replace(w, value=placed(w.value)) for name, w in graph.weights.items()}
+        weights = {
+            name: replace(weight, value=placed(weight.value))
+            for name, weight in graph.weights.items()
+            if name not in self._parameter_of or name in plan.parameters
+        }
+        for trained, name in self._parameter_of.items():
+            value = Value(name, graph.at_rest(trained).dtype, plan.parameters[name].box.shape)
+            weights[name] = replace(weights[name], value=value, own_dtype=None)
         self._b = Rewriter(replace(graph, inputs=tuple(map(placed, graph.inputs)), weights=weights))
 
     def program(self) -> Program:
-        graph, held = self.plan.graph, self.plan.held
-        updated = {value.name: name for name, value in graph.updates.items()}
+        graph, held = self.plan.graph, self._held
+        resting = {**held, **self.plan.parameters}
+        news = {name: new for name, new in graph.updates.items() if name in self._b.graph.weights}
+        news |= {name: graph.updates[master] for name, master in graph.masters.items()}
+        updated = {value.name: name for name, value in news.items()}
         collected = {value.name for value in (*graph.outputs.values(), *graph.probes.values())}
         new_weights: dict[str, Value] = {}
         for node, sharding in zip(graph.nodes, self.plan.shardings, strict=True):
@@ -66,7 +88,7 @@ class _Lowering:
             for value in node.outputs:  # at once, so that the local result can be freed
                 if value.name in updated:
                     weight = updated[value.name]
-                    new_weights[weight] = self._fetch(value, held[weight], after)
+                    new_weights[weight] = self._fetch(value, resting[weight], after)
                 if value.name in collected or (
                     origin.section == Section.SETUP and value.name in held
                 ):
@@ -76,20 +98,23 @@ class _Lowering:
             if any(n.origin.section for n in graph.nodes)
             else Origin()
         )
-        outputs, probes = (
-            {name: self._fetch(v, held[v.name], last) for name, v in group.items()}
-            for group in (graph.outputs, graph.probes)
-        )
-        updates = {
-            name: new_weights.get(name) or self._fetch(v, held[name], last)
-            for name, v in graph.updates.items()
+        outputs = {name: self._fetch(v, held[v.name], last) for name, v in graph.outputs.items()}
+        wanted = {n: self.plan.parameters.get(n, held[v.name]) for n, v in graph.probes.items()}
+        probes = {
+            name: self._moved(self._fetch(v, held[v.name], last), held[v.name], wanted[name], last)
+            for name, v in graph.probes.items()
         }
+        updates = {
+            name: new_weights.get(name) or self._fetch(v, resting[name], last)
+            for name, v in news.items()
+        }
+        local = self._b.result(outputs=outputs, updates=updates, probes=probes)
         return Program(
             self.plan.mesh,
-            by_section(self._b.result(outputs=outputs, updates=updates, probes=probes)),
-            {value.name: held[value.name].box for value in graph.arguments},
+            by_section(replace(local, nodes=local.needed_for(local.results))),
+            {value.name: resting[value.name].box for value in local.arguments},
             {name: held[value.name].box for name, value in graph.outputs.items()},
-            {name: held[value.name].box for name, value in graph.probes.items()},
+            {name: layout.box for name, layout in wanted.items()},
         )
 
     def _lower_node(self, node: Node, sharding: Sharding, origin: Origin) -> None:
@@ -134,10 +159,17 @@ class _Lowering:
         Copies beyond that serve one phase if they are large, or if they are of a trained weight.
         """
         made, graph = self._made[value.name], self.plan.graph
-        local = _local(value, made)
+        if value.name in self._parameter_of and origin.phase == Phase.UPDATE:
+            name = self._parameter_of[value.name]
+            parameter = self._b.graph.weights[name].value
+            return self._moved(parameter, self.plan.parameters[name], layout, origin)
+        if value.name in self.plan.parameters:
+            local = self._working_copy(value, origin)
+        else:
+            local = _local(value, made)
         if layout == made:
             return local
-        via = self.plan.held.get(value.name, made)
+        via = self._held.get(value.name, made)
         to_held = redistribute(made, via)
         maker = graph.producers.get(value.name)
         # In a pipeline each chunk makes its own copies of what is new in each micro-batch.
@@ -154,6 +186,35 @@ class _Lowering:
                 with self._b.naming(f"{value.name}/{step.op}", replace(origin, composite="")):
                     self._copies[key] = self._move(Tensor(self._b, local), step).value
             local = self._copies[key]
+        return local
+
+    def _working_copy(self, weight: Value, reader: Origin) -> Value:
+        """A trained weight in the dtype and the layout in which the plan holds it.
+
+        Where the parameter differs from that, it is rounded and moved once in each step.
+        """
+        if weight.name not in self._copies:
+            section = Section.SETUP if reader.section else Section.WHOLE
+            origin = replace(reader, phase=Phase.FORWARD, section=section, composite="", forward="")
+            parameter = Tensor(self._b, self._b.graph.weights[weight.name].value)
+            with self._b.naming(f"{weight.name}/Cast", origin):
+                rounded = parameter.cast(weight.dtype)
+            layouts = self.plan.parameters[weight.name], self._held[weight.name]
+            self._copies[weight.name] = self._moved(rounded.value, *layouts, origin, weight.name)
+        return self._copies[weight.name]
+
+    def _moved(
+        self, local: Value, source: Layout, target: Layout, origin: Origin, label: str = ""
+    ) -> Value:
+        """A copy of its own in another layout, which may even cut dimensions into other factors."""
+        if source.factors == target.factors:
+            steps = redistribute(source, target)
+        else:
+            have, want = (Layout.replicated(each.mesh, each.factors) for each in (source, target))
+            steps = redistribute(source, have) + redistribute(want, target)
+        for step in steps:
+            with self._b.naming(f"{label or local.name}/{step.op}", replace(origin, composite="")):
+                local = self._move(Tensor(self._b, local), step).value
         return local
 
     def _is_large(self, value: Value, step: Step) -> bool:

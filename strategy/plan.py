@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -97,6 +98,25 @@ class Plan:
     """Where inputs and weights are placed and results are collected, and the layout through
     which a value with several consumers reaches them all."""
     rewrites: Rewrites = Rewrites()
+    resting: Mapping[str, Layout] = field(default_factory=dict)
+    """For a plan that shares its weights with a training plan, that plan's `parameters`."""
+
+    @cached_property
+    def parameters(self) -> dict[str, Layout]:
+        """Where each trained weight rests between steps: where its new value is computed.
+
+        If the step reads it elsewhere, as under ZeRO 1, the job begins by moving a copy there.
+        """
+        graph = self.graph
+        trained = (name for name in graph.probes if name in graph.updates)
+        news = {graph.updates[graph.masters.get(name, name)].name: name for name in trained}
+        updated = {
+            news[value.name]: layout.with_pending(())
+            for node, sharding in zip(graph.nodes, self.shardings, strict=True)
+            for value, layout in zip(node.outputs, sharding.outputs, strict=True)
+            if value.name in news
+        }
+        return updated | {name: x for name, x in self.resting.items() if name in graph.weights}
 
     @property
     def devices(self) -> int:

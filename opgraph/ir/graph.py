@@ -68,16 +68,18 @@ class Phase(StrEnum):
 
 
 class Section(StrEnum):
-    """When a node runs in a step with micro-batches or stages. `job.py` explains the sections."""
+    """When a node runs in a step. `job.py` explains the sections."""
 
     WHOLE = ""
-    """The step has no sections: all of it runs once."""
+    """Without micro-batches or stages, this is all that comes before the update."""
     SETUP = "setup"
     FORWARD = "forward"
     BACKWARD = "backward"
     LAST_BACKWARD = "last-backward"
     """The node stands among those of a backward section, but only the last micro-batch runs it."""
     FINISH = "finish"
+    UPDATE = "update"
+    """The optimizer's work. Only a job has this section; in a plan, the phase marks that work."""
 
     @property
     def is_repeated(self) -> bool:
@@ -210,7 +212,7 @@ class Graph:
     updates: Mapping[str, Value] = field(default_factory=dict)
     """State: the value that each named weight takes at the end of a step."""
     probes: Mapping[str, Value] = field(default_factory=dict)
-    """Values that a check looks at, such as gradients. A normal step does not keep them."""
+    """The gradients, by the names of their weights. Devices hand them out only if asked."""
     sizes: Mapping[str, int] = field(default_factory=dict)
     """A sample value of every dynamic size, at which plans are priced and timed."""
     guards: tuple[Guard, ...] = ()

@@ -2,10 +2,13 @@
 
 The simulator prices a job, the numpy devices run and check it, and PyTorch runs it too.
 
-A step with several micro-batches has four *sections*. `setup` and `finish` run once, and `forward`
-and `backward` run once for each micro-batch, whose number is the symbol `@micro`. A pipeline cuts
-the graph into *chunks* and deals them out to its stages in turn. An *action* runs one section of
-one chunk.
+A training job goes from the parameters to their gradients, which lie in the same boxes. The
+*section* `update` then changes the parameters; in the user's loop, PyTorch's optimizer replaces it.
+
+With several micro-batches, four sections come before the update. `setup` and `finish` run once, and
+`forward` and `backward` run once for each micro-batch, whose number is the symbol `@micro`. A
+pipeline cuts the graph into *chunks* and deals them out to its stages in turn. An *action* runs one
+section of one chunk.
 """
 
 from __future__ import annotations
@@ -77,11 +80,13 @@ class Job:
 
     stages: tuple[Stage, ...]
     """All have the same mesh. Stage s has the ranks from s times the mesh's size on."""
+    backend: str = "numpy"
+    """The kernels for which it was compiled."""
 
     @classmethod
     def of(cls, program: Program) -> Job:
         """The job that runs a whole program once."""
-        return cls((Stage(program, (Action(),)),))
+        return cls((Stage(program, (Action(), Action(Section.UPDATE))),))
 
     @property
     def devices(self) -> int:
@@ -125,12 +130,27 @@ class Job:
 
     def map_graphs(self, function: Callable[[Graph], Graph]) -> Job:
         """The job with each stage's graph replaced."""
-        return Job(
-            tuple(
-                replace(stage, program=replace(stage.program, graph=function(stage.program.graph)))
-                for stage in self.stages
-            )
+        stages = (
+            replace(stage, program=stage.program.with_graph(function(stage.program.graph)))
+            for stage in self.stages
         )
+        return replace(self, stages=tuple(stages))
+
+    def without_update(self) -> Job:
+        """The job up to its gradients, without the optimizer's state. It still changes the state
+        that the forward pass does."""
+        return self.map_graphs(_without_update)
+
+
+def _without_update(graph: Graph) -> Graph:
+    state = set(filter(graph.is_optimizer_state, graph.weights))
+    changed = state | graph.probes.keys()
+    return replace(
+        graph,
+        weights={name: weight for name, weight in graph.weights.items() if name not in state},
+        nodes=tuple(node for node in graph.nodes if node.origin.section != Section.UPDATE),
+        updates={name: value for name, value in graph.updates.items() if name not in changed},
+    )
 
 
 def _merged(items: Sequence[Any], *fields: str) -> dict[str, Any]:

@@ -25,3 +25,13 @@ class Program:
     @property
     def devices(self) -> int:
         return prod(self.mesh)
+
+    def with_graph(self, graph: Graph) -> Program:
+        """The program of a graph whose arguments and results are among this one's."""
+        return Program(
+            self.mesh,
+            graph,
+            {value.name: self.arguments[value.name] for value in graph.arguments},
+            {name: self.outputs[name] for name in graph.outputs},
+            {name: self.probes[name] for name in graph.probes},
+        )

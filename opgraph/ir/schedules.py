@@ -27,7 +27,7 @@ def schedule(
 ) -> tuple[tuple[Action, ...], ...]:
     """The actions of each stage. Only `interleaved` takes more chunks than stages."""
     if chunks == micro_batches == 1:
-        return ((Action(),),)
+        return ((Action(), Action(Section.UPDATE)),)
     return tuple(_actions(name, stage, stages, chunks, micro_batches) for stage in range(stages))
 
 
@@ -56,6 +56,7 @@ def _actions(
         Action(Section.SETUP, 0, stage),
         *(action for action in ordered if action.micro_batch < micro_batches),
         Action(Section.FINISH, 0, stage),
+        Action(Section.UPDATE, 0, stage),
     )
 
 

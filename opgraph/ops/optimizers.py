@@ -92,3 +92,4 @@ ADAM_WEIGHT_DECAY = _optimizer(
     expansion=_adam_weight_decay,
     samples=[Sample(*_MOMENTS, *[_RATE] * 5, _SHAPE)],
 )
+OPTIMIZERS = (SGD, APPLY_MOMENTUM, ADAM, ADAM_WEIGHT_DECAY)

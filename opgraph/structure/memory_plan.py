@@ -13,10 +13,11 @@ from numpy.lib.stride_tricks import as_strided
 from opgraph.build.rewrite import as_tuple
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import concrete
-from opgraph.ir.graph import Graph, Node, Value
+from opgraph.ir.graph import Graph, Node, Section, Value
 from opgraph.ops.buffers import ALIGNMENT
 from opgraph.ops.collectives import ALL_REDUCE, SEND, WAIT
 from opgraph.ops.fused import FUSED
+from opgraph.ops.optimizers import OPTIMIZERS
 
 BLOCK_BYTES = 128 << 10
 """A fused kernel works on about this much of each value at a time."""
@@ -51,13 +52,19 @@ def may_overwrite(node: Node, source: Value, result: Value) -> bool:
     steps = node.attrs["body"].nodes if node.op is FUSED else (node,)
     writer = next(index for index, step in enumerate(steps) if result in step.outputs)
     read_later = any(source in step.inputs for step in steps[writer + 1 :])
-    return source.type == result.type and steps[writer].is_elementwise and not read_later
+    is_optimizer = node.origin.section == Section.UPDATE and node.op in OPTIMIZERS
+    by_element = steps[writer].is_elementwise or is_optimizer
+    return source.type == result.type and by_element and not read_later
 
 
 @lru_cache(maxsize=1024)
-def _without_data(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _without_data(
+    shape: tuple[int, ...], dtype: np.dtype, order: tuple[int, ...] | None
+) -> np.ndarray:
     """An array with the strides of a dense one, and no memory. It must never be read."""
-    strides = [dtype.itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    order = order or tuple(range(len(shape)))
+    inner = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
+    strides = [dtype.itemsize * prod(shape[axis] for axis in axes) for axes in inner]
     return as_strided(np.empty(1, dtype), shape, strides, writeable=False)
 
 
@@ -72,8 +79,14 @@ def _reshaped(view: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
 class MemoryPlan:
     """`own` has the block of every value that some node writes. The others are views."""
 
-    def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
-        self._graph, self._sizes = graph, sizes
+    def __init__(
+        self,
+        graph: Graph,
+        sizes: Mapping[str, int],
+        orders: Mapping[str, tuple[int, ...]] | None = None,
+    ) -> None:
+        """`orders` has the axes, outermost first, of each value that is not stored row by row."""
+        self._graph, self._sizes, self._orders = graph, sizes, orders or {}
         self.shapes = {name: concrete(v.shape, sizes) for name, v in graph.values.items()}
         self.own: dict[str, Block] = {}
         self.updated_in_place: set[str] = set()
@@ -102,7 +115,8 @@ class MemoryPlan:
             self._base[value.name] = self.own[value.name] = Block(
                 self._nbytes(value), index, index, argument
             )
-            arrays[value.name] = _without_data(self.shapes[value.name], value.dtype)
+            shape = self.shapes[value.name]
+            arrays[value.name] = _without_data(shape, value.dtype, self._orders.get(value.name))
 
         for value in graph.arguments:
             allocate(value, -1, value.name)

@@ -55,7 +55,8 @@ def overlap(graph: Graph, mesh: Mesh, overlap_bytes: int | None) -> Graph:
     budget = inf if overlap_bytes is None else overlap_bytes / 2
     ordered = sorted(graph.nodes, key=lambda node: node.origin.when)
     sections = [list(nodes) for _, nodes in groupby(ordered, key=lambda node: node.origin.when)]
-    early = _move_into_backward(sections, needs)
+    before_update = [nodes for nodes in sections if nodes[0].origin.section != Section.UPDATE]
+    early = _move_into_backward(before_update, needs)
     result = tuple(
         node
         for section in sections
@@ -97,7 +98,7 @@ def _move_into_backward(sections: list[list[Node]], needs: Needs) -> dict[Node, 
     for node in sections[-1]:
         if node in goes_to:
             backward[goes_to[node]].append(node)
-    sections[-1] = [node for node in sections[-1] if node not in goes_to]
+    sections[-1][:] = [node for node in sections[-1] if node not in goes_to]
     return {node: backward[number][0].origin.chunk for node, number in goes_to.items()}
 
 

@@ -15,6 +15,7 @@ from opgraph.ir.dims import Shape
 from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.collectives import COLLECTIVES, KEEP_FIRST, LOCAL_SLICE, RECEIVE, SEND
+from opgraph.ops.elementwise import CAST
 from opgraph.ops.tile_formats import DEFAULT, Format, format_named
 from passes.program.constants import constant_names
 from strategy.layouts.device_profiles import (
@@ -39,7 +40,7 @@ def _shards_optimizer(graph: Graph) -> bool:
     """Whether a trained weight or its update moves between devices."""
     state = set(graph.updates)
     for node in graph.nodes:
-        moves = node.op in (*COLLECTIVES, LOCAL_SLICE, KEEP_FIRST)
+        moves = node.op in (*COLLECTIVES, LOCAL_SLICE, KEEP_FIRST, CAST)
         if node.inputs[0].name in state if moves else node.origin.phase == Phase.UPDATE:
             if node.op in COLLECTIVES:
                 return True

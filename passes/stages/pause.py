@@ -22,7 +22,7 @@ def paused(job: Job, late: Collection[str]) -> tuple[Job, Job] | None:
 
     None for a job with micro-batches or stages, in which forward and backward passes alternate.
     """
-    if len(job.stages) > 1 or len(job.stages[0].actions) > 1:
+    if len(job.stages) > 1 or job.micro_batches > 1:
         return None
     program, graph = job.program, job.program.graph
     gradients = {name: v for name, v in graph.outputs.items() if is_input_gradient(name)}

@@ -24,17 +24,7 @@ def split_stages(program: Program, stages: int) -> list[Program]:
     if stages == 1:
         return [program]
     splitter = _Splitter(program.graph, stages)
-    return [_with_graph(program, splitter.graph_of(stage)) for stage in range(stages)]
-
-
-def _with_graph(program: Program, graph: Graph) -> Program:
-    return Program(
-        program.mesh,
-        graph,
-        {value.name: program.arguments[value.name] for value in graph.arguments},
-        {name: program.outputs[name] for name in graph.outputs},
-        {name: program.probes[name] for name in graph.probes},
-    )
+    return [program.with_graph(splitter.graph_of(stage)) for stage in range(stages)]
 
 
 class _Splitter:

@@ -120,6 +120,8 @@ _SECTIONS = {
         "recomputes_whole_layers": _SWITCH,
         "narrow_gradients": _SWITCH,
         "keeps_gathered_activations": _SWITCH,
+        "plain_modules": _SWITCH,
+        "static_buffers": _SWITCH,
         "launch_cost": _time("10 us", False),
     },
     "within_host": _LINK,

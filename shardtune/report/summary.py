@@ -189,6 +189,12 @@ def caveats(run: RunFolder) -> list[str]:
     found = []
     if run.identity["predict_only"]:
         found.append(f"These figures are predicted: no plan was run.{_errors_seen(run)}")
+    software = (run.identity["cluster"] or {}).get("software", {})
+    if switches := [name for name, value in software.items() if value is True]:
+        found.append(
+            "The predictions describe another framework than shardtune, since the cluster file "
+            f"turns on {', '.join(switches)} under [software]."
+        )
     if run.results["oversubscribed"].any():
         found.append("Devices outnumbered cores, so times are total work, not the critical path.")
     found += _about_noise(run)

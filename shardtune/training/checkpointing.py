@@ -182,7 +182,7 @@ class Checkpoints:
         `saved` has what goes with it, and `settings` are the optimizer's rate and decay.
         """
         slots, history = _slots(step), saved.history
-        names = {name: step.masters.get(name, name) for name in _changed(step)}
+        names = {name: name for name in _changed(step)}
         names |= {state_name(*slot): name for name, slot in slots.items()}
         keys: dict[str, list[str]] = {weight: [] for weight in step.probes}
         for weight, key in slots.values():
@@ -197,7 +197,7 @@ class Checkpoints:
             history,
             self._model,
         )
-        save = _Save(writer, group, step, names, saved.carried, contents)
+        save = _Save(writer, group, names, saved.carried, contents)
         try:
             return save.commit(self._unchecked)
         except DivergedError:
@@ -214,7 +214,6 @@ class Checkpoints:
 class _Save:
     writer: Writer
     group: DeviceGroup
-    step: Graph
     names: Mapping[str, str]
     """For each name in the checkpoint, the weight on the devices that has its values."""
     carried: Mapping[str, Weight]
@@ -235,7 +234,7 @@ class _Save:
     def commit(self, unchecked: Collection[str]) -> str:
         types: dict[int, dict[str, tuple[np.dtype, Shape]]] = {}
         for key, each in self._pieces.items():
-            dtype = self.step.weights[self.names[key]].value.dtype
+            dtype = self.group.program.graph.weights[self.names[key]].value.dtype
             for rank, box in each:
                 types.setdefault(rank, {})[key] = dtype, concrete(box.shape, {})
         with self.writer.saving() as parts:

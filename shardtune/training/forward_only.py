@@ -35,7 +35,10 @@ def forward_only(plan: Plan, *, is_training: bool) -> Plan:
     shardings = dict(pairs)
     loss = {LOSS: plan.graph.outputs[LOSS]}
     step = plan.graph
-    weights = {n: replace(w, own_dtype=step.at_rest(n).dtype) for n, w in step.weights.items()}
+    weights = {
+        name: replace(weight, own_dtype=step.at_rest(step.masters.get(name, name)).dtype)
+        for name, weight in step.weights.items()
+    }
     graph = replace(step, weights=weights, nodes=tuple(shardings), outputs=loss)
     graph = without_dead_code(replace(graph, updates={}, probes={}))
     # Weights are constants now, and these passes would keep a copy of them.
@@ -45,6 +48,7 @@ def forward_only(plan: Plan, *, is_training: bool) -> Plan:
         graph=graph,
         shardings=tuple(shardings[node] for node in graph.nodes),
         rewrites=replace(plan.rewrites, passes=passes),
+        resting=plan.parameters,
     )
 
 

@@ -143,7 +143,7 @@ class Trainer:
 
         def weights(group: DeviceGroup) -> dict[str, Weight]:
             return dict(self._carried()) | {
-                name: Weight(graph.weights[holder].value, group.source(holder))
+                name: Weight(graph.weights[holder].value, group.source(name))
                 for name, holder in holders.items()
             }
 
@@ -153,7 +153,7 @@ class Trainer:
         """All that a step changes, whole. This is for small models."""
 
         def read(group: DeviceGroup) -> Arrays:
-            shards = self._with_step(group).state(list(self.graph.updates))
+            shards = self._with_step(group).state(list(self.job.program.graph.updates))
             return {name: assemble(each) for name, each in shards.items()}
 
         return self._surviving(read, changes=False)

@@ -1,8 +1,7 @@
 """What a GPU's kernels cost within a job, where a node's time depends on the nodes around it.
 
-The solver prices each node alone. In a job, a bias is added inside its product, software may fuse
-runs of elementwise work, and the device waits whenever the host has not launched the next kernel.
-`Software` says what the framework does.
+The solver prices each node alone. In a job, the device waits whenever the host has not launched the
+next kernel. The switches of `Software` add what other frameworks do, such as fusing kernels.
 """
 
 from __future__ import annotations
@@ -13,6 +12,7 @@ from functools import cached_property
 
 from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ops.collectives import ALL_GATHER, COMMUNICATION, REDUCE_SCATTER, STAGE_TRANSFERS
+from opgraph.ops.elementwise import CAST
 from opgraph.ops.micro_batches import ACCUMULATE
 from opgraph.ops.record import nbytes
 from opgraph.structure.layers import layer_paths
@@ -40,7 +40,8 @@ def in_context(
     """
     stage = _Stage(hardware, graph, nodes, seconds)
     software = hardware.software
-    stage.join_products()
+    if software.fused_kernels or software.plain_modules:
+        stage.join_products()
     if software.fused_kernels:
         stage.fuse()
     if software.tensor_overlap:
@@ -49,11 +50,6 @@ def in_context(
         stage.finish_recomputed_layers()
     stage.wait_for_host()
     return stage.seconds
-
-
-def _part(node: Node) -> Hashable:
-    """Equal for nodes that run in one go. A training loop runs the update after everything else."""
-    return node.origin.when, node.origin.phase == Phase.UPDATE
 
 
 class _Stage:
@@ -107,7 +103,7 @@ class _Stage:
         numbers = []
         latest: dict[Hashable, int] = {}
         for index, node in enumerate(self._nodes):
-            part = _part(node)
+            part = node.origin.when
             if node.op.view or (is_streaming(node) and index not in self._in_products):
                 numbers.append(latest.setdefault(part, index))
             else:
@@ -149,9 +145,9 @@ class _Stage:
             if node.inputs and all(value.name in of_weights for value in node.inputs):
                 of_weights.update(value.name for value in node.outputs)
             elif is_product(node):
-                products[_part(node)] += self.seconds[index]
+                products[node.origin.when] += self.seconds[index]
             elif node.op in (ALL_GATHER, REDUCE_SCATTER) and node.outputs[0].rank == 3:
-                chosen[_part(node)].append(index)
+                chosen[node.origin.when].append(index)
         for part, indices in chosen.items():
             total = sum(self.seconds[index] for index in indices)
             hidden = TENSOR_OVERLAP * min(total, products[part])
@@ -191,12 +187,14 @@ class _Stage:
     def wait_for_host(self) -> None:
         """Add to each kernel the time for which the device waits until the host has launched it.
 
-        An optimizer updates many weights with each kernel, so the update has neither that wait
-        nor a cost for each kernel.
+        PyTorch's optimizer updates many weights with each kernel, so the update has neither
+        that wait nor a cost for each kernel. Static buffers of rounded weights are filled likewise.
         """
         hardware, sections = self._hardware, defaultdict(list)
         for index, node in enumerate(self._nodes):
-            if node.origin.phase != Phase.UPDATE:
+            rounds = node.op is CAST and node.inputs[0].name in self._graph.probes
+            is_update = node.origin.phase == Phase.UPDATE
+            if not is_update and not (rounds and hardware.software.static_buffers):
                 sections[node.origin.when].append(node)
             elif self._launches[index] and node.op not in COMMUNICATION:
                 self.seconds[index] = max(0.0, self.seconds[index] - hardware.kernel_overhead)

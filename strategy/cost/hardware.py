@@ -52,7 +52,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Software:
-    """How the framework on the GPUs runs a job. The defaults are those of plain PyTorch."""
+    """How another framework on the GPUs runs a job. With every switch off, it is shardtune."""
 
     fused_kernels: bool = False
     """Runs of elementwise work are one kernel each, as with `torch.compile` or in Megatron."""
@@ -65,6 +65,11 @@ class Software:
     keeps_gathered_activations: bool = False
     """Under sequence parallelism, a product's gathered operand is saved for the backward pass, as
     autograd does. Megatron and shardtune's own jobs gather it again."""
+    plain_modules: bool = False
+    """The model runs as PyTorch's own modules: a linear layer adds its bias inside the product,
+    the loss stores log-probabilities, and 16-bit gradients stay until the backward pass ends."""
+    static_buffers: bool = False
+    """The float32 gradients and the rounded weights are allocated once, as in Megatron."""
     launch_cost: float = 10e-6
     """Seconds of the host's time for each kernel. The host runs ahead of the device."""
 

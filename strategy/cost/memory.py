@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -18,8 +19,9 @@ from opgraph.ops.fused import FUSED
 from opgraph.ops.micro_batches import ACCUMULATE, is_repeated
 from opgraph.ops.packing import PACK
 from opgraph.structure.memory_plan import BLOCK_BYTES, Block, MemoryPlan
-from strategy.cost.gpu_memory import LIBRARY_BYTES, as_pytorch_holds
 from strategy.cost.hardware import Hardware
+from strategy.cost.other_frameworks import as_run_by
+from strategy.cost.torch_kernels import CUBLAS_BYTES, memory_orders, scratch_blocks
 from strategy.cost.unfolding import unfolded
 
 _SCRATCH_BLOCKS = 4
@@ -69,7 +71,11 @@ def footprints(job: Job, link_bytes: int = 0, hardware: Hardware | None = None) 
 
     `link_bytes` is what a device sets aside for talking to one peer.
     """
-    return [_footprint(stage, link_bytes * (job.devices - 1), hardware) for stage in job.stages]
+    on_gpu = bool(hardware and hardware.gpu)
+    if hardware and on_gpu:
+        job = job.map_graphs(partial(as_run_by, hardware.software))
+    buffers = link_bytes * (job.devices - 1) + (CUBLAS_BYTES if on_gpu else 0)
+    return [_footprint(stage, buffers, job.backend != "numpy", on_gpu) for stage in job.stages]
 
 
 def _gradient_values(graph: Graph) -> set[str]:
@@ -124,20 +130,20 @@ def _sending_bytes(graph: Graph, plan: MemoryPlan) -> int:
     return max((prod(plan.shapes[v.name]) * v.dtype.itemsize for v in sent), default=0)
 
 
-def _footprint(stage: Stage, link_bytes: int, hardware: Hardware | None) -> Footprint:
+def _footprint(stage: Stage, buffers: int, on_torch: bool, on_gpu: bool) -> Footprint:
     """Replays the actions. A block is new in every micro-batch, or else it is allocated only once
     and freed by the last micro-batch."""
     graph = stage.program.graph
-    plan = MemoryPlan(graph, {**graph.sizes, **coordinates(stage.program.mesh, 0)})
+    sizes = {**graph.sizes, **coordinates(stage.program.mesh, 0)}
+    plan = MemoryPlan(graph, sizes, memory_orders(graph) if on_torch else None)
     count = len(graph.nodes)
     level = np.zeros(len(Use), np.int64)
     level[_COLUMN[Use.BUFFERS]] = (
-        link_bytes + _scratch_bytes(graph, plan) + _sending_bytes(graph, plan)
+        buffers + _scratch_bytes(graph, plan) + _sending_bytes(graph, plan)
     )
     uses = _uses(graph, plan)
-    if hardware and hardware.gpu:
-        uses |= dict.fromkeys(as_pytorch_holds(graph, plan, hardware.software), Use.TEMPORARIES)
-        level[_COLUMN[Use.BUFFERS]] += LIBRARY_BYTES
+    if on_torch:
+        uses |= dict.fromkeys(scratch_blocks(graph, plan, on_gpu), Use.TEMPORARIES)
     copies = {block: graph.copies(name) for name, block in reversed(plan.own.items())}
     # Where a folded layer frees what a single one made, or the reverse, a micro-batch would leave
     # some bytes over. These go when its backward pass ends.
@@ -152,10 +158,12 @@ def _footprint(stage: Stage, link_bytes: int, hardware: Hardware | None) -> Foot
         once = _LAST if maker.origin.section == Section.LAST_BACKWARD else _FIRST
         begins, ends = (_EACH, _EACH) if is_repeated(maker) else (once, _LAST)
         allocated[begins, block.first, _COLUMN[use]] += block.nbytes
-        freed[ends, block.last, _COLUMN[use]] += block.nbytes
+        made, released = maker.origin.copies, graph.nodes[min(block.last, count - 1)].origin.copies
+        # Any node may be the one after the last micro-batch, which frees what the setup made.
+        share = made / released if maker.origin.section == Section.SETUP else 1
+        freed[ends, block.last, _COLUMN[use]] += int(block.nbytes * share)
         if begins == _EACH:
-            surplus = maker.origin.copies - graph.nodes[min(block.last, count - 1)].origin.copies
-            left_over[maker.origin.chunk][_COLUMN[use]] += surplus * block.nbytes
+            left_over[maker.origin.chunk][_COLUMN[use]] += (made - released) * block.nbytes
     position = {node: index for index, node in enumerate(graph.nodes)}
     sections_run = {id(nodes): nodes for nodes in map(stage.nodes, stage.actions)}
     orders = {key: [position[n] for n in unfolded(nodes)] for key, nodes in sections_run.items()}

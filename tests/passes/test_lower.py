@@ -1,9 +1,12 @@
 import numpy as np
+import pytest
 
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import with_sizes
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import mlp
-from opgraph.ir.graph import Phase
+from opgraph.ir.graph import Phase, Section
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import prepare
@@ -11,7 +14,7 @@ from strategy.cost.memory import footprints
 from strategy.space.baselines import data_parallel
 from strategy.space.space import Request
 from tests.support.layouts import collectives
-from tests.support.plans import make_space
+from tests.support.plans import assert_close, make_space, run_program, variant_plan
 
 
 def gathering_plan(width):
@@ -34,8 +37,8 @@ def backward_gathers(job):
 def test_a_gathered_frozen_weight_is_not_kept_for_the_backward_pass():
     job, weight = compile_plan(gathering_plan(256)).job, 256 * 256 * 4
     assert backward_gathers(job) == 14
-    held = 2 + 14 / 4
-    assert footprints(job)[0].peak < (held + 5) * weight
+    held = 2 + 2 + 14 / 4  # the trained weights, their gradients, and the frozen shards
+    assert footprints(job)[0].peak < (held + 4) * weight
 
 
 def test_a_gathered_activation_is_not_kept_for_the_backward_pass():
@@ -63,3 +66,31 @@ def test_a_gathered_activation_is_not_kept_for_the_backward_pass():
 
 def test_a_small_gathered_copy_is_kept():
     assert backward_gathers(compile_plan(gathering_plan(16)).job) == 0
+
+
+@pytest.mark.parametrize(
+    ("mesh", "choices"),
+    [
+        ((2, 2), {"passes": ("fuse-collectives", "overlap")}),
+        ((3,), {"dtype": "bfloat16", "micro_batches": 2, "passes": ("overlap",)}),
+        ((2,), {"micro_batches": 2, "stages": 2}),
+    ],
+)
+def test_a_job_gives_gradients_in_the_parameters_boxes_and_only_then_updates(mesh, choices):
+    model = with_sizes(mlp(6, 12, 10, 3), {"batch": 6})
+    plan = variant_plan(model, Training("mse", optimizer="adamw"), mesh, seed=3, **choices)
+    job = compile_plan(plan).job
+    for stage in job.stages:
+        program, graph = stage.program, stage.program.graph
+        assert stage.actions[-1].section == Section.UPDATE
+        for name, gradient in graph.probes.items():
+            assert program.probes[name] == program.arguments[name]
+            assert gradient.type == graph.weights[name].value.type
+            assert graph.producers[graph.updates[name].name].origin.section == Section.UPDATE
+    shorter, inputs = job.without_update(), make_up(plan.graph)
+    assert shorter.program.graph.weights.keys() == model.weights.keys()
+    outputs, state, gradients = run_program(shorter, plan.graph.weights, inputs, {}, steps=2)
+    want = evaluate(plan.graph, inputs)
+    assert not state
+    tolerance = 0.05 if "dtype" in choices else 1e-4
+    assert_close(outputs | gradients, want.outputs | want.probes, tolerance=tolerance)

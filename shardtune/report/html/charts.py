@@ -32,6 +32,7 @@ _SECTIONS = {
     Section.BACKWARD: ("backward", _GREEN, "#55b188"),
     Section.SETUP: ("once a step", _GREY, _GREY),
     Section.FINISH: ("once a step", _GREY, _GREY),
+    Section.UPDATE: ("once a step", _GREY, _GREY),
 }
 """A label, and colours for a stage's chunks in turn."""
 _USES = {

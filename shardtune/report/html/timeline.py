@@ -29,7 +29,7 @@ def spans(timeline: Json) -> Iterator[Span]:
 
 def _schedule_events(stages: Sequence[Json]) -> list[Json]:
     """A second process, with a row for each stage and an event for each action."""
-    if not any(len(stage["actions"]) > 1 for stage in stages):
+    if not any(Section(action[0]).is_repeated for stage in stages for action in stage["actions"]):
         return []
     titles = "node times, summed over micro-batches", "the schedule, replayed with those times"
     events: list[Json] = [

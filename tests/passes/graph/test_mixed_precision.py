@@ -153,9 +153,9 @@ def test_only_trained_weights_have_a_master_and_it_gathers_small_updates():
     }
     assert stored.masters[name] == f"{name}/master"
     _, state, _ = run_plan(best_plan(make_space(step, (2,))), make_up(step), steps=3)
-    change = np.abs(state[f"{name}/master"] - step.weights[name].load())
+    change = np.abs(state[name] - step.weights[name].load())
     assert 0 < np.median(change) < 1e-5
-    np.testing.assert_array_equal(state[name], state[f"{name}/master"].astype(BFLOAT16))
+    assert state[name].dtype == FLOAT32  # Devices keep the master, and round it in each step.
 
 
 def run_mixed(b, y, **inputs):

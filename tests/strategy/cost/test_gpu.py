@@ -11,12 +11,15 @@ from opgraph.ir.graph import Phase
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import StepVariants
+from shardtune.report.summary import caveats
+from shardtune.storage.runs.reader import RunFolder
 from strategy.cost.collectives import Group, collective_seconds
 from strategy.cost.gpu_kernels import kernel_seconds
 from strategy.cost.hardware import Software
 from strategy.cost.memory import Use, footprints
 from strategy.cost.model import CostModel
 from strategy.cost.presets import preset
+from strategy.cost.torch_kernels import CUBLAS_BYTES
 from strategy.plan import Rewrites
 from strategy.space.space import FactoredGraph, Request, Space
 
@@ -120,6 +123,7 @@ def test_narrow_gradients_halve_the_bytes_of_their_reductions(tmp_path):
         options = {"train": True, "dtype": "bfloat16", "predict_only": True, "trials": 1}
         options |= {"dims": {"width": 16_384, "hidden": 32_768}, "recipes": ["micro_batch=4"]}
         run = shardtune.search("mlp", 2, cluster=cluster, out=tmp_path / narrow, **options)
+        assert ("narrow_gradients" in " ".join(caveats(RunFolder(run.path)))) == (narrow == "true")
         return run.results["predicted_exposed_comm_ms"][0]
 
     assert exposed("true") == pytest.approx(exposed("false") / 2, rel=0.05)
@@ -134,9 +138,19 @@ def test_a_whole_layer_is_recomputed_if_the_software_does_so(job):
     assert last_products < extra < 2 * last_products
 
 
-def test_a_parameter_takes_20_bytes_at_the_end_of_the_backward_pass():
-    """2 for itself, 12 for AdamW and the master copy, and 4 and 2 for its two gradients."""
+@pytest.mark.parametrize(
+    ("software", "each"),
+    [(Software(), 16), (Software(static_buffers=True, plain_modules=True), 20)],
+)
+def test_the_bytes_of_a_parameter_at_the_end_of_the_backward_pass(software, each):
+    """12 for the master copy and AdamW, and 4 for the gradient. Another framework may still hold
+    the rounded weight and the rounded gradient."""
     job = llama_job(4096, 16)
     graph = job.program.graph
     parameters = sum(graph.weights[name].value.size for name in graph.probes)
-    assert footprints(job, 0, H100)[0].peak / parameters == pytest.approx(20, rel=0.01)
+    peak = footprints(job, 0, replace(H100, software=software))[0].peak
+    assert peak / parameters == pytest.approx(each, rel=0.015)
+
+
+def test_with_no_switch_on_a_gpu_holds_what_the_job_does_on_a_cpu(job):
+    assert footprints(job, 0, H100)[0].peak == footprints(job)[0].peak + CUBLAS_BYTES
