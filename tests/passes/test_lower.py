@@ -78,7 +78,8 @@ def test_a_small_gathered_copy_is_kept():
 )
 def test_a_job_gives_gradients_in_the_parameters_boxes_and_only_then_updates(mesh, choices):
     model = with_sizes(mlp(6, 12, 10, 3), {"batch": 6})
-    plan = variant_plan(model, Training("mse", optimizer="adamw"), mesh, seed=3, **choices)
+    training = Training("mse", optimizer="adamw")
+    plan = variant_plan(model, training, mesh, seed=3, **choices)
     job = compile_plan(plan).job
     for stage in job.stages:
         program, graph = stage.program, stage.program.graph
@@ -90,7 +91,7 @@ def test_a_job_gives_gradients_in_the_parameters_boxes_and_only_then_updates(mes
     shorter, inputs = job.without_update(), make_up(plan.graph)
     assert shorter.program.graph.weights.keys() == model.weights.keys()
     outputs, state, gradients = run_program(shorter, plan.graph.weights, inputs, {}, steps=2)
-    want = evaluate(plan.graph, inputs)
+    want = evaluate(prepare(model, training)[-1].graph, inputs)
     assert not state
     tolerance = 0.05 if "dtype" in choices else 1e-4
     assert_close(outputs | gradients, want.outputs | want.probes, tolerance=tolerance)
