@@ -1,6 +1,6 @@
 """Keeps a step with clipping within the memory limit.
 
-Clipping holds every gradient until their joint length is known, which the search did not count.
+Clipping squares and scales each gradient, with temporaries that the search did not count.
 """
 
 from __future__ import annotations

@@ -32,7 +32,6 @@ _NORM_EPSILON = 1e-6
 def with_controls(
     plan: Plan, training: Training, weight_decay: float | None, clip_norm: float | None
 ) -> Plan:
-    """Clipping needs every gradient before it can update any, so the step takes more memory."""
     return _Rebuilder(plan).rebuilt(training, weight_decay, clip_norm)
 
 
@@ -52,22 +51,18 @@ class _Rebuilder(Rewriter):
         self._held = {name: plan.held[name] for name in self.graph.values.keys() & plan.held.keys()}
 
     def rebuilt(self, training: Training, decay: float | None, clip_norm: float | None) -> Plan:
-        step, kept = self._plan.graph, set(self.graph.nodes)
+        step = self._plan.graph
         optimizer = Optimizer(self, training, self.input(RATE, ()), decay)
         outputs, scale = dict(step.outputs), None
-        last_nodes = {step.producers[step.updates[name].name]: name for name in step.probes}
-        for node in step.nodes:
-            if node in kept:
-                self.keep(node)
-            elif node in last_nodes and not clip_norm:
-                self._update(last_nodes[node], optimizer, None)
+        for node in self.graph.nodes:
+            self.keep(node)
         if clip_norm:
             with self.naming(GRADIENT_NORM, Origin("optimizer", phase=Phase.UPDATE)):
                 norm = self._gradient_norm()
                 scale = (clip_norm / (norm + _NORM_EPSILON)).apply("Min", 1.0)
             outputs[GRADIENT_NORM] = norm.value
-            for name in step.probes:
-                self._update(name, optimizer, scale)
+        for name in step.probes:
+            self._update(name, optimizer, scale)
         graph = self.result(outputs=outputs, updates={**self.graph.updates, **optimizer.updates})
         for value in (*graph.arguments, *outputs.values()):
             self._held.setdefault(value.name, self._plan.held.get(value.name, self._scalar))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from opgraph.build.builder import Builder
-from opgraph.build.rewrite import with_sizes
+from opgraph.build.rewrite import in_float32, with_sizes
 from opgraph.evaluation.evaluate import evaluate
 from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import mlp
@@ -88,10 +88,9 @@ def test_a_job_gives_gradients_in_the_parameters_boxes_and_only_then_updates(mes
             assert program.probes[name] == program.arguments[name]
             assert gradient.type == graph.weights[name].value.type
             assert graph.producers[graph.updates[name].name].origin.section == Section.UPDATE
-    shorter, inputs = job.without_update(), make_up(plan.graph)
+    shorter, inputs = job.without_update().map_graphs(in_float32), make_up(plan.graph)
     assert shorter.program.graph.weights.keys() == model.weights.keys()
     outputs, state, gradients = run_program(shorter, plan.graph.weights, inputs, {}, steps=2)
     want = evaluate(prepare(model, training)[-1].graph, inputs)
     assert not state
-    tolerance = 0.05 if "dtype" in choices else 1e-4
-    assert_close(outputs | gradients, want.outputs | want.probes, tolerance=tolerance)
+    assert_close(outputs | gradients, want.outputs | want.probes)
