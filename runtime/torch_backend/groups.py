@@ -46,18 +46,15 @@ def _create_link(source: int, target: int, device: torch.device) -> None:
             dist.recv(torch.zeros(1, device=device), source, group)
 
 
-def create_groups(job: Job, device: torch.device, first: int = 0) -> None:
-    """Every rank of the world calls this before the job runs, also one that the job leaves idle.
-
-    The job's ranks are those from `first` on.
-    """
+def create_groups(job: Job, device: torch.device) -> None:
+    """Every rank of the world calls this before the job runs, also one that the job leaves idle."""
     for number, stage in enumerate(job.stages):
         mesh, size = stage.program.mesh, stage.program.devices
         nodes = stage.program.graph.nodes
         for axes in sorted({node.attrs["axes"] for node in nodes if node.op in COLLECTIVES}):
             for members in sorted({tuple(group_of(mesh, axes, rank)) for rank in range(size)}):
                 if len(members) > 1:
-                    process_group([first + number * size + member for member in members])
+                    process_group([number * size + member for member in members])
         for peer in sorted({node.attrs["peer"] for node in nodes if node.op is STAGE_SEND}):
-            for rank in range(first, first + size):
+            for rank in range(size):
                 _create_link(rank + number * size, rank + peer * size, device)

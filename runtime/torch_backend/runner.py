@@ -121,11 +121,8 @@ class _Bound(NamedTuple):
 class Runner:
     """Runs a job's steps on one rank of `torch.distributed`. Call `create_groups` first."""
 
-    def __init__(
-        self, job: Job, rank: int, device: torch.device, *, compile: bool = False, first: int = 0
-    ) -> None:
-        """The job's ranks are those of the world from `first` on."""
-        number, local = divmod(rank - first, job.program.devices)
+    def __init__(self, job: Job, rank: int, device: torch.device, *, compile: bool = False) -> None:
+        number, local = divmod(rank, job.program.devices)
         self._micro_batches = job.micro_batches
         self._links = stage_links(job, number, rank, device)
         self.stage: Stage = job.stages[number]
