@@ -60,6 +60,7 @@ class _Importer:
         """For each tensor, the hooks that are to be applied when it is first read."""
         self._first_name: dict[fx.Node, fx.Node] = {}
         """For a tied weight's placeholder, the one that stands for all of its names."""
+        self._assertions = list(filter(is_assertion, exported.program.graph.nodes))
         self._backward_of: str | None = None
         """While a backward is converted, the module to which it belongs."""
 
@@ -85,7 +86,7 @@ class _Importer:
         outputs = {
             name: _real(self._read(node), "an output") for name, node in self._outputs.items()
         }
-        for assertion in filter(is_assertion, needed):
+        for assertion in self._assertions:
             outputs = self._checked(outputs, assertion)
         graph = self._dispatcher.selections.with_all_rows(builder.finish(outputs))
         assumed = (replace(g, size=substitute(g.size, self._static)) for g in self._exported.guards)
@@ -198,17 +199,20 @@ class _Importer:
         forward = self._values
         self._values, self._backward_of = ChainMap(given | {marker: results}, forward), owner
         self._convert_up_to(node for node in traced if node is not None)
-        pairs = [(x, self._read(node)) for x, node in zip(operands, traced, strict=True) if node]
+        gradients = {index: self._read(node) for index, node in enumerate(traced) if node}
+        for assertion in self._assertions:
+            if stand_ins[0] < assertion < backward:
+                gradients = self._checked(gradients, assertion)
         self._values, self._backward_of = forward, None
-        inputs = (*results, *cotangents, *(x for x, _ in pairs), *(g for _, g in pairs))
+        inputs = (*results, *cotangents, *(operands[i] for i in gradients), *gradients.values())
         with builder.within(owner):
             return list(as_tuple(builder.apply("OwnGradient", *inputs, results=len(results))))
 
-    def _checked(self, outputs: dict[str, Tensor], assertion: fx.Node) -> dict[str, Tensor]:
-        """The outputs, which a step gives only if the assertion holds."""
+    def _checked(self, outputs: dict[Any, Tensor], assertion: fx.Node) -> dict[Any, Tensor]:
+        """The outputs or gradients, which a step gives only if the assertion holds."""
         condition = assertion.all_input_nodes[0]
         if any(node.target is markers.COTANGENT for node in _missing([condition], self._values)):
-            return outputs
+            return outputs  # The backward to which it belongs checks it.
         try:
             self._convert_up_to([condition])
         except ModelError:

@@ -9,12 +9,12 @@ import pytest
 import torch
 from torch.autograd.function import once_differentiable
 
-from opgraph.errors import ModelError
+from opgraph.errors import InputError, ModelError
 from opgraph.serialize import graph_from_json, graph_to_json
 from opgraph.training.autodiff import is_linear_in_cotangent
-from opgraph.training.step import Training
+from opgraph.training.step import Training, training_step
 from tests.support.torch_modules import Between, assert_trains_alike, rows
-from tests.support.torch_oracle import assert_same_outputs, imported
+from tests.support.torch_oracle import assert_same_outputs, assert_same_step, imported, run_graph
 
 
 def with_backward(backward):
@@ -100,6 +100,21 @@ def test_hooks_see_the_whole_gradient():
     with torch.no_grad():
         weight += 0.5
     assert_trains_alike(graph, model, rows(), (None, 0, 1), micro_batches=2)
+
+
+def test_a_backward_checks_what_it_asserts():
+    def backward(g):
+        if g.abs().max() > 5:
+            raise ValueError
+        return g
+
+    own, batch = with_backward(backward), rows()
+    model = Between(lambda self, h, labels: (own(h) * labels[..., None]).sum())
+    graph = imported(model, batch, Training())
+    assert_same_step(graph, model, batch)
+    batch["labels"][0, 0] = 6
+    with pytest.raises(InputError, match=r"g\.abs\(\)\.max\(\) > 5"):
+        run_graph(training_step(graph, Training()), batch)
 
 
 SEEN = []
