@@ -4,7 +4,8 @@
 
 FOLDER holds h100-kernels.csv, collectives.csv and collective-limits.csv. Every second kernel and
 every second collective is left out of the fit, and the errors are reported on those. The figures
-that this prints stand in strategy/cost/presets.py and strategy/cost/gpu_kernels.py.
+that this prints stand in strategy/cost/presets.py, in strategy/cost/gpu_kernels.py, and as
+`gpu_passes` in the operators' records.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from scipy.optimize import least_squares
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import without_dead_code
 from opgraph.ir.graph import Node
+from opgraph.ops import lookup
 from strategy.cost import gpu_kernels as kernels
 from strategy.cost.collectives import Group, collective_seconds
 from strategy.cost.hardware import Hardware, LinkSpeed
@@ -191,10 +193,11 @@ def fit_streaming(table: pd.DataFrame, hardware: Hardware) -> Hardware:
     }.items():
 
         def predict(figures: Sequence[float], row: Any, op: str = op) -> float:
-            kernels.PASSES[op] = figures[0]
+            object.__setattr__(lookup(op), "gpu_passes", figures[0])
             return seconds_of(hardware, row)
 
-        (kernels.PASSES[op],) = fit(kernel, rows(kernel), {op: 1.5}, predict)
+        (passes,) = fit(kernel, rows(kernel), {op: 1.5}, predict)
+        object.__setattr__(lookup(op), "gpu_passes", passes)
     return hardware
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from opgraph.errors import InputError, ShapeError
-from opgraph.ir.dims import concrete, evaluate, format_shape, symbol_name
+from opgraph.ir.dims import concrete, format_shape, symbol_name
 from opgraph.ir.dtypes import is_float
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.guards import check_guards, flag_values, may_be_zero
@@ -103,16 +103,11 @@ def make_up(graph: Graph, seed: int = 0) -> dict[str, np.ndarray]:
 
 def index_bound(graph: Graph, value: Value) -> int | None:
     """The size of the smallest axis that `value`, or a rearrangement of it, indexes."""
-    bounds = []
+    bounds: list[int] = []
     for node in graph.consumers[value.name]:
-        is_index = node.op.name == "CheckedIndex" or node.inputs[1:2] == (value,)
-        if "size" in node.attrs and is_index:
-            bounds.append(evaluate(node.attrs["size"], graph.sizes))
-        elif node.op.name == "GatherND" and node.inputs[1] == value:
-            indexed = concrete(node.inputs[0].shape, graph.sizes)[node.attrs["batch_dims"] :]
-            bounds.append(min(indexed[: evaluate(value.shape[-1], {})]))
-        elif node.op.name in ("CrossEntropy", "CrossEntropySums") and node.inputs[-1] == value:
-            bounds.append(evaluate(node.inputs[0].shape[-1], graph.sizes))
-        elif node.op.view or node.op.name in ("Cast", "Concat", "Gather", "ClassIndex"):
+        indexed = node.op.index_bounds(*node.inputs, **node.attrs) if node.op.index_bounds else {}
+        sizes = [size for at in indexed if node.inputs[at] == value for size in indexed[at]]
+        bounds += concrete(tuple(sizes), graph.sizes)
+        if not sizes and (node.op.view or node.op.keeps_indices):
             bounds += filter(None, (index_bound(graph, output) for output in node.outputs))
     return min(bounds, default=None)

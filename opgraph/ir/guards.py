@@ -6,43 +6,16 @@ A guard may also be about a *flag*: an input that is one boolean or integer, and
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from opgraph.errors import InputError
 from opgraph.ir.dims import Expr, evaluate, never_negative, polynomial, symbol
-from opgraph.ir.graph import Graph, Guard, Node
+from opgraph.ir.graph import Graph, Guard
 
 _RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
-
-
-def _window(graph: Graph, node: Node) -> Iterator[Guard]:
-    for count in node.outputs[0].shape[2:]:
-        yield Guard(count - 1, ">=", node.name, "its window must fit the padded input")
-
-
-def _top_k(graph: Graph, node: Node) -> Iterator[Guard]:
-    size, k = node.inputs[0].shape[node.attrs["axis"]], node.attrs["k"]
-    yield Guard(size - k, ">=", node.name, f"it takes the top {k}")
-
-
-def _positions(graph: Graph, node: Node) -> Iterator[Guard]:
-    """A table that is read at a range of positions must hold the last of them."""
-    table, index = node.inputs
-    while (source := graph.producers.get(index.name)) and source.op.name in ("Reshape", "Expand"):
-        index = source.inputs[0]
-    if source and source.op.name == "Range" and source.attrs["step"] == 1:
-        size, end = node.attrs["size"], source.attrs["start"] + index.shape[0]
-        yield Guard(size - end, ">=", node.name, f"'{table.name}' holds {size} positions")
-
-
-_NEEDS: dict[str, Callable[[Graph, Node], Iterator[Guard]]] = {
-    **dict.fromkeys(("Conv", "MaxPool", "SumPool"), _window),
-    "Gather": _positions,
-    "TopK": _top_k,
-}
 
 
 def flag_name(input_name: str) -> str:
@@ -67,7 +40,7 @@ def guarded(graph: Graph, sizes: Mapping[str, int]) -> Graph:
     """The graph with guards for what its nodes need, checked at these sample sizes."""
     guards = {(guard.size, guard.relation): guard for guard in graph.guards}
     for node in graph.nodes:
-        for guard in _NEEDS[node.op.name](graph, node) if node.op.name in _NEEDS else ():
+        for guard in node.op.guards(graph, node) if node.op.guards else ():
             if isinstance(guard.size, Expr) and not never_negative(guard.size):
                 guards.setdefault((guard.size, guard.relation), guard)
     check_guards(guards.values(), sizes)

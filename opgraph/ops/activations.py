@@ -67,6 +67,7 @@ SIGMOID = elementwise(
     dtype=floating,
     expansion=_sigmoid,
     gradient=lambda g, y, x: g * y * (1 - y),
+    magnitude="at most one",
 )
 SILU = elementwise(
     "Silu",  # x * Sigmoid(x), whose gradient needs only x to be kept

@@ -45,7 +45,7 @@ from opgraph.ops.attention_blocks import Band
 from opgraph.ops.attention_kernels import LARGEST_FILL, attention, attention_gradient
 from opgraph.ops.dropout import seeds
 from opgraph.ops.elementwise import floating
-from opgraph.ops.record import Data, Operator, Precision, Sample, Work, nbytes
+from opgraph.ops.record import Data, Matrices, Operator, Sample, Work, nbytes
 from opgraph.ops.rule import Labels, Rule
 from opgraph.ops.shapes import require
 
@@ -230,6 +230,11 @@ def _gradient_rule(*inputs: Value, bias_gradient: bool, **attrs: Any) -> Rule:
     )
 
 
+def _scores(q: Value, k: Value) -> Matrices:
+    batch, heads, queries, size = concrete(q.shape, {})
+    return Matrices(batch * heads, queries, size, concrete(k.shape, {})[2])
+
+
 _SAMPLES = [
     Sample((2, 4, 5, 3), (2, 2, 7, 3), (2, 2, 7, 2), causal=True, window=4, offset=2, scale=0.5),
     Sample(
@@ -261,7 +266,8 @@ ATTENTION = Operator(
     localize=_localize,
     gradient=_gradient,
     work=lambda node: _work(node, node.inputs, (1, 1)),
-    precision=Precision.LOW,
+    product=lambda node: _scores(*node.inputs[:2]),
+    gpu_kernel="attention",
     samples=_SAMPLES,
 )
 ATTENTION_GRAD = Operator(
@@ -272,7 +278,8 @@ ATTENTION_GRAD = Operator(
     normalize=_gradient_form,
     localize=_localize,
     work=lambda node: _work(node, node.inputs[3:], (3, 2)),
-    precision=Precision.LOW,
+    product=lambda node: _scores(*node.inputs[3:5]),
+    gpu_kernel="attention gradient",
     float32_operands=(2,),
     samples=[_gradient_sample(sample) for sample in _SAMPLES],
 )

@@ -10,15 +10,15 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from opgraph.ir.box import Box
-from opgraph.ir.dims import Dim, Shape, product
+from opgraph.ir.dims import Dim, Shape, concrete, product
 from opgraph.ir.graph import Node, Type, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops import winograd
 from opgraph.ops.matmul import product_work
-from opgraph.ops.record import Operator, Precision, Sample, Work
+from opgraph.ops.record import Matrices, Operator, Sample, Work
 from opgraph.ops.rule import Rule
 from opgraph.ops.shapes import common_dtype, require
-from opgraph.ops.windows import Ints, Window, sliding, spatial_labels, window_form
+from opgraph.ops.windows import Ints, Window, sliding, spatial_labels, window_fits, window_form
 
 _ENOUGH_COLUMNS = 190
 _BAND_BYTES = 1 << 20
@@ -183,6 +183,22 @@ def _input_grad_gradient(
     return slope, x.apply("ConvWeightGrad", g, shape=w.shape, **attrs)
 
 
+def _matrices(roles: str) -> Callable[[Node], Matrices]:
+    def matrices(node: Node) -> Matrices:
+        values = node.inputs + node.outputs
+        x, w, y = (concrete(values[roles.index(role)].shape, {}) for role in "xwy")
+        groups, pixels = max(1, x[1] // max(w[1], 1)), y[0] * math.prod(y[2:])
+        features, window = w[0] // groups, math.prod(w[1:])
+        m, k, n = {
+            "y": (pixels, window, features),
+            "x": (pixels, features * math.prod(w[2:]), w[1]),
+            "w": (features, pixels, window),
+        }[roles[-1]]
+        return Matrices(groups, m, k, n, (w[1], features))
+
+    return matrices
+
+
 _STRIDED: dict[str, Any] = {"strides": (2,), "dilations": (1,), "pads": (1, 0)}
 
 CONV = Operator(
@@ -197,7 +213,8 @@ CONV = Operator(
     sliding=sliding("xwy"),
     gradient=_gradient,
     work=_work("xwy"),
-    precision=Precision.LOW,
+    product=_matrices("xwy"),
+    guards=window_fits,
     samples=[
         Sample((3, 2, 5, 4), (5, 2, 3, 2), pads=(1, 0, 1, 1), dilations=(1, 2)),
         Sample((2, 6, 7), (9, 2, 3), group=3, **_STRIDED),
@@ -213,7 +230,7 @@ CONV_INPUT_GRAD = Operator(
     sliding=sliding("ywx"),
     gradient=_input_grad_gradient,
     work=_work("ywx"),
-    precision=Precision.LOW,
+    product=_matrices("ywx"),
     samples=[
         Sample((2, 9, 3), (9, 2, 3), shape=(2, 6, 7), group=3, **_STRIDED),
         Sample((2, 5, 3), (5, 3, 3), shape=(2, 3, 7), group=1, **_STRIDED),
@@ -227,7 +244,7 @@ CONV_WEIGHT_GRAD = Operator(
     localize=_localize("yxw"),
     sliding=sliding("yxw"),
     work=_work("yxw"),
-    precision=Precision.LOW,
+    product=_matrices("yxw"),
     samples=[
         Sample((2, 9, 3), (2, 6, 7), shape=(9, 2, 3), group=3, **_STRIDED),
         Sample((2, 5, 3), (2, 3, 7), shape=(5, 3, 3), group=1, **_STRIDED),

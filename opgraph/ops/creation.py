@@ -51,6 +51,8 @@ FILL = Operator(
     localize=local_shape,
     gradient=lambda g, y, value, shape: g,
     copies=True,
+    magnitude="of its operand",
+    broadcasts=True,
     samples=[Sample((), shape=(12, 6)), Sample((), shape=(5, 8))],
 )
 RANGE = Operator(

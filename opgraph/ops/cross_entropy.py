@@ -119,6 +119,8 @@ CROSS_ENTROPY_SUMS = Operator(
     expansion=_sums,
     stays_whole=True,
     work=streaming(6),
+    index_bounds=lambda logits, *others, **attrs: {-1: logits.shape[-1:]},
+    gpu_passes=10.6,  # several kernels, which work on float32 copies of the logits
     samples=[Sample(_LOGITS, _ROWS, _CLASSES, _LABELS, size=7)],
 )
 LOGITS_GRAD = elementwise(
@@ -130,4 +132,5 @@ LOGITS_GRAD = elementwise(
     expansion=_gradient,
     stays_whole=True,
     float32_operands=(2, 3),
+    gpu_passes=6.61,
 )

@@ -182,9 +182,13 @@ MOD = elementwise(
     gradient=lambda g, y, a, b, fmod: (g, g * (y - a) / b),
     precision=Precision.EXACT,
 )
-NEG = elementwise("Neg", np.negative, linear=[(0,)], gradient=lambda g, y, x: -g)
-ABS = elementwise("Abs", np.abs, gradient=lambda g, y, x: g * x.apply("Sign"))
-SIGN = elementwise("Sign", np.sign, gradient=lambda g, y, x: None)
+NEG = elementwise(
+    "Neg", np.negative, linear=[(0,)], gradient=lambda g, y, x: -g, magnitude="of its operand"
+)
+ABS = elementwise(
+    "Abs", np.abs, gradient=lambda g, y, x: g * x.apply("Sign"), magnitude="of its operand"
+)
+SIGN = elementwise("Sign", np.sign, gradient=lambda g, y, x: None, magnitude="at most one")
 RELU = elementwise(
     "Relu",
     lambda x, out: np.maximum(x, _zeros(x), out=out),
@@ -197,15 +201,35 @@ POSITIVE_PART = elementwise(
     gradient=RELU.gradient,
 )
 
-COS = _function("Cos", np.cos, lambda g, y, x: -g * x.apply("Sin"), 3, precision=Precision.EXACT)
-SIN = _function("Sin", np.sin, lambda g, y, x: g * x.apply("Cos"), 3, precision=Precision.EXACT)
-ERF = _function("Erf", erf, lambda g, y, x: g * (-x * x).apply("Exp") * (2 / math.pi**0.5), 8)
+COS = _function(
+    "Cos",
+    np.cos,
+    lambda g, y, x: -g * x.apply("Sin"),
+    3,
+    precision=Precision.EXACT,
+    magnitude="at most one",
+)
+SIN = _function(
+    "Sin",
+    np.sin,
+    lambda g, y, x: g * x.apply("Cos"),
+    3,
+    precision=Precision.EXACT,
+    magnitude="at most one",
+)
+ERF = _function(
+    "Erf",
+    erf,
+    lambda g, y, x: g * (-x * x).apply("Exp") * (2 / math.pi**0.5),
+    8,
+    magnitude="at most one",
+)
 EXP = _function("Exp", np.exp, lambda g, y, x: g * y, 3)
 EXPM1 = _function("Expm1", np.expm1, lambda g, y, x: g * (y + 1), 3)
 LOG = _function("Log", np.log, lambda g, y, x: g / x, 3, POSITIVE)
 LOG1P = _function("Log1p", np.log1p, lambda g, y, x: g / (x + 1), 3, POSITIVE)
 SQRT = _function("Sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, 1.5, POSITIVE)
-TANH = _function("Tanh", np.tanh, lambda g, y, x: g * (1 - y * y), 3)
+TANH = _function("Tanh", np.tanh, lambda g, y, x: g * (1 - y * y), 3, magnitude="at most one")
 RECIPROCAL = _function("Reciprocal", np.reciprocal, lambda g, y, x: -g * y * y, 1.5, POSITIVE)
 FLOOR = _function("Floor", np.floor, SIGN.gradient, 1, precision=Precision.EXACT)
 CEIL = _function("Ceil", np.ceil, SIGN.gradient, 1, precision=Precision.EXACT)
@@ -251,6 +275,8 @@ CAST = elementwise(
     dtype=lambda x, dtype, saturate=False: dtype,
     gradient=lambda g, y, x, **attrs: g.cast(x.dtype),
     copies=True,
+    keeps_indices=True,
+    magnitude="of its operand",
 )
 
 

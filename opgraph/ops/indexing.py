@@ -6,7 +6,7 @@ the axis's global `size`, gives zeros for positions that it does not hold, and l
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from opgraph.errors import InputError
 from opgraph.ir.box import Box
 from opgraph.ir.dims import Dim, Shape
-from opgraph.ir.graph import Node, Type, Value
+from opgraph.ir.graph import Graph, Guard, Node, Type, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.elementwise import elementwise
 from opgraph.ops.record import Data, Operator, Sample, Work, indices, nbytes, streaming
@@ -37,6 +37,7 @@ CHECKED_INDEX = elementwise(
     "CheckedIndex",
     lambda index, out, size: np.copyto(out, _positions(index, size, wraps=False)),
     [Sample(Data((5, 7), 0, 9, "int64"), size=9)],
+    index_bounds=lambda index, size: {0: (size,)},
 )
 
 
@@ -137,6 +138,20 @@ def _scatter_add(
         waiting = np.delete(waiting, first)
 
 
+def _holds_positions(graph: Graph, node: Node) -> Iterator[Guard]:
+    """A table that is read at a range of positions must hold the last of them."""
+    table, index = node.inputs
+    while (source := graph.producers.get(index.name)) and source.op.name in ("Reshape", "Expand"):
+        index = source.inputs[0]
+    if source and source.op.name == "Range" and source.attrs["step"] == 1:
+        size, end = node.attrs["size"], source.attrs["start"] + index.shape[0]
+        yield Guard(size - end, ">=", node.name, f"'{table.name}' holds {size} positions")
+
+
+def axis_bound(*inputs: Value, size: Dim, **attrs: Any) -> dict[int, Shape]:
+    return {1: (size,)}
+
+
 GATHER = Operator(
     "Gather",
     lambda x, index, axis, **attrs: Type(
@@ -152,6 +167,10 @@ GATHER = Operator(
     ),
     work=_gather_work,
     copies=True,
+    guards=_holds_positions,
+    index_bounds=axis_bound,
+    keeps_indices=True,
+    gpu_kernel="lookup",
     samples=[
         Sample((7, 5), indices(3, 4, below=7)),
         Sample((3, 2, 4), indices(9, below=2), axis=1),
@@ -166,6 +185,8 @@ SCATTER_ADD = Operator(
     normalize=_scatter_form,
     localize=_local_scatter,
     work=_scatter_work,
+    index_bounds=axis_bound,
+    gpu_passes=3.15,
     samples=[Sample((3, 4, 5), indices(3, 4, below=7), shape=(7, 5), axis=0)],
 )
 
@@ -228,6 +249,8 @@ GATHER_ELEMENTS = Operator(
     ),
     work=_gather_work,
     copies=True,
+    index_bounds=axis_bound,
+    gpu_kernel="lookup",
     samples=[
         Sample((5, 7), indices(5, 3, below=7), axis=1),
         Sample((5, 7), indices(4, 3, below=5), axis=0),
@@ -245,6 +268,7 @@ SCATTER_ELEMENTS_ADD = Operator(
         None,
     ),
     work=_scatter_work,
+    index_bounds=axis_bound,
     samples=[Sample((5, 3), indices(5, 3, below=7), shape=(5, 7), axis=1)],
 )
 
@@ -305,6 +329,8 @@ GATHER_ND = Operator(
     ),
     work=_gather_work,
     copies=True,
+    index_bounds=lambda x, index, batch_dims: {1: x.shape[batch_dims:][: index.shape[-1]]},
+    gpu_kernel="lookup",
     samples=[
         Sample((4, 4, 5), indices(7, 2, below=4)),
         Sample((3, 4, 5), indices(3, 2, 1, below=4), batch_dims=1),
@@ -344,6 +370,11 @@ def _top_k_gradient(g: Any, y: Sequence[Tensor], x: Tensor, axis: int, **attrs: 
     return g[0].apply("ScatterElementsAdd", y[1], shape=x.shape, axis=axis)
 
 
+def _holds_k(graph: Graph, node: Node) -> Iterator[Guard]:
+    size, k = node.inputs[0].shape[node.attrs["axis"]], node.attrs["k"]
+    yield Guard(size - k, ">=", node.name, f"it takes the top {k}")
+
+
 TOP_K = Operator(
     "TopK",
     lambda x, k, axis, largest: [
@@ -354,5 +385,6 @@ TOP_K = Operator(
     normalize=_top_k_form,
     gradient=_top_k_gradient,
     work=streaming(40),
+    guards=_holds_k,
     samples=[Sample((5, 7), k=3), Sample((4, 5), k=2, axis=0, largest=False)],
 )

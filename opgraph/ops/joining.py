@@ -77,6 +77,8 @@ CONCAT = Operator(
         "Split", axis=axis, sizes=[part.shape[axis] for part in parts]
     ),
     copies=True,
+    keeps_indices=True,
+    gpu_kernel="rearrangement",
     samples=[Sample((5, 3), (5, 4), axis=1), Sample((5, 3), (5, 3), (5, 3))],
 )
 SPLIT = Operator(

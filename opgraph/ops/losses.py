@@ -101,7 +101,7 @@ def _square(x: Tensor) -> Tensor:
 
 _LABELS = Data((3, 5, 1), 0, 7, "int64")
 
-CLASS_INDEX = elementwise("ClassIndex", _class_index, [Sample(_LABELS)])
+CLASS_INDEX = elementwise("ClassIndex", _class_index, [Sample(_LABELS)], keeps_indices=True)
 BINARY_CROSS_ENTROPY = elementwise(
     "BinaryCrossEntropy",  # (probabilities, targets), with logarithms of at least LOWEST_LOG
     _binary_cross_entropy,
@@ -126,6 +126,7 @@ CROSS_ENTROPY = Operator(
     expansion=_cross_entropy,
     gradient=lambda g, y, logits, labels: (logits.apply("CrossEntropyGrad", labels, g), None),
     precision=Precision.HIGH,
+    index_bounds=lambda logits, *others, **attrs: {-1: logits.shape[-1:]},
     samples=[Sample((3, 5, 7), _LABELS), Sample(Data((3, 5, 7), -500, 500), _LABELS)],
 )
 CROSS_ENTROPY_GRAD = Operator(

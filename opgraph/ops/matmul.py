@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from opgraph.ir.dims import Shape, evaluate, product
+from opgraph.ir.dims import Shape, concrete, evaluate, product
 from opgraph.ir.graph import Node, Type, Value
 from opgraph.ir.tensor import Tensor
-from opgraph.ops.record import Operator, Precision, Sample, Work, nbytes
+from opgraph.ops.record import Matrices, Operator, Sample, Work, touched_bytes
 from opgraph.ops.rule import Rule, broadcast_labels
 from opgraph.ops.shapes import broadcast, common_dtype, require
 
@@ -78,12 +78,15 @@ def _gradient(
 
 def product_work(node: Node, multiplies: Any) -> Work:
     """Matrix products also pack their operands, which dominates when they are thin."""
-    return Work(2.0 * evaluate(multiplies, {}), sum(map(nbytes, node.inputs + node.outputs)))
+    return Work(2.0 * evaluate(multiplies, {}), touched_bytes(node))
 
 
-def _work(node: Node) -> Work:
-    inner = _matrix(node.inputs[0], node.attrs["transpose_a"])[1]
-    return product_work(node, node.outputs[0].size * inner)
+def _matrices(node: Node) -> Matrices:
+    a, b, (*outer, m, n) = (concrete(value.shape, {}) for value in node.inputs + node.outputs)
+    batch, transposed = math.prod(outer), node.attrs["transpose_a"]
+    if len(b) == 2 and not transposed:  # one tall matrix, not a batch
+        batch, m = 1, batch * m
+    return Matrices(batch, m, a[-2 if transposed else -1], n, (a[-1], b[-1], n))
 
 
 MATMUL = Operator(
@@ -93,8 +96,7 @@ MATMUL = Operator(
     _kernel,
     normalize=_form,
     gradient=_gradient,
-    work=_work,
-    precision=Precision.LOW,
+    product=_matrices,
     samples=[
         Sample((5, 7), (7, 3)),
         Sample((3, 5, 7), (4, 7), transpose_b=True),

@@ -77,14 +77,17 @@ SOFTMAX = _along_axis(
     blockwise=True,
     work=streaming(5),
     gradient=lambda g, y, x, axis: g.apply("SoftmaxGrad", y, axis=axis),
+    gpu_passes=2.32,
+    magnitude="at most one",
 )
-SOFTMAX_GRAD = _along_axis("SoftmaxGrad", _softmax_grad, 2)
+SOFTMAX_GRAD = _along_axis("SoftmaxGrad", _softmax_grad, 2, gpu_passes=2.07)
 LOG_SOFTMAX = _along_axis(
     "LogSoftmax",
     _log_softmax,
     1,
     gradient=lambda g, y, x, axis: g - y.apply("Exp") * g.sum([axis]),
     precision=Precision.HIGH,
+    gpu_passes=2.32,
 )
 
 
@@ -156,6 +159,7 @@ LAYER_NORM = Operator(
     normalize=_layer_norm_form,
     expansion=_layer_norm,
     gradient=_layer_norm_gradient,
+    gpu_passes=1.32,
     samples=[Sample((3, 5, 7), (7,), (7,)), Sample((5, 3, 4), (3, 4), (), axis=1)],
 )
 LAYER_NORM_GRAD = Operator(
@@ -165,6 +169,7 @@ LAYER_NORM_GRAD = Operator(
     normalize=_layer_norm_form,
     expansion=_layer_norm_grad,
     float32_operands=(3, 4),
+    gpu_passes=1.59,
     samples=[Sample((5, 7), (5, 7), (7,), (5, 1), positive(5, 1))],
 )
 
@@ -209,6 +214,7 @@ RMS_NORM = Operator(
     normalize=_layer_norm_form,
     expansion=_rms_norm,
     gradient=_rms_norm_gradient,
+    gpu_passes=1.25,
     samples=[Sample((3, 5, 7), (7,)), Sample((5, 3, 4), (3, 4), axis=1)],
 )
 RMS_NORM_GRAD = Operator(
@@ -218,5 +224,6 @@ RMS_NORM_GRAD = Operator(
     normalize=_layer_norm_form,
     expansion=_rms_norm_grad,
     float32_operands=(3,),
+    gpu_passes=1.86,
     samples=[Sample((5, 7), (5, 7), (7,), positive(5, 1))],
 )

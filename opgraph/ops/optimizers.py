@@ -84,12 +84,14 @@ ADAM = _optimizer(
     lambda use_nesterov: 3,
     normalize=lambda *inputs, use_nesterov=False: {"use_nesterov": use_nesterov},
     expansion=_adam,
+    gpu_passes=1.12,
     samples=[Sample(*_MOMENTS, *[_RATE] * 6, _SHAPE)],
 )
 ADAM_WEIGHT_DECAY = _optimizer(
     "AdamWeightDecay",
     lambda: 3,
     expansion=_adam_weight_decay,
+    gpu_passes=1.12,
     samples=[Sample(*_MOMENTS, *[_RATE] * 5, _SHAPE)],
 )
 OPTIMIZERS = (SGD, APPLY_MOMENTUM, ADAM, ADAM_WEIGHT_DECAY)

@@ -77,5 +77,6 @@ JOIN_RANKS = Operator(
     _join_type,
     kernel=_join,
     copies=True,
+    gpu_kernel="rearrangement",
     samples=[Sample((3, 2, 3), (3, 2, 2), whole=_WHOLE, pieces=_PIECES)],
 )

@@ -13,7 +13,7 @@ from opgraph.ops.record import Data, Operator, Sample, streaming
 from opgraph.ops.reductions import lowest
 from opgraph.ops.rule import Rule
 from opgraph.ops.shapes import like_first, require
-from opgraph.ops.windows import Window, sliding, spatial_labels, window_form
+from opgraph.ops.windows import Window, sliding, spatial_labels, window_fits, window_form
 
 
 def _form(x: Value, *others: Value, kernel: Sequence[int], **window: Any) -> dict:
@@ -78,6 +78,7 @@ MAX_POOL = Operator(
     sliding=sliding("xy"),
     gradient=lambda g, y, x, **attrs: x.apply("MaxPoolGrad", y, g, **attrs),
     work=streaming(10),
+    guards=window_fits,
     samples=[Sample((3, 5, 5, 4), kernel=(3, 2), strides=(2, 1), pads=(1, 0, 1, 1))],
 )
 MAX_POOL_GRAD = Operator(
@@ -99,6 +100,7 @@ SUM_POOL = Operator(
     sliding=sliding("xy"),
     gradient=lambda g, y, x, **attrs: g.apply("SumPoolGrad", spatial=x.shape[2:], **attrs),
     work=streaming(10),
+    guards=window_fits,
     samples=MAX_POOL.samples,
 )
 SUM_POOL_GRAD = Operator(

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from opgraph.ir.box import Box, Rows
-from opgraph.ir.dims import evaluate
+from opgraph.ir.dims import Shape, evaluate
 from opgraph.ir.dtypes import is_float
-from opgraph.ir.graph import Node, Type, Value
+from opgraph.ir.graph import Graph, Guard, Node, Type, Value
 from opgraph.ops.rule import Rule
 
 
@@ -30,13 +30,36 @@ def nbytes(value: Value) -> int:
     return evaluate(value.size, {}) * value.dtype.itemsize
 
 
+def touched_bytes(node: Node) -> int:
+    return sum(map(nbytes, node.inputs + node.outputs))
+
+
 def streaming(effort: float = 1.0) -> Callable[[Node], Work]:
     """Work of `effort` times that of reading every input and writing every output."""
-    return lambda node: Work(streamed=effort * sum(map(nbytes, node.inputs + node.outputs)))
+    return lambda node: Work(streamed=effort * touched_bytes(node))
 
 
 def no_work(node: Node) -> Work:
     return Work()
+
+
+class Matrices(NamedTuple):
+    """What a product multiplies: `batch` times [m, k] by [k, n]."""
+
+    batch: int
+    m: int
+    k: int
+    n: int
+    row_lengths: tuple[int, ...] = ()
+    """Of the matrices as they are stored. A GPU is fast only if each row is aligned."""
+
+
+def _plain_work(node: Node) -> Work:
+    batch, m, k, n, _ = node.op.product(node) if node.op.product else Matrices(0, 0, 0, 0)
+    return Work(2.0 * batch * m * k * n, touched_bytes(node))
+
+
+GpuKernel = Literal["plain", "lookup", "rearrangement", "attention", "attention gradient"]
 
 
 class Precision(Enum):
@@ -125,8 +148,27 @@ class Operator:
     gradient: Callable[..., Any] | None = None
     """`gradient(g, y, *inputs, **attrs)` on Tensors: a gradient or None per input, which may
     still have a broadcast shape. With several outputs `g` and `y` are tuples."""
-    work: Callable[[Node], Work] = field(default=streaming())
-    """Called on a node whose shapes are local and bound."""
+    work: Callable[[Node], Work] = _plain_work
+    """Called on a node whose shapes are local and bound, as is `product`."""
+    product: Callable[[Node], Matrices] | None = None
+    """Makes it a product, whose time goes into multiplying matrices. Mixed precision runs products
+    in bfloat16, a GPU prices them by these sizes, and other operators are cheap to recompute."""
+    gpu_kernel: GpuKernel = "plain"
+    """How a GPU runs it. A lookup reads only the rows that it picks, and a rearrangement works out
+    an address for each element."""
+    gpu_passes: float | None = None
+    """How many times longer than one pass over its operands and results its GPU kernel takes, if
+    that was measured. `experiments/accuracy/fit_gpu.py` fits these."""
+    guards: Callable[[Graph, Node], Iterator[Guard]] | None = None
+    """What a node needs of dynamic sizes, which `infer` can only check on numbers."""
+    index_bounds: Callable[..., Mapping[int, Shape]] | None = None
+    """For each operand that holds indices, by position: the sizes of the axes that it indexes."""
+    keeps_indices: bool = False
+    """Like a view, it hands integers on unchanged, so its operands share its result's bounds."""
+    magnitude: Literal["any", "at most one", "of its operand"] = "any"
+    """What is known of the absolute values in its result."""
+    broadcasts: bool = False
+    """It repeats its operand, so in PyTorch many elements of its result share their memory."""
     blockwise: bool = False
     """Elementwise, or along `axis` or `axes`, which it keeps: it can run a block at a time."""
     stays_whole: bool = False
@@ -139,8 +181,16 @@ class Operator:
     Every other kernel is given float32 in their place."""
     samples: Sequence[Sample] = ()
 
+    def __post_init__(self) -> None:
+        if self.product and self.precision is Precision.OPERANDS:
+            object.__setattr__(self, "precision", Precision.LOW)
+
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def is_attention(self) -> bool:
+        return self.gpu_kernel in ("attention", "attention gradient")
 
     def output_types(self, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> tuple[Type, ...]:
         types = self.infer(*inputs, **attrs)

@@ -118,6 +118,7 @@ REDUCE_SUM = _reduction(
     "sum",
     gradient=lambda g, y, x, axes: g.expand(x.shape),
     precision=Precision.HIGH,
+    gpu_passes=1.29,
 )
 REDUCE_MEAN = _reduction(
     "ReduceMean",

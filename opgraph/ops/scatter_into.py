@@ -13,6 +13,7 @@ from opgraph.ir.dims import Dim
 from opgraph.ir.graph import Type, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.indexing import (
+    axis_bound,
     element_index,
     element_labels,
     held_positions,
@@ -97,6 +98,7 @@ SCATTER_INTO = Operator(
     localize=local_offset,
     gradient=_gradient,
     work=streaming(6),
+    index_bounds=axis_bound,
     samples=[
         Sample((5, 7), indices(5, 1, below=7), (5, 1), axis=1),
         Sample((5, 7), indices(6, 3, below=5), (6, 3), axis=0, reduction="max"),

@@ -120,6 +120,7 @@ RESHAPE = Operator(
     localize=local_shape,
     gradient=lambda g, y, x, shape: g.reshape(x.shape),
     work=no_work,
+    magnitude="of its operand",
     samples=[
         Sample((5, 12), shape=(5, 3, 4)),
         Sample((3, 5, 1, 2), shape=(-1, 2)),
@@ -135,6 +136,7 @@ TRANSPOSE = Operator(
     normalize=_transpose_form,
     gradient=lambda g, y, x, perm: g.transpose(np.argsort(perm).tolist()),
     work=no_work,
+    magnitude="of its operand",
     samples=[Sample((3, 5, 4), perm=(1, 2, 0))],
 )
 EXPAND = Operator(
@@ -148,6 +150,9 @@ EXPAND = Operator(
     localize=local_shape,
     gradient=lambda g, y, x, shape: g,
     work=no_work,
+    gpu_kernel="rearrangement",
+    magnitude="of its operand",
+    broadcasts=True,
     samples=[Sample((5, 1), shape=(3, 5, 4))],
 )
 SLICE = Operator(
@@ -160,6 +165,7 @@ SLICE = Operator(
         "Unslice", axis=axis, start=start, size=x.shape[axis], step=step
     ),
     work=no_work,
+    magnitude="of its operand",
     samples=[
         Sample((5, 7), axis=1, start=2, count=3),
         Sample((7, 5), axis=0, start=6, count=4, step=-2),
@@ -174,5 +180,6 @@ UNSLICE = Operator(
         "Slice", axis=axis, start=start, count=x.shape[axis], step=step
     ),
     copies=True,
+    gpu_kernel="rearrangement",
     samples=[Sample((5, 3), axis=1, start=1, size=7, step=2)],
 )

@@ -13,7 +13,7 @@ import numpy as np
 
 from opgraph.ir.box import Rows
 from opgraph.ir.dims import Dim, Shape, maximum, minimum
-from opgraph.ir.graph import Node
+from opgraph.ir.graph import Graph, Guard, Node
 from opgraph.ops.record import Sliding
 from opgraph.ops.shapes import require
 
@@ -157,3 +157,8 @@ def sliding(roles: str) -> Sliding:
 
 def _spatial(array: np.ndarray, cuts: list[slice]) -> np.ndarray:
     return array[(slice(None),) * (array.ndim - len(cuts)) + tuple(cuts)]
+
+
+def window_fits(graph: Graph, node: Node) -> Iterator[Guard]:
+    for count in node.outputs[0].shape[2:]:
+        yield Guard(count - 1, ">=", node.name, "its window must fit the padded input")

@@ -19,7 +19,6 @@ from opgraph.ops.micro_batches import ACCUMULATE
 from opgraph.structure.layers import layer_paths
 
 _SUFFIX = ".again"
-_PRODUCTS = ("MatMul", "Conv", "Attention")
 _UNLIMITED = 2**30
 """The capacity of an edge that must not be cut. The flow routine counts in 32 bits."""
 
@@ -46,10 +45,6 @@ def recomputed_name(name: str) -> str:
     return name + _SUFFIX
 
 
-def _is_product(node: Node) -> bool:
-    return node.op.name in _PRODUCTS
-
-
 def _is_softmax(node: Node) -> bool:
     return "Softmax" in (node.op.name, node.origin.composite)
 
@@ -57,10 +52,10 @@ def _is_softmax(node: Node) -> bool:
 def _attention_scores(graph: Graph, layer: Sequence[Node]) -> set[Node]:
     """Each product that leads to a softmax, and what follows it up to the next product."""
     found: set[Node] = set()
-    for product in filter(_is_product, layer):
+    for product in (node for node in layer if node.op.product):
         region, names = [product], {value.name for value in product.outputs}
         for node in layer[layer.index(product) + 1 :]:
-            if not _is_product(node) and any(value.name in names for value in node.inputs):
+            if not node.op.product and any(value.name in names for value in node.inputs):
                 region.append(node)
                 names.update(value.name for value in node.outputs)
         weighted = any(value.name in graph.weights for value in product.inputs)
@@ -72,7 +67,7 @@ def _attention_scores(graph: Graph, layer: Sequence[Node]) -> set[Node]:
 
 _MAY_RECOMPUTE: dict[str, Callable[[Graph, Sequence[Node]], Iterable[Node]]] = {
     "attention": _attention_scores,
-    "cheap": lambda graph, layer: (node for node in layer if not _is_product(node)),
+    "cheap": lambda graph, layer: (node for node in layer if not node.op.product),
     "layers": lambda graph, layer: layer,
 }
 POLICIES = tuple(_MAY_RECOMPUTE)
@@ -102,7 +97,7 @@ def recomputable_layers(graph: Graph, policy: str) -> list[Recomputation]:
 def _equal_segments(forward: Sequence[Node]) -> list[list[Node]]:
     """For a model that names no layers: about the square root of its products in each segment,
     which keeps the least."""
-    starts = list(filter(_is_product, forward))
+    starts = [node for node in forward if node.op.product]
     firsts = set(starts[:: max(2, isqrt(len(starts)))])
     segments: list[list[Node]] = [[]]
     for previous, node in zip([*forward[:1], *forward], forward, strict=False):

@@ -195,7 +195,8 @@ class _Conversion:
     def _new_cast(self, value: Value, dtype: np.dtype, origin: Origin) -> Tensor:
         """Constants, broadcasts and converted masks are made in the new type from the start."""
         b = self._b
-        if source := b.producer(value, "Expand", "FillV2"):
+        source = b.producer(value)
+        if source and source.op.broadcasts:
             small = self._cast(source.inputs[0], dtype, origin)
             return b.apply(source.op, Tensor(b, small), **source.attrs)
         if (source := b.producer(value, "Cast")) and source.inputs[0].dtype == bool:

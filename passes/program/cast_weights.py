@@ -18,8 +18,6 @@ from opgraph.ops.elementwise import CAST
 from opgraph.ops.indexing import GATHER
 from opgraph.ops.record import Precision
 
-_BROADCASTS = ("Expand", "FillV2")
-
 
 def cast_weights(graph: Graph) -> Graph:
     at_rest = {name: graph.at_rest(name) for name in graph.weights}
@@ -63,7 +61,7 @@ def _cast_to(graph: Graph, value: Value) -> dict[str, object]:
 
 
 def _moves(node: Node) -> bool:
-    return node.op in COLLECTIVES or bool(node.op.view and node.op.name not in _BROADCASTS)
+    return node.op in COLLECTIVES or bool(node.op.view and not node.op.broadcasts)
 
 
 def _may_run_before_cast(node: Node, source: Value) -> bool:

@@ -28,7 +28,6 @@ from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from runtime.torch_backend.collectives import Place, start_collective
 from runtime.torch_backend.forms import FORMS
 from runtime.torch_backend.forms.site import IndexCheck, Operand, Site
-from runtime.torch_backend.forms.views import BROADCASTING
 from runtime.torch_backend.sizes import Shape, Sizes, SizeTrace
 from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
@@ -231,7 +230,7 @@ class _Emitter:
             made = site.precomputed(_created(self._target, node), site.shapes, self._attrs(node))
             types = enumerate(zip(site.shapes, site.dtypes, strict=True))
             return [self._precomputed(shape, dtype, made[index]) for index, (shape, dtype) in types]
-        if (node.op.view and node.op.name in FORMS) or node.op.name in BROADCASTING:
+        if (node.op.view and node.op.name in FORMS) or node.op.broadcasts:
             return self._views(node, site, operands[0])
         site.spare = self._spare(node, site, operands)
         results = self._call(node, site, operands)
@@ -276,7 +275,7 @@ class _Emitter:
 
     def _views(self, node: Node, site: Site, x: _Local) -> list[_Local]:
         """A view of what is still under way does not wait for it."""
-        if node.op.name in BROADCASTING:
+        if node.op.broadcasts:
             x.memory.writable = False
         results = cache(partial(self._call, node, site, [x]))
         views = [

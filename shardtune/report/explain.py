@@ -97,8 +97,7 @@ def _telling(nodes: Sequence[Node], graph: Graph) -> list[Node]:
     heavy = [
         node
         for node in nodes
-        if node.op.name in ("MatMul", "Conv", "Attention")
-        or (node.op.name == "Gather" and node.inputs[0].name in graph.weights)
+        if node.op.product or (node.op.name == "Gather" and node.inputs[0].name in graph.weights)
     ]
 
     def importance(node: Node) -> tuple[bool, int, bool]:

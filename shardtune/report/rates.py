@@ -12,13 +12,10 @@ from opgraph.training.step import LABELS
 from strategy.layouts.batch import batch_size, batched_inputs
 from strategy.plan import Plan
 
-_PRODUCTS = ("MatMul", "Conv", "Attention")
-"""The names of products and of their gradients begin so."""
-
 
 def flops_of(node: Node, graph: Graph, micro_batch: int = 0) -> float:
     """The operations in a node's matrix products, on all devices together."""
-    if not node.op.name.startswith(_PRODUCTS):
+    if not node.op.product:
         return 0.0
     sizes = {**graph.sizes, MICRO: micro_batch}
     inputs, outputs = (tuple(v.at(sizes) for v in side) for side in (node.inputs, node.outputs))
@@ -34,7 +31,7 @@ def model_flops(plan: Plan) -> float:
     for node in graph.nodes:
         if node.origin.phase in (Phase.FORWARD, Phase.BACKWARD):
             # One of the five products in attention's gradient makes the scores again.
-            needed = 4 / 5 if node.op.name == "AttentionGrad" else 1
+            needed = 4 / 5 if node.op.gpu_kernel == "attention gradient" else 1
             share = first_share if node.origin.section.is_repeated else 1
             total += flops_of(node, graph) * needed / share
     return total

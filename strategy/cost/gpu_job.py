@@ -18,7 +18,7 @@ from opgraph.ops.record import nbytes
 from opgraph.structure.layers import layer_paths
 from strategy.cost.gpu_kernels import (
     fused_seconds,
-    is_product,
+    is_gemm,
     is_streaming,
     streamed_bytes,
 )
@@ -78,7 +78,7 @@ class _Stage:
         return None if index is None else self._nodes[index]
 
     def _follows_product(self, node: Node) -> bool:
-        return (maker := self._maker(node.inputs[0])) is not None and is_product(maker)
+        return (maker := self._maker(node.inputs[0])) is not None and is_gemm(maker)
 
     def join_products(self) -> None:
         """A product adds a bias as it writes its result. With fused kernels, it also adds a
@@ -144,7 +144,7 @@ class _Stage:
         for index, node in enumerate(self._nodes):
             if node.inputs and all(value.name in of_weights for value in node.inputs):
                 of_weights.update(value.name for value in node.outputs)
-            elif is_product(node):
+            elif is_gemm(node):
                 products[node.origin.when] += self.seconds[index]
             elif node.op in (ALL_GATHER, REDUCE_SCATTER) and node.outputs[0].rank == 3:
                 chosen[node.origin.when].append(index)
@@ -166,7 +166,7 @@ class _Stage:
         whole = {
             paths[node.origin.scope].layer
             for node in again
-            if is_product(node) and node.inputs[1].rank == 2
+            if is_gemm(node) and node.inputs[1].rank == 2
         }
         return [layer * (layer in whole) for layer in (paths[n.origin.scope].layer for n in nodes)]
 

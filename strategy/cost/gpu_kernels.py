@@ -10,14 +10,16 @@ The rates are the device's (see `Gpu`). The numbers here have no unit, and hold 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import ceil, prod
+from math import ceil
 from typing import NamedTuple
 
-from opgraph.ir.dims import concrete
-from opgraph.ir.graph import Node, Value
+from opgraph.ir.dims import evaluate
+from opgraph.ir.graph import Node
 from opgraph.ops.collectives import COMMUNICATION
-from opgraph.ops.record import nbytes
+from opgraph.ops.elementwise import CAST
+from opgraph.ops.micro_batches import ACCUMULATE
+from opgraph.ops.normalization import SOFTMAX, SOFTMAX_GRAD
+from opgraph.ops.record import nbytes, touched_bytes
 from strategy.cost.hardware import Gpu, Hardware
 
 _TILE = 128
@@ -60,30 +62,6 @@ class AttentionShape(NamedTuple):
 
 PRODUCT, ATTENTION = ProductShape(), AttentionShape()
 
-PASSES = {
-    "Softmax": 2.32,
-    "LogSoftmax": 2.32,
-    "SoftmaxGrad": 2.07,
-    "LayerNorm": 1.32,
-    "LayerNormGrad": 1.59,
-    "RMSNorm": 1.25,
-    "RMSNormGrad": 1.86,
-    "CrossEntropySums": 10.6,
-    "LogitsGrad": 6.61,
-    "AdamWeightDecay": 1.12,
-    "Adam": 1.12,
-    "ReduceSum": 1.29,
-    "ScatterAdd": 3.15,
-}
-"""How many times longer than one pass over their operands and results these kernels take. The two
-of cross-entropy are several kernels each, which work on float32 copies of the logits."""
-
-CONVOLUTIONS = {"Conv": "xwy", "ConvInputGrad": "ywx", "ConvWeightGrad": "yxw"}
-"""Which of the operands and the result are the image x, the weight w and the features y."""
-ATTENTIONS = ("Attention", "AttentionGrad")
-_LOOKUPS = ("Gather", "GatherElements", "GatherND")
-_REARRANGING = ("Concat", "Unslice", "Expand", "JoinRanks")
-
 
 class Product(NamedTuple):
     """`batch` times [m, k] by [k, n]."""
@@ -122,39 +100,12 @@ def product_seconds(
     return hardware.kernel_overhead + float((arithmetic**power + moving**power) ** (1 / power))
 
 
-def _shape(value: Value) -> tuple[int, ...]:
-    return concrete(value.shape, {})
-
-
-def _traffic(node: Node) -> int:
-    return sum(map(nbytes, node.inputs + node.outputs))
-
-
-def _is_aligned(itemsize: int, row_lengths: Sequence[int]) -> bool:
-    return all(length * itemsize % _ALIGNMENT == 0 for length in row_lengths)
-
-
 def as_product(node: Node) -> Product:
-    """A MatMul or a convolution, as the product that the GPU computes."""
+    assert node.op.product
     itemsize = node.outputs[0].dtype.itemsize
-    shapes = [_shape(value) for value in node.inputs + node.outputs]
-    if roles := CONVOLUTIONS.get(node.op.name):
-        x, w, y = (shapes[roles.index(role)] for role in "xwy")
-        groups, pixels = max(1, x[1] // max(w[1], 1)), y[0] * prod(y[2:])
-        features, window = w[0] // groups, prod(w[1:])
-        m, k, n = {
-            "y": (pixels, window, features),
-            "x": (pixels, features * prod(w[2:]), w[1]),
-            "w": (features, pixels, window),
-        }[roles[-1]]
-        aligned = _is_aligned(itemsize, (w[1], features))
-        return Product(groups, m, k, n, _traffic(node), itemsize, aligned)
-    a, b, (*outer, m, n) = shapes
-    batch, transposed = prod(outer), node.attrs["transpose_a"]
-    if len(b) == 2 and not transposed:  # one tall matrix, not a batch
-        batch, m = 1, batch * m
-    aligned = _is_aligned(itemsize, (a[-1], b[-1], n))
-    return Product(batch, m, a[-2 if transposed else -1], n, _traffic(node), itemsize, aligned)
+    batch, m, k, n, row_lengths = node.op.product(node)
+    aligned = all(length * itemsize % _ALIGNMENT == 0 for length in row_lengths)
+    return Product(batch, m, k, n, touched_bytes(node), itemsize, aligned)
 
 
 class Attention(NamedTuple):
@@ -170,13 +121,12 @@ class Attention(NamedTuple):
 
 
 def as_attention(node: Node) -> Attention:
-    backward = node.op.name == "AttentionGrad"
-    q, k = node.inputs[3 * backward :][:2]
-    (batch, heads, queries, size), keys = _shape(q), _shape(k)[2]
+    backward = node.op.gpu_kernel == "attention gradient"
+    heads, queries, size, keys, traffic, itemsize, _ = as_product(node)
     flops = node.op.work(node).flops
-    seen = flops / max(1, batch * heads * queries * size * (10 if backward else 4))
-    blocks = batch * heads * ceil((keys if backward else queries) / _TILE)
-    return Attention(flops, _traffic(node), size, seen, blocks, q.dtype.itemsize, backward)
+    seen = flops / max(1, heads * queries * size * (10 if backward else 4))
+    blocks = heads * ceil((keys if backward else queries) / _TILE)
+    return Attention(flops, traffic, size, seen, blocks, itemsize, backward)
 
 
 def attention_seconds(
@@ -197,59 +147,58 @@ def attention_seconds(
     return busy + hardware.kernel_overhead * (shape.backward_kernels if backward else 1)
 
 
-def is_product(node: Node) -> bool:
-    return node.op.name == "MatMul" or node.op.name in CONVOLUTIONS
+def is_gemm(node: Node) -> bool:
+    """Whether the node is a product that runs as one matrix multiplication, unlike attention."""
+    return bool(node.op.product) and not node.op.is_attention
 
 
 def is_streaming(node: Node) -> bool:
-    """Whether the node is a kernel that is neither a product nor attention."""
-    op = node.op
-    return not (op.view or op in COMMUNICATION or is_product(node) or op.name in ATTENTIONS)
+    return not (node.op.view or node.op.product or node.op in COMMUNICATION)
 
 
 def _is_indexed(node: Node) -> bool:
     """Whether PyTorch works out an address for each element, as it does if it must convert,
     broadcast or rearrange. That bounds the elements per second, however small they are."""
-    if node.op.name in _REARRANGING:
+    if node.op.gpu_kernel == "rearrangement":
         return True
     result = node.outputs[0]
-    if node.op.name in PASSES or node.reduced or len(node.outputs) > 1:
+    if node.op.gpu_passes or node.reduced or len(node.outputs) > 1:
         return False
-    converts = node.op.name in ("Cast", "Accumulate") and node.inputs[0].dtype != result.dtype
+    converts = node.op in (CAST, ACCUMULATE) and node.inputs[0].dtype != result.dtype
     return converts or any(value.rank and value.shape != result.shape for value in node.inputs)
 
 
 def streamed_bytes(node: Node) -> float:
     """What a kernel that stands alone reads and writes."""
-    if node.op.name in _LOOKUPS:  # It reads only the rows that it picks.
+    if node.op.gpu_kernel == "lookup":
         return 2 * nbytes(node.outputs[0])
-    if node.op.name == "Accumulate":  # It reads the sum so far, too.
-        return _traffic(node) + nbytes(node.outputs[0])
-    return _traffic(node)
+    if node.op is ACCUMULATE:  # It reads the sum so far, too.
+        return touched_bytes(node) + nbytes(node.outputs[0])
+    return touched_bytes(node)
 
 
 def streaming_seconds(hardware: Hardware, gpu: Gpu, node: Node) -> float:
     if hardware.software.fused_kernels:
         return fused_seconds(hardware, node, streamed_bytes(node)) + hardware.kernel_overhead
-    busy = streamed_bytes(node) * PASSES.get(node.op.name, 1) / hardware.memory_bandwidth
-    if node.op.name not in _LOOKUPS and _is_indexed(node):
-        busy = max(busy, 4 * prod(_shape(node.outputs[0])) / gpu.indexed_bandwidth)
+    busy = streamed_bytes(node) * (node.op.gpu_passes or 1) / hardware.memory_bandwidth
+    if node.op.gpu_kernel != "lookup" and _is_indexed(node):
+        busy = max(busy, 4 * evaluate(node.outputs[0].size, {}) / gpu.indexed_bandwidth)
     return busy + hardware.kernel_overhead
 
 
 def fused_seconds(hardware: Hardware, node: Node, traffic: float) -> float:
     """A node's part of a fused kernel, for which it moves `traffic` bytes to or from memory."""
-    if node.op.name in ("Softmax", "SoftmaxGrad"):
+    if node.op in (SOFTMAX, SOFTMAX_GRAD):
         return streamed_bytes(node) * SCORE_PASSES / hardware.memory_bandwidth
-    passes = min(PASSES.get(node.op.name, 1), _FUSED_PASSES)
+    passes = min(node.op.gpu_passes or 1, _FUSED_PASSES)
     return traffic * passes / hardware.memory_bandwidth
 
 
 def kernel_seconds(hardware: Hardware, gpu: Gpu, node: Node) -> float:
     """The device's time for a node whose shapes are local and bound, and which is no view."""
-    if is_product(node):
+    if is_gemm(node):
         return product_seconds(hardware, gpu, as_product(node))
-    if node.op.name in ATTENTIONS:
+    if node.op.is_attention:
         return attention_seconds(hardware, gpu, as_attention(node))
     seconds = streaming_seconds(hardware, gpu, node)
     return max(seconds, node.op.work(node).flops / hardware.flops)  # a user's operator may multiply

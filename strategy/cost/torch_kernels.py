@@ -28,7 +28,7 @@ def memory_orders(graph: Graph) -> dict[str, tuple[int, ...]]:
 
 
 def _is_fused_attention(node: Node) -> bool:
-    if node.op.name not in ("Attention", "AttentionGrad"):
+    if not node.op.is_attention:
         return False
     return not node.attrs["dropout"] and "bias" not in node.attrs["operands"]
 

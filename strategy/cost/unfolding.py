@@ -4,15 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from functools import cache
 
 from opgraph.ir.graph import Node, Phase
-from opgraph.ops.record import Operator
-
-
-@cache
-def _is_product(op: Operator) -> bool:
-    return op.name.startswith(("MatMul", "Conv", "Attention"))
 
 
 def unfolded(nodes: Sequence[Node]) -> Sequence[Node]:
@@ -28,12 +21,13 @@ def unfolded(nodes: Sequence[Node]) -> Sequence[Node]:
         if node.origin.copies > 1:
             key = node.origin.layers, node.origin.phase == Phase.FORWARD
             passes[key].append((position, products, node))
-        products += _is_product(node.op)
+        if node.op.product:
+            products += 1
     if not passes:
         return nodes
     before: dict[int, list[Node]] = {}
     for members in passes.values():
-        own = [(position, place) for position, place, node in members if _is_product(node.op)]
+        own = [(position, place) for position, place, node in members if node.op.product]
         start, period = (own[0][1], len(own)) if own else (0, products + 1)
         orders = {node: _order(node, place - start, period) for _, place, node in members}
         one_copy = sorted(orders, key=orders.__getitem__)
@@ -43,6 +37,6 @@ def unfolded(nodes: Sequence[Node]) -> Sequence[Node]:
 
 def _order(node: Node, place: int, period: int) -> tuple[int, bool, int]:
     """After each product comes what is left of earlier copies, then what later ones begin."""
-    follows = not _is_product(node.op)
+    follows = not node.op.product
     turn, product = divmod(place - follows, period)
     return product, follows, -turn

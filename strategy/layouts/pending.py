@@ -19,9 +19,6 @@ from opgraph.ir.graph import Graph, Node
 _MOST_GROWTH = 2.0**20
 """By how much a term may grow. It then overflows float32 only if it was above 3e32 already."""
 
-_AT_MOST_ONE = {"Cos", "Erf", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh"}
-_SAME_MAGNITUDES = {"Abs", "Expand", "FillV2", "Neg", "Reshape", "Slice", "Transpose"}
-
 
 class Magnitudes(NamedTuple):
     """What is known of the absolute values in a tensor, whatever the inputs and weights are."""
@@ -63,9 +60,9 @@ def _bounds_of(node: Node, operands: Sequence[Magnitudes]) -> Magnitudes | None:
         if all(isinstance(value, int | float) for value in values):  # else they hold dynamic sizes
             sizes = np.abs(np.array(values, float))
             return Magnitudes(float(sizes.min(initial=inf)), float(sizes.max(initial=0)))
-    elif name in _AT_MOST_ONE:
+    elif node.op.magnitude == "at most one":
         return Magnitudes(0, 1)
-    elif name in _SAME_MAGNITUDES or name == "Cast":
+    elif node.op.magnitude == "of its operand":
         return operands[0]
     elif name == "Mul" and all(each.most <= _MOST_GROWTH for each in operands):
         return Magnitudes(0, operands[0].most * operands[1].most)

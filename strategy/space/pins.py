@@ -49,7 +49,7 @@ def resolve_pins(graph: Graph, pins: Mapping[str, Strategy]) -> dict[str, Strate
     pinned: dict[str, Strategy] = {}
     for pattern, strategy in pins.items():
         if not (found := matching(names, pattern)):
-            heavy = [n.name for n in graph.nodes if n.op.name in ("MatMul", "Conv")] or names
+            heavy = [n.name for n in graph.nodes if n.op.product] or names
             raise StrategyError(f"--pin '{pattern}' matches no node. Some are {some_of(heavy)}.")
         pinned |= dict.fromkeys([name for name in found if name in forward] or found, strategy)
     return pinned

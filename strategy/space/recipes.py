@@ -140,7 +140,7 @@ def position_counts(factored: FactoredGraph) -> set[int]:
     for node, factoring, kinds in zip(
         factored.graph.nodes, factored.factorings, factor_kinds(factored), strict=True
     ):
-        if node.op.name in ("MatMul", "Conv") and node.origin.phase == Phase.FORWARD:
+        if node.op.product and not node.op.is_attention and node.origin.phase == Phase.FORWARD:
             pairs = zip(factoring.factors, kinds, strict=True)
             counts.add(prod(f.size for f, kind in pairs if kind is FactorKind.POSITION))
     return {evaluate(count, factored.graph.sizes) for count in counts}

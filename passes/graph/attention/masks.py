@@ -113,7 +113,7 @@ class Masks:
             if node and (node.is_elementwise or node.op.name in VIEWS):
                 inputs = [self.compact(each) for each in node.inputs]
                 unchanged = tuple(x.value for x in inputs) == node.inputs
-                if not unchanged or node.op.name in ("Expand", "FillV2"):
+                if not unchanged or node.op.broadcasts:
                     with self.b.naming("", node.origin):
                         if node.is_elementwise:
                             found = self.b.apply(node.op, *inputs, **node.attrs)

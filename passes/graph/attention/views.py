@@ -40,7 +40,7 @@ def reshaped(x: Tensor, source: Shape, target: Shape) -> Tensor:
 def viewed(node: Node, x: Tensor) -> Tensor:
     """Apply one of the `VIEWS` to a tensor that only broadcasts to its operand."""
     source = node.inputs[0].shape
-    if node.op.name in ("Expand", "FillV2"):
+    if node.op.broadcasts:
         return x
     if node.op.name == "Reshape":
         return reshaped(x, source, node.outputs[0].shape)

@@ -14,9 +14,6 @@ from opgraph.ir.dims import concrete
 from runtime.torch_backend.forms.site import Form, Operand, Site
 from runtime.torch_backend.tensors import from_numpy, select, take
 
-BROADCASTING = frozenset({"Expand", "FillV2"})
-"""Their forms give views in which many elements share one place in memory."""
-
 
 def _constant(site: Site, values: Sequence[Any], shape: Sequence[int], dtype: str) -> Operand:
     return from_numpy(np.array(values, dtype).reshape(shape)).to(site.device)
