@@ -52,7 +52,7 @@ def batches(options: argparse.Namespace) -> Callable[[int], dict[str, torch.Tens
         chosen = [
             lines[i] for i in torch.randint(len(lines), (options.batch,), generator=generator)
         ]
-        shape = {"padding": "max_length", "truncation": True, "max_length": options.sequence}
+        shape = {"padding": True, "truncation": True, "max_length": options.sequence}
         tokens = tokenizer(chosen, **shape, return_tensors="pt")
         ids, mask = tokens["input_ids"], tokens["attention_mask"]
         return {
@@ -81,30 +81,31 @@ def search(options: argparse.Namespace) -> None:
 
 def train(options: argparse.Namespace, report: Callable[[dict], None]) -> None:
     """Runs on every rank, once the process group exists."""
-    model = AutoModelForCausalLM.from_pretrained(options.model)
-    sharded = shardtune.parallelize(model, options.run)
-    optimizer = torch.optim.AdamW(sharded.parameters(), lr=options.lr)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(options.model).train()
+    shardtune.parallelize(model, options.run)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.2, total_iters=WARM_UP_STEPS)
     first, batch = 0, batches(options)
     if (options.checkpoint / "checkpoint.json").exists():
-        saved = sharded.load(options.checkpoint, optimizer)
+        saved = model.load(options.checkpoint, optimizer)
         scheduler.load_state_dict(saved["scheduler"])
         first = saved["step"]
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     for step in range(first + 1, options.steps + 1):
-        loss = sharded.train_step(**batch(step))
-        norm = sharded.clip_grad_norm_(1.0)
+        own_rows = {name: x.tensor_split(ranks)[rank] for name, x in batch(step).items()}
+        loss = model(**own_rows).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
         report({"step": step, "loss": loss.item(), "norm": norm.item()})
         if step % options.checkpoint_every == 0:
             extra = {"step": step, "scheduler": scheduler.state_dict()}
-            sharded.save(options.checkpoint, optimizer, extra)
+            model.save(options.checkpoint, optimizer, extra)
     if options.out:
-        state = sharded.full_state_dict(rank=0)
-        if dist.get_rank() == 0:
-            model.load_state_dict(state)
-            model.save_pretrained(options.out)
+        model.save_pretrained(options.out)
 
 
 def main() -> None:

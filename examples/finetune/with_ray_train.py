@@ -5,7 +5,7 @@
 
 Ray Train starts the ranks and their process group, and starts them again if one dies. They then
 continue from the checkpoint. The run, the checkpoint and `--out` must be where all hosts see them.
-Do not call Ray's `prepare_model` or `prepare_data_loader`: the plan decides what is split.
+Do not call Ray's `prepare_model`: `parallelize` takes its place.
 """
 
 import argparse

@@ -23,6 +23,7 @@ from tests.support.plugins import forget_plugins
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PACKAGES = ("opgraph", "passes", "runtime", "shardtune", "strategy")
+FRAMEWORKS = "accelerate|jax|lightning|mindspore|torch|transformers|trl"
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -39,7 +40,7 @@ def run_python(text, names):
     code = compile(text, "<example>", "exec")
     if file := re.match(r"# (\w+\.py)\n", text):
         Path(file[1]).write_text(text, encoding="utf-8")
-    elif not re.search(r"^(import|from) (jax|torch|transformers|mindspore)\b", text, re.MULTILINE):
+    elif not re.search(rf"^(import|from) ({FRAMEWORKS})\b", text, re.MULTILINE):
         exec(code, names)
 
 
