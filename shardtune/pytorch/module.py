@@ -294,6 +294,7 @@ class _Method:
         update_wrapper(self, own, updated=())
         self._owner, self._name = owner, name
 
+    @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._owner, self._name)(*args, **kwargs)
 

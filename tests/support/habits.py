@@ -121,7 +121,7 @@ class Practice:
         self.step(torch.optim.SGD(self.model.parameters(), 0.1, momentum=0.9, foreach=True))
         # Muon works in bfloat16, so it gets gradients that are the same to the last bit.
         for number, matrix in enumerate(matrices):
-            pattern = torch.arange(matrix.numel()).add(number).sin().view(matrix.shape)
+            pattern = torch.arange(matrix.numel()).add(number).square().sin().view(matrix.shape)
             matrix.grad = torch.zeros_like(matrix).add_(pattern)
         torch.optim.Muon(matrices, lr=0.02).step()
         self.model.zero_grad()

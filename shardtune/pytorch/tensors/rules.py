@@ -194,7 +194,10 @@ def _norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 values if x.part.placement.is_first_holder(world.rank) else values.new_zeros(())
             )
         norms.append(values)
-    norms = list(torch._foreach_norm(norms, order))
+    # A norm in half precision is rounded once, at the end, as that of a whole tensor is.
+    dtypes = [x.dtype.to_real() for x in norms]
+    wide = torch.float32 if all(x.is_floating_point() and x.itemsize <= 4 for x in norms) else None
+    norms = list(torch._foreach_norm(norms, order, wide))
     if split:
         world.meet("the norm of sharded tensors")
         own = torch.stack([norms[index].double() for index in split])
@@ -202,7 +205,8 @@ def _norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         dist.all_gather_into_tensor(of_ranks, own)
         totals = torch.linalg.vector_norm(of_ranks.view(world.size, -1), order, dim=0)
         for index, total in zip(split, totals, strict=True):
-            norms[index] = total.to(norms[index].dtype)
+            norms[index] = total
+    norms = [norm.to(dtype) for norm, dtype in zip(norms, dtypes, strict=True)]
     return norms if is_list else norms[0]
 
 

@@ -109,7 +109,8 @@ class Distributed(torch.Tensor):
     def full_tensor(self) -> torch.Tensor:
         """A plain copy of the whole tensor, without a gradient. Every rank must call this."""
         whole = self.within(self.part.whole())
-        return whole.clone() if self.part.placement.is_replicated else whole
+        holds_all = self.part.values.shape == self.part.placement.shape
+        return whole.clone() if holds_all else whole
 
     def tolist(self) -> Any:
         return self.full_tensor().tolist()
