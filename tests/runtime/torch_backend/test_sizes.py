@@ -171,7 +171,7 @@ def test_a_call_into_pytorch_gets_each_steps_own_sizes():
 
 def test_pytorch_does_not_compile_again_for_each_length():
     plan = variant_plan(tiny("llama"), Training("causal-lm"), (1,), passes=("fuse-attention",))
-    compiled = []
+    compiled, counts = [], []
 
     def backend(module, examples):
         compiled.append(module)
@@ -182,7 +182,8 @@ def test_pytorch_does_not_compile_again_for_each_length():
         for length in (6, 7, 9, 11, 23):
             batch = batch_of(plan.graph, {"batch": 3, "sequence": length})
             assert_right(plan.graph, batch, step(one, *batch))
-    assert len(compiled) == 2
+            counts.append(len(compiled))
+    assert counts[0] > 0 and counts[1:] == [counts[0] + 1] * 4
 
 
 def kept_sources():
