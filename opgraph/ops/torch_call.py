@@ -23,6 +23,7 @@ from opgraph.ir.tensor import Tensor
 from opgraph.ops.record import Operator, Precision, Sample, streaming
 from opgraph.ops.rule import Labels, Rule
 from opgraph.ops.shapes import require
+from opgraph.ops.user import is_users_call
 
 
 def _types(
@@ -79,10 +80,6 @@ def _gradient_rule(
     """It is never marked linear: the gradient of a user's operator may be any function."""
     count = len(inputs) - len(given)
     return Rule([*labels[:count], *(labels[count + index] for index in given)], [labels[operand]])
-
-
-def is_users_call(target: str) -> bool:
-    return not target.startswith("aten.")
 
 
 def users_targets(nodes: Iterable[Node]) -> set[str]:

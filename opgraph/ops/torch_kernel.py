@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_leaves
 
 from opgraph.errors import InputError, ModelError
 from opgraph.ir.dims import format_shape
-from opgraph.ops.torch_call import is_users_call
+from opgraph.ops.user import is_users_call
 
 _TENSOR_TYPES = ("Tensor", "Optional[Tensor]", "List[Tensor]")
 

@@ -146,6 +146,11 @@ def _differentiate(name: str, function: Callable[..., Any], /, *tensors: Any, **
     return found
 
 
+def is_users_call(target: str) -> bool:
+    """Whether a PyTorch operator of this name is from outside ATen."""
+    return not target.startswith("aten.")
+
+
 def missing_plugin(kind: str, name: str) -> RunError:
     return RunError(
         f"this plan uses the {kind} '{name}', which a plugin adds. Give its file with --plugin "

@@ -10,7 +10,8 @@ from opgraph.errors import ModelError
 from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.own_gradient import OWN_GRADIENT, own_gradient_inputs
-from opgraph.ops.torch_call import TORCH_CALL, is_users_call
+from opgraph.ops.torch_call import TORCH_CALL
+from opgraph.ops.user import is_users_call
 
 
 def is_linear_in_cotangent(graph: Graph) -> bool:

@@ -16,10 +16,10 @@ from opgraph.errors import Error, ModelError
 from opgraph.frontends.torch.builder import Seeds, TorchBuilder
 from opgraph.frontends.torch.calls import markers
 from opgraph.frontends.torch.calls.complex_numbers import Complex
-from opgraph.frontends.torch.calls.dispatch import Dispatcher, result_of
 from opgraph.frontends.torch.calls.scalars import is_assertion
 from opgraph.frontends.torch.converters.call import AtenCall
 from opgraph.frontends.torch.converters.half_precision import given_dtypes, rounded
+from opgraph.frontends.torch.dispatch import Dispatcher, result_of
 from opgraph.frontends.torch.draws import Draws, by_position, number_random_calls, random_calls
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.tensors import Held, to_numpy

@@ -1,6 +1,5 @@
-"""What a model may do that the converters do not express.
+"""What a model may do that the converters do not express. `../dispatch.py` chooses among these.
 
-- `dispatch.py` chooses how each call is converted. Start there.
 - `fallback.py` leaves an operator to PyTorch, and `splitting.py` finds how that call may be split.
 - `complex_numbers.py` computes with pairs of real tensors.
 - `selections.py` handles `x[mask]`, and `scalars.py` handles `item()` and assertions.

@@ -20,8 +20,8 @@ from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import Dim, substitute
 from opgraph.ir.graph import Type
 from opgraph.ops.rule import broadcast_labels
-from opgraph.ops.torch_call import is_users_call
 from opgraph.ops.torch_kernel import call, gradient, operator_named
+from opgraph.ops.user import is_users_call
 
 _CUTS = (0, 1, 3, 6)
 """Where the parts begin. They differ in size, and one has a single row."""
