@@ -19,13 +19,20 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 search: install
 	$(BIN)/shardtune search gpt --devices 2 --train --trials auto $(ARGS)
 
-# The tests that start Ray run alone, since Ray gives up starting on a busy machine.
+# The tests fill the cores with processes, and start Python many times.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
+# The tests that start Ray run alone, since Ray gives up starting on a busy machine. The others run
+# side by side, with each file in one process so that its fixtures are set up once.
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder \
+	--ignore tests/cluster --ignore tests/slow
+
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --ignore tests/cluster --ignore tests/slow
-	$(BIN)/python -m pytest tests/cluster
+	$(PYTEST) -m "not slow" $(SIDE_BY_SIDE)
+	$(PYTEST) -m "not slow" tests/cluster
 
 test-all: test
-	$(BIN)/python -m pytest tests/slow
+	$(PYTEST) -m slow $(SIDE_BY_SIDE)
+	$(PYTEST) -m slow tests/cluster tests/slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

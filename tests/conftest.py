@@ -1,10 +1,54 @@
+import gc
+from functools import cache
+from pathlib import Path
+
 import pytest
+from alembic.util import pyfiles
 
 from runtime.group import DeviceGroup
 from shardtune.training import devices
 from shardtune.trials import calibration
 from tests.support.ranks import Ranks
+from tests.support.sampling import mark_unsampled_as_slow
 from tests.support.threads import ThreadPool
+
+SLOW = Path(__file__).parent / "slow"
+
+
+def pytest_configure():
+    gc.set_threshold(20_000)  # The command line does the same, and for the same reason.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    mark_unsampled_as_slow(items)
+    for item in items:
+        if SLOW in item.path.parents:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks over all of PyTorch and transformers.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Drawing the report takes a third of a small search, so most quick tests do without it.
+
+    This is a hook, and not a fixture, so that it also covers the fixtures that a module shares.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not (item.get_closest_marker("report") or item.get_closest_marker("slow")):
+            patch.setattr("shardtune.api.write_report", lambda *_: None)
+        return (yield)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def migrations_loaded_once():
+    """Optuna runs the files of all its migrations several times for each study that it opens."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pyfiles, "load_module_py", cache(pyfiles.load_module_py))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,6 +15,8 @@ from shardtune.storage.location import Local, Remote, locate
 from shardtune.trials.loop import Loop
 from tests.cluster.support import SEARCH, SMALL
 
+pytestmark = pytest.mark.report
+
 
 @pytest.fixture(autouse=True)
 def short_reports(monkeypatch):

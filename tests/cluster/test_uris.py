@@ -12,6 +12,8 @@ from shardtune.storage import locks
 from shardtune.storage.location import locate
 from tests.support.cli import invoke
 
+pytestmark = pytest.mark.report
+
 SECRET = "hunter2hunter2"
 BATCH = {"x": np.ones((4, 4)), "labels": np.zeros((4, 4))}
 OPTIONS = {"dims": {"batch": 4, "width": 4, "hidden": 4, "layers": 1}, "trials": 1, "train": True}

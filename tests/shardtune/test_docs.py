@@ -62,6 +62,7 @@ def run_console(text):
             assert doctest.OutputChecker().check_output(shown, printed, flags), printed
 
 
+@pytest.mark.report
 @pytest.mark.usefixtures("on_threads")
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch, request):

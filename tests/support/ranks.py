@@ -1,5 +1,6 @@
 """Gloo ranks on this machine, started once and then given one function after another."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -28,6 +29,8 @@ def _serve(rank, connection):
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    gc.set_threshold(20_000)
+    gc.freeze()  # A collection would copy every page that was inherited.
     joined = None
     while message := connection.recv_bytes():
         store, size, function, arguments = pickle.loads(message)

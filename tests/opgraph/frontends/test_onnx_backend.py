@@ -135,6 +135,7 @@ def test_node(case, tmp_path):
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
 
+@pytest.mark.sample(0, "shufflenet", "squeezenet")
 @pytest.mark.parametrize("path", sorted(LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
 def test_opset_9_cnn_agrees_with_onnxruntime(path, tmp_path):
     # Their logits are equal and huge, so a Softmax would show nothing but rounding.

@@ -7,6 +7,7 @@ from tests.support import torch_models
 from tests.support.torch_oracle import assert_same_outputs, assert_same_step, imported
 
 
+@pytest.mark.sample(2, "llama", "resnet")
 @pytest.mark.parametrize("name", torch_models.MODELS)
 def test_loss_gradients_and_buffers_are_pytorchs(name):
     model, batch = torch_models.build(name), torch_models.batch(name)
@@ -19,6 +20,7 @@ def test_without_training_all_outputs_are_those_of_eval_mode(name):
     assert_same_outputs(imported(model, batch), model, batch)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ["llama", "bert"])
 def test_a_dynamic_graph_is_right_at_other_sizes(name):
     model = torch_models.build(name)

@@ -25,6 +25,7 @@ from tests.support.plans import (
 )
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("name", "mesh", "micro_batches", "recompute", "passes"),
     [

@@ -70,6 +70,7 @@ def test_weights_are_still_updated_in_place(bucket_bytes):
     assert all(own[value.name] is own[name] for name, value in graph.updates.items())
 
 
+@pytest.mark.sample(0, "mesh1")
 @pytest.mark.parametrize(("mesh", "bucket_bytes"), [((2,), 1 << 20), ((3,), 2048), ((2, 2), 4096)])
 @pytest.mark.parametrize("training", [None, TRAINING], ids=["inference", "training"])
 def test_random_plans_match_at_other_sizes(training, mesh, bucket_bytes):

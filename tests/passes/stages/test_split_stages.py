@@ -30,6 +30,7 @@ from tests.support.plans import (
 from tests.support.threads import ThreadPool, shared_links, tcp_links
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("name", "mesh", "stages", "schedule", "micro_batches", "recompute", "passes"),
     [

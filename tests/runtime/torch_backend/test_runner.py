@@ -70,6 +70,7 @@ def step_of(model, rows, expanded=False):
     return clean_up(expand_for_sharding(step)) if expanded else step
 
 
+@pytest.mark.sample(0, "llama-mesh0", "gpt-mesh1")
 @pytest.mark.parametrize(
     ("model", "mesh", "seed", "native"),
     [

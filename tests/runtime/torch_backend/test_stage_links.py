@@ -34,6 +34,7 @@ def test_random_pipelines_give_the_losses_of_pytorch(
     np.testing.assert_allclose(losses, want, rtol=1e-4)
 
 
+@pytest.mark.sample(6)
 @pytest.mark.parametrize("seed", range(12))
 def test_no_pipeline_deadlocks(ranks, seed):
     """Gloo buffers nothing: a send of any size ends only once its receive has been posted."""

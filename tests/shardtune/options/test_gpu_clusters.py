@@ -90,6 +90,7 @@ def test_a_search_for_gpus_prices_the_job_for_pytorch(tmp_path):
     assert set(run.results["backend"]) == {"torch"} and run.results["predicted_ms"].min() > 0
 
 
+@pytest.mark.report
 def test_a_prediction_comes_with_the_presets_error_and_its_datasheets_rate(tmp_path):
     rows, width = 65_536, 8192
     dims = [f"--dim={name}" for name in (f"batch={rows}", f"width={width}", f"hidden={width}")]

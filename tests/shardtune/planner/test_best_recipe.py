@@ -6,6 +6,8 @@ import pytest
 import shardtune
 from tests.support.cli import invoke, refusal
 
+pytestmark = pytest.mark.report
+
 LLAMA = {"batch": 16, "sequence": 2048, "width": 2048, "heads": 16, "kv_heads": 4, "layers": 10}
 LLAMA |= {"hidden": 5632, "vocab": 32_000}
 OPTIONS = {"train": True, "optimizer": "adamw", "dtype": "bfloat16", "predict_only": True}

@@ -7,6 +7,7 @@ from tests.support import torch_models, torch_training
 from tests.support.torch_training import assert_trains_alike, random_plan, search
 
 
+@pytest.mark.sample(0, "resnet")
 @pytest.mark.parametrize(
     ("name", "mesh", "options"),
     [

@@ -8,6 +8,7 @@ import pytest
 from tests.support.habits import assert_keeps_the_contract
 
 
+@pytest.mark.sample(0, "tensor", "fsdp", "pipeline")
 @pytest.mark.parametrize(
     ("kind", "size"),
     [("data", 2), ("tensor", 2), ("context", 2), ("random", 2), ("fsdp", 3), ("pipeline", 4)],

@@ -20,6 +20,7 @@ from tests.support import torch_training
 from tests.support.torch_training import assert_trains_alike, parallelize, random_plan
 
 
+@pytest.mark.sample(0, "gpt2")
 @pytest.mark.parametrize(
     ("name", "mesh", "stages", "schedule"), [("gpt2", (2,), 2, "1f1b"), ("t5", (1,), 3, "gpipe")]
 )

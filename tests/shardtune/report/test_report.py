@@ -15,7 +15,7 @@ from shardtune.storage.runs.reader import RunFolder
 from tests.support.cli import invoke, refusal
 from tests.support.runs import AWKWARD, MEGATRON, MLP, awkward_model, predicted
 
-pytestmark = pytest.mark.usefixtures("on_threads")
+pytestmark = [pytest.mark.report, pytest.mark.usefixtures("on_threads")]
 
 
 class Page(HTMLParser):

@@ -84,6 +84,7 @@ PLANS = [
 ]
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("clip", [None, 0.4])
 @pytest.mark.parametrize("case", range(len(PLANS)))
 def test_random_plans_follow_pytorch(case, clip):

@@ -39,6 +39,7 @@ def mlp_batch():
     return {name: rng.standard_normal((6, 10), np.float32) for name in ("x", "labels")}
 
 
+@pytest.mark.sample(0, "vit-4")
 @pytest.mark.parametrize(
     ("name", "devices"), [("vit", 1), ("vit", 4), ("llama", 3), ("bert", 2), ("bert", 4)]
 )
@@ -52,6 +53,7 @@ def test_five_steps_give_the_losses_of_pytorch(name, devices, tmp_path):
             np.testing.assert_allclose(got, losses, rtol=1e-3)
 
 
+@pytest.mark.sample(0, "gpt2", "dlrm")
 @pytest.mark.parametrize("name", ["bert-legacy", "dlrm", "gpt2", "mixtral", "resnet"])
 def test_the_loss_falls_with_left_padded_inputs_too(name, tmp_path):
     model = CASES / "models" / f"{name}.onnx"

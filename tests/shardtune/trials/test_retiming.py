@@ -121,6 +121,7 @@ def test_a_lucky_timing_is_replaced(script):
     assert steps.iloc[0] == pytest.approx(95) and list(steps[1:]) == pytest.approx([108] * 2)
 
 
+@pytest.mark.report
 def test_a_disturbed_trial_is_timed_again_and_may_win(script, tmp_path):
     def times(trial, again):
         return (230, 140) if trial == 3 and not again else ([200, 100, 150, 90][trial], 0)
@@ -131,6 +132,7 @@ def test_a_disturbed_trial_is_timed_again_and_may_win(script, tmp_path):
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
+@pytest.mark.report
 def test_what_stays_disturbed_is_marked_and_teaches_nothing(script, tmp_path, monkeypatch):
     learned = []
     monkeypatch.setattr(CostModel, "learn", lambda *arguments: learned.append(arguments[-1]))

@@ -35,6 +35,7 @@ def one_matmul(rows=4, inner=6, columns=8):
     return b.finish({"y": b.input("x", (rows, inner)) @ b.weight("w", (inner, columns))})
 
 
+@pytest.mark.sample(2, "llama")
 @pytest.mark.parametrize(
     ("model", "devices"),
     [(model, 2 + number % 3) for number, model in enumerate(MODELS + TRAPS)],
@@ -50,6 +51,7 @@ def test_random_plans_match_onnxruntime(model, devices, tmp_path):
             assert_close(run.execute(inputs, trial), arrays(model, "expected"))
 
 
+@pytest.mark.report
 def test_a_run_has_its_baselines_files_and_best_plan(tmp_path):
     run = search_mlp(tmp_path, dims={**SMALL, "width": 256, "hidden": 2048}, trials=8)
     results = run.results
@@ -128,6 +130,7 @@ def test_a_difference_that_float64_removes_is_no_mismatch(tmp_path):
     assert (split["status"], split["float64_error"]) == ("ok", 0)
 
 
+@pytest.mark.report
 def test_a_trial_that_raises_fails_and_the_search_goes_on(tmp_path, monkeypatch):
     def schedule(node, *arguments):
         if node.op.name == "AllGather":
@@ -194,6 +197,7 @@ def test_the_timeout_ends_a_search_with_trials_to_spare(tmp_path):
     assert time.monotonic() - start < 60
 
 
+@pytest.mark.sample(0, "gpt2")
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama"])
 def test_a_dynamic_plan_runs_at_other_sizes(name, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
@@ -265,6 +269,7 @@ def test_a_plan_over_the_memory_limit_is_never_run(tmp_path):
     assert results["peak_bytes"][run.best.trial] <= 6 << 20
 
 
+@pytest.mark.report
 def test_if_nothing_fits_the_least_is_named(tmp_path):
     message = refusal(
         "search", "mlp", "--devices", 2, "--memory-limit", "1MiB", "--trials", 4, "--out", tmp_path

@@ -17,7 +17,7 @@ from shardtune import api
 from shardtune.storage.runs.writer import RunWriter
 from tests.support.cli import invoke
 
-pytestmark = pytest.mark.usefixtures("on_threads")
+pytestmark = [pytest.mark.report, pytest.mark.usefixtures("on_threads")]
 
 SMALL = {"batch": 6, "width": 10, "hidden": 14, "layers": 1}
 

@@ -100,16 +100,17 @@ def test_sharded_equals_whole(group, op, sample):
             check(group, Plan(graph, mesh, (sharding,), held), inputs, want)
 
 
+@pytest.mark.sample(12, "mesh0")
+@pytest.mark.parametrize("mesh", [*MESHES, LARGE_MESH])
 @pytest.mark.parametrize(("op", "sample"), samples(lambda op: op.expansion))
-def test_sharded_expansion_equals_whole(group, op, sample):
+def test_sharded_expansion_equals_whole(group, op, sample, mesh):
     """The primitives go through their candidates together, each from a start of its own."""
     graph, inputs = sample_case(op, sample)
     want = evaluate(graph, inputs).outputs
-    for mesh in [*MESHES, LARGE_MESH]:
-        space = make_space(expanded(graph), mesh)
-        turns = TRIED_ON_IT if mesh == LARGE_MESH else max(map(len, space.choices), default=1)
-        for turn in range(turns):
-            check(group, picked_plan(space, in_turn(turn)), inputs, want)
+    space = make_space(expanded(graph), mesh)
+    turns = TRIED_ON_IT if mesh == LARGE_MESH else max(map(len, space.choices), default=1)
+    for turn in range(turns):
+        check(group, picked_plan(space, in_turn(turn)), inputs, want)
 
 
 def in_turn(turn):

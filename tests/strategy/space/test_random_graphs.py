@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 
@@ -117,8 +118,10 @@ class Grower:
         return replace(self.b.finish({"y": self.tensors[-1]}), sizes={"batch": 8, "length": 4})
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("part", range(2))  # Hypothesis draws other examples for each.
 @settings(
-    max_examples=100,
+    max_examples=50,
     derandomize=True,
     database=None,
     deadline=None,
@@ -132,7 +135,7 @@ class Grower:
     optimizer=st.sampled_from([None, "sgd", "nesterov"]),
     expand=st.booleans(),
 )
-def test_any_plan_of_any_graph_equals_whole(rng, length, mesh, sizes, optimizer, expand):
+def test_any_plan_of_any_graph_equals_whole(part, rng, length, mesh, sizes, optimizer, expand):
     model = Grower(rng).graph(length)
     step = prepare(model, optimizer and Training("mse", optimizer=optimizer))[-1].graph
     plan = picked_plan(make_space(expanded(step) if expand else step, mesh), rng.choice)
@@ -145,8 +148,10 @@ def test_any_plan_of_any_graph_equals_whole(rng, length, mesh, sizes, optimizer,
         assert_close(got, want, floor=1, tolerance=1e-9)
 
 
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("part", range(2))
 @settings(
-    max_examples=60,
+    max_examples=30,
     derandomize=True,
     database=None,
     deadline=None,
@@ -163,7 +168,7 @@ def test_any_plan_of_any_graph_equals_whole(rng, length, mesh, sizes, optimizer,
     recompute=st.sampled_from(["none", *POLICIES]),
 )
 def test_micro_batches_and_recomputation_change_no_result(
-    rng, length, mesh, sizes, optimizer, passes, micro_batches, recompute
+    part, rng, length, mesh, sizes, optimizer, passes, micro_batches, recompute
 ):
     model, training = Grower(rng).graph(length), optimizer and Training("mse", optimizer=optimizer)
     choices = {"passes": tuple(passes), "micro_batches": micro_batches, "recompute": recompute}

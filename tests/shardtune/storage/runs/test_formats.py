@@ -24,7 +24,7 @@ from tests.support.cli import invoke, refusal
 FORMAT_1 = Path(__file__).parents[3] / "fixtures/format-1"
 DIMS = {"batch": 8, "width": 16, "hidden": 32}
 
-pytestmark = pytest.mark.usefixtures("on_threads")
+pytestmark = [pytest.mark.report, pytest.mark.usefixtures("on_threads")]
 
 
 @pytest.fixture(autouse=True)
