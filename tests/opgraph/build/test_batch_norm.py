@@ -67,10 +67,12 @@ def test_inference_leaves_the_statistics_alone(tmp_path, on_threads):
     np.testing.assert_array_equal(first, second)
 
 
-def test_a_statistic_that_is_also_a_bias_is_not_overwritten(tmp_path, caplog):
+def test_a_statistic_that_is_also_a_bias_is_not_overwritten(tmp_path):
     text = """(float[5,2] x) => (float[5,2] y) {
         y, m, v = BatchNormalization <training_mode = 1> (x, gain, zeros, zeros, variance) }"""
     ones = np.ones(2, "float32")
     model = model_of(text, gain=ones, zeros=0 * ones, variance=ones)
     assert list(imported(model, tmp_path).updates) == ["variance"]
-    assert "will not update the running statistics" in caplog.text
+    options = {"train": True, "loss": "mse", "predict_only": True, "out": tmp_path / "run"}
+    with pytest.raises(shardtune.Error, match="running statistics 'zeros' would not be updated"):
+        shardtune.search(tmp_path / "model.onnx", 1, **options)
