@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import re
 import tempfile
 from collections.abc import Iterator
@@ -74,6 +75,8 @@ def _check(stored: dict[str, Any], path: Path) -> None:
         raise ModelError(f"'{path}' is of a quantised model, which is not supported.")
     for key, number in _numbers(stored, ""):
         name = key.rpartition(".")[2]
+        if isinstance(number, float) and math.isnan(number):
+            raise ModelError(f"'{path}' has {key} = NaN. Give it a number.")
         if _LAYERS.fullmatch(name) and not 0 <= number <= MOST_LAYERS:
             raise ModelError(
                 f"'{path}' has {key} = {number}, but a model has 1 to {MOST_LAYERS} layers."

@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 from transformers import core_model_loading as loading
 
+import shardtune
 from opgraph.errors import Error, ModelError
 from opgraph.frontends.torch.tensors import held_tensors
 from opgraph.ir.region import Region
@@ -140,6 +141,7 @@ def test_the_files_that_the_index_names_are_fetched(tmp_path, monkeypatch):
         ({"num_hidden_layers": 10**6}, "1 to 512 layers"),
         ({"vision_config": {"depths": [2, 10**9]}}, r"vision_config\.depths"),
         ({"num_labels": 10**9}, "1,000,000 labels"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps = NaN"),
         ({"hidden_size": -8}, "cannot build"),
         ({"architectures": ["BertForMaskedLM"]}, "does not go with"),
         (
@@ -214,3 +216,18 @@ def test_a_peft_model_on_the_meta_device_loads_its_base(tmp_path):
     module.peft_config["default"].init_lora_weights = "pissa"
     with pytest.raises(ModelError, match=r"lora_A.*load that model first"):
         loaded(module, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_search_on_the_meta_device_serves_parallelize(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
+    model, ids = saved(tmp_path / "base"), torch.randint(17, (2, 5))
+    batch, lora = {"input_ids": ids, "labels": ids}, peft.LoraConfig(target_modules=["q_proj"])
+    with torch.device("meta"):
+        module = peft.get_peft_model(on_meta(model), lora)
+    options = {"train": True, "predict_only": True, "trials": 1, "dynamic": []}
+    run = shardtune.search(module, 1, inputs=batch, out=tmp_path / "run", **options)
+    with pytest.raises(shardtune.RunError, match="made up"):
+        run.train([batch])
+    shardtune.parallelize(module, run, weights=tmp_path / "base")
+    torch.testing.assert_close(module(**batch).loss, model(**batch).loss)  # LoRA's B starts at 0.
