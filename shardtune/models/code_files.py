@@ -50,6 +50,12 @@ def running(path: Path) -> Iterator[dict[str, Any]]:
         _our_modules.update(name for name in own if new[name])
 
 
+def code_file(reference: str | None) -> Path | None:
+    """The file of a model that a run refers to as `file.py:function`. None for another kind."""
+    file = (reference or "").rpartition(":")[0]
+    return Path(file) if file.endswith(".py") else None
+
+
 def hashes_of(path: Path, others: Iterable[str] = ()) -> dict[str, str]:
     """A hash of each file that running `path` may run, by its place in the folder. Nothing is run.
 

@@ -10,6 +10,8 @@ from opgraph.ir.graph import Graph, Value
 from opgraph.ir.sources import Source
 from opgraph.serialize import Json
 from opgraph.training.step import Training
+from shardtune.models.code_files import code_file, hashes_of
+from shardtune.models.seeds import chosen_seed
 
 if TYPE_CHECKING:
     from opgraph.frontends.torch.tensors import Held
@@ -45,6 +47,17 @@ class Model(Protocol):
     def details(self) -> Json:
         """What else `run.json` stores about it."""
         return {}
+
+    @property
+    def code_hashes(self) -> Mapping[str, str]:
+        """Of the Python files that opening it runs, by their places in its folder."""
+        path = code_file(self.reference)
+        return {} if path is None else hashes_of(path)
+
+    @property
+    def random_seed(self) -> int | None:
+        """The seed of a PyTorch model's random numbers; None for a model of another kind."""
+        return None if self.state_dict is None else chosen_seed() or 0
 
     @property
     def state_dict(self) -> Mapping[str, Held] | None:

@@ -196,14 +196,6 @@ def _file_and_function(spec: PathLike) -> tuple[Path, str | None]:
     return (Path(file), function) if file.endswith(".py") else (path, None)
 
 
-def code_file(reference: str | None) -> Path | None:
-    """The Python file of a model that is given as `file.py:function`."""
-    if reference is None or reference.startswith(_HUB):
-        return None
-    path, function = _file_and_function(reference)
-    return None if function is None else path
-
-
 def can_be_found(reference: str | None) -> bool:
     """Whether something other than shardtune itself holds the model, and is still there."""
     if reference is None or reference in BUILT_IN:

@@ -32,7 +32,7 @@ from opgraph.training.selection import with_unfrozen
 from opgraph.training.step import LABELS, Training
 from passes.depths import DeepModel
 from passes.variants import StepVariants
-from shardtune.models.code_files import hashes_of
+from shardtune.models.code_files import code_file, hashes_of
 from shardtune.models.graph_differences import (
     interface_difference,
     numerical_difference,
@@ -43,7 +43,6 @@ from shardtune.models.model_kinds import (
     ModelSpec,
     OnnxModel,
     can_be_found,
-    code_file,
     open_model,
 )
 from shardtune.models.workload import Workload, for_inference, with_class_axis

@@ -21,15 +21,13 @@ from opgraph.ir.graph import Graph
 from opgraph.serialize import Json, graph_to_json
 from passes.program.user_pass import ADDED_PASSES
 from shardtune.common.plugin_code import changed_plugins, plugin_hashes
-from shardtune.models.code_files import hashes_of
-from shardtune.models.model_kinds import Model, code_file
-from shardtune.models.seeds import chosen_seed
 from shardtune.options.search import PlanOptions, TrainingOptions
 from shardtune.options.settings import Settings
 from shardtune.version import VERSION
 from strategy.space.pins import conflicting_patterns
 
 if TYPE_CHECKING:
+    from shardtune.models.model import Model
     from shardtune.models.workload import Workload
 
 DEFAULT_PARENT = Path("runs")
@@ -68,8 +66,7 @@ def describe(model: Model, settings: Settings, workload: Workload, given: Collec
     identity = {"model": model.digest(), "inputs": workload.inputs_digest}
     if model.state_dict is not None:  # its code, its mode and what is frozen show only in the graph
         identity |= {"graph": graph_hash(workload.imported), "importer": importer_versions()}
-    path = code_file(model.reference)
-    files = {} if path is None else {"files": hashes_of(path)}
+    hashes = model.code_hashes
     identity |= as_json(settings) | {"dims": dict(workload.sizes)}
     identity["dynamic"] = list(workload.dynamic)
     # An added pass may bring in any added operator.
@@ -83,10 +80,10 @@ def describe(model: Model, settings: Settings, workload: Workload, given: Collec
     return {
         "model": {"name": model.name, "path": model.reference, "sizes": dict(model.sizes)}
         | model.details
-        | files,
+        | ({"files": dict(hashes)} if hashes else {}),
         "identity": identity | {key: list(value) for key, value in extras.items() if value},
         "defaults": {name: value for name, value in defaults().items() if name not in given},
-        **({} if model.state_dict is None else {"seed": chosen_seed() or 0}),
+        **({} if model.random_seed is None else {"seed": model.random_seed}),
         "versions": {
             "python": platform.python_version(),
             "shardtune": VERSION,
