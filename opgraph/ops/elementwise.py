@@ -245,7 +245,11 @@ ACOS = _function("Acos", np.arccos, lambda g, y, x: -g / (1 - x * x).apply("Sqrt
 ATAN = _function("Atan", np.arctan, lambda g, y, x: g / (x * x + 1), 3)
 ASINH = _function("Asinh", np.arcsinh, lambda g, y, x: g / y.apply("Cosh"), 3)
 ACOSH = _function(
-    "Acosh", np.arccosh, lambda g, y, x: g / y.apply("Sinh"), 3, [Sample(Data((5, 7), 1.5, 3))]
+    "Acosh",
+    np.arccosh,
+    lambda g, y, x: g / (x * x - 1).apply("Sqrt"),
+    3,
+    [Sample(Data((5, 7), 1.5, 3))],
 )
 ATANH = _function("Atanh", np.arctanh, lambda g, y, x: g / (1 - x * x), 3, WITHIN_ONE)
 

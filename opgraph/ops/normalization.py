@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opgraph.ir.dims import product
 from opgraph.ir.dtypes import widened
 from opgraph.ir.graph import Type, Value
 from opgraph.ir.tensor import Tensor
@@ -144,7 +145,7 @@ def _layer_norm_gradient(
 ) -> tuple[Tensor, ...]:
     (of_y, of_mean, of_variance), (_, mean, variance) = g, y
     of_x, of_scale = of_y.apply("LayerNormGrad", x, scale, mean, variance, **attrs)
-    count = x.value.size // mean.value.size
+    count = product(x.shape[attrs["axis"] :])
     if of_mean is not None:
         of_x += of_mean / count
     if of_variance is not None:

@@ -40,7 +40,8 @@ class Call(NamedTuple):
     operands: list
 
     def results(self, operands):
-        return [y for y in tree_leaves(self.function(*operands)) if isinstance(y, torch.Tensor)]
+        found = [y for y in tree_leaves(self.function(*operands)) if isinstance(y, torch.Tensor)]
+        return [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in found]
 
     def copies(self):
         return [x.detach().clone().requires_grad_(x.requires_grad) for x in self.operands]

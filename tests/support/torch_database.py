@@ -24,6 +24,9 @@ from tests.support.torch_calls import (
 OPERATORS = {op.full_name: op for op in op_db if "empty" not in op.name}
 """The values of an empty tensor are undefined."""
 
+REFUSED = set()
+DIFFERING = dict.fromkeys(("argsort", "msort", "sort", "topk"), "PyTorch leaves ties unordered")
+
 _EDGES = (0.0, 0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -3.0, 20.0, -100.0)
 _LARGEST = 20_000
 """Elements of an operand."""

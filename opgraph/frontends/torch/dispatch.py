@@ -19,6 +19,7 @@ from opgraph.frontends.torch.calls.complex_numbers import Complex, complex_conve
 from opgraph.frontends.torch.calls.fallback import call_pytorch
 from opgraph.frontends.torch.calls.selections import Selections, data_dependent_size
 from opgraph.frontends.torch.converters.call import AtenCall, in_schema_order
+from opgraph.frontends.torch.draws import random_calls
 from opgraph.frontends.torch.lookup import added_converter, converter
 from opgraph.frontends.torch.sizes import ARITHMETIC, compute
 from opgraph.ir.dims import Dim
@@ -80,7 +81,15 @@ class Dispatcher:
                 return result
         if name not in scalars.TAKE_NUMBERS_AS_TENSORS and _takes_item(node, args):
             return NotImplemented
-        return convert(call, *positional, **named) if convert else NotImplemented
+        if convert is None:
+            return NotImplemented
+        try:
+            result = convert(call, *positional, **named)
+        except (IndexError, ModelError, TypeError):
+            if not _can_call_instead(node):
+                raise
+            return NotImplemented
+        return NotImplemented if _lacks_a_result(node, result) else result
 
     def _with_mask(self, call: AtenCall, name: str, x: Tensor, index: Any, *others: Any) -> Any:
         """`x[mask]`, and `x[mask] = values` if the values were selected too."""
@@ -112,6 +121,21 @@ def result_of(node: fx.Node, results: Any, index: int) -> Any:
     if index >= len(results) or results[index] is None:
         raise ModelError(f"result {index} of {node.all_input_nodes[0].target} is not supported.")
     return results[index]
+
+
+def _can_call_instead(node: fx.Node) -> bool:
+    """Export has checked the arguments, so a converter fails only on a case that it does not cover,
+    such as an axis of a scalar. With dynamic sizes its error stays, since fixing them may help."""
+    operands = tree_leaves([each.meta.get("val") for each in node.all_input_nodes])
+    sizes = tree_leaves([list(x.shape) if isinstance(x, torch.Tensor) else x for x in operands])
+    is_static = not any(isinstance(size, torch.SymInt) for size in sizes)
+    return is_static and not random_calls(node.target, node.args, node.kwargs)
+
+
+def _lacks_a_result(node: fx.Node, results: Any) -> bool:
+    """Whether the model reads a result that the converter leaves out, such as a pool's indices."""
+    read: list[Any] = [x.args[1] for x in node.users if x.target is operator.getitem and x.users]
+    return isinstance(results, list) and any(i >= len(results) or results[i] is None for i in read)
 
 
 def _has_asserted_count(node: fx.Node) -> bool:

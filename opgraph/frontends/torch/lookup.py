@@ -41,7 +41,15 @@ CONVERTERS: Converters = {op: f for family in _FAMILIES for op, f in family.CONV
 CONVERTERS |= scalars.CONVERTERS
 
 _DECOMPOSED_WRONGLY = (
-    *("_euclidean_dist", "sinc", "special_log_ndtr", "special_ndtr", "special_xlog1py", "xlogy"),
+    "_euclidean_dist",
+    "index_fill",
+    "multilabel_margin_loss_forward",
+    "sinc",
+    "special_log_ndtr",
+    "special_ndtr",
+    "special_xlog1py",
+    "take",
+    "xlogy",
 )
 """Their decompositions have other results or gradients at zeros, at ties or in the tails."""
 

@@ -31,6 +31,11 @@ _ELEMENTS = 1 << 16
 """A call with more elements than this is tried with its long axes shortened."""
 _CANDIDATES = 64
 _AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "dimension", "axis")
+_NEVER_SPLIT = (
+    # These do not check their indices or their sizes, so made-up ones could crash the process.
+    *("_unsafe", "_backward", "as_strided", "batch_norm", "ldl_", ".lu_", "_lu_"),
+    "aten.embedding",  # with `scale_grad_by_freq`, its gradient mixes the rows
+)
 _CPU = torch.device("cpu")
 
 Axes = Sequence[int | None]
@@ -49,8 +54,7 @@ def find_labels(
     if torch.Tag.pointwise in operator_named(target).tags and not is_users_call(target) and inputs:
         return tuple(tuple(broadcast_labels(x.shape, results[0].shape)) for x in types)
     labels: list[list[int | None]] = [[None] * len(x.shape) for x in types]
-    # These operators do not check their indices, so made-up ones could crash the process.
-    if not any(word in target for word in ("_unsafe", "_backward", "as_strided")):
+    if not any(word in target for word in _NEVER_SPLIT):
         experiment = _Experiment(dict(attrs), inputs, results, dict(sizes))
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             experiment.check_repeatable()

@@ -91,6 +91,8 @@ def _pow(call: AtenCall, base: Operand, exponent: Operand) -> Tensor:
 
 def _clamp(call: AtenCall, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
     x = call.tensor(x)
+    if isinstance(low, Tensor) and high is not None and call.builder.is_differentiable(low):
+        return NotImplemented  # where the two bounds meet, PyTorch gives neither a gradient
     for upper, bound in ((False, low), (True, high)):
         if bound is not None:
             x = x.apply("Clamp", call.tensor(bound), upper=upper)
@@ -128,6 +130,10 @@ def _leaky_relu(x: Tensor, slope: Operand) -> Tensor:
     return x.apply("Greater", 0).apply("Where", x, x * slope)
 
 
+def _prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return _leaky_relu(x, along(slope, min(1, x.rank - 1), x.rank)).reshape(x.shape)
+
+
 def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     """An Exp that overflowed in the branch not taken would make the gradient NaN."""
     positive = x.apply("Greater", 0)
@@ -145,12 +151,11 @@ def _hardsigmoid(x: Tensor) -> Tensor:
 
 _SAME_IN_THE_IR = {
     **{op.lower(): op for op in ("Abs", "Cos", "Erf", "Exp", "Log", "Log1p", "Neg", "Reciprocal")},
-    **{op.lower(): op for op in ("Relu", "Sigmoid", "Sign", "Sin", "Sqrt", "Tanh")},
+    **{op.lower(): op for op in ("Relu", "Sigmoid", "Sin", "Sqrt", "Tanh")},
     **{op.lower(): op for op in ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh")},
     **{op.lower(): op for op in ("Expm1", "Sinh", "Tan")},
     **dict.fromkeys(("maximum", "max.other"), "Max"),
     **dict.fromkeys(("minimum", "min.other"), "Min"),
-    "sgn": "Sign",
 }
 _COMPARISONS = {
     "eq": "Equal",
@@ -172,7 +177,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "log2": lambda x: x.apply("Log") / math.log(2),
     "log_sigmoid": lambda x: -softplus(-x),
     "mish": lambda x: x * softplus(x).apply("Tanh"),
-    "prelu": lambda x, slope: _leaky_relu(x, along(slope, min(1, x.rank - 1), x.rank)),
+    "prelu": _prelu,
     "relu6": lambda x: _hardtanh(x, 0, 6),
     "rsqrt": lambda x: x.apply("Sqrt").apply("Reciprocal"),
     "silu": lambda x: x.apply("Silu"),
@@ -192,6 +197,7 @@ CONVERTERS: Converters = {
         for op in ("and", "or", "xor", "not")
         for name in (f"logical_{op}", f"bitwise_{op}", f"__{op}__")
     },
+    **dict.fromkeys(("sgn", "sign"), lambda call, x: x if x.dtype == bool else x.apply("Sign")),
     "add": _add,
     "ceil": _rounding("Ceil"),
     "clamp": _clamp,

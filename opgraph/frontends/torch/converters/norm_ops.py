@@ -39,10 +39,10 @@ def _layer_norm(
     epsilon: float,
     *ignored: Any,
 ) -> list[Tensor]:
-    """The result, the mean and the inverse deviation."""
+    """The result, the mean and the inverse deviation. Only the first has a gradient."""
     scale, shift = call.tensor(weight or 1), call.tensor(bias or 0)
     y, mean, variance = x.apply("LayerNorm", scale, shift, axis=-len(shape), epsilon=epsilon)
-    return [y, mean, inverse_deviation(variance, epsilon)]
+    return [y, *map(call.builder.detached, (mean, inverse_deviation(variance, epsilon)))]
 
 
 def _rms_norm(
@@ -62,7 +62,7 @@ def _group_norm(
     epsilon: float,
     *ignored: Any,
 ) -> Tensor:
-    rows = x.reshape((x.shape[0], groups, product(x.shape[1:]) // groups))
+    rows = x.reshape((x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])))
     y = rows.apply("LayerNorm", 1, 0, epsilon=epsilon)[0].reshape(x.shape)
     y = y * per_channel(weight, x) if weight else y
     return y + per_channel(bias, x) if bias else y

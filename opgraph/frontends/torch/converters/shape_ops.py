@@ -192,7 +192,7 @@ def _roll(call: AtenCall, x: Tensor, shifts: Sequence[Dim], dims: Sequence[int])
     for shift, dim in zip(shifts, dims, strict=True):
         size = x.shape[dim]
         if isinstance(shift, int) and isinstance(size, int):
-            shift %= size
+            shift %= max(size, 1)
         require(call.builder.at_most(shift * shift, size * size), "it rolls more than once round.")
         first = size - shift if call.builder.at_most(0, shift) else -shift
         x = _cat(call, [cut(x, dim, first, size - first), cut(x, dim, 0, first)], dim)
@@ -223,6 +223,8 @@ def pad(
     call: AtenCall, x: Tensor, widths: Sequence[Dim], mode: str = "constant", value: Any = None
 ) -> Tensor:
     """`widths` has a pair for each axis, from the last axis back. A negative width cuts."""
+    if mode != "constant" and not all(call.builder.at_most(0, width) for width in widths):
+        return NotImplemented  # the margin may then repeat elements that are cut off
     for index in range(len(widths) // 2):
         axis, pair = x.rank - 1 - index, widths[2 * index : 2 * index + 2]
         low, high = (width if call.builder.at_most(0, width) else 0 for width in pair)

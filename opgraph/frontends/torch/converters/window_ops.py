@@ -183,7 +183,7 @@ def _adaptive_max_pool(call: AtenCall, x: Tensor, sizes: Ints) -> list[Tensor]:
     if all(size == 1 for size in sizes) and not all(isinstance(n, int) for n in kernel):
         return [x.max(range(x.rank - len(sizes), x.rank))]
     if any(n * new != old for n, new, old in zip(kernel, sizes, spatial, strict=True)):
-        raise ModelError("its output sizes must divide those of its input.")
+        return NotImplemented
     return [_batched(_max_pool, len(sizes))(call, x, kernel, kernel, [0], [1], False)]
 
 
