@@ -31,32 +31,32 @@ def searched(model, batch, out, **options):
     return shardtune.search(model, 2, inputs=batch, out=out, **{"trials": 1} | options)
 
 
-def losses_with(seed, run, steps=3, **options):
-    """The weights hardly change, so the losses show the masks."""
-    torch.seed() if seed is None else torch.manual_seed(seed)
-    return run.train([ONES] * steps, lr=1e-30, **options).tolist()
-
-
 def test_masks_follow_the_seed_and_continue_from_a_checkpoint(on_threads, tmp_path):
     model, out = Dropping(), tmp_path / "run"
+
+    def losses_with(seed, steps=3, **options):
+        """The weights hardly change, so the losses show the masks."""
+        torch.seed() if seed is None else torch.manual_seed(seed)
+        with shardtune.load(out, model=model) as run:
+            return run.train([ONES] * steps, lr=1e-30, **options).tolist()
+
     torch.manual_seed(7)
     searched(model, ONES, out, train=True).close()
     torch.manual_seed(8)
     with searched(model, ONES, out, train=True, trials=2) as run:
         assert len(run.results) == 2
-        seven, eight = losses_with(7, run), losses_with(8, run)
-        assert len({*seven, *eight}) == 6
-        assert run.execute(ONES)["losses"].tolist() == eight[:1]
-        assert losses_with(None, run) == seven
-        np.testing.assert_allclose(losses_with(7, run, trial=1), seven, rtol=1e-6)
-        losses_with(8, run, 2, checkpoint=tmp_path / "saved")
-        assert losses_with(9, run, checkpoint=tmp_path / "saved")[-1] == eight[-1]
+        first = run.execute(ONES)["losses"].tolist()
+    seven, eight = losses_with(7, trial=0), losses_with(8)
+    assert len({*seven, *eight}) == 6
+    assert first == eight[:1]
+    np.testing.assert_allclose(losses_with(None, trial=1), seven, rtol=1e-6)
+    losses_with(8, 2, checkpoint=tmp_path / "saved")
+    assert losses_with(9, checkpoint=tmp_path / "saved")[-1] == eight[-1]
 
     description = json.loads((out / "run.json").read_text())
     del description["seed"]  # as releases before 0.3 wrote it
     (out / "run.json").write_text(json.dumps(description))
-    with shardtune.load(out, model=model) as run:
-        assert losses_with(7, run) == losses_with(8, run) != seven
+    assert losses_with(7) == losses_with(8) != seven
 
 
 def test_each_inference_draws_anew_until_the_seed_is_set_again(on_threads, tmp_path):

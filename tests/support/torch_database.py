@@ -24,8 +24,29 @@ from tests.support.torch_calls import (
 OPERATORS = {op.full_name: op for op in op_db if "empty" not in op.name}
 """The values of an empty tensor are undefined."""
 
-REFUSED = set()
-DIFFERING = dict.fromkeys(("argsort", "msort", "sort", "topk"), "PyTorch leaves ties unordered")
+REFUSED = {
+    "argwhere",
+    "bincount",
+    "chalf",
+    "combinations",
+    "corrcoef",
+    "cov",
+    "linalg.lstsq",
+    "linalg.lstsq.grad_oriented",
+    "masked_select",
+    "narrow",
+    "nn.functional.gaussian_nll_loss",
+    "nn.functional.linear_cross_entropy.chunked",
+    "nn.functional.linear_cross_entropy.chunked_none",
+    "nn.functional.one_hot",
+    "nonzero",
+    "repeat_interleave",
+    "tensor_split",
+    "unique",
+    "unique_consecutive",
+}
+"""On some samples. Most of these take a size from their data, or branch on it."""
+DIFFERING = dict.fromkeys(("msort", "topk"), "PyTorch leaves ties unordered")
 
 _EDGES = (0.0, 0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -3.0, 20.0, -100.0)
 _LARGEST = 20_000

@@ -52,13 +52,13 @@ def _embedding_bag(
         if length and bags * length == ids.shape[0]:
             return without_axes(x.reshape((bags, length, x.shape[1])).sum([1]), (1,))
         begun = along(call.positions(ids.shape[0]), 0, 2).apply(
-            "GreaterOrEqual", starts.cast("int64")
+            "GreaterOrEqual", cut(starts, 0, 0, bags).cast("int64")
         )
         bag = begun.cast("int64").sum([1]) - 1
-        sums = x.apply("ScatterNDAdd", bag, shape=(starts.shape[0], x.shape[1]), batch_dims=0)
-        return cut(sums, 0, 0, bags)  # what follows a given end is in no bag
+        return x.apply("ScatterNDAdd", bag, shape=(bags, x.shape[1]), batch_dims=0)
 
-    counted = along(ids.apply("Equal", -1 if padding is None else padding).apply("Not"), 0, 2)
+    skipped = -1 if padding is None else padding if padding >= 0 else table.shape[0] + padding
+    counted = along(ids.apply("Equal", skipped).apply("Not"), 0, 2)
     rows = table.apply("Gather", call.index(ids, table.shape[0]), axis=0)
     share = call.tensor(counted)
     rows = rows if padding is None else rows * share
