@@ -71,7 +71,8 @@ def _node(node: Node) -> Json:
 
 
 def graph_to_json(graph: Graph) -> Json:
-    groups = {"outputs": graph.outputs, "updates": graph.updates, "probes": graph.probes}
+    # The first release stored the gradients as "probes".
+    groups = {"outputs": graph.outputs, "updates": graph.updates, "probes": graph.gradients}
     roles = {name: asdict(role) for name, role in graph.roles.items()}
     return {
         "inputs": [_value(value) for value in graph.inputs],

@@ -111,7 +111,7 @@ def _keeping_sends(graph: Graph) -> Graph:
 def _with_update_last(graph: Graph) -> Graph:
     """The nodes that only the optimizer needs go into a section of their own."""
     others = (n for n in graph.nodes if n.origin.phase != Phase.UPDATE or n.op is STAGE_RECEIVE)
-    wanted = [*graph.outputs.values(), *graph.probes.values()]
+    wanted = [*graph.outputs.values(), *graph.gradients.values()]
     before = graph.needed_for(wanted + [value for node in others for value in node.outputs])
     kept = set(before)
     update = (

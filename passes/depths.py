@@ -131,7 +131,7 @@ def _is_chain(graph: Graph) -> bool:
                 start, length = maker.origin.layers or (-1, 0)
                 if start > first + count or start + length < first:
                     return False
-    readers = ({node.origin.layers for node in graph.consumers[name]} for name in graph.probes)
+    readers = ({node.origin.layers for node in graph.consumers[name]} for name in graph.gradients)
     return not any(len(each) > 1 and any(each) for each in readers)
 
 

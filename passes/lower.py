@@ -52,7 +52,7 @@ class _Lowering:
         self._made: dict[str, Layout] = {v.name: plan.held[v.name] for v in graph.arguments}
         self._copies: dict[Hashable, Value] = {}
         self._held = dict(plan.held)
-        for name, gradient in graph.probes.items():
+        for name, gradient in graph.gradients.items():
             layout = plan.parameters.get(name)
             if layout and layout.factors == plan.held[gradient.name].factors:
                 self._held[gradient.name] = layout
@@ -79,7 +79,7 @@ class _Lowering:
         news = {name: new for name, new in graph.updates.items() if name in self._b.graph.weights}
         news |= {name: graph.updates[master] for name, master in graph.masters.items()}
         updated = {value.name: name for name, value in news.items()}
-        collected = {value.name for value in (*graph.outputs.values(), *graph.probes.values())}
+        collected = {value.name for value in (*graph.outputs.values(), *graph.gradients.values())}
         new_weights: dict[str, Value] = {}
         for node, sharding in zip(graph.nodes, self.plan.shardings, strict=True):
             origin = replace(node.origin, planned=node.name)
@@ -99,16 +99,16 @@ class _Lowering:
             else Origin()
         )
         outputs = {name: self._fetch(v, held[v.name], last) for name, v in graph.outputs.items()}
-        wanted = {n: self.plan.parameters.get(n, held[v.name]) for n, v in graph.probes.items()}
-        probes = {
+        wanted = {n: self.plan.parameters.get(n, held[v.name]) for n, v in graph.gradients.items()}
+        gradients = {
             name: self._moved(self._fetch(v, held[v.name], last), held[v.name], wanted[name], last)
-            for name, v in graph.probes.items()
+            for name, v in graph.gradients.items()
         }
         updates = {
             name: new_weights.get(name) or self._fetch(v, resting[name], last)
             for name, v in news.items()
         }
-        local = self._b.result(outputs=outputs, updates=updates, probes=probes)
+        local = self._b.result(outputs=outputs, updates=updates, gradients=gradients)
         return Program(
             self.plan.mesh,
             by_section(replace(local, nodes=local.needed_for(local.results))),

@@ -209,25 +209,25 @@ class DeviceGroup:
         self.job, self._loaded = None, loaded
 
     def run(
-        self, inputs: Arrays, sizes: Mapping[str, int], steps: int = 1, probe: bool = False
+        self, inputs: Arrays, sizes: Mapping[str, int], steps: int = 1, with_gradients: bool = False
     ) -> list[tuple[dict[str, Shards], dict[str, Shards]]]:
-        """Take steps on one batch. Gives the outputs and the probes of each."""
+        """Take steps on one batch. Gives the outputs and the gradients of each."""
         program = self.program
         ranks = self.pool.call(
             DeviceProtocol.run,
-            [(shards, sizes, steps, probe) for shards in self._place(inputs, sizes)],
+            [(shards, sizes, steps, with_gradients) for shards in self._place(inputs, sizes)],
         )
         return [
             (
                 self._collect(program.outputs, [each.outputs for each in step]),
-                self._collect(program.probes, [each.probes for each in step]),
+                self._collect(program.gradients, [each.gradients for each in step]),
             )
             for step in zip(*ranks, strict=True)
         ]
 
     @contextmanager
     def recording(self, inputs: Arrays, sizes: Mapping[str, int]) -> Iterator[None]:
-        """Take a step. Within the block the devices hold its outputs and probes, for tasks."""
+        """Take a step. Within the block the devices hold its outputs and gradients, for tasks."""
         self.pool.call(DeviceProtocol.record, [(x, sizes) for x in self._place(inputs, sizes)])
         yield
         self._everywhere(DeviceProtocol.drop_record)
@@ -244,7 +244,7 @@ class DeviceGroup:
         return self._collect(self.program.arguments, ranks)
 
     def replicas(self, name: str, kind: str = WEIGHTS) -> dict[Box, list[int]]:
-        """The distinct shards of a weight, an output or a probe, and the ranks that hold each."""
+        """The distinct shards of a weight, an output or a gradient, and the ranks with each."""
         found: dict[Box, list[int]] = {}
         for rank, box in self._holders(name, kind).items():
             found.setdefault(box, []).append(rank)

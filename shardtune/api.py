@@ -23,7 +23,7 @@ from shardtune.common.generators import keeping_generators
 from shardtune.common.memory import explaining_memory_errors
 from shardtune.common.watchdog import call_off_watchdog
 from shardtune.export import expressible
-from shardtune.models.fitting import check_machine_can_hold, unsharded_bytes
+from shardtune.models.memory_needs import check_machine_can_hold, unsharded_bytes
 from shardtune.models.model_kinds import Model, ModelSpec, open_model
 from shardtune.models.workload import Workload, make_workload
 from shardtune.options.listing import given_values, read_options, taking

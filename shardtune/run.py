@@ -32,7 +32,7 @@ from shardtune.training.outputs import check_output
 from shardtune.training.recorded_model import RecordedModel
 from shardtune.training.saving import model_saver, with_copies
 from shardtune.training.session import Batch, Session, Sessions
-from shardtune.training.training import Progress, Regimen, TrainingStep
+from shardtune.training.training import LoopOptions, Progress, TrainingStep
 
 logger = logging.getLogger(__name__)
 
@@ -175,13 +175,13 @@ class Run:
         progress = switch("progress", progress)
         if isinstance(batches, Mapping):
             raise InputError("`train` takes an iterable of batches. For one, pass [batch].")
-        regimen = Regimen(
+        loop_options = LoopOptions(
             lr, weight_decay, clip_norm, checkpoint_every, callback, checkpoint is not None
         )
         if checkpoint is not None or save_model is None:
             check_outlives_job(self.location if checkpoint is None else checkpoint, "--checkpoint")
         number = self._runnable(trial)
-        if regimen.clip_norm:
+        if loop_options.clip_norm:
             number = trial_with_room(self._folder, number, may_change=trial is None)
             self._recorded.check(number)
         _check_no_shared_memory(self._folder, number)
@@ -200,7 +200,7 @@ class Run:
                 self._sessions.borrow() as session,
                 training_display(length_hint(batches) or None, progress) as show,
             ):
-                losses = session.train(number, batches, regimen, writer, so_far, show, export)
+                losses = session.train(number, batches, loop_options, writer, so_far, show, export)
         finally:
             self._progress = so_far
         if checkpoint is None and is_first:
@@ -288,7 +288,7 @@ def load_results(paths: Iterable[PathLike]) -> pd.DataFrame:
 def _check_no_shared_memory(folder: RunFolder, trial: int) -> None:
     """The devices hold each weight on its own, so the update of one would not reach the other."""
     for first, second in folder.description["model"].get("shared_memory", ()):
-        if {first, second} & folder.plan(trial).graph.probes.keys():
+        if {first, second} & folder.plan(trial).graph.gradients.keys():
             raise ModelError(
                 f"'{first}' and '{second}' are two tensors over the same memory, which `train` "
                 "would update apart. Tie them by assigning the parameter itself, as in "

@@ -108,7 +108,7 @@ class Plan:
         If the step reads it elsewhere, as under ZeRO 1, the job begins by moving a copy there.
         """
         graph = self.graph
-        trained = (name for name in graph.probes if name in graph.updates)
+        trained = (name for name in graph.gradients if name in graph.updates)
         news = {graph.updates[graph.masters.get(name, name)].name: name for name in trained}
         updated = {
             news[value.name]: layout.with_pending(())

@@ -106,7 +106,7 @@ def training_peers(
     model, sizes = TRAINING[work]
     batch, folder = make_up(plan.graph), Path(stack.enter_context(tempfile.TemporaryDirectory()))
     np.savez(folder / "batch", **batch)
-    np.savez(folder / "weights", **{n: plan.graph.weights[n].load() for n in plan.graph.probes})
+    np.savez(folder / "weights", **{n: plan.graph.weights[n].load() for n in plan.graph.gradients})
     group.load(group.program, plan.graph.weights)
     losses = [float(assemble(outputs["loss"])) for outputs, _ in group.run(batch, {}, steps=3)]
     timers = {}

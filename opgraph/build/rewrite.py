@@ -131,7 +131,7 @@ def map_values(
         ),
         outputs=named(graph.outputs),
         updates=named(graph.updates),
-        probes=named(graph.probes),
+        gradients=named(graph.gradients),
     )
 
 

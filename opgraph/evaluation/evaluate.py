@@ -27,7 +27,7 @@ Arrays = Mapping[str, np.ndarray]
 class Results(NamedTuple):
     outputs: Arrays
     updates: Arrays
-    probes: Arrays
+    gradients: Arrays
 
 
 Keep = Callable[[str, str, np.ndarray], object]

@@ -1,6 +1,6 @@
 """Where models come from: ONNX files in `onnx`, PyTorch in `torch`, and `builtin.py`.
 
-Importers share `folding.py`, which does shape arithmetic while a graph is built.
+Importers share `constant_folding.py`, which does shape arithmetic while a graph is built.
 """
 
 from collections.abc import Callable

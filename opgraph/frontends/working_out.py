@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgraph.evaluation.evaluate import run_node
-from opgraph.frontends.folding import FoldingBuilder
+from opgraph.frontends.constant_folding import FoldingBuilder
 from opgraph.ir.attributes import bind_attrs
 from opgraph.ir.dims import Dim, Expr, divide
 from opgraph.ir.graph import Node, Value

@@ -129,10 +129,10 @@ class Box:
         extents = tuple(max(0, min(a[1], b[1]) - max(a[0], b[0])) for a, b in pairs)
         return Box(self.factors, starts, extents)
 
-    def select(self, array: np.ndarray, held: Box | None = None) -> np.ndarray:
-        """A view, in factored shape, of this bound box in the whole tensor or in box `held`."""
-        shape = concrete(held.extents if held else self.factored_shape, {})
-        origin = concrete(held.starts, {}) if held else (0,) * len(shape)
+    def select(self, array: np.ndarray, outer: Box | None = None) -> np.ndarray:
+        """A view, in factored shape, of this bound box in the whole tensor or in box `outer`."""
+        shape = concrete(outer.extents if outer else self.factored_shape, {})
+        origin = concrete(outer.starts, {}) if outer else (0,) * len(shape)
         index: list[Any] = [
             slice(start - at, stop - at)
             for (start, stop), at in zip(self._ranges(), origin, strict=True)

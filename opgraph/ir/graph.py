@@ -211,7 +211,7 @@ class Graph:
     outputs: Mapping[str, Value]
     updates: Mapping[str, Value] = field(default_factory=dict)
     """State: the value that each named weight takes at the end of a step."""
-    probes: Mapping[str, Value] = field(default_factory=dict)
+    gradients: Mapping[str, Value] = field(default_factory=dict)
     """The gradients, by the names of their weights. Devices hand them out only if asked."""
     sizes: Mapping[str, int] = field(default_factory=dict)
     """A sample value of every dynamic size, at which plans are priced and timed."""
@@ -227,7 +227,7 @@ class Graph:
     @property
     def results(self) -> tuple[Value, ...]:
         """The values that are wanted whether or not a node reads them."""
-        return (*self.outputs.values(), *self.updates.values(), *self.probes.values())
+        return (*self.outputs.values(), *self.updates.values(), *self.gradients.values())
 
     @cached_property
     def values(self) -> dict[str, Value]:
@@ -278,7 +278,7 @@ class Graph:
         """For each weight that is trained in bfloat16, the optimizer state that holds it in
         float32. That is the value to save. Both start from the same source."""
         return {
-            name: master_name(name) for name in self.probes if master_name(name) in self.weights
+            name: master_name(name) for name in self.gradients if master_name(name) in self.weights
         }
 
     def with_sources(self, sources: Mapping[str, Source]) -> Graph:

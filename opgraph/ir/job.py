@@ -110,9 +110,9 @@ class Job:
             first.graph,
             inputs=tuple(dict.fromkeys(value for graph in graphs for value in graph.inputs)),
             nodes=tuple(node for graph in graphs for node in graph.nodes),
-            **_merged(graphs, "weights", "outputs", "updates", "probes"),
+            **_merged(graphs, "weights", "outputs", "updates", "gradients"),
         )
-        return replace(first, graph=graph, **_merged(programs, "arguments", "outputs", "probes"))
+        return replace(first, graph=graph, **_merged(programs, "arguments", "outputs", "gradients"))
 
     def repeats(self, node: Node) -> int:
         """How often a node runs in one step."""
@@ -144,7 +144,7 @@ class Job:
 
 def _without_update(graph: Graph) -> Graph:
     state = set(filter(graph.is_optimizer_state, graph.weights))
-    changed = state | graph.probes.keys()
+    changed = state | graph.gradients.keys()
     return replace(
         graph,
         weights={name: weight for name, weight in graph.weights.items() if name not in state},

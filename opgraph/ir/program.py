@@ -20,7 +20,7 @@ class Program:
     arguments: Mapping[str, Box]
     """The part of each input and weight that a rank holds. An update has its weight's box."""
     outputs: Mapping[str, Box]
-    probes: Mapping[str, Box]
+    gradients: Mapping[str, Box]
 
     @property
     def devices(self) -> int:
@@ -33,5 +33,5 @@ class Program:
             graph,
             {value.name: self.arguments[value.name] for value in graph.arguments},
             {name: self.outputs[name] for name in graph.outputs},
-            {name: self.probes[name] for name in graph.probes},
+            {name: self.gradients[name] for name in graph.gradients},
         )

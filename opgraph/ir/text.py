@@ -35,7 +35,7 @@ def _lines(graph: Graph, headings: bool = True) -> Iterator[str]:
         for inner in node.attrs.values():
             if isinstance(inner, Graph):
                 yield from (f"    {line}" for line in _lines(inner, headings=False))
-    groups = {"output": graph.outputs, "update": graph.updates, "probe": graph.probes}
+    groups = {"output": graph.outputs, "update": graph.updates, "gradient": graph.gradients}
     for kind, values in groups.items():
         yield from (f"{kind} {name} = %{value.name}" for name, value in values.items())
 

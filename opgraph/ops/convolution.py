@@ -26,35 +26,37 @@ _BAND_BYTES = 1 << 20
 # The three operators relate the same three tensors: image x, weight w and result y.
 
 
-def _rule(roles: str, x: Shape, w: Shape, y: Shape, group: Dim) -> Rule:
-    """`roles` names the two inputs, then the output. Grouped channels split by whole groups."""
+def _rule(letters: str, x: Shape, w: Shape, y: Shape, group: Dim) -> Rule:
+    """`letters` names the two inputs, then the output. Grouped channels split by whole groups."""
     spatial = {"w": [None] * (len(x) - 2)} | dict.fromkeys("xy", spatial_labels(x, y))
     labels: dict[str, Any] = {"x": ["n", "c"], "w": ["o", "c"], "y": ["n", "o"]}
     known: dict[str, Any] = {}
     if group != 1:
         labels = {"x": ["n", ("g", "c")], "w": [("g", "o"), "c"], "y": ["n", ("g", "o")]}
         known = {"sizes": {"g": group, "o": w[0] // group}, "whole": ["c", "o"]}
-    *inputs, output = ([*labels[role], *spatial[role]] for role in roles)
-    order = [*dict.fromkeys(label for role in roles for label in _flat(labels[role]))]
+    *inputs, output = ([*labels[letter], *spatial[letter]] for letter in letters)
+    order = [*dict.fromkeys(label for letter in letters for label in _flat(labels[letter]))]
     return Rule(inputs, [output], order=order, sliding=["rows"], **known)
 
 
 def _flat(labels: Sequence[Any]) -> list[str]:
-    return [letter for label in labels for letter in label]
+    return [part for label in labels for part in label]
 
 
-def _localize(roles: str) -> Callable[..., dict]:
+def _localize(letters: str) -> Callable[..., dict]:
     def localize(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
-        shapes = {role: box.shape for role, box in zip(roles, [*inputs, *outputs], strict=True)}
+        shapes = {
+            letter: box.shape for letter, box in zip(letters, [*inputs, *outputs], strict=True)
+        }
         group = 1 if attrs["group"] == 1 else shapes["x"][1] // shapes["w"][1]
         return {"group": group} | ({"shape": outputs[0].shape} if "shape" in attrs else {})
 
     return localize
 
 
-def _work(roles: str) -> Callable[[Node], Work]:
+def _work(letters: str) -> Callable[[Node], Work]:
     def work(node: Node) -> Work:
-        values = dict(zip(roles, node.inputs + node.outputs, strict=True))
+        values = dict(zip(letters, node.inputs + node.outputs, strict=True))
         flops, streamed = product_work(node, values["y"].size * product(values["w"].shape[1:]))
         taps: Any = product(values["w"].shape[2:])
         return Work(flops, streamed * (1 + taps / 2))
@@ -183,17 +185,17 @@ def _input_grad_gradient(
     return slope, x.apply("ConvWeightGrad", g, shape=w.shape, **attrs)
 
 
-def _matrices(roles: str) -> Callable[[Node], Matrices]:
+def _matrices(letters: str) -> Callable[[Node], Matrices]:
     def matrices(node: Node) -> Matrices:
         values = node.inputs + node.outputs
-        x, w, y = (concrete(values[roles.index(role)].shape, {}) for role in "xwy")
+        x, w, y = (concrete(values[letters.index(letter)].shape, {}) for letter in "xwy")
         groups, pixels = max(1, x[1] // max(w[1], 1)), y[0] * math.prod(y[2:])
         features, window = w[0] // groups, math.prod(w[1:])
         m, k, n = {
             "y": (pixels, window, features),
             "x": (pixels, features * math.prod(w[2:]), w[1]),
             "w": (features, pixels, window),
-        }[roles[-1]]
+        }[letters[-1]]
         return Matrices(groups, m, k, n, (w[1], features))
 
     return matrices

@@ -41,7 +41,7 @@ CHECKED_INDEX = elementwise(
 )
 
 
-def held_positions(
+def local_positions(
     index: np.ndarray, size: int, offset: int, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Positions in a shard that holds `count` from `offset` on, and which of them it does hold."""
@@ -102,14 +102,14 @@ def _gather_rule(x: Value, index: Value, axis: int, **attrs: Any) -> Rule:
 def _gather(
     x: np.ndarray, index: np.ndarray, *, out: np.ndarray, axis: int, size: int, offset: int
 ) -> None:
-    local, held = held_positions(index, size, offset, x.shape[axis])
+    local, is_local = local_positions(index, size, offset, x.shape[axis])
     before: tuple[Any, ...] = (slice(None),) * axis
     if not x.flags.c_contiguous:  # `take` would copy the whole table
         out[...] = x[(*before, local.clip(0, x.shape[axis] - 1))]
     elif x.shape[axis]:
         x.take(local, axis, out, mode="clip")
     if x.shape[axis] < size:
-        out[(*before, ~held)] = 0
+        out[(*before, ~is_local)] = 0
 
 
 def _scatter_add(
@@ -123,11 +123,11 @@ def _scatter_add(
     **_: Any,
 ) -> None:
     out.fill(0)
-    local, held = held_positions(index.ravel(), size, offset, out.shape[axis])
+    local, is_local = local_positions(index.ravel(), size, offset, out.shape[axis])
     flat = x.reshape(*out.shape[:axis], index.size, *out.shape[axis + 1 :])
     rows, table = np.moveaxis(flat, axis, 0), np.moveaxis(out, axis, 0)
     # `np.add.at` goes element by element. Instead, each round adds whole rows, one per position.
-    waiting = np.flatnonzero(held)
+    waiting = np.flatnonzero(is_local)
     while waiting.size:
         positions, first, counts = np.unique(local[waiting], return_index=True, return_counts=True)
         if counts.max() > len(positions):  # few positions, often repeated: sum each at once
@@ -208,17 +208,17 @@ def _elements_rule(x: Value, index: Value, axis: int, **attrs: Any) -> Rule:
     return Rule([table, own], [picked], contiguous=[axis])
 
 
-def element_index(local: np.ndarray, held: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
-    where = np.nonzero(held)
-    return (*where[:axis], local[held], *where[axis + 1 :])
+def element_index(local: np.ndarray, is_local: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
+    where = np.nonzero(is_local)
+    return (*where[:axis], local[is_local], *where[axis + 1 :])
 
 
 def _gather_elements(
     x: np.ndarray, index: np.ndarray, *, out: np.ndarray, axis: int, size: int, offset: int
 ) -> None:
-    local, held = held_positions(index, size, offset, x.shape[axis])
+    local, is_local = local_positions(index, size, offset, x.shape[axis])
     out.fill(0)
-    out[held] = x[element_index(local, held, axis)]
+    out[is_local] = x[element_index(local, is_local, axis)]
 
 
 def _scatter_elements(
@@ -231,9 +231,9 @@ def _scatter_elements(
     offset: int,
     **_: Any,
 ) -> None:
-    local, held = held_positions(index, size, offset, out.shape[axis])
+    local, is_local = local_positions(index, size, offset, out.shape[axis])
     out.fill(0)
-    np.add.at(out, element_index(local, held, axis), x[held])
+    np.add.at(out, element_index(local, is_local, axis), x[is_local])
 
 
 GATHER_ELEMENTS = Operator(

@@ -16,9 +16,9 @@ from opgraph.ops.indexing import (
     axis_bound,
     element_index,
     element_labels,
-    held_positions,
     index_form,
     local_offset,
+    local_positions,
 )
 from opgraph.ops.record import Data, Operator, Sample, indices, streaming
 from opgraph.ops.rule import Rule
@@ -55,13 +55,13 @@ def _kernel(
     offset: int,
     reduction: str,
 ) -> None:
-    local, held = held_positions(index, size, offset, x.shape[axis])
-    where = element_index(local, held, axis)
+    local, is_local = local_positions(index, size, offset, x.shape[axis])
+    where = element_index(local, is_local, axis)
     out[...] = x
     if reduction == "none":
-        out[where] = updates[held]
+        out[where] = updates[is_local]
     else:
-        _UFUNCS[reduction].at(out, where, updates[held])
+        _UFUNCS[reduction].at(out, where, updates[is_local])
 
 
 def _gradient(

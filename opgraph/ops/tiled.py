@@ -82,11 +82,11 @@ def _matmul_multiplies(node: Node) -> Dim:
     return node.outputs[0].size * inner_tiles * TILE
 
 
-def _tiled_conv(op: Operator, roles: str) -> Operator:
-    """`roles` orders image x, weight w and result y as the operator's inputs, then its output."""
+def _tiled_conv(op: Operator, letters: str) -> Operator:
+    """`letters` orders image x, weight w and result y as the operator's inputs, then its output."""
 
     def multiplies(node: Node) -> Dim:
-        values = dict(zip(roles, node.inputs + node.outputs, strict=True))
+        values = dict(zip(letters, node.inputs + node.outputs, strict=True))
         first, _, *rest = values["w"].shape  # axis 1 counts the tiles of output channels
         return values["y"].size * product([first, *rest]) // TILE
 
@@ -95,7 +95,7 @@ def _tiled_conv(op: Operator, roles: str) -> Operator:
         "w": ("FRACTAL_Z", (17, 3, 2, 2), (4, 2, 16, 16)),
         "y": ("NC1HWC0", (2, 17, 3, 2), (2, 2, 3, 2, 16)),
     }
-    formats, shapes, buffers = zip(*(stored[role] for role in roles), strict=True)
+    formats, shapes, buffers = zip(*(stored[letter] for letter in letters), strict=True)
     attrs: dict[str, Any] = {"group": 1, "strides": (1, 1), "dilations": (1, 1), "pads": (0,) * 4}
     attrs |= {} if op is CONV else {"shape": shapes[-1]}
     return _tiled(op, multiplies, Sample(*buffers[:-1], formats=formats, shapes=shapes, **attrs))

@@ -122,19 +122,21 @@ class Window(NamedTuple):
         return slice(start, start + count * stride, stride)
 
 
-def sliding(roles: str) -> Sliding:
-    """`roles` has a letter for each input and for the output: x for one that is shaped like the
+def sliding(letters: str) -> Sliding:
+    """`letters` has a letter for each input and for the output: x for one that is shaped like the
     image, y for one that has a row for each window, and w for a convolution's weight."""
 
     def shapes(node: Node) -> Mapping[str, Shape]:
-        return {role: v.shape for role, v in zip(roles, node.inputs + node.outputs, strict=True)}
+        return {
+            letter: v.shape for letter, v in zip(letters, node.inputs + node.outputs, strict=True)
+        }
 
     def reach(node: Node, axis: int, own: Sequence[Rows]) -> tuple[dict[int, Rows], dict]:
         shape, attrs, a = shapes(node), node.attrs, axis - 2
         kernel: Any = shape["w"][2:] if "w" in shape else attrs["kernel"]
         window = Window(kernel, attrs["strides"], attrs["dilations"], attrs["pads"])
-        if roles[-1] != "x":
-            windows = own[roles.index("y")]
+        if letters[-1] != "x":
+            windows = own[letters.index("y")]
             covered = window.covered(a, windows)
             image = Rows.within(shape["x"][axis], covered.start, covered.stop)
             low = minimum(maximum(-covered.start, 0), covered.extent)
@@ -143,13 +145,13 @@ def sliding(roles: str) -> Sliding:
             image = own[-1]
             windows = window.covering(a, image, shape["y"][axis])
             covered = window.covered(a, windows)
-            if "x" in roles[:-1]:  # It looks at the image again, under the whole of each window.
+            if "x" in letters[:-1]:  # It looks at the image again, under the whole of each window.
                 start, stop = minimum(covered.start, image.start), maximum(covered.stop, image.stop)
                 image = Rows.within(shape["x"][axis], start, stop)
             low = maximum(image.start - covered.start, 0)
             high = maximum(covered.stop - image.stop, 0)
         rows = {"x": image, "y": windows}
-        taken = {index: rows[role] for index, role in enumerate(roles) if role in rows}
+        taken = {index: rows[letter] for index, letter in enumerate(letters) if letter in rows}
         return taken, {"pads": window.pads_with(a, low, high)}
 
     return Sliding(lambda node: row_axis(shapes(node)["x"], shapes(node)["y"]), reach)

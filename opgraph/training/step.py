@@ -51,7 +51,7 @@ class Training:
 
 def training_step(model: Graph, training: Training) -> Graph:
     """The step's output is the loss, its updates are the model's own, the trained weights and the
-    optimizer's state, and its probes are the gradients, under the names of their weights.
+    optimizer's state, and it has the gradients under the names of their weights.
 
     If the model itself writes to a trained weight, the step also keeps that value: see
     `written_name`."""
@@ -64,12 +64,12 @@ def training_step(model: Graph, training: Training) -> Graph:
     if unknown := [name for name in kept if not (name in model.outputs or is_input_gradient(name))]:
         raise OptionError(f"--keep-output '{unknown[0]}' is not among {some_of([*model.outputs])}.")
     outputs = {name: model.outputs[name] for name in kept if name in model.outputs}
-    probes, written = {}, {}
+    by_weight, written = {}, {}
     for name, gradient in gradients(b, b.result().nodes, loss, trained | inputs):
         if name in inputs:
             outputs[GRADIENT + name] = gradient.value
             continue
-        probes[name] = gradient.value
+        by_weight[name] = gradient.value
         scope = model.consumers[name][0].origin.scope
         with b.naming(f"{name}.update", Origin(scope, phase=Phase.UPDATE)):
             start = Tensor(b, model.updates.get(name, model.weights[name].value))
@@ -77,11 +77,11 @@ def training_step(model: Graph, training: Training) -> Graph:
                 b.state(written_name(name), start.shape, start.dtype, 0.0)
                 written[written_name(name)] = start.value
             optimizer.update(Tensor(b, model.weights[name].value), gradient, start=start)
-    if not probes and not inputs:
+    if not by_weight and not inputs:
         raise OptionError("there is nothing to train: the loss depends on no trainable weight.")
     updates = {**model.updates, **written, **optimizer.updates}
-    step = b.result(outputs={**outputs, LOSS: loss.value}, updates=updates, probes=probes)
-    weights = {name: replace(w, trainable=name in probes) for name, w in step.weights.items()}
+    step = b.result(outputs={**outputs, LOSS: loss.value}, updates=updates, gradients=by_weight)
+    weights = {name: replace(w, trainable=name in by_weight) for name, w in step.weights.items()}
     return without_own_gradients(without_dead_code(replace(step, weights=weights)))
 
 

@@ -86,7 +86,7 @@ class _Cutter:
             self._add(index, node, early=not (reads & of_data and reads & of_weights))
         groups = {
             kind: {name: self._complete(value) for name, value in getattr(step, kind).items()}
-            for kind in ("outputs", "updates", "probes")
+            for kind in ("outputs", "updates", "gradients")
         }
         graph = without_dead_code(self._b.result(sizes={**step.sizes, MICRO: 0}, **groups))
         return replace(graph, nodes=tuple(sorted(graph.nodes, key=lambda node: node.origin.when)))

@@ -64,7 +64,7 @@ def _exact_values(graph: Graph) -> set[str]:
         return node.op.precision is Precision.LOW and reads_matrix and _sums_products(node, graph)
 
     activations = _downstream(graph, set(), is_layer)
-    written = (graph.updates.get(written_name(name)) for name in graph.probes)
+    written = (graph.updates.get(written_name(name)) for name in graph.gradients)
     exact = {value.name for value in written if value}
     for node in reversed(graph.nodes):
         sensitive = node.op.precision is Precision.EXACT or not node.outputs[0].is_float
@@ -101,7 +101,7 @@ class _Conversion:
             for name, w in graph.weights.items()
         }
         self._masters: dict[str, Value] = {}
-        for name in filter(self._rounds, graph.probes):
+        for name in filter(self._rounds, graph.gradients):
             weight = graph.weights[name]
             self._masters[name] = master = replace(weight.value, name=master_name(name))
             weights[master.name] = Weight(master, weight.source)
@@ -128,15 +128,15 @@ class _Conversion:
                     updates[self._masters[name].name] = value
                     updates[name] = self._cast(value, BFLOAT16, node.origin)
         kept = {name: value for name, value in graph.updates.items() if name not in updates}
-        outputs, probes, kept = (
+        outputs, gradients, kept = (
             {name: self._with_old_type(value, phase) for name, value in group.items()}
             for group, phase in (
                 (graph.outputs, Phase.FORWARD),
-                (graph.probes, Phase.UPDATE),
+                (graph.gradients, Phase.UPDATE),
                 (kept, Phase.FORWARD),
             )
         )
-        converted = self._b.result(outputs=outputs, probes=probes, updates=kept | updates)
+        converted = self._b.result(outputs=outputs, gradients=gradients, updates=kept | updates)
         return without_dead_code(converted)
 
     def _with_old_type(self, value: Value, phase: Phase) -> Value:

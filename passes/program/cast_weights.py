@@ -48,7 +48,7 @@ def cast_weights(graph: Graph) -> Graph:
     last = graph.nodes[-1].origin if graph.nodes else Origin()
     results = {
         kind: {name: cast(value, last) for name, value in getattr(graph, kind).items()}
-        for kind in ("outputs", "updates", "probes")
+        for kind in ("outputs", "updates", "gradients")
     }
     return b.result(**results)
 

@@ -122,13 +122,13 @@ class _Dealer:
             nodes=tuple(nodes),
             weights=rekeyed(graph.weights),
             updates=rekeyed(graph.updates),
-            probes=rekeyed(graph.probes),
+            gradients=rekeyed(graph.gradients),
         )
         return replace(
             program,
             graph=graph,
             arguments=rekeyed(program.arguments),
-            probes=rekeyed(program.probes),
+            gradients=rekeyed(program.gradients),
         )
 
     def _transfers(self, chunk: int) -> Iterator[tuple[str, dict[str, int]]]:

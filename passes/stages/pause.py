@@ -38,7 +38,7 @@ def paused(job: Job, late: Collection[str]) -> tuple[Job, Job] | None:
         else:
             second.append(node)
             unknown.update(value.name for value in node.outputs)
-    read = [*(v for node in second for v in node.inputs), *graph.probes.values()]
+    read = [*(v for node in second for v in node.inputs), *graph.gradients.values()]
     saved = {v.name: v for v in (*read, *gradients.values()) if v.name not in unknown}
     cotangents = tuple(value for value in graph.inputs if value.name in late)
     forward = replace(
@@ -46,7 +46,7 @@ def paused(job: Job, late: Collection[str]) -> tuple[Job, Job] | None:
         inputs=tuple(value for value in graph.inputs if value.name not in late),
         nodes=tuple(first),
         outputs=outputs | {SAVED + name: value for name, value in saved.items()},
-        probes={},
+        gradients={},
     )
     backward = replace(
         graph,

@@ -57,7 +57,7 @@ class _Splitter:
             nodes=tuple(node for _, node in ordered),
             outputs=graph.outputs if stage == self._stages - 1 else {},
             updates=self._of_held(stage, graph.updates),
-            probes=self._of_held(stage, graph.probes),
+            gradients=self._of_held(stage, graph.gradients),
         )
 
     def _of_held(self, stage: int, values: Mapping[str, Value]) -> dict[str, Value]:
@@ -67,7 +67,7 @@ class _Splitter:
         """Add the gradient and the update of each weight that the stage holds, and of its state."""
         count = None
         while count != (count := len(self._has[stage])):
-            for group in (self._graph.probes, self._graph.updates):
+            for group in (self._graph.gradients, self._graph.updates):
                 self._provide(stage, self._of_held(stage, group).values(), (Section.FINISH, stage))
 
     def _add(self, stage: int, node: Node, place: Place, position: float | None = None) -> None:

@@ -20,8 +20,8 @@ from runtime.execution.holdings import Holdings
 from runtime.execution.protocol import StepProfile, typical_node_seconds
 from runtime.execution.tasks import Read
 from runtime.system.preemption import preemption_clock
+from runtime.system.slowdown import SlowdownMeter
 from runtime.system.spool import Allocator
-from runtime.system.yardstick import Yardstick
 from runtime.transport.link import Call
 
 _STEPS_KEPT = 15
@@ -36,7 +36,7 @@ class Device(Holdings[np.ndarray]):
         self._job: Job | None = None
         self._executable: Executable | None = None
         self._barrier: list[Call] = []
-        self._yardstick = Yardstick()
+        self._meter = SlowdownMeter()
         self._overlaps = False
         """Whether collectives run in the background, so that a timed step hides their times."""
         self._allocate: Allocate = aligned_array
@@ -70,16 +70,16 @@ class Device(Holdings[np.ndarray]):
         self._executable.feed(inputs)
 
     def run(
-        self, inputs: Arrays, sizes: Mapping[str, int], steps: int, probe: bool
+        self, inputs: Arrays, sizes: Mapping[str, int], steps: int, with_gradients: bool
     ) -> list[Results]:
         self.feed(inputs, sizes)
         with np.errstate(all="ignore"):
-            return [self._bound.step_for_results(probe) for _ in range(steps)]
+            return [self._bound.step_for_results(with_gradients) for _ in range(steps)]
 
     def record(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
         self.feed(inputs, sizes)
         with np.errstate(all="ignore"):
-            self._bound.step_showing(self._keep, probe=True)
+            self._bound.step_showing(self._keep, with_gradients=True)
 
     def state(self, names: Collection[str]) -> Arrays:
         return {name: self._weights[name] for name in names}
@@ -101,7 +101,7 @@ class Device(Holdings[np.ndarray]):
 
     def _lost_share(self) -> float:
         self._synchronize()
-        return self._yardstick.lost_share(self._bound.job.devices)
+        return self._meter.lost_share(self._bound.job.devices)
 
     def profile(self, steps: int) -> StepProfile:
         executable = self._bound

@@ -137,17 +137,19 @@ class Executable:
         nodes = len(self.job.program.graph.nodes)
         return np.bincount(self._busy_numbers, np.diff(self._moments)[:-1], minlength=nodes)
 
-    def step_for_results(self, probe: bool) -> Results:
-        """A step that gives copies of the outputs, and of the probes if asked."""
-        found: dict[str, dict[str, np.ndarray]] = {"outputs": {}, "probes": {}}
-        self.step_showing(lambda kind, name, x: found[kind].update({name: x.copy()}), probe)
-        return Results(found["outputs"], {}, found["probes"])
+    def step_for_results(self, with_gradients: bool) -> Results:
+        """A step that gives copies of the outputs, and of the gradients if asked."""
+        found: dict[str, dict[str, np.ndarray]] = {"outputs": {}, "gradients": {}}
+        self.step_showing(
+            lambda kind, name, x: found[kind].update({name: x.copy()}), with_gradients
+        )
+        return Results(found["outputs"], {}, found["gradients"])
 
-    def step_showing(self, keep: Keep, probe: bool) -> None:
-        """A step that hands `keep` its outputs and, if asked, its probes. A probe is handed over
+    def step_showing(self, keep: Keep, with_gradients: bool) -> None:
+        """A step that hands `keep` its outputs and, if asked, its gradients. Each is handed over
         as soon as it exists, since its memory is used again."""
         graph = self.program.graph
-        early = result_names(graph, ["probes"] if probe else [])
+        early = result_names(graph, ["gradients"] if with_gradients else [])
 
         def show(values: Sequence[Value]) -> None:
             for value in values:

@@ -56,12 +56,12 @@ class DeviceProtocol(Protocol):
         """Set the batch of the following steps, and the dynamic sizes that it has."""
 
     def run(
-        self, inputs: Arrays, sizes: Mapping[str, int], steps: int, probe: bool
+        self, inputs: Arrays, sizes: Mapping[str, int], steps: int, with_gradients: bool
     ) -> list[Results]:
-        """Feed a batch and take `steps` steps. Gives the outputs of each, and probes if asked."""
+        """Feed a batch and take `steps` steps. Gives the outputs of each, and maybe gradients."""
 
     def record(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
-        """Feed a batch, take a step, and keep its outputs and probes for tasks. Large ones go to a
+        """Feed a batch, take a step, and keep outputs and gradients for tasks. Large ones go to a
         temporary file."""
 
     def drop_record(self) -> None: ...

@@ -37,7 +37,7 @@ class Own(NamedTuple):
     name: str
     region: Region | None = None
     kind: str = WEIGHTS
-    """Or `outputs` or `probes`, of the step that was recorded."""
+    """Or `outputs` or `gradients`, of the step that was recorded."""
 
 
 Operand = np.ndarray | Read | Own

@@ -116,6 +116,6 @@ def unroll(job: Job, number: int) -> tuple[Graph, list[Node]]:
         unroller.add(node, micro_batch)
     plain = (replace(n, origin=replace(n.origin, section=Section.WHOLE)) for n in unroller.nodes)
     groups = {
-        kind: unroller.final(getattr(graph, kind)) for kind in ("outputs", "updates", "probes")
+        kind: unroller.final(getattr(graph, kind)) for kind in ("outputs", "updates", "gradients")
     }
     return replace(graph, nodes=tuple(plain), **groups), list(unroller.nodes.values())  # type: ignore[arg-type]

@@ -18,6 +18,7 @@ from runtime.collectives.flat import Endpoint
 from runtime.execution.device import Device
 from runtime.execution.protocol import DeviceProtocol
 from runtime.system.allocator import keep_freed_memory, release_idle_memory
+from runtime.system.cleanup import removing
 from runtime.system.host import (
     free_memory,
     pin_to,
@@ -26,14 +27,13 @@ from runtime.system.host import (
     total_memory,
     usable_cores,
 )
-from runtime.system.janitor import removing
 from runtime.transport.link import Link, MailLink
 from runtime.transport.shared_memory import Address, Ring, SharedLink, slot_bytes
 from runtime.transport.tcp import TcpLink
 from runtime.transport.tcp_server import LOOPBACK, HostAndPort, TcpServer
 
 
-class Whereabouts(NamedTuple):
+class HostInfo(NamedTuple):
     host: str
     cores: int
     processor: str
@@ -80,8 +80,8 @@ class BaseActor:
         self._operators: object = None
         """PyTorch forgets a custom operator unless something refers to its definition."""
 
-    def whereabouts(self) -> Whereabouts:
-        return Whereabouts(
+    def host_info(self) -> HostInfo:
+        return HostInfo(
             ray.get_runtime_context().get_node_id(),
             usable_cores(),
             processor(),
@@ -113,7 +113,7 @@ class DeviceActor(BaseActor):
 
     def __init__(self, rank: int, cores: Sequence[int]) -> None:
         super().__init__(rank, cores)
-        self._janitor = ExitStack()
+        self._cleaner = ExitStack()
         self._rings: dict[int, Ring] = {}
         self._links: dict[int, Link] = {}
 
@@ -123,7 +123,7 @@ class DeviceActor(BaseActor):
     def open_rings(self, neighbours: Sequence[int], size: int) -> dict[int, Address]:
         addresses = {peer: Address.fresh(size) for peer in neighbours}
         if files := [file for address in addresses.values() for file in address.files]:
-            self._janitor.enter_context(removing(files))
+            self._cleaner.enter_context(removing(files))
         self._rings = {peer: Ring(address, create=True) for peer, address in addresses.items()}
         return addresses
 
@@ -159,9 +159,9 @@ class DeviceActor(BaseActor):
                 post = _RayPost(self._rank, actor)
                 self._links[peer] = MailLink(peer, post, post.alive)
 
-    def dismiss_janitor(self) -> None:
+    def dismiss_cleaner(self) -> None:
         """Once every peer has connected."""
-        self._janitor.close()
+        self._cleaner.close()
 
     def deliver(self, sender: int, number: int, array: np.ndarray) -> None:
         link = self._links[sender]

@@ -18,7 +18,7 @@ from opgraph.ir.job import Job
 from opgraph.ops.torch_call import users_targets
 from runtime.execution.protocol import DeviceProtocol
 from runtime.group import NUMPY, Args, Backend, DeviceFault, DeviceLost, Result
-from runtime.ray_backend.actor import DeviceActor, Whereabouts
+from runtime.ray_backend.actor import DeviceActor, HostInfo
 from runtime.ray_backend.connection import CONNECTION
 from runtime.ray_backend.torch_actor import TorchDeviceActor
 from runtime.system.host import room_in, share_of_cores, usable_cores
@@ -153,7 +153,7 @@ class RayPool:
             ).remote(rank, self._cores(rank))
             for rank, bundle in enumerate(sorted(nodes, key=lambda bundle: (nodes[bundle], bundle)))
         ]
-        asked = [actor.whereabouts.remote() for actor in self._actors]
+        asked = [actor.host_info.remote() for actor in self._actors]
         self._describe(self._gather(asked, starting=True))
         if is_torch:
             self._connect_torch()
@@ -166,7 +166,7 @@ class RayPool:
             return []
         return share_of_cores(self._index, self._pools, rank, self.size)
 
-    def _describe(self, places: Sequence[Whereabouts]) -> None:
+    def _describe(self, places: Sequence[HostInfo]) -> None:
         self.hosts, self.processor = [place.host for place in places], places[0].processor
         crowd = Counter(self.hosts * (self._pools if CONNECTION.private else 1))
         self.memory = min(place.memory // crowd[place.host] for place in places)
@@ -200,7 +200,7 @@ class RayPool:
                 self._actors, hosts, rings[rank], listeners[rank], own_core, self.threads
             )
         )
-        self._each(lambda rank, actor: actor.dismiss_janitor.remote())
+        self._each(lambda rank, actor: actor.dismiss_cleaner.remote())
 
     def _peers(self, transport: str) -> list[list[int]]:
         """For each rank, the peers that it reaches by this transport."""

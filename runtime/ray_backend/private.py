@@ -22,9 +22,9 @@ from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-d
 from opgraph.deadline import check_deadline
 from opgraph.errors import ClusterFault
 from runtime.ray_backend.processes import RayProcesses
+from runtime.system.cleanup import removing
 from runtime.system.environment import environment
 from runtime.system.host import usable_cores
-from runtime.system.janitor import removing
 
 _ATTEMPTS = 3
 """Ray gives its processes fixed times to start, which a busy machine can miss."""

@@ -50,7 +50,7 @@ class RayProcesses:
                 child.suspend()  # so that it starts no more processes
                 doomed.update(child.children(recursive=True))
         for process in doomed:
-            # A device's janitor is no descendant, so it survives to remove the device's files.
+            # A device's cleaner is no descendant, so it survives to remove the device's files.
             with suppress(psutil.Error):
                 process.kill()
 

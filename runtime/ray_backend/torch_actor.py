@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from opgraph.errors import ClusterError
-from runtime.ray_backend.actor import BaseActor, Whereabouts
+from runtime.ray_backend.actor import BaseActor, HostInfo
 
 if TYPE_CHECKING:
     from runtime.torch_backend.rendezvous import Address
@@ -35,10 +35,10 @@ class TorchDeviceActor(BaseActor):
             index = gpu_index(str(assigned[0]), os.environ.get("CUDA_VISIBLE_DEVICES"))
             self._place = torch.device("cuda", index)
 
-    def whereabouts(self) -> Whereabouts:
+    def host_info(self) -> HostInfo:
         import torch
 
-        host = super().whereabouts()
+        host = super().host_info()
         if self._place.type == "cpu":
             return host
         if not (torch.cuda.is_available() and torch.distributed.is_nccl_available()):

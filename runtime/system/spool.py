@@ -23,7 +23,7 @@ from numpy.typing import DTypeLike
 from opgraph.ir.sources import FileRange, InMemory, Source
 from opgraph.ops.buffers import ALIGNMENT
 from runtime.blocks import blocks
-from runtime.system.janitor import removing
+from runtime.system.cleanup import removing
 
 IN_MEMORY_BYTES = 32 << 20
 _LEAST_MAPPED = 256 << 10

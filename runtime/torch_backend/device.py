@@ -20,7 +20,7 @@ from runtime.execution.holdings import Holdings
 from runtime.execution.protocol import StepProfile, typical_node_seconds
 from runtime.execution.tasks import Read
 from runtime.system.preemption import preemption_clock
-from runtime.system.yardstick import Yardstick
+from runtime.system.slowdown import SlowdownMeter
 from runtime.torch_backend.groups import create_groups, process_group
 from runtime.torch_backend.peak_memory import peak_bytes
 from runtime.torch_backend.runner import Runner, StepResults, Tensors
@@ -74,7 +74,7 @@ class TorchDevice(Holdings[torch.Tensor]):
         self._inputs: Tensors = {}
         self._sizes: Mapping[str, int] = {}
         self._loaded: _Loaded | None = None
-        self._yardstick = Yardstick()
+        self._meter = SlowdownMeter()
 
     @_naming_faults()
     def load(self, job: Job, keep: Collection[str], spill: bool) -> None:
@@ -101,19 +101,19 @@ class TorchDevice(Holdings[torch.Tensor]):
 
     @_naming_faults()
     def run(
-        self, inputs: Arrays, sizes: Mapping[str, int], steps: int, probe: bool
+        self, inputs: Arrays, sizes: Mapping[str, int], steps: int, with_gradients: bool
     ) -> list[Results]:
         self.feed(inputs, sizes)
         with _without_tf32():
-            taken = (self._step(probe=probe) for _ in range(steps))
-            return [Results(_copies(each.outputs), {}, _copies(each.probes)) for each in taken]
+            taken = (self._step(with_gradients=with_gradients) for _ in range(steps))
+            return [Results(_copies(each.outputs), {}, _copies(each.gradients)) for each in taken]
 
     @_naming_faults()
     def record(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
         self.feed(inputs, sizes)
         with _without_tf32():
-            results = self._step(probe=True)
-        for kind, tensors in (("outputs", results.outputs), ("probes", results.probes)):
+            results = self._step(with_gradients=True)
+        for kind, tensors in (("outputs", results.outputs), ("gradients", results.gradients)):
             for name, tensor in tensors.items():
                 self._keep(kind, name, to_numpy(tensor))
 
@@ -133,7 +133,7 @@ class TorchDevice(Holdings[torch.Tensor]):
         if self._device.type == "cuda":  # The speed of a core says little about a GPU's.
             return 0.0
         self._synchronize()
-        return self._yardstick.lost_share(self._current.job.devices)
+        return self._meter.lost_share(self._current.job.devices)
 
     @_naming_faults()
     def profile(self, steps: int) -> StepProfile:
@@ -175,14 +175,16 @@ class TorchDevice(Holdings[torch.Tensor]):
             spent = stopwatch.time(partial(self._step, stopwatch))
             return spent, max(0.0, preempted() - before)
 
-    def _step(self, stopwatch: Stopwatch | None = None, probe: bool = False) -> StepResults:
+    def _step(
+        self, stopwatch: Stopwatch | None = None, with_gradients: bool = False
+    ) -> StepResults:
         """The step is handed the weights that it updates, so that each is freed as it dies."""
         runner = self._current.runner
         arguments = self._inputs | self._weights
         for name in runner.program.graph.updates:
             del self._weights[name]
         instrument = stopwatch.instrument if stopwatch else None
-        results = runner.step(arguments, self._sizes, probe, instrument)
+        results = runner.step(arguments, self._sizes, with_gradients, instrument)
         self._weights |= {name: new.contiguous() for name, new in results.updates.items()}
         if results.fault:
             raise results.fault

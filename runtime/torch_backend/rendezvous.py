@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from opgraph.errors import ClusterError
-from runtime.system.janitor import removing
+from runtime.system.cleanup import removing
 
 Address = str | tuple[str, int]
 """A file, or a host and a port."""

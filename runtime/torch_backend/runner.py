@@ -24,8 +24,8 @@ from opgraph.ir.job import MICRO, Job, Stage
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import Target, emit, operands_of
-from runtime.torch_backend.folding import fold_constants, nodes_of_sizes
 from runtime.torch_backend.forms.site import IndexCheck
+from runtime.torch_backend.size_constants import fold_constants, nodes_of_sizes
 from runtime.torch_backend.sizes import Sizes
 from runtime.torch_backend.stage_links import stage_links
 from runtime.torch_backend.tensors import torch_dtype
@@ -47,7 +47,7 @@ class StepResults(NamedTuple):
 
     outputs: Tensors
     updates: Tensors
-    probes: Tensors
+    gradients: Tensors
     fault: InputError | None
     """An index that was out of range on this rank. The other results are then meaningless."""
 
@@ -138,16 +138,16 @@ class Runner:
         """One of the program's boxes on this rank."""
         return box.at({**sizes, **self._coordinates})
 
-    def calls(self, sizes: Mapping[str, int], probe: bool = False) -> Sequence[GraphCall]:
+    def calls(self, sizes: Mapping[str, int], with_gradients: bool = False) -> Sequence[GraphCall]:
         """The calls that make up a step. A graph that none has served yet is emitted."""
-        return self._bind(tuple(sorted(sizes.items())), probe).calls
+        return self._bind(tuple(sorted(sizes.items())), with_gradients).calls
 
     @torch.no_grad()
     def step(
         self,
         arguments: Tensors,
         sizes: Mapping[str, int],
-        probe: bool = False,
+        with_gradients: bool = False,
         instrument: Callable[[fx.GraphModule], Callable] | None = None,
     ) -> StepResults:
         """Take one step on this rank's parts of the inputs and weights, which it never changes.
@@ -155,14 +155,14 @@ class Runner:
         It empties `arguments`, so that a tensor that the caller does not hold is freed as it dies.
         `instrument` gives what to call in place of each graph.
         """
-        bound = self._bind(tuple(sorted(sizes.items())), probe)
+        bound = self._bind(tuple(sorted(sizes.items())), with_gradients)
         live: dict[_Key, torch.Tensor] = {(name, None): x for name, x in arguments.items()}
         live |= {(name, None): x for name, x in bound.constants.items()}
         arguments.clear()
         ranges: list[torch.Tensor] = []
         for link in self._links.values():
             link.begin_step({**sizes, **self._coordinates})
-        for turn, call in zip(self._turns(probe), bound.calls, strict=True):
+        for turn, call in zip(self._turns(with_gradients), bound.calls, strict=True):
             for value in turn.zeros:
                 shape, dtype = bound.zeros[value.name]
                 live[value.name, None] = torch.zeros(shape, dtype=dtype, device=self._device)
@@ -179,15 +179,15 @@ class Runner:
             link.end_step()
         final = {name: x for (name, _), x in live.items()}  # of the last micro-batch, if several
         graph, constants = self.program.graph, self._constants | bound.constants
-        outputs, updates, probes = (
+        outputs, updates, gradients = (
             {
                 name: constants[v.name].clone() if v.name in constants else final[v.name]
                 for name, v in group.items()
             }
-            for group in (graph.outputs, graph.updates, graph.probes if probe else {})
+            for group in (graph.outputs, graph.updates, graph.gradients if with_gradients else {})
         )
         checks = [check for call in bound.calls for check in call.binding.checks]
-        return StepResults(outputs, updates, probes, bound.fault or _fault(checks, ranges))
+        return StepResults(outputs, updates, gradients, bound.fault or _fault(checks, ranges))
 
     @cached_property
     def _constants(self) -> Tensors:
@@ -205,17 +205,17 @@ class Runner:
         graph, nodes = self.program.graph, self._nodes_of_sizes
         inside = set(nodes)
         read = {value.name for node in graph.nodes if node not in inside for value in node.inputs}
-        read |= self._results(probe=True)
+        read |= self._results(with_gradients=True)
         wanted = [value.name for value in _made(nodes) if value.name in read]
         return _Graphs(nodes, self._target, self._constants, wanted), wanted
 
-    def _results(self, probe: bool) -> set[str]:
+    def _results(self, with_gradients: bool) -> set[str]:
         graph = self.program.graph
-        groups = graph.outputs, graph.updates, graph.probes if probe else {}
+        groups = graph.outputs, graph.updates, graph.gradients if with_gradients else {}
         return {value.name for group in groups for value in group.values()}
 
-    def _bound_for(self, items: tuple[tuple[str, int], ...], probe: bool) -> _Bound:
-        sizes, turns = dict(items), self._turns(probe)
+    def _bound_for(self, items: tuple[tuple[str, int], ...], with_gradients: bool) -> _Bound:
+        sizes, turns = dict(items), self._turns(with_gradients)
         calls = [turn.graphs.at({**sizes, MICRO: turn.micro}) for turn in turns]
         first = {**sizes, **self._coordinates, MICRO: 0}
         sums = (value for turn in turns for value in turn.zeros)
@@ -226,13 +226,13 @@ class Runner:
         constants = dict(zip(names, tensors, strict=True))
         return _Bound(calls, zeros, constants, _fault(call.binding.checks, ranges))
 
-    def _turns_for(self, probe: bool) -> list[_Turn]:
+    def _turns_for(self, with_gradients: bool) -> list[_Turn]:
         graph, constants = self.program.graph, self._constants
         sums = {n.outputs[0].name for n in graph.nodes if n.op is ACCUMULATE}
         joined = {n.outputs[0].name: n for n in graph.nodes if n.op is JOIN_MICRO_BATCHES}
         repeated = {v.name for n in graph.nodes if n.origin.section.is_repeated for v in n.outputs}
         repeated -= sums | joined.keys() | {value.name for value in _made(self._nodes_of_sizes)}
-        sections, kept = list(self._sections()), self._results(probe)
+        sections, kept = list(self._sections()), self._results(with_gradients)
 
         def key(name: str, micro: int) -> _Key:
             return name, micro if name in repeated else None

@@ -40,13 +40,13 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def select(tensor: Any, box: Box, held: Box | None = None) -> Any:
-    """The bound `box`, in factored shape, of the whole tensor or of the part `held`.
+def select(tensor: Any, box: Box, outer: Box | None = None) -> Any:
+    """The bound `box`, in factored shape, of the whole tensor or of the part `outer`.
 
     It is a view if the tensor is contiguous.
     """
-    shape = concrete(held.extents if held else box.factored_shape, {})
-    origin = concrete(held.starts, {}) if held else (0,) * len(shape)
+    shape = concrete(outer.extents if outer else box.factored_shape, {})
+    origin = concrete(outer.starts, {}) if outer else (0,) * len(shape)
     ranges = zip(concrete(box.starts, {}), concrete(box.extents, {}), origin, strict=True)
     if 0 in box.extents:  # Along its other axes, an empty box may lie outside the part held.
         return tensor.new_empty(concrete(box.extents, {}))
@@ -57,6 +57,6 @@ def select(tensor: Any, box: Box, held: Box | None = None) -> Any:
     return part
 
 
-def take(tensor: Any, box: Box, held: Box | None = None) -> Any:
+def take(tensor: Any, box: Box, outer: Box | None = None) -> Any:
     """The same elements in the shape in which a rank stores them."""
-    return select(tensor, box, held).reshape(concrete(box.shape, {}))
+    return select(tensor, box, outer).reshape(concrete(box.shape, {}))

@@ -1,7 +1,7 @@
 """The transport within a host: a ring of slots in shared memory for each direction of each pair.
 
 A device creates the rings through which it receives. Each is unlinked as soon as its sender has
-attached, and until then a janitor watches over it, so that no name is left behind however the
+attached, and until then a cleaner watches over it, so that no name is left behind however the
 processes end. Only the user can open them.
 """
 

@@ -53,7 +53,7 @@ def megatron_document(folder: RunFolder, trial: int) -> Json:
 
 
 def _objection(plan: Plan, recipe: Recipe, positions: int) -> str | None:
-    if not plan.graph.probes:
+    if not plan.graph.gradients:
         return "its flags are for training"
     if recipe.pp > 1 and plan.rewrites.schedule == "gpipe":
         return "it has no gpipe schedule"

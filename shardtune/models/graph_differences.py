@@ -28,7 +28,7 @@ _NOISE = {"float32": 1e-3, "bfloat16": 1e-1}
 _SAMPLED = 4096
 """So many elements of each result are kept, beside its norm."""
 _KEEPS_ALL = 1e-30
-_WORDS = {"outputs": "the output", "probes": "the gradient of", "updates": "the new value of"}
+_WORDS = {"outputs": "the output", "gradients": "the gradient of", "updates": "the new value of"}
 
 
 def interface_difference(stored: Graph, fresh: Graph) -> str | None:
@@ -36,7 +36,7 @@ def interface_difference(stored: Graph, fresh: Graph) -> str | None:
     kinds = {
         "inputs": ({value.name for value in graph.inputs} for graph in (stored, fresh)),
         "outputs": (set(graph.outputs) for graph in (stored, fresh)),
-        "trained weights": (set(graph.probes) for graph in (stored, fresh)),
+        "trained weights": (set(graph.gradients) for graph in (stored, fresh)),
     }
     for kind, (old, new) in kinds.items():
         if old - new:
@@ -78,7 +78,7 @@ def _expressions(graph: Graph) -> dict[str, str]:
 
 
 def _results(graph: Graph, hashes: dict[str, str]) -> list[dict[str, str]]:
-    groups = graph.outputs, graph.updates, graph.probes
+    groups = graph.outputs, graph.updates, graph.gradients
     return [{name: hashes[value.name] for name, value in group.items()} for group in groups]
 
 
@@ -123,7 +123,7 @@ def numerical_difference(
         kind, name, part = key
         if key not in old or key not in new or old[key].shape != new[key].shape:
             return f"{_WORDS[kind]} '{name}' is missing from one of them, or has another shape"
-        scale = error_scale(new[key], floors[part] if kind == "probes" else 0)
+        scale = error_scale(new[key], floors[part] if kind == "gradients" else 0)
         error = relative_error(old[key], new[key], scale)
         if error > _TOLERANCE[dtype]:
             return f"{_WORDS[kind]} '{name}' differs, with a relative error of {error:.2g}"
@@ -133,7 +133,7 @@ def numerical_difference(
 def _gradients(
     summaries: dict[tuple[str, str, str], np.ndarray], part: str
 ) -> Iterator[np.ndarray]:
-    return (x for (kind, _, its), x in summaries.items() if (kind, its) == ("probes", part))
+    return (x for (kind, _, its), x in summaries.items() if (kind, its) == ("gradients", part))
 
 
 def _rate_of(node: Node) -> str | None:
@@ -161,7 +161,7 @@ def _comparable(step: Graph, state: Collection[str]) -> Graph:
     updates = {
         name: value
         for name, value in step.updates.items()
-        if name in state and name not in step.probes
+        if name in state and name not in step.gradients
     }
     return without_dead_code(replace(step, nodes=tuple(map(settled, step.nodes)), updates=updates))
 
@@ -172,7 +172,7 @@ def _joined(step: Graph, inputs: Arrays, micro_batches: int) -> Graph:
     if not joins:
         return step
     terms = {node.name: node.inputs[0] for node in joins}
-    one = without_dead_code(replace(step, outputs=terms, updates={}, probes={}))
+    one = without_dead_code(replace(step, outputs=terms, updates={}, gradients={}))
     totals: dict[str, np.ndarray] = {}
     for number in range(micro_batches):
         results = evaluate(with_sizes(one, {MICRO: number}), inputs).outputs

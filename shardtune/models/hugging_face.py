@@ -20,7 +20,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from opgraph.errors import ModelError
-from opgraph.frontends.torch.tensors import Held, held_tensors, to_numpy
+from opgraph.frontends.torch.tensors import OwnedTensor, owned_tensors, to_numpy
 from opgraph.ir.sources import Deferred, InMemory, Source
 from shardtune.common.digests import remembered_digest
 from shardtune.common.files import user_path
@@ -62,7 +62,7 @@ class _Weights:
 
     repository: _Repository
     module: Any
-    held: Mapping[str, Held]
+    owned: Mapping[str, OwnedTensor]
 
     @cached_property
     def folder(self) -> Path:
@@ -87,7 +87,7 @@ class _Weights:
 
     @cached_property
     def _matched(self) -> Matched:
-        return match_weights(self.module, self.held, self._stored)
+        return match_weights(self.module, self.owned, self._stored)
 
     @cached_property
     def _drawn(self) -> dict[str, torch.Tensor]:
@@ -135,20 +135,20 @@ def hub_model(name: str, predict_only: bool) -> ModuleModel:
         dtype = repository.config.dtype  # `from_pretrained` would give the parameters this dtype.
     else:
         dtype = torch.float32
-    weights = _Weights(repository, module, held_tensors(module))
-    held = {
+    weights = _Weights(repository, module, owned_tensors(module))
+    owned = {
         path: replace(each, source=Deferred(partial(weights.source, each.name)))
         if each.saved
         else each
-        for path, each in weights.held.items()
+        for path, each in weights.owned.items()
     }
     parameters = dict(module.named_parameters(remove_duplicate=False))
-    held |= {
-        path: replace(held[path], dtype=dtype)
+    owned |= {
+        path: replace(owned[path], dtype=dtype)
         for path, parameter in parameters.items()
         if parameter.dtype == torch.float32
     }
     short, reference = Path(repository.name).name, f"hf:{repository.name}"
     return _HubModel(
-        held, short, reference, module=module, hashes_values=not predict_only, weights=weights
+        owned, short, reference, module=module, hashes_values=not predict_only, weights=weights
     )

@@ -14,7 +14,7 @@ from shardtune.models.code_files import code_file, hashes_of
 from shardtune.models.seeds import chosen_seed
 
 if TYPE_CHECKING:
-    from opgraph.frontends.torch.tensors import Held
+    from opgraph.frontends.torch.tensors import OwnedTensor
 
 Sizes = Mapping[str, int]
 Given = Mapping[str, Any] | None
@@ -60,7 +60,7 @@ class Model(Protocol):
         return None if self.state_dict is None else chosen_seed() or 0
 
     @property
-    def state_dict(self) -> Mapping[str, Held] | None:
+    def state_dict(self) -> Mapping[str, OwnedTensor] | None:
         """What a checkpoint of a PyTorch model holds; None for a model of another kind."""
         return None
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from opgraph.errors import ModelError, RunError
 from opgraph.frontends.torch.skeleton import is_hugging_face
-from opgraph.frontends.torch.tensors import Held
+from opgraph.frontends.torch.tensors import OwnedTensor
 from opgraph.ir.dims import format_shape
 from opgraph.ir.sources import Shape
 from opgraph.names import some_of
@@ -42,29 +42,31 @@ class Matched:
     """The tensors that the files rightly lack."""
 
 
-def match_weights(module: nn.Module, held: Mapping[str, Held], stored: StoredTensors) -> Matched:
+def match_weights(
+    module: nn.Module, owned: Mapping[str, OwnedTensor], stored: StoredTensors
+) -> Matched:
     """Refuse files that are not those of this module, and name the tensors that are new."""
-    located = _locate(module, held, stored)
+    located = _locate(module, owned, stored)
     if not located:
         raise RunError(f"'{stored.path}' holds none of the module's tensors.")
     used = _keys_in(located)
     unused = [key for key in stored.shapes if key not in used]
-    heads = _head_tensors(module, held, stored)
+    heads = _head_tensors(module, owned, stored)
     found: dict[str, str | Converted] = {}
     for name, each in located.items():
         shape = _shape_of(each, stored)
-        if shape == held[name].shape:
-            found.setdefault(held[name].name, each)
-        elif not (name in heads and _counts_classes(name, shape, held[name].shape)):
-            sizes = f"{format_shape(shape)}, not {format_shape(held[name].shape)}"
+        if shape == owned[name].shape:
+            found.setdefault(owned[name].name, each)
+        elif not (name in heads and _counts_classes(name, shape, owned[name].shape)):
+            sizes = f"{format_shape(shape)}, not {format_shape(owned[name].shape)}"
             raise RunError(f"'{name}' in '{stored.path}' has shape {sizes}.")
     if not stored.is_checkpoint and not any(hugging_face_models(module)):
-        _check_depth(held, unused, stored)
-    lacking = [n for n, x in held.items() if x.saved and n == x.name and n not in found]
-    lacking = [name for name in lacking if not _is_left_to_the_module(name, held, stored)]
+        _check_depth(owned, unused, stored)
+    lacking = [n for n, x in owned.items() if x.saved and n == x.name and n not in found]
+    lacking = [name for name in lacking if not _is_left_to_the_module(name, owned, stored)]
     # A layer of which the files have a part is not new.
     loaded = {_owner(name) for name in found}
-    adapters = set() if any(map(_ADAPTER.search, unused)) else set(adapter_tensors(module, held))
+    adapters = set() if any(map(_ADAPTER.search, unused)) else set(adapter_tensors(module, owned))
     new = [n for n in lacking if n in adapters or (n in heads and _owner(n) not in loaded)]
     if len(new) < len(lacking):
         others = f" It has {some_of(unused, 3)}, which the module lacks." if unused else ""
@@ -86,14 +88,14 @@ def hugging_face_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[s
             yield from hugging_face_models(child, f"{prefix}{name}.")
 
 
-def adapter_tensors(module: nn.Module, held: Mapping[str, Held]) -> Iterator[str]:
+def adapter_tensors(module: nn.Module, owned: Mapping[str, OwnedTensor]) -> Iterator[str]:
     """Those in peft's layers that are not the wrapped layer's, and those that are named so."""
     prefixes = tuple(
         f"{path}.{name}."
         for path, layer in module.named_modules()
         for name in getattr(type(layer), "adapter_layer_names", ())
     )
-    return (name for name in held if name.startswith(prefixes) or _ADAPTER.search(name))
+    return (name for name in owned if name.startswith(prefixes) or _ADAPTER.search(name))
 
 
 def _owner(name: str) -> str:
@@ -109,14 +111,14 @@ def _shape_of(found: str | Converted, stored: StoredTensors) -> Shape:
 
 
 def _locate(
-    module: nn.Module, held: Mapping[str, Held], stored: StoredTensors
+    module: nn.Module, owned: Mapping[str, OwnedTensor], stored: StoredTensors
 ) -> dict[str, str | Converted]:
-    plain = {name: _WRAPPED.sub("", name) for name in held}
+    plain = {name: _WRAPPED.sub("", name) for name in owned}
     direct: dict[str, str | Converted] = {
-        name: key for name in held for key in (plain[name], name) if key in stored.shapes
+        name: key for name in owned for key in (plain[name], name) if key in stored.shapes
     }
     models = list(hugging_face_models(module))
-    if stored.is_checkpoint or not models or _is_a_state_dict(held, stored):
+    if stored.is_checkpoint or not models or _is_a_state_dict(owned, stored):
         return direct
     from shardtune.storage.checkpoints.hugging_face_names import tensors_in_files
 
@@ -125,7 +127,7 @@ def _locate(
     for prefix, model in models:
         keys = {key.removeprefix(prefix): key for key in stored.shapes if key.startswith(prefix)}
         names = {
-            n: plain[n].removeprefix(prefix) for n in state if n in held and n.startswith(prefix)
+            n: plain[n].removeprefix(prefix) for n in state if n in owned and n.startswith(prefix)
         }
         wanted = {inner: state[name] for name, inner in names.items()}
         found = tensors_in_files(model, wanted, keys, stored)
@@ -133,25 +135,27 @@ def _locate(
             found = tensors_in_files(model, wanted, {key: key for key in stored.shapes}, stored)
         located |= {name: found[inner] for name, inner in names.items() if inner in found}
     used = _keys_in(located)
-    exact = {name: key for name, key in direct.items() if key not in used and held[name].saved}
+    exact = {name: key for name, key in direct.items() if key not in used and owned[name].saved}
     return exact | located | {name: key for name, key in exact.items() if plain[name] != key}
 
 
-def _is_a_state_dict(held: Mapping[str, Held], stored: StoredTensors) -> bool:
+def _is_a_state_dict(owned: Mapping[str, OwnedTensor], stored: StoredTensors) -> bool:
     """A lone file that has each tensor under the module's name, as `--save-model` writes it."""
     name = stored.path.name
-    present = {each.name for alias, each in held.items() if alias in stored.shapes}
-    is_complete = all(each.name in present for each in held.values() if each.saved)
+    present = {each.name for alias, each in owned.items() if alias in stored.shapes}
+    is_complete = all(each.name in present for each in owned.values() if each.saved)
     return is_complete and name.endswith(".safetensors") and name != "model.safetensors"
 
 
-def _head_tensors(module: nn.Module, held: Mapping[str, Held], stored: StoredTensors) -> set[str]:
+def _head_tensors(
+    module: nn.Module, owned: Mapping[str, OwnedTensor], stored: StoredTensors
+) -> set[str]:
     """The tensors that a new task may have added on top of the stored model."""
     if stored.is_checkpoint:
         return set()
     models = list(hugging_face_models(module))
     if len(models) != 1:
-        return {name for name in held if _HEAD.fullmatch(name.partition(".")[0])}
+        return {name for name in owned if _HEAD.fullmatch(name.partition(".")[0])}
     [(prefix, model)] = models
     base = f"{model.base_model_prefix}."
     has_base = model.base_model is not model
@@ -173,7 +177,7 @@ def _head_tensors(module: nn.Module, held: Mapping[str, Held], stored: StoredTen
             return True
         return not inner.startswith(base) if has_base else bool(_HEAD.fullmatch(_owner(inner)))
 
-    return set(filter(is_head, held))
+    return set(filter(is_head, owned))
 
 
 def _counts_classes(name: str, stored: Shape, wanted: Shape) -> bool:
@@ -182,16 +186,20 @@ def _counts_classes(name: str, stored: Shape, wanted: Shape) -> bool:
     return stored[1:] == wanted[1:] and not is_for_tokens
 
 
-def _is_left_to_the_module(name: str, held: Mapping[str, Held], stored: StoredTensors) -> bool:
+def _is_left_to_the_module(
+    name: str, owned: Mapping[str, OwnedTensor], stored: StoredTensors
+) -> bool:
     """A checkpoint leaves out what training did not change."""
-    aliases = (alias for alias, each in held.items() if each.name == name)
+    aliases = (alias for alias, each in owned.items() if each.name == name)
     is_listed = any(alias in stored.contents.base for alias in aliases)
-    return is_listed or (stored.contents.history is not None and not held[name].trainable)
+    return is_listed or (stored.contents.history is not None and not owned[name].trainable)
 
 
-def _check_depth(held: Mapping[str, Held], unused: list[str], stored: StoredTensors) -> None:
-    kinds = {_LAYER_NUMBER.sub("*", name) for name in held}
-    extra = [key for key in unused if key not in held and _LAYER_NUMBER.sub("*", key) in kinds]
+def _check_depth(
+    owned: Mapping[str, OwnedTensor], unused: list[str], stored: StoredTensors
+) -> None:
+    kinds = {_LAYER_NUMBER.sub("*", name) for name in owned}
+    extra = [key for key in unused if key not in owned and _LAYER_NUMBER.sub("*", key) in kinds]
     if extra:
         raise RunError(
             f"'{stored.path}' is of a model with more layers: the module lacks {some_of(extra)}."

@@ -28,7 +28,12 @@ from opgraph.frontends.torch.arguments import (
 )
 from opgraph.frontends.torch.importer import import_program
 from opgraph.frontends.torch.skeleton import is_hugging_face
-from opgraph.frontends.torch.tensors import Held, compute_dtype, held_tensors, sharing_memory
+from opgraph.frontends.torch.tensors import (
+    OwnedTensor,
+    compute_dtype,
+    owned_tensors,
+    sharing_memory,
+)
 from opgraph.frontends.torch.tracing import Imported, float_dtype, import_module
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.sources import Source, blocks_of
@@ -45,7 +50,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class _TorchModel(Model):
-    held: Mapping[str, Held]
+    owned: Mapping[str, OwnedTensor]
     name: str
     reference: str | None = None
     sizes: Sizes = field(default_factory=dict)
@@ -64,25 +69,25 @@ class _TorchModel(Model):
         return {"arguments": self.arguments.to_json()}
 
     @property
-    def state_dict(self) -> Mapping[str, Held]:
-        return {name: held for name, held in self.held.items() if held.saved}
+    def state_dict(self) -> Mapping[str, OwnedTensor]:
+        return {name: owned for name, owned in self.owned.items() if owned.saved}
 
     def digest(self) -> str:
         """Of the state dict, which is read a block at a time."""
         hashes = hashlib.sha256()
-        for name, held in self.state_dict.items():
-            hashes.update(f"{name} {held.name} {held.shape}".encode())
-            if self.hashes_values and held.has_values and name == held.name:
-                for block in blocks_of(held.source, held.shape):
-                    hashes.update(bytes_in(np.asarray(block, compute_dtype(held.dtype))))
+        for name, owned in self.state_dict.items():
+            hashes.update(f"{name} {owned.name} {owned.shape}".encode())
+            if self.hashes_values and owned.has_values and name == owned.name:
+                for block in blocks_of(owned.source, owned.shape):
+                    hashes.update(bytes_in(np.asarray(block, compute_dtype(owned.dtype))))
         return hashes.hexdigest()
 
     def sources(self) -> Mapping[str, Source]:
-        return {name: held.source for name, held in self.held.items()}
+        return {name: owned.source for name, owned in self.owned.items()}
 
     def _noting_made_up_values(self, graph: Graph) -> Graph:
-        used = (self.held[name] for name in graph.weights if name in self.held)
-        if lost := [held.name for held in used if not held.has_values and not held.saved]:
+        used = (self.owned[name] for name in graph.weights if name in self.owned)
+        if lost := [owned.name for owned in used if not owned.has_values and not owned.saved]:
             logger.warning(
                 f"{some_of(lost)}: on the meta device and in no state dict, so the values are made "
                 "up. Create such buffers on the CPU."
@@ -133,16 +138,16 @@ class ModuleModel(_TorchModel):
         return replace(self, arguments=Arguments(inputs), sizes=sizes, training=training)
 
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
-        call = self.module, self.arguments, static, dynamic, self.training, self.held
+        call = self.module, self.arguments, static, dynamic, self.training, self.owned
         imported = import_module(*call)
         self.imports[frozenset(imported.graph.sizes)] = imported, partial(import_module, *call)
         return self._noting_made_up_values(imported.graph)
 
     def check(self, graph: Graph, sample: Arrays | None) -> None:
         """A module without values is checked by `parallelize`, once that has loaded them."""
-        if self.hashes_values and all(held.has_values for held in self.held.values()):
+        if self.hashes_values and all(owned.has_values for owned in self.owned.values()):
             imported, export = self.imports[frozenset(graph.sizes)]
-            call = self.module, self.held, self.arguments, imported, self.training
+            call = self.module, self.owned, self.arguments, imported, self.training
             check_import(*call, sample, export)
 
 
@@ -176,10 +181,10 @@ class CapturedModel(_TorchModel):
 
 
 def module_model(module: nn.Module, name: str, reference: str | None, sizes: Sizes) -> Model:
-    return ModuleModel(held_tensors(module), name, reference, sizes, module=module)
+    return ModuleModel(owned_tensors(module), name, reference, sizes, module=module)
 
 
 def archive_model(path: Path) -> Model:
     archive = Archive(path)
-    known = archive.held, path.stem, str(path.absolute()), archive.sizes
+    known = archive.owned, path.stem, str(path.absolute()), archive.sizes
     return ArchiveModel(*known, arguments=Arguments(archive.inputs), archive=archive)

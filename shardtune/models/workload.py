@@ -35,7 +35,7 @@ from passes.depths import DeepModel
 from passes.graph.fuse_attention import is_striped
 from passes.variants import StepVariants
 from shardtune.common.quantities import format_bytes
-from shardtune.models.fitting import bytes_of, check_driver_can_hold
+from shardtune.models.memory_needs import bytes_of, check_driver_can_hold
 from shardtune.models.model import Sizes
 from shardtune.models.model_kinds import Model, OnnxModel
 from shardtune.options.settings import Settings

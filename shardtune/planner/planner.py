@@ -88,7 +88,7 @@ class Planner:
         self._pinned: dict[str, Strategy] = {}
         step = self._graph(Variant())
         self.node_count = len(step.nodes)
-        self.is_training = bool(step.probes)
+        self.is_training = bool(step.gradients)
         self._pinned = resolve_pins(step, bounds.pins)
         self._factored: dict[Graph, FactoredGraph] = {}
         self._spaces: dict[Hashable, Space] = {}

@@ -53,14 +53,14 @@ class Guesser:
         self._hardware = space.cost.hardware
         starts = layer_starts(graph)
         self._layers = sum(node.origin.copies for node in starts)
-        self._is_training = bool(graph.probes)
+        self._is_training = bool(graph.gradients)
         self._update = self._seconds(lambda node: node.origin.phase == Phase.UPDATE)
         self._work = self._seconds(lambda node: node.origin.phase != Phase.UPDATE)
         self._kernels = sum(node.origin.copies for node in graph.nodes if not node.op.view)
         state = list(filter(graph.is_optimizer_state, graph.weights))
         self._state = self._bytes(state)
         self._weights = self._bytes(graph.weights) - self._state
-        self._gradients = self._bytes(value.name for value in graph.probes.values())
+        self._gradients = self._bytes(value.name for value in graph.gradients.values())
         lives = {name: at for name, at in lifetimes(graph).items() if name in graph.producers}
         self._saved = self._bytes(n for n, at in lives.items() if outlives_layer(graph, n, at))
         sizes = {name: nbytes(graph.values[name].at(graph.sizes)) for name in lives}

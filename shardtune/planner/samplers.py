@@ -34,7 +34,7 @@ _SHIFTS = {"best": 0, "fewer": -1, "more": 1}
 _PLANNERS_OWN = {"micro_batches": "best", "recompute": "best", "schedule": "1f1b"}
 ON_AT_FIRST = ("shard-optimizer", "fuse-attention", "channels-last", "overlap")
 _HEAVY_CLASSES = 6
-_YARDSTICK = CostModel(Hardware())
+_PLAIN_COSTS = CostModel(Hardware())
 
 
 def mesh_name(mesh: Mesh) -> str:
@@ -126,7 +126,7 @@ def _heavy_classes(space: Space) -> list[list[int]]:
     def work(members: list[int]) -> float:
         """By a model that learns nothing, so that a class keeps its rank for the whole run."""
         node, whole = space.graph.nodes[members[0]], space.choices[members[0]][0]
-        return len(members) * _YARDSTICK.sharded(node, whole, space.graph.sizes)
+        return len(members) * _PLAIN_COSTS.sharded(node, whole, space.graph.sizes)
 
     return sorted(classes.values(), key=work, reverse=True)[:_HEAVY_CLASSES]
 

@@ -1,6 +1,6 @@
 """What to try next. Optuna drives, by ask and tell, in a study that lives in memory.
 
-Only finished trials reach the study on disk (see `store/optuna_study.py`), so duplicates, proposals
+Only finished trials reach the study on disk (see `optuna_study.py`), so duplicates, proposals
 that were passed over and interrupted trials leave nothing there.
 """
 

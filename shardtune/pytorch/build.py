@@ -15,7 +15,7 @@ from opgraph.build.builder import STEP_COUNTER
 from opgraph.errors import InputError, ModelError, OptionError, RunError
 from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.torch.arguments import Arguments, as_call
-from opgraph.frontends.torch.tensors import held_tensors, sharing_memory
+from opgraph.frontends.torch.tensors import owned_tensors, sharing_memory
 from opgraph.frontends.torch.tracing import float_dtype
 from opgraph.names import matching, some_of
 from opgraph.training.step import LABELS, Training
@@ -144,7 +144,7 @@ def _decisions_of(
 ) -> Decisions:
     decisions = Decisions.of(folder, folder.runnable(trial))
     _check_world(world, folder, decisions.plan.devices)
-    shapes = {name: each.shape for name, each in held_tensors(module).items()}
+    shapes = {name: each.shape for name, each in owned_tensors(module).items()}
     decisions.check_weights(type(module).__name__, shapes)
     return decisions
 
@@ -277,7 +277,7 @@ def _load(
                 "Tie them as one tensor, or let them share it once they are on that device."
             )
     shards = shards_of(model, place)
-    parts = initial_parts(model, held_tensors(model), shards, stored, world, device)
+    parts = initial_parts(model, owned_tensors(model), shards, stored, world, device)
     for name, x in tensors.items():
         if name in stay_whole:
             _assign(x, parts.pop(name))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from opgraph.errors import ModelError, RunError
-from opgraph.frontends.torch.tensors import Held, named_tensors
+from opgraph.frontends.torch.tensors import OwnedTensor, named_tensors
 from opgraph.ir.dims import format_shape
 from opgraph.ir.region import Region
 from opgraph.ir.sources import read_into
@@ -54,7 +54,7 @@ def read_part(
 
 def initial_parts(
     module: nn.Module,
-    held: Mapping[str, Held],
+    owned: Mapping[str, OwnedTensor],
     shards: Mapping[str, Shard],
     stored: StoredTensors | None,
     world: World,
@@ -69,16 +69,16 @@ def initial_parts(
     parts, wholes = {}, {}
     with world.together():
         if stored:
-            matched = match_weights(module, held, stored)
+            matched = match_weights(module, owned, stored)
             new = matched.new
             for name in filter(matched.found.__contains__, shards):
                 part = read_part(stored, matched.found[name], shards[name], world.rank)
                 parts[name] = part.to(device, shards[name].dtype)
         else:
-            new = list(adapter_tensors(module, held))
+            new = list(adapter_tensors(module, owned))
         rest = [name for name in shards if name not in parts]
         if world.rank == 0:
-            wholes = _own_values(module, held, rest, new, stored)
+            wholes = _own_values(module, owned, rest, new, stored)
     for name in rest:
         shard = shards[name]
         if world.size == 1:  # a copy would only double the memory
@@ -95,13 +95,13 @@ def initial_parts(
 
 def _own_values(
     module: nn.Module,
-    held: Mapping[str, Held],
+    owned: Mapping[str, OwnedTensor],
     names: Sequence[str],
     new: Collection[str],
     stored: StoredTensors | None,
 ) -> dict[str, torch.Tensor]:
-    on_meta = [name for name in names if not held[name].has_values]
-    absent = [name for name in on_meta if name not in new and held[name].saved]
+    on_meta = [name for name in names if not owned[name].has_values]
+    absent = [name for name in on_meta if name not in new and owned[name].saved]
     if absent and stored:
         raise ModelError(
             f"{some_of(absent)} are on the meta device, and '{stored.path}' leaves them out, since "
@@ -123,5 +123,5 @@ def _own_values(
     for name in names:
         if name not in values:
             is_meta = tensors[name].is_meta  # A rotary table, for example, has been computed again.
-            values[name] = from_numpy(held[name].load()) if is_meta else tensors[name].detach()
+            values[name] = from_numpy(owned[name].load()) if is_meta else tensors[name].detach()
     return values

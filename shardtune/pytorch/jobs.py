@@ -74,13 +74,13 @@ class RankJob:
         hold what `resume` needs, too. It empties `arguments`."""
         if not self._runners:
             return StepResults({}, {}, {}, None)
-        return self._runners[0].step(arguments, sizes, probe=True)
+        return self._runners[0].step(arguments, sizes, with_gradients=True)
 
     def resume(self, arguments: Tensors, sizes: Sizes) -> StepResults:
         """The second half of a step, given the first half's outputs and the late inputs."""
         if not self._runners:
             return StepResults({}, {}, {}, None)
-        return self._runners[1].step(arguments, sizes, probe=True)
+        return self._runners[1].step(arguments, sizes, with_gradients=True)
 
     def _inputs_and_outputs(
         self, pairs: tuple[tuple[str, int], ...]

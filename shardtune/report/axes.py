@@ -42,7 +42,7 @@ class Zero(IntEnum):
 
 
 @dataclass(frozen=True)
-class AxisRole:
+class AxisPurpose:
     number: int
     size: int
     work: Mapping[AxisKind, float]
@@ -110,7 +110,7 @@ class _Analysis:
         self._stood_for = modules_stood_for(plan.graph)
         self._readings = list(_readings(plan))
 
-    def role(self, axis: int) -> AxisRole:
+    def purpose(self, axis: int) -> AxisPurpose:
         graph = self._graph
         whole = [each for each in self._readings if not _splits(each.layout, axis)]
         between = _shares(
@@ -132,7 +132,9 @@ class _Analysis:
             name = self._modules[node.name]
             modules.setdefault(kind, []).extend(self._stood_for.get(name, [name]))
         shares = _shares((kind, amount) for _, kind, amount in work)
-        return AxisRole(axis, self._plan.mesh[axis], shares, modules, sharded, next(iter(between)))
+        return AxisPurpose(
+            axis, self._plan.mesh[axis], shares, modules, sharded, next(iter(between))
+        )
 
     def _work(self, axis: int) -> list[tuple[Node, AxisKind, float]]:
         """In a model that multiplies by no weight, every forward node counts by its size."""
@@ -163,12 +165,12 @@ class _Analysis:
         graph = self._graph
         if _splits(self._plan.held[weight], axis):
             return Zero.WEIGHTS
-        if weight not in graph.probes:
+        if weight not in graph.gradients:
             return Zero.NOTHING
         update = graph.producers.get(graph.updates[weight].name)
         if not self._output_is_split(update, axis):
             return Zero.NOTHING
-        maker = graph.producers.get(graph.probes[weight].name)
+        maker = graph.producers.get(graph.gradients[weight].name)
         while maker and maker.origin.section == Section.FINISH and maker.inputs:
             maker = graph.producers.get(maker.inputs[0].name)
         accumulator = maker if maker and maker.op is ACCUMULATE else None
@@ -178,7 +180,9 @@ class _Analysis:
         return node is not None and _splits(self._shardings[node].outputs[0], axis)
 
 
-def roles_of_axes(plan: Plan, modules: Mapping[str, str], words: SplitWords) -> list[AxisRole]:
+def purposes_of_axes(
+    plan: Plan, modules: Mapping[str, str], words: SplitWords
+) -> list[AxisPurpose]:
     """For the axes that have more than one device. `modules` has each node's module."""
     analysis = _Analysis(plan, modules, words)
-    return [analysis.role(axis) for axis, size in enumerate(plan.mesh) if size > 1]
+    return [analysis.purpose(axis) for axis, size in enumerate(plan.mesh) if size > 1]

@@ -8,7 +8,7 @@ from math import prod
 
 from opgraph.ir.graph import Phase
 from opgraph.structure.layers import layer_paths
-from shardtune.report.axes import AxisKind, AxisRole, Zero
+from shardtune.report.axes import AxisKind, AxisPurpose, Zero
 from shardtune.report.explain import fold
 from strategy.cost.collectives import widest_group
 from strategy.plan import Plan
@@ -42,7 +42,7 @@ def _percent(share: float) -> str:
 @dataclass(frozen=True)
 class PlanWords:
     plan: Plan
-    roles: Sequence[AxisRole]
+    purposes: Sequence[AxisPurpose]
     devices_per_host: int
 
     def sentence(self) -> str:
@@ -53,8 +53,8 @@ class PlanWords:
         """Axes that do the same make one phrase."""
         plan, rewrites = self.plan, self.plan.rewrites
         alike: dict[tuple[str, str], list[int]] = {}
-        for role in self.roles:
-            alike.setdefault(self._name(role), []).append(role.number)
+        for purpose in self.purposes:
+            alike.setdefault(self._name(purpose), []).append(purpose.number)
         found = [f"{name} {self._extent(axes)}{more}" for (name, more), axes in alike.items()]
         if rewrites.is_pipelined:
             schedule = _SCHEDULES.get(rewrites.schedule, rewrites.schedule)
@@ -67,26 +67,26 @@ class PlanWords:
 
     def axis_lines(self) -> list[str]:
         lines = []
-        for role in self.roles:
-            group = counted(role.size, "device") + self._place((role.number,))
-            lines.append(f"Axis {role.number} ({group}) {'; '.join(self._actions(role))}.")
+        for purpose in self.purposes:
+            group = counted(purpose.size, "device") + self._place((purpose.number,))
+            lines.append(f"Axis {purpose.number} ({group}) {'; '.join(self._actions(purpose))}.")
         return lines
 
-    def _name(self, role: AxisRole) -> tuple[str, str]:
+    def _name(self, purpose: AxisPurpose) -> tuple[str, str]:
         """What comes before the count of devices, and what after."""
-        kinds = [kind for kind, share in role.work.items() if share >= _NEGLIGIBLE]
+        kinds = [kind for kind, share in purpose.work.items() if share >= _NEGLIGIBLE]
         useful = [kind for kind in kinds if kind != AxisKind.REPEATED]
         if not useful:
             return "work repeated", ""
-        is_fsdp = AxisKind.DATA in useful and role.zero == Zero.WEIGHTS
+        is_fsdp = AxisKind.DATA in useful and purpose.zero == Zero.WEIGHTS
         name = listed(
             ["FSDP" if is_fsdp and k == AxisKind.DATA else f"{k} parallel" for k in useful]
         )
         name = "a mix of " * (len(useful) > 1) + name if useful == kinds else f"partly {name}"
         if useful == [AxisKind.TENSOR]:
-            between = _BETWEEN.get(role.between_products)
+            between = _BETWEEN.get(purpose.between_products)
             return name, f" with {between}" if between else ""
-        return name, f" with ZeRO {role.zero:d}" if role.zero and not is_fsdp else ""
+        return name, f" with ZeRO {purpose.zero:d}" if purpose.zero and not is_fsdp else ""
 
     def _extent(self, axes: Sequence[int]) -> str:
         size, place = prod(self.plan.mesh[axis] for axis in axes), self._place(tuple(axes))
@@ -102,26 +102,26 @@ class PlanWords:
         hosts = widest_group(plan.mesh, axes, plan.devices, self.devices_per_host).hosts
         return " within a host" if hosts == 1 else f" over {hosts:,} hosts"
 
-    def _actions(self, role: AxisRole) -> Iterator[str]:
-        (main, share), *others = role.work.items()
+    def _actions(self, purpose: AxisPurpose) -> Iterator[str]:
+        (main, share), *others = purpose.work.items()
         yield _SPLITS[main] + f" for {_percent(share)} of the arithmetic" * bool(others)
         for kind, share in others:
-            labels = [label for label, _ in fold(dict.fromkeys(role.modules[kind]))]
+            labels = [label for label, _ in fold(dict.fromkeys(purpose.modules[kind]))]
             more = [f"{len(labels) - _MOST_NAMED} more"] * (len(labels) > _MOST_NAMED)
             yield f"{_SPLITS[kind]} for {_percent(share)}, in {listed(labels[:_MOST_NAMED] + more)}"
-        if role.work.get(AxisKind.TENSOR, 0) > 1 - _NEGLIGIBLE:
-            if role.between_products in _BETWEEN:
-                yield f"{_SPLITS[role.between_products]} in the norms"
-        elif sharded := list(self._sharded(role)):
+        if purpose.work.get(AxisKind.TENSOR, 0) > 1 - _NEGLIGIBLE:
+            if purpose.between_products in _BETWEEN:
+                yield f"{_SPLITS[purpose.between_products]} in the norms"
+        elif sharded := list(self._sharded(purpose)):
             yield f"shards {listed(sharded)}"
 
-    def _sharded(self, role: AxisRole) -> Iterator[str]:
+    def _sharded(self, purpose: AxisPurpose) -> Iterator[str]:
         """A level of ZeRO implies those below it, so they are named only if they go further."""
         graph, above = self.plan.graph, 0.0
         has_state = any(map(graph.is_optimizer_state, graph.weights))
         state = "optimizer state" if has_state else "updates"
         for level, noun in zip(reversed(Zero), ("weights", "gradients", state), strict=False):
-            if (share := role.sharded[level]) >= above + _NEGLIGIBLE:
+            if (share := purpose.sharded[level]) >= above + _NEGLIGIBLE:
                 yield f"the {noun}" if share > 0.99 else f"{share:.0%} of the {noun}"
                 above = share
 

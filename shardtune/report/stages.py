@@ -47,7 +47,7 @@ def stage_ranks(plan: Plan, stage: int) -> range:
 
 
 def stage_rows(plan: Plan, modules: Mapping[str, str], step: Json) -> list[dict[str, str]]:
-    """A table with a row for each stage. `step` is what `searching/outline.py` stored."""
+    """A table with a row for each stage. `step` is what `trials/outline.py` stored."""
     rewrites, rows = plan.rewrites, []
     for number, names in enumerate(stage_modules(plan, modules)):
         ranks, stage = stage_ranks(plan, number), step["stages"][number]
@@ -59,7 +59,7 @@ def stage_rows(plan: Plan, modules: Mapping[str, str], step: Json) -> list[dict[
         if "peak_bytes" in stage:
             row["peak memory"] = format_bytes(stage["peak_bytes"])
         row["predicted peak"] = format_bytes(sum(stage["at_peak"].values()))
-        if plan.graph.probes:
+        if plan.graph.gradients:
             row["micro-batches kept"] = f"{rewrites.in_flight[number]:.3g}"
         if any(rewrites.recomputed_layers):
             row["recomputed layers"] = str(rewrites.recomputed_layers[number])

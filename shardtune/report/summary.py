@@ -255,7 +255,7 @@ def print_ir(run: RunFolder, trial: int | None) -> None:
         "import": True,
         "clean-up": True,
         "fuse-attention": "fuse-attention" in rewrites.passes,
-        "autodiff": bool(plan.graph.probes),
+        "autodiff": bool(plan.graph.gradients),
         "mixed-precision": any(v.dtype == BFLOAT16 for v in plan.graph.values.values()),
         "expand": "expand" in rewrites.passes,
         "micro-batch": rewrites.micro_batches > 1,

@@ -25,19 +25,19 @@ def describe_trained(step: Graph, optimizer: str) -> Iterator[str]:
             for axis, dim in enumerate(step.weights[name].value.shape)
             if axis not in roles[name].repeated
         )
-        for name in step.probes
+        for name in step.gradients
     )
     # Frozen parameters come first, then tables, then lone numbers.
     fixed = sorted(
-        (name for name in roles if name not in step.probes),
+        (name for name in roles if name not in step.gradients),
         key=lambda name: (not roles[name].trained, name not in step.weights),
     )
-    count = sum(map(step.copies, step.probes))
+    count = sum(map(step.copies, step.gradients))
     yield (
         f"Trained with {optimizer}: {count} weights, {size:,} parameters "
-        f"({listed(sorted(step.probes), 3)}). Not trained: {listed(fixed)}."
+        f"({listed(sorted(step.gradients), 3)}). Not trained: {listed(fixed)}."
     )
-    parameters = [name for name in sorted(step.probes) if roles[name].guessed]
+    parameters = [name for name in sorted(step.gradients) if roles[name].guessed]
     constants = [name for name in fixed if roles[name].guessed and not roles[name].trained]
     if parameters or constants:
         yield (

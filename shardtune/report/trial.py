@@ -7,7 +7,7 @@ from functools import cached_property
 import pandas as pd
 
 from opgraph.serialize import Json
-from shardtune.report.axes import roles_of_axes
+from shardtune.report.axes import purposes_of_axes
 from shardtune.report.explain import Module, explain, modules_of
 from shardtune.report.sentence import PlanWords
 from shardtune.report.split_words import SplitWords
@@ -26,7 +26,7 @@ class TrialView:
         self.source = "measured" if "measured" in self.operators else "predicted"
         self.step_ms: float = self.row["step_ms" if self.source == "measured" else "predicted_ms"]
         self.outline: Json | None = self.operators.get("outline")
-        """See `searching/outline.py`. A trial of the first release has none."""
+        """See `trials/outline.py`. A trial of the first release has none."""
 
     @property
     def peak_flops(self) -> float | None:
@@ -39,8 +39,8 @@ class TrialView:
     @cached_property
     def words(self) -> PlanWords:
         per_host = self.run.description.get("hardware", {}).get("devices_per_host")
-        roles = roles_of_axes(self.plan, self._modules, self._split_words)
-        return PlanWords(self.plan, roles, per_host or self.plan.devices)
+        purposes = purposes_of_axes(self.plan, self._modules, self._split_words)
+        return PlanWords(self.plan, purposes, per_host or self.plan.devices)
 
     @cached_property
     def stages(self) -> list[dict[str, str]]:

@@ -45,7 +45,7 @@ from shardtune.storage.location import Location
 from shardtune.storage.runs.reader import RunFolder
 
 if TYPE_CHECKING:
-    from opgraph.frontends.torch.tensors import Held
+    from opgraph.frontends.torch.tensors import OwnedTensor
 
 _SIZES_OF_DATA = ("batch", "sequence")
 _POWERS = ("optimizer/beta1_power", "optimizer/beta2_power")
@@ -71,7 +71,7 @@ def _slots(step: Graph) -> dict[str, tuple[str, str]]:
     """For each tensor that the optimizer keeps for a weight, that weight and PyTorch's key."""
     return {
         f"{weight}/{slot}": (weight, key)
-        for weight in step.probes
+        for weight in step.gradients
         for slot, key in SLOTS.items()
         if step.is_optimizer_state(f"{weight}/{slot}")
     }
@@ -85,12 +85,12 @@ def _changed(step: Graph) -> list[str]:
 class Checkpoints:
     """Translates between the steps of one run's plans and checkpoints."""
 
-    def __init__(self, run: RunFolder, state_dict: Mapping[str, Held] | None) -> None:
+    def __init__(self, run: RunFolder, state_dict: Mapping[str, OwnedTensor] | None) -> None:
         """`state_dict` is that of the run's model, if that is a PyTorch model."""
         assert run.training
         sizes = run.description["model"].get("sizes", {})
         self._optimizer = run.training.optimizer
-        self._tensors = {held.name: held for held in (state_dict or {}).values()}
+        self._tensors = {owned.name: owned for owned in (state_dict or {}).values()}
         self._model = {
             "digest": run.identity["model"],
             "sizes": {name: size for name, size in sizes.items() if name not in _SIZES_OF_DATA},
@@ -104,10 +104,10 @@ class Checkpoints:
         contents, changed = stored.contents, _changed(step)
         if contents.model not in (None, self._model):
             raise _refusal(folder, "is a checkpoint of another model")
-        shapes = {name: held.shape for name, held in self._tensors.items()}
+        shapes = {name: owned.shape for name, owned in self._tensors.items()}
         shapes |= {name: concrete(w.value.shape, step.sizes) for name, w in step.weights.items()}
         # The model's digest already vouches for what a checkpoint of our devices leaves out.
-        needed = list(step.probes) if contents.model else [*step.probes, *self._tensors]
+        needed = list(step.gradients) if contents.model else [*step.gradients, *self._tensors]
         check_names(folder, {*stored.shapes, *contents.base}, needed, shapes)
         check_base(folder, contents.base, self._fingerprints(contents.base, step))
         names = {n: n for n in stored.shapes if n in shapes and not n.startswith(OPTIMIZER)}
@@ -166,8 +166,8 @@ class Checkpoints:
     def _fingerprints(self, names: Collection[str], step: Graph) -> dict[str, int]:
         """Of the model's own values. `step` has those attached."""
         for name in set(names) - self._known.keys():
-            if held := self._tensors.get(name):
-                self._known[name] = fingerprints.of_source(held.source, held.shape)
+            if owned := self._tensors.get(name):
+                self._known[name] = fingerprints.of_source(owned.source, owned.shape)
             else:
                 weight = step.weights[name]
                 shape = concrete(weight.value.shape, step.sizes)
@@ -184,7 +184,7 @@ class Checkpoints:
         slots, history = _slots(step), saved.history
         names = {name: name for name in _changed(step)}
         names |= {state_name(*slot): name for name, slot in slots.items()}
-        keys: dict[str, list[str]] = {weight: [] for weight in step.probes}
+        keys: dict[str, list[str]] = {weight: [] for weight in step.gradients}
         for weight, key in slots.values():
             keys[weight].append(key)
         steps = history.earlier_steps + len(history.losses)

@@ -42,7 +42,7 @@ class _Rebuilder(Rewriter):
         self._plan, step = plan, plan.graph
         forward = {n: v for n, v in step.updates.items() if not step.is_state(v.name)}
         kept = without_dead_code(replace(step, updates=forward))
-        updated = {name: step.weights[name] for name in (*step.probes, *step.masters.values())}
+        updated = {name: step.weights[name] for name in (*step.gradients, *step.masters.values())}
         super().__init__(replace(kept, weights={**kept.weights, **updated}))
         self._shardings = dict(zip(step.nodes, plan.shardings, strict=True))
         self._scalar = Layout.replicated(plan.mesh, ())
@@ -61,7 +61,7 @@ class _Rebuilder(Rewriter):
                 norm = self._gradient_norm()
                 scale = (clip_norm / (norm + _NORM_EPSILON)).apply("Min", 1.0)
             outputs[GRADIENT_NORM] = norm.value
-        for name in step.probes:
+        for name in step.gradients:
             self._update(name, optimizer, scale)
         graph = self.result(outputs=outputs, updates={**self.graph.updates, **optimizer.updates})
         for value in (*graph.arguments, *outputs.values()):
@@ -95,7 +95,7 @@ class _Rebuilder(Rewriter):
         def layout_of(value: Value) -> Layout:
             return layout if value.rank else self._scalar
 
-        gradient = Tensor(self, step.probes[name])
+        gradient = Tensor(self, step.gradients[name])
         origin = Origin(old.origin.scope, phase=Phase.UPDATE, chunk=old.origin.chunk)
         with self.naming(f"{name}.update", origin):
             if (factors := held[gradient.value.name].factors) != layout.factors:
@@ -124,7 +124,7 @@ class _Rebuilder(Rewriter):
         step, stages = self._plan.graph, self._plan.rewrites.stages
         pending = self._scalar.with_pending([a for a, n in enumerate(self._plan.mesh) if n > 1])
         by_stage: dict[int, list[Value]] = {}
-        for gradient in step.probes.values():
+        for gradient in step.gradients.values():
             maker = step.producers.get(gradient.name)
             by_stage.setdefault(maker.origin.chunk % stages if maker else 0, []).append(gradient)
         with self._placing(lambda value: pending):

@@ -11,7 +11,7 @@ from opgraph.evaluation.evaluate import Arrays
 from opgraph.ir.graph import Graph
 from opgraph.ops.micro_batches import ACCUMULATE, MICRO_BATCH
 from opgraph.training.divergence import first_not_finite
-from shardtune.models.fitting import bytes_of, fits_this_process
+from shardtune.models.memory_needs import bytes_of, fits_this_process
 
 _STEPS_BETWEEN_COPIES = 64
 _MOST_BYTES = 256 << 20

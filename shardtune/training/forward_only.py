@@ -40,7 +40,7 @@ def forward_only(plan: Plan, *, is_training: bool) -> Plan:
         for name, weight in step.weights.items()
     }
     graph = replace(step, weights=weights, nodes=tuple(shardings), outputs=loss)
-    graph = without_dead_code(replace(graph, updates={}, probes={}))
+    graph = without_dead_code(replace(graph, updates={}, gradients={}))
     # Weights are constants now, and these passes would keep a copy of them.
     passes = tuple(n for n in plan.rewrites.passes if n not in ("concat-matmul", "channels-last"))
     return replace(

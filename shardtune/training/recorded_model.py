@@ -133,7 +133,10 @@ def continuing(folder: RunFolder, model: Model, workload: Workload) -> Workload:
         step = variants.graph(Variant())
         imported = graph_from_json(whole)
         return replace(workload, imported=imported, variants=variants, step=step, deep=deep)
-    if isinstance(model, OnnxModel) and fresh.step.probes.keys() != workload.step.probes.keys():
+    if (
+        isinstance(model, OnnxModel)
+        and fresh.step.gradients.keys() != workload.step.gradients.keys()
+    ):
         return replace(fresh, inputs=workload.inputs, inputs_digest=workload.inputs_digest)
     return workload
 
@@ -237,17 +240,17 @@ def _training_the_same(
     which tensors are parameters may have changed since."""
     roles = with_unfrozen(model.roles, training.unfreeze)
     today = {name for name, role in roles.items() if role.trained}
-    newly_fixed = sorted(step.probes.keys() - today)
+    newly_fixed = sorted(step.gradients.keys() - today)
     if newly_fixed:
         logger.warning(
             "this run trains %s, as it did when it was searched. A new search, with another "
             "--out, would not.",
             some_of(newly_fixed),
         )
-    kept = {name: replace(role, trained=name in step.probes) for name, role in roles.items()}
-    model = model.with_roles({name: Role(trained=True) for name in step.probes} | kept)
+    kept = {name: replace(role, trained=name in step.gradients) for name, role in roles.items()}
+    model = model.with_roles({name: Role(trained=True) for name in step.gradients} | kept)
     imported = model.graph(static, dynamic)
-    model.check_training(imported, step.probes, training)
+    model.check_training(imported, step.gradients, training)
     return imported, replace(training, freeze=(), unfreeze=())
 
 

@@ -26,7 +26,7 @@ from shardtune.models.model_kinds import Model, OnnxModel
 from shardtune.storage.checkpoints.safetensors_file import encoded
 
 if TYPE_CHECKING:
-    from opgraph.frontends.torch.tensors import Held
+    from opgraph.frontends.torch.tensors import OwnedTensor
 
 Weights = Mapping[str, Weight]
 
@@ -82,7 +82,7 @@ def _finite_blocks(name: str, weight: Weight) -> Iterator[np.ndarray]:
         yield block
 
 
-def _state_saver(state: Mapping[str, Held], path: Path) -> Callable[[Weights], None]:
+def _state_saver(state: Mapping[str, OwnedTensor], path: Path) -> Callable[[Weights], None]:
     """Tied weights are written under each name, so that `load_state_dict` finds every key."""
     from opgraph.frontends.torch.tensors import compute_dtype
 
@@ -93,11 +93,11 @@ def _state_saver(state: Mapping[str, Held], path: Path) -> Callable[[Weights], N
 
     def save(trained: Weights) -> None:
         def blocks(name: str) -> Iterator[np.ndarray]:
-            if (held := state[name]).name in trained:
-                return _finite_blocks(held.name, trained[held.name])
-            return blocks_of(held.source, held.shape)
+            if (owned := state[name]).name in trained:
+                return _finite_blocks(owned.name, trained[owned.name])
+            return blocks_of(owned.source, owned.shape)
 
-        types = {name: (compute_dtype(held.dtype), held.shape) for name, held in state.items()}
+        types = {name: (compute_dtype(owned.dtype), owned.shape) for name, owned in state.items()}
         write_atomically(path, encoded(types, blocks))
 
     return save

@@ -32,7 +32,7 @@ from shardtune.training.devices import Devices, outputs_of
 from shardtune.training.divergence import RecentSteps
 from shardtune.training.forward_only import forward_only
 from shardtune.training.trainer import Trainer
-from shardtune.training.training import Progress, Regimen, TrainingLoop
+from shardtune.training.training import LoopOptions, Progress, TrainingLoop
 from strategy.plan import Plan
 
 Batch = Mapping[str, ArrayLike]
@@ -121,7 +121,7 @@ class Session:
         self,
         trial: int,
         batches: Iterable[Batch],
-        regimen: Regimen,
+        loop_options: LoopOptions,
         writer: Writer,
         progress: Progress,
         show: Callable[[int, float], None],
@@ -133,17 +133,17 @@ class Session:
         `save` is called with each of the model's weights that training has changed.
         """
         assert self._folder.training
-        trainer = self._trainer_for(trial, regimen, writer, progress)
+        trainer = self._trainer_for(trial, loop_options, writer, progress)
         self.trial = self._trained_trial = trial
 
         def export() -> None:
             if save:
                 graph = self._folder.plan(trial).graph
                 changed = (name for name in _left_to_model(graph) if name in graph.updates)
-                trainer.export(save, (*graph.probes, *changed))
+                trainer.export(save, (*graph.gradients, *changed))
 
         try:
-            loop = TrainingLoop(trainer, writer, regimen, self._folder.training.lr, show)
+            loop = TrainingLoop(trainer, writer, loop_options, self._folder.training.lr, show)
             return loop.run(map(partial(self._accept, trial), batches), progress, export)
         except BaseException:
             if not trainer.is_loaded:
@@ -151,21 +151,26 @@ class Session:
             raise
 
     def _trainer_for(
-        self, trial: int, regimen: Regimen, writer: Writer, progress: Progress
+        self, trial: int, loop_options: LoopOptions, writer: Writer, progress: Progress
     ) -> Trainer:
         """The last call's trainer serves again if it has the same step and the same state."""
         training, last = self._folder.training, self.trainer
         assert training
         origin = progress.origin(writer.folder)
-        step = trial, regimen.changes_the_update, regimen.weight_decay, regimen.clip_norm
+        step = (
+            trial,
+            loop_options.changes_the_update,
+            loop_options.weight_decay,
+            loop_options.clip_norm,
+        )
         if last and last.is_loaded and last.is_at(origin):
             if step == self._trained_step:
                 return last
             last.save(writer)  # it has steps to save only if its last save failed
             origin = last.origin
-        plan, decay = self._attached(trial), regimen.weight_decay
-        if regimen.changes_the_update:
-            plan = with_controls(plan, training, decay, regimen.clip_norm)
+        plan, decay = self._attached(trial), loop_options.weight_decay
+        if loop_options.changes_the_update:
+            plan = with_controls(plan, training, decay, loop_options.clip_norm)
         usual = training.usual_weight_decay
         settings = {"lr": training.lr, "weight_decay": usual if decay is None else decay}
         self.trainer = Trainer(self._devices, plan, self._checkpoints, origin, settings)

@@ -2,7 +2,6 @@
 
 Start with `loop.py`, which schedules the trials. `measure.py` runs one and gives a `TrialResult`
 (`result.py`). `rows.py` turns that into a row of the results, `recording.py` stores the row, and
-`learning.py` corrects the cost model and tells the sampler. `step_budget.py` decides for how long a
-plan is timed, and `steps.py` sets disturbed steps aside. At the end `retiming.py` times the fastest
-plans again, in a race (`race.py`).
+`learning.py` corrects the cost model and tells the sampler. `timing/` times a plan in spite of
+noise. At the end `retiming.py` times the fastest plans again.
 """

@@ -23,7 +23,7 @@ from opgraph.ir.sources import InMemory
 from opgraph.training.divergence import first_not_finite
 from opgraph.training.step import LOSS, training_step
 from runtime.group import DeviceGroup
-from shardtune.models.fitting import fits_this_process
+from shardtune.models.memory_needs import fits_this_process
 from shardtune.models.workload import Workload
 from shardtune.trials.comparing import Comparison
 from shardtune.trials.reference import Reference
@@ -37,7 +37,7 @@ TOLERANCE_IN_BFLOAT16, _MARGIN = 0.1, 4.0
 the weights alone does to it. The latter is larger where a ReLU or a router is close to a tie."""
 _LEAST_IN_BFLOAT16 = 1e-3
 """A gradient is measured against at least this share of the length of all gradients together."""
-_NAMES = {"outputs": "output '{}'", "probes": "the gradient of '{}'"}
+_NAMES = {"outputs": "output '{}'", "gradients": "the gradient of '{}'"}
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def _worst(group: DeviceGroup, reference: Reference, noise: float) -> Difference
     """Take a step with the program that is loaded, and find its worst result."""
     with group.recording(reference.inputs, reference.step.sizes):
         comparison = Comparison(group, reference)
-        outputs, gradients = comparison.errors("outputs"), comparison.errors("probes")
+        outputs, gradients = comparison.errors("outputs"), comparison.errors("gradients")
         changes = comparison.changes()
     # The second term keeps a zero gradient's noise tolerable when all the others are huge.
     sizes = list(map(magnitude_in, gradients.values()))
@@ -156,7 +156,7 @@ class Checker:
             overall.append(hypot(*(error for error, _ in lengths.values())) / length)
         least = _LEAST_IN_BFLOAT16 * length
         sizes = {name: max(size, least) or 1.0 for name, (_, size) in lengths.items()}
-        errors |= {("probes", name): error / sizes[name] for name, (error, _) in lengths.items()}
+        errors |= {("gradients", name): error / sizes[name] for name, (error, _) in lengths.items()}
         faults = [
             Difference(np.inf if np.isnan(error) else error, _NAMES[kind].format(name))
             for (kind, name), error in errors.items()
@@ -168,7 +168,7 @@ class Checker:
 
     def _sensitivity(self, kind: str, name: str, size: float) -> float:
         """How far a result moves in float32 when each weight is off by one step of bfloat16."""
-        if kind == "probes":
+        if kind == "gradients":
             gap = np.subtract(self._moved.gradient(name), self._plain.gradient(name))
             return float(np.linalg.norm(gap.ravel())) / size
         return error_in(bands_of(self._moved.output(name), self._plain.output(name)))

@@ -58,11 +58,11 @@ class Comparison:
         self._group, self._reference = group, reference
         self._shards = {
             kind: self._distinct_shards(kind, getattr(reference.step, kind))
-            for kind in ("outputs", "probes")
+            for kind in ("outputs", "gradients")
         }
 
     def errors(self, kind: str) -> dict[str, list[Band]]:
-        """Of the `outputs` or of the `probes`. Every rank's copy counts."""
+        """Of the `outputs` or of the `gradients`. Every rank's copy counts."""
         found: dict[str, list[Band]] = {name: [] for name in self._shards[kind]}
         for name, bands in self._against_reference(_errors, kind, self._shards[kind]):
             found[name] += bands
@@ -70,9 +70,9 @@ class Comparison:
 
     def gradient_lengths(self) -> dict[str, tuple[float, float]]:
         """For each gradient, the length of its error and its length in the reference."""
-        shards = {name: _each_region_once(x) for name, x in self._shards["probes"].items()}
+        shards = {name: _each_region_once(x) for name, x in self._shards["gradients"].items()}
         lengths = dict.fromkeys(shards, (0.0, 0.0))
-        for name, (error, length) in self._against_reference(_lengths, "probes", shards):
+        for name, (error, length) in self._against_reference(_lengths, "gradients", shards):
             lengths[name] = hypot(lengths[name][0], error), hypot(lengths[name][1], length)
         return lengths
 
@@ -85,7 +85,7 @@ class Comparison:
         reference = self._reference
         held = self._distinct_shards(WEIGHTS, reference.step.updates)
         tasks = [task for name in reference.graph.updates for task in self._state(name, held[name])]
-        tasks += [task for name in reference.step.probes for task in self._update(name, held)]
+        tasks += [task for name in reference.step.gradients for task in self._update(name, held)]
         found = {name: Change([], []) for name in held}
         for changes in self._group.dispatcher.perform(tasks):
             for name, change in changes.items():
@@ -139,7 +139,7 @@ class Comparison:
     def _update(self, weight: str, held: Mapping[str, list[Shard]]) -> Iterator[tuple[int, Task]]:
         """A block is compared on a device that has its gradient too, if there is one."""
         update = self._reference.update_of(weight)
-        gradients = _each_region_once(self._shards["probes"][weight])
+        gradients = _each_region_once(self._shards["gradients"][weight])
         parts: dict[tuple[Shard, Shard], dict[str, Region]] = {}
         for name in update.outputs:
             for shard, gradient in product(held[name], gradients):
@@ -156,9 +156,11 @@ class Comparison:
     def _gradient(self, weight: str, shard: Shard, rank: int, block: Region) -> Operand:
         region = block.within(shard.region)
         if rank in shard.ranks:
-            return Own(weight, region, "probes")
-        source = OnDevice(self._group.dispatcher, shard.ranks[0], weight, "probes")
-        return Read(source, shard.region.shape, region, self._reference.step.probes[weight].dtype)
+            return Own(weight, region, "gradients")
+        source = OnDevice(self._group.dispatcher, shard.ranks[0], weight, "gradients")
+        return Read(
+            source, shard.region.shape, region, self._reference.step.gradients[weight].dtype
+        )
 
 
 def _each_region_once(shards: list[Shard]) -> list[Shard]:

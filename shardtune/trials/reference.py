@@ -18,7 +18,7 @@ from opgraph.ir.region import Region
 from opgraph.ir.sources import is_mapped
 from runtime.execution.tasks import Read
 from runtime.system.spool import IN_MEMORY_BYTES, Allocator, SharedSpool
-from shardtune.models.fitting import bytes_of, check_disk, peak_activation_bytes
+from shardtune.models.memory_needs import bytes_of, check_disk, peak_activation_bytes
 
 _WORKING_BYTES = 128 << 20
 
@@ -28,7 +28,7 @@ class Reference:
 
     def __init__(self, step: Graph, inputs: Arrays) -> None:
         self.step, self.inputs = step, inputs
-        following = {name for weight in step.probes for name in self.update_of(weight).outputs}
+        following = {name for weight in step.gradients for name in self.update_of(weight).outputs}
         state = {name: value for name, value in step.updates.items() if name not in following}
         self.graph = without_dead_code(replace(step, updates=state))
         check_disk(_disk_needed(self.graph))
@@ -47,10 +47,10 @@ class Reference:
         return self._results["outputs", name]
 
     def gradient(self, name: str) -> np.ndarray:
-        return self._results["probes", name]
+        return self._results["gradients", name]
 
     def result(self, kind: str, name: str, region: Region) -> Read:
-        """A region of one of the graph's `outputs`, `updates` or `probes`."""
+        """A region of one of the graph's `outputs`, `updates` or `gradients`."""
         value = getattr(self.graph, kind)[name]
         shape = concrete(value.shape, self.step.sizes)
         return Read(self._results.source((kind, name)), shape, region, value.dtype)
@@ -68,7 +68,7 @@ class Reference:
         Its outputs are the new weight and its new state, by name. Its inputs are the gradient, and
         then their old values in the same order.
         """
-        step, gradient = self.step, self.step.probes[weight]
+        step, gradient = self.step, self.step.gradients[weight]
         last = step.producers[step.updates[weight].name]
         if start := step.updates.get(written_name(weight)):
             own = step.weights[weight].value

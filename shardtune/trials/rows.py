@@ -1,4 +1,4 @@
-"""A trial's row in the results. `store/results.py` gives the columns their types."""
+"""A trial's row in the results. `storage/runs/results.py` gives the columns their types."""
 
 from __future__ import annotations
 

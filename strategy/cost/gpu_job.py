@@ -192,7 +192,7 @@ class _Stage:
         """
         hardware, sections = self._hardware, defaultdict(list)
         for index, node in enumerate(self._nodes):
-            rounds = node.op is CAST and node.inputs[0].name in self._graph.probes
+            rounds = node.op is CAST and node.inputs[0].name in self._graph.gradients
             is_update = node.origin.phase == Phase.UPDATE
             if not is_update and not (rounds and hardware.software.static_buffers):
                 sections[node.origin.when].append(node)

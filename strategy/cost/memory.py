@@ -80,7 +80,7 @@ def footprints(job: Job, link_bytes: int = 0, hardware: Hardware | None = None) 
 
 def _gradient_values(graph: Graph) -> set[str]:
     """The weights' gradients, and the terms and copies from which they are put together."""
-    names = {value.name for value in graph.probes.values()}
+    names = {value.name for value in graph.gradients.values()}
     for node in reversed(graph.nodes):
         moves = node.op.view or node.op in (*COLLECTIVES, ACCUMULATE) or node.op.name == "Cast"
         if moves and any(value.name in names for value in node.outputs):

@@ -48,7 +48,7 @@ def _behind_views(graph: Graph, value: Value) -> tuple[Value, Node | None]:
 def _gradient_makers(graph: Graph) -> list[Node]:
     """For each weight's gradient, its sum over micro-batches or else the node that computes it."""
     found = []
-    for gradient in graph.probes.values():
+    for gradient in graph.gradients.values():
         maker = first = _behind_views(graph, gradient)[1]
         while first and first.inputs and first.origin.section in _AFTER_MICRO_BATCHES:
             first = graph.producers.get(first.inputs[0].name)
@@ -58,7 +58,7 @@ def _gradient_makers(graph: Graph) -> list[Node]:
 
 def _with_static_buffers(graph: Graph) -> Graph:
     """The gradients and the rounded copies of the trained weights are allocated once."""
-    readers = (node for name in graph.probes for node in graph.consumers[name])
+    readers = (node for name in graph.gradients for node in graph.consumers[name])
     copies = (node for node in readers if node.op is CAST and node.origin.section == Section.WHOLE)
     static = {*_gradient_makers(graph), *copies}
     nodes = (

@@ -43,7 +43,7 @@ TERM_EXCHANGES = {"AllReduce": "AllGather", "ReduceScatter": "AllToAllv"}
 """Bits cannot be reduced. Without a kernel, these bring each rank the terms to reduce itself."""
 
 _FLAT = ("AllGather", "ReduceScatter")
-_CONV_ROLES = {"Conv": "xwx", "ConvInputGrad": "xwx", "ConvWeightGrad": "xxw"}
+_CONV_LETTERS = {"Conv": "xwx", "ConvInputGrad": "xwx", "ConvWeightGrad": "xxw"}
 _CONV_FORMATS = {
     3: {
         "x": tile_formats.NC1HWC0,
@@ -64,8 +64,8 @@ def product_formats(op: str, rank: int, profile: str) -> tuple[Format, ...] | No
     """The formats of an operator's inputs, then of its output; None if all are the default."""
     if not profile_named(profile).tiled:
         return None
-    if op in _CONV_ROLES and rank in _CONV_FORMATS:
-        return tuple(_CONV_FORMATS[rank][role] for role in _CONV_ROLES[op])
+    if op in _CONV_LETTERS and rank in _CONV_FORMATS:
+        return tuple(_CONV_FORMATS[rank][letter] for letter in _CONV_LETTERS[op])
     return (FRACTAL_NZ,) * 3 if op == "MatMul" else None
 
 

@@ -12,10 +12,10 @@ from strategy.solver.cost_graph import CostGraph, Links
 
 @dataclass(frozen=True)
 class Order:
-    """Eliminating `variables` in turn fills `work` table entries, if the `held` ones are fixed."""
+    """Eliminating `variables` in turn fills `work` table entries, if the `fixed` ones stay put."""
 
     variables: list[int]
-    held: list[int]
+    fixed: list[int]
     work: int
 
 
@@ -24,7 +24,7 @@ def find_order(
 ) -> Order:
     """Take the variable with the smallest table next; when none is small enough, hold one fixed.
 
-    The held one is a well-connected neighbour, drawn at random so that calls differ.
+    The fixed one is a well-connected neighbour, drawn at random so that calls differ.
     """
     near = [
         {u for u in links[v] if sizes[u] > 1} if size > 1 else set() for v, size in enumerate(sizes)
@@ -32,7 +32,7 @@ def find_order(
     entries = [size * math.prod(sizes[u] for u in near[v]) for v, size in enumerate(sizes)]
     luck = rng.uniform(0.2, 1, len(sizes)).tolist()
     heap = sorted((count, v) for v, count in enumerate(entries) if sizes[v] > 1)
-    variables, held, work = [], [], 0
+    variables, fixed, work = [], [], 0
     while heap:
         count, v = heapq.heappop(heap)
         if count != entries[v]:
@@ -44,7 +44,7 @@ def find_order(
         else:
             heapq.heappush(heap, (count, v))
             v = max([v, *near[v]], key=lambda u: len(near[u]) * luck[u])
-            held.append(v)
+            fixed.append(v)
             joined = set()
         entries[v] = 0
         for u in near[v]:
@@ -53,7 +53,7 @@ def find_order(
             near[u] |= added
             entries[u] = entries[u] // sizes[v] * math.prod([sizes[w] for w in added])
             heapq.heappush(heap, (entries[u], u))
-    return Order(variables, held, work)
+    return Order(variables, fixed, work)
 
 
 def eliminate(graph: CostGraph, order: Sequence[int]) -> np.ndarray:

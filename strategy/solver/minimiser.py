@@ -88,7 +88,7 @@ class Minimiser:
         if self._order is None:
             self._order = find_order(core.links, core.sizes, MAX_TABLE, self._rng)
         affordable = min(MAX_WORK, clock.left * WORK_PER_SECOND)
-        return None if self._order.held or self._order.work > affordable else self._order
+        return None if self._order.fixed or self._order.work > affordable else self._order
 
     def _move(
         self, core: CostGraph, messages: Messages, current: np.ndarray, width: int
@@ -103,7 +103,7 @@ class Minimiser:
             for choice, score in zip(current.tolist(), scores, strict=True)
         ]
         order = find_order(core.links, [len(pick) for pick in picks], MOVE_TABLE, self._rng)
-        for v in order.held:
+        for v in order.fixed:
             picks[v] = current[v : v + 1]
         part = substitute(core, picks)
         return part.expand(eliminate(part.inner, [part.owners[v] for v in order.variables]))

@@ -316,7 +316,7 @@ class Space:
 
     def _connect(self, read: dict[str, list[End]]) -> None:
         graph = self.graph
-        collected = {value.name for value in (*graph.outputs.values(), *graph.probes.values())}
+        collected = {value.name for value in (*graph.outputs.values(), *graph.gradients.values())}
         updated = {value.name: name for name, value in graph.updates.items()}
         for name, value in graph.values.items():  # weights come before their updates
             check_deadline()

@@ -52,7 +52,10 @@ def _takes_over(graph: Graph, node: Node) -> bool:
 
 def lifetimes(graph: Graph) -> dict[str, Span]:
     """The span of each value that takes memory of its own. Views keep their operands alive."""
-    kept = *graph.outputs.values(), *graph.probes.values()  # A job updates after its last gradient.
+    kept = (
+        *graph.outputs.values(),
+        *graph.gradients.values(),
+    )  # A job updates after its last gradient.
     last = dict.fromkeys((value.name for value in kept), len(graph.nodes))
     in_place = {value.name for value in graph.updates.values()}
     loop = [time for time, node in enumerate(graph.nodes) if node.origin.section.is_repeated]

@@ -28,7 +28,7 @@ def through_text(data):
 def contents(graph):
     nodes = [(n.name, n.op, n.inputs, n.outputs, repr(n.attrs), n.origin) for n in graph.nodes]
     weights = {name: (w.value, w.trainable) for name, w in graph.weights.items()}
-    results = graph.outputs, graph.updates, graph.probes
+    results = graph.outputs, graph.updates, graph.gradients
     return graph.inputs, weights, nodes, results, graph.sizes, graph.guards
 
 

@@ -84,8 +84,8 @@ def test_a_job_gives_gradients_in_the_parameters_boxes_and_only_then_updates(mes
     for stage in job.stages:
         program, graph = stage.program, stage.program.graph
         assert stage.actions[-1].section == Section.UPDATE
-        for name, gradient in graph.probes.items():
-            assert program.probes[name] == program.arguments[name]
+        for name, gradient in graph.gradients.items():
+            assert program.gradients[name] == program.arguments[name]
             assert gradient.type == graph.weights[name].value.type
             assert graph.producers[graph.updates[name].name].origin.section == Section.UPDATE
     shorter, inputs = job.without_update().map_graphs(in_float32), make_up(plan.graph)
@@ -93,4 +93,4 @@ def test_a_job_gives_gradients_in_the_parameters_boxes_and_only_then_updates(mes
     outputs, state, gradients = run_program(shorter, plan.graph.weights, inputs, {}, steps=2)
     want = evaluate(prepare(model, training)[-1].graph, inputs)
     assert not state
-    assert_close(outputs | gradients, want.outputs | want.probes)
+    assert_close(outputs | gradients, want.outputs | want.gradients)

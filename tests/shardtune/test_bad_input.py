@@ -95,7 +95,7 @@ def test_options(arguments, cause):
     [(15, [], "the weights take 16 MiB"), (63, ["--train", "--optimizer=adam"], "take 64 MiB")],
 )
 def test_weights_that_only_fit_one_by_one(memory, options, cause, monkeypatch):
-    monkeypatch.setattr("shardtune.models.fitting.total_memory", lambda: memory << 20)
+    monkeypatch.setattr("shardtune.models.memory_needs.total_memory", lambda: memory << 20)
     assert cause in refusal("search", "mlp", "--devices", 2, *options)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardtune
-from shardtune.models import fitting
+from shardtune.models import memory_needs
 from tests.support.cli import refusal
 
 SMALL = {"batch": 4, "width": 4, "hidden": 8, "layers": 1}
@@ -65,12 +65,14 @@ def test_a_lack_of_disk_is_refused_at_once(tmp_path, monkeypatch, no_devices):
     ],
 )
 def test_what_this_machine_cannot_hold_is_refused(dims, cause, tmp_path, monkeypatch, no_devices):
-    monkeypatch.setattr(fitting, "total_memory", lambda: 16 << 30)
+    monkeypatch.setattr(memory_needs, "total_memory", lambda: 16 << 30)
     monkeypatch.setattr("shardtune.training.devices.joins_a_cluster", lambda _: False)
     with pytest.raises(shardtune.OptionError, match=cause):
         shardtune.search("mlp", 2, out=tmp_path, dims=SMALL | dims)
 
 
 def test_activations_count_only_while_they_are_needed():
-    peaks = [fitting.peak_activation_bytes(gibibytes(40, way)) for way in (all_at_once, one_by_one)]
+    peaks = [
+        memory_needs.peak_activation_bytes(gibibytes(40, way)) for way in (all_at_once, one_by_one)
+    ]
     assert [peak >> 30 for peak in peaks] == [41, 4]

@@ -15,7 +15,7 @@ from transformers import core_model_loading as loading
 
 import shardtune
 from opgraph.errors import Error, ModelError
-from opgraph.frontends.torch.tensors import held_tensors
+from opgraph.frontends.torch.tensors import owned_tensors
 from opgraph.ir.region import Region
 from opgraph.ir.sources import FileRange
 from shardtune.models.model_kinds import open_model
@@ -49,14 +49,14 @@ def on_meta(model, kind=None):
 
 def loaded(module, weights, ranks=1):
     """The first of `ranks` parts of each tensor."""
-    held = held_tensors(module)
+    owned = owned_tensors(module)
     shards = {
         name: SimpleNamespace(placement=Placement.spread(x.shape, ranks), dtype=x.dtype)
-        for name, x in held.items()
+        for name, x in owned.items()
         if name == x.name and x.saved
     }
     stored = weights and StoredTensors.open(weights)
-    return initial_parts(module, held, shards, stored, World(), torch.device("cpu"))
+    return initial_parts(module, owned, shards, stored, World(), torch.device("cpu"))
 
 
 def test_a_rank_reads_just_its_own_experts(tmp_path, monkeypatch):

@@ -112,7 +112,7 @@ def test_a_modules_own_tensors_are_exported_and_draw_no_warning(tmp_path, caplog
     )
     assert not [each.message for each in caplog.records if each.levelname == "WARNING"]
     plan = RunFolder(tmp_path).plan(0)
-    assert plan.graph.probes.keys() == dict(model.named_parameters()).keys() - {"0.bias"}
+    assert plan.graph.gradients.keys() == dict(model.named_parameters()).keys() - {"0.bias"}
     weights = plan_document(plan, "dtensor", 2)["weights"]
     assert {each["parameter"] for each in weights} == model.state_dict().keys()
 

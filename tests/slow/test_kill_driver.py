@@ -24,11 +24,11 @@ _MARK = "SHARDTUNE_KILL_DRIVER"
 _CLEAN_UP_SECONDS = 45
 
 
-def marked(mark: str, janitors_too: bool) -> list[psutil.Process]:
+def marked(mark: str, cleaners_too: bool) -> list[psutil.Process]:
     """The live processes that inherited the mark, whoever their parent is by now."""
     processes = psutil.process_iter(["environ", "name"])
     found = [p for p in processes if (p.info["environ"] or {}).get(_MARK) == mark]
-    return [p for p in found if janitors_too or p.info["name"] not in ("sh", "sleep")]
+    return [p for p in found if cleaners_too or p.info["name"] not in ("sh", "sleep")]
 
 
 def temporary_files() -> set[Path]:
@@ -36,10 +36,10 @@ def temporary_files() -> set[Path]:
     return {*scratch, *Path("/dev/shm").glob("*shardtune-*")}
 
 
-def wait_until_clean(mark: str, others: set[Path], janitors_too: bool) -> None:
+def wait_until_clean(mark: str, others: set[Path], cleaners_too: bool) -> None:
     """The shell that sweeps up after a kill stays for half a minute, so only the end awaits it."""
     deadline = time.monotonic() + _CLEAN_UP_SECONDS
-    while left := [*marked(mark, janitors_too), *(temporary_files() - others)]:
+    while left := [*marked(mark, cleaners_too), *(temporary_files() - others)]:
         assert time.monotonic() < deadline, f"left behind: {left}"
         time.sleep(0.2)
 
@@ -86,7 +86,7 @@ def test_no_trial_is_lost_or_doubled_and_nothing_is_left_behind(tmp_path):
         finally:
             driver.kill()
         log += driver.communicate(timeout=_CLEAN_UP_SECONDS)[1]
-        wait_until_clean(mark, others, janitors_too=False)
+        wait_until_clean(mark, others, cleaners_too=False)
         now = finished(tmp_path)
         reported = sum(line.startswith("trial ") for line in log.splitlines())
         assert now[: len(kept)] == kept and len(now) >= len(kept) + reported, "a trial is lost"
@@ -95,4 +95,4 @@ def test_no_trial_is_lost_or_doubled_and_nothing_is_left_behind(tmp_path):
     assert driver.wait() == 0, driver.stderr.read()
     now = finished(tmp_path)
     assert now[: len(kept)] == kept and len(now) == len(kept) + 3
-    wait_until_clean(mark, others, janitors_too=True)
+    wait_until_clean(mark, others, cleaners_too=True)

@@ -33,6 +33,6 @@ def assert_same_step(model, graph, inputs):
     training = Training("mse" if y.ndim else None, name)
     inputs = {"labels": np.random.default_rng(0).normal(size=y.shape), **inputs}
     want, got = (evaluate(clean_up(training_step(g, training)), inputs) for g in (model, graph))
-    largest = max(np.abs(gradient).max() for gradient in want.probes.values())
+    largest = max(np.abs(gradient).max() for gradient in want.gradients.values())
     assert np.isfinite(largest)
-    assert_close(got.probes, want.probes, floor=1e-2 * largest)
+    assert_close(got.gradients, want.gradients, floor=1e-2 * largest)

@@ -19,13 +19,13 @@ def _irregular(like, seed):
 
 
 def _with_gradients(graph, outputs, wrt):
-    """The graph of a weighted sum of these outputs, with its gradients as probes."""
+    """The graph of a weighted sum of these outputs, with its gradients."""
     b = Rewriter(graph)
     for node in graph.nodes:
         b.keep(node)
     loss = sum((y * _irregular(y, n)).sum().reshape(()) for n, y in enumerate(b.tensors(outputs)))
-    probes = {name: g.value for name, g in gradients(b, b.result().nodes, loss, wrt)}
-    return b.result(outputs={"loss": loss.value}, probes=probes)
+    by_weight = {name: g.value for name, g in gradients(b, b.result().nodes, loss, wrt)}
+    return b.result(outputs={"loss": loss.value}, gradients=by_weight)
 
 
 def assert_gradients_match_differences(graph, inputs):
@@ -39,7 +39,7 @@ def assert_gradients_match_differences(graph, inputs):
     for outputs in dict.fromkeys([floats, *zip(floats)]):
         step = _with_gradients(graph, outputs, wrt)
         verify(step)
-        found = evaluate(step, inputs).probes
+        found = evaluate(step, inputs).gradients
         for name in wrt * 2:
             direction = rng.normal(size=inputs[name].shape)
             above, below = (

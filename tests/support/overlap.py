@@ -47,6 +47,8 @@ def job_of(plan, *passes, **choices):
 def every_shard(group, job, plan):
     """The bytes of each rank's outputs, gradients and weights after two steps."""
     group.load(job, plan.graph.weights)
-    outputs, probes = group.run(make_up(plan.graph), plan.graph.sizes, 2, probe=True)[-1]
-    found = outputs, probes, group.state(list(plan.graph.updates))
+    outputs, gradients = group.run(make_up(plan.graph), plan.graph.sizes, 2, with_gradients=True)[
+        -1
+    ]
+    found = outputs, gradients, group.state(list(plan.graph.updates))
     return [{name: [x.tobytes() for _, x in s] for name, s in each.items()} for each in found]

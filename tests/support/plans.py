@@ -74,13 +74,13 @@ def variant_plan(model, training, mesh, seed=None, dtype="float32", **choices):
 
 
 def run_program(job, weights, inputs, sizes, steps=1):
-    """Every output, probe and updated weight after the last step, whole. Replicas must agree."""
+    """Every output, gradient and updated weight after the last step, whole. Replicas agree."""
     pool = ThreadPool(job.devices)
     try:
         group = DeviceGroup(pool)
         group.load(job, weights)
-        outputs, probes = group.run(inputs, sizes, steps, probe=True)[-1]
-        groups = outputs, group.state(list(group.program.graph.updates)), probes
+        outputs, gradients = group.run(inputs, sizes, steps, with_gradients=True)[-1]
+        groups = outputs, group.state(list(group.program.graph.updates)), gradients
     finally:
         pool.close()
     results = [{name: assemble(shards) for name, shards in each.items()} for each in groups]
@@ -116,9 +116,9 @@ def assert_close(got, want, floor=0.0, tolerance=1e-4):
 
 def assert_matches_whole(plan, inputs):
     """The plan gives the outputs, gradients and new weights of its graph run unsharded."""
-    outputs, updates, probes = run_plan(plan, inputs)
+    outputs, updates, gradients = run_plan(plan, inputs)
     want = evaluate(plan.graph, inputs)
-    largest = max(map(ordinary_magnitude, want.probes.values()), default=0)
+    largest = max(map(ordinary_magnitude, want.gradients.values()), default=0)
     assert_close(outputs, want.outputs)
-    assert_close(probes, want.probes, floor=1e-2 * largest)
+    assert_close(gradients, want.gradients, floor=1e-2 * largest)
     assert_close(updates, want.updates, floor=1e-2 * largest)

@@ -42,7 +42,7 @@ def rows(count=7):
 def run_in_torch(step, batch):
     """The gradients of a step, as the PyTorch backend computes them on one device."""
     sizes = bind_sizes(step.inputs, {name: x.numpy() for name, x in batch.items()})
-    wanted = [value.name for value in (*step.probes.values(), *step.outputs.values())]
+    wanted = [value.name for value in (*step.gradients.values(), *step.outputs.values())]
     emitted = emit(step.nodes, Target(Place((1,), 0), torch.device("cpu"), sizes), {}, wanted)
     weights = {
         name: from_numpy(weight.load().astype(weight.value.dtype))
@@ -53,7 +53,7 @@ def run_in_torch(step, batch):
     for check, (least, greatest) in zip(emitted.checks, seen, strict=True):
         if least < check.low or greatest >= check.high:
             raise InputError(check.message)
-    return dict(zip(step.probes, map(to_numpy, results), strict=False))
+    return dict(zip(step.gradients, map(to_numpy, results), strict=False))
 
 
 def assert_trains_alike(graph, module, batch, seeds=(None, 0), draws=None, **rewrites):

@@ -9,7 +9,7 @@ from opgraph.evaluation.evaluate import evaluate
 from opgraph.evaluation.inputs import bind_sizes, conform
 from opgraph.frontends.torch.arguments import split_arguments
 from opgraph.frontends.torch.outputs import take_apart
-from opgraph.frontends.torch.tensors import held_tensors, named_tensors
+from opgraph.frontends.torch.tensors import named_tensors, owned_tensors
 from opgraph.ir.sources import InMemory
 from opgraph.ir.verify import verify
 from opgraph.training.step import Training, training_step
@@ -53,7 +53,7 @@ def assert_same_training(graph, module, batches):
     step = training_step(graph, Training(lr=0.1))
     verify(step)
     state = {name: weight.load().copy() for name, weight in step.weights.items()}
-    held, saved = held_tensors(module), copy.deepcopy(module.state_dict())
+    owned, saved = owned_tensors(module), copy.deepcopy(module.state_dict())
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
     for batch in batches:
         sources = {name: InMemory(array.copy) for name, array in state.items()}
@@ -65,8 +65,8 @@ def assert_same_training(graph, module, batches):
         optimizer.zero_grad()
         assert_close(got.outputs["loss"], loss, "loss", 1e-6)
     for name, tensor in named_tensors(module):
-        if name in held and held[name].name in state:
-            assert_close(state[held[name].name], tensor, name, 1e-6)
+        if name in owned and owned[name].name in state:
+            assert_close(state[owned[name].name], tensor, name, 1e-6)
         elif name in saved:
             assert torch.equal(tensor, saved[name]), f"PyTorch changed '{name}'"
 
@@ -81,11 +81,11 @@ def assert_same_step(graph, module, batch):
     loss.backward()
     assert_close(got.outputs["loss"], loss, "loss")
     gradients = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
-    assert got.probes.keys() == gradients.keys()
+    assert got.gradients.keys() == gradients.keys()
     # A gradient that is zero in theory, such as that of a key's bias, is rounding error in both.
     floor = 1e-6 * max(gradient.abs().max().item() for gradient in gradients.values())
     for name, gradient in gradients.items():
-        assert_close(got.probes[name], gradient, name, floor)
+        assert_close(got.gradients[name], gradient, name, floor)
     for name, buffer in module.named_buffers():
         if name in step.weights:
             assert_close(got.updates.get(name, step.weights[name].load()), buffer, name)

@@ -13,8 +13,8 @@ import onnx
 from opgraph.build.rewrite import as_tuple, map_values, without_dead_code
 from opgraph.errors import Error, InputError, ModelError
 from opgraph.frontends import ADDED_CONVERTERS
+from opgraph.frontends.constant_folding import FoldingBuilder
 from opgraph.frontends.dynamic import UnfitNode, import_dynamic
-from opgraph.frontends.folding import FoldingBuilder
 from opgraph.frontends.onnx.converters import (
     activation_ops,
     attention_ops,

@@ -112,7 +112,7 @@ class Record:
         notes = ((info.name, metadata(info, FOLDED_FROM)) for info in graph.value_info)
         self.folded_from = {name: _names(note) for name, note in notes if note and self.exists}
         folded = (self.folded_from.get(name, ()) for name in self._stored)
-        self.held = self._stored.union(*folded)
+        self.present = self._stored.union(*folded)
         """The names of the stored tensors, and of all that went into them."""
 
     def holders(self, tensor: str) -> list[str]:
@@ -140,7 +140,9 @@ class Record:
         # The optimizer turns every Constant node into an initializer.
         is_optimized = all(node.op_type != "Constant" for node in nodes)
         has_gaps = is_optimized and any(call is None or self.vanished(call) for _, call in calls)
-        absent = [n for n in self.targets.values() if n in self.parameters and n not in self.held]
+        absent = [
+            n for n in self.targets.values() if n in self.parameters and n not in self.present
+        ]
         return [name for name in absent if name in read or (has_gaps and name not in tied)]
 
     @cached_property
@@ -152,4 +154,4 @@ class Record:
         nodes = list(all_nodes(self._graph.node))
         calls = {call.name for call in map(call_of, nodes) if call}
         values = {name for node in nodes for name in node.output}
-        return {*calls, *values, *self.held, *self.targets, *(x.name for x in self._graph.input)}
+        return {*calls, *values, *self.present, *self.targets, *(x.name for x in self._graph.input)}

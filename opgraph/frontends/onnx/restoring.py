@@ -72,7 +72,7 @@ def detached_operands(
 
     def may_be_detached(tensor: str) -> bool:
         holders = record.holders(tensor)
-        is_constant = tensor in record.held and not holders
+        is_constant = tensor in record.present and not holders
         return tensor not in explained and not is_constant and named.isdisjoint(holders)
 
     others = [operand for operand in operands if may_be_detached(operand.tensor)]
@@ -119,7 +119,7 @@ class _Restorer:
         self._stored = {tensor.name: tensor for tensor in tensors if tensor.data_type in _FLOATS}
         self._copies: dict[tuple[str, str], str] = {}
         taken = {name for node in all_nodes(graph.node) for name in (*node.input, *node.output)}
-        taken |= record.held
+        taken |= record.present
         self._free_names = (name for n in count() if (name := f"val_{n}") not in taken)
 
     def restore(self) -> None:
@@ -128,7 +128,7 @@ class _Restorer:
                 continue
             named = [self._record.targets[n] for n in call.operands if n in self._record.targets]
             operands = list(self._operands(nodes))
-            if any(name not in self._record.held for name in named):
+            if any(name not in self._record.present for name in named):
                 self._restore_call(call, nodes, named, operands)
             elif all(map(_CREATED.fullmatch, self._record.vanished(call))):
                 # A constant, such as a vector of ones, may have been merged with a parameter.
@@ -163,7 +163,7 @@ class _Restorer:
         is_in_order = _IN_ORDER.search(call.operator) or "addmm" in call.operator
         if is_in_order and len(named) == len(operands) + 1 == 2:
             self._restore_bias(nodes[-1], named.pop())
-        absent = [name for name in named if name not in record.held]
+        absent = [name for name in named if name not in record.present]
         if is_in_order and len(named) == len(operands):
             pairs = list(zip(operands, named, strict=True))
         else:
@@ -183,7 +183,7 @@ class _Restorer:
         if node.op_type not in ("Conv", "ConvTranspose", "Gemm") or len(node.input) != 2:
             return
         weight = self._stored.get(node.input[1])
-        if weight is None or name in self._record.held:
+        if weight is None or name in self._record.present:
             return
         attributes = {each.name: each.i for each in node.attribute}
         if node.op_type == "Gemm":

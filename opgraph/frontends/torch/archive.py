@@ -27,7 +27,7 @@ from opgraph.frontends.torch.arguments import BATCH, SEQUENCE
 from opgraph.frontends.torch.outputs import take_apart, wanted
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.sizes import as_dim, guards
-from opgraph.frontends.torch.tensors import compute_dtype, held_from
+from opgraph.frontends.torch.tensors import compute_dtype, owned_from
 from opgraph.ir.dims import Dim, symbol
 from opgraph.ir.graph import Value
 from opgraph.serialize import Json
@@ -56,7 +56,7 @@ class Archive:
     def exported(self, training: Training | None) -> Exported:
         names = wanted({name: x for name, x in self._outputs if name}, training)
         outputs = tuple(name if name in names else None for name, _ in self._outputs)
-        return Exported(self._program, self.inputs, outputs, self.held, self._guards)
+        return Exported(self._program, self.inputs, outputs, self.owned, self._guards)
 
     def _read(self) -> None:
         self._members = {each.filename.partition("/")[2]: each for each in self._zip.infolist()}
@@ -72,7 +72,7 @@ class Archive:
         self._program = serialize.ExportedProgramDeserializer().deserialize(
             program, state, constants
         )
-        self.held = held_from((state | constants).items(), state.values())
+        self.owned = owned_from((state | constants).items(), state.values())
         self._name_inputs(signature.get("forward_arg_names") or ())
         self._name_outputs(json.loads(signature["out_spec"])[1])
 

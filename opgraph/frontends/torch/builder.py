@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.frontends.folding import FoldingBuilder
-from opgraph.frontends.torch.tensors import Held, compute_dtype
+from opgraph.frontends.constant_folding import FoldingBuilder
+from opgraph.frontends.torch.tensors import OwnedTensor, compute_dtype
 from opgraph.ir.dims import Dim, Shape
 from opgraph.ir.graph import Guard, Node, Origin
 from opgraph.ir.tensor import Tensor
@@ -38,14 +38,14 @@ class TorchBuilder(FoldingBuilder):
         """Name the nodes added inside after this module."""
         return self._naming("", Origin(scope))
 
-    def held(self, held: Held) -> Tensor:
-        dtype = compute_dtype(held.dtype)
-        x = self._weight(held.name, held.shape, held.source, dtype, held.trainable)
-        if held.dtype.is_complex:
-            self._differentiable.add(held.name)
-        if held.dtype.is_floating_point:
-            self._differentiable.add(held.name)  # --unfreeze can train a frozen one
-            own_dtype = np.dtype(str(held.dtype).removeprefix("torch."))
+    def owned(self, owned: OwnedTensor) -> Tensor:
+        dtype = compute_dtype(owned.dtype)
+        x = self._weight(owned.name, owned.shape, owned.source, dtype, owned.trainable)
+        if owned.dtype.is_complex:
+            self._differentiable.add(owned.name)
+        if owned.dtype.is_floating_point:
+            self._differentiable.add(owned.name)  # --unfreeze can train a frozen one
+            own_dtype = np.dtype(str(owned.dtype).removeprefix("torch."))
             self._weights[x.value.name] = replace(self._weights[x.value.name], own_dtype=own_dtype)
         return x
 

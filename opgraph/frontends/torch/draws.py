@@ -27,7 +27,7 @@ from opgraph.evaluation.evaluate import evaluate
 from opgraph.frontends.torch.builder import Seeds, TorchBuilder
 from opgraph.frontends.torch.converters.call import AtenCall, in_schema_order
 from opgraph.frontends.torch.converters.random_ops import CONVERTERS
-from opgraph.frontends.torch.tensors import Held, to_numpy
+from opgraph.frontends.torch.tensors import OwnedTensor, to_numpy
 from opgraph.ir.dims import Shape, substitute
 from opgraph.ir.sources import InMemory
 from opgraph.ir.tensor import Tensor
@@ -224,7 +224,7 @@ class _Replay(TorchBuilder):
     def _lazy(self, x: torch.Tensor) -> Tensor:
         """Most random operators need only the shape of their operand."""
         name, values = f"operand {len(self._weights)}", InMemory(partial(_values, x))
-        return self.held(Held(name, tuple(x.shape), x.dtype, False, False, values))
+        return self.owned(OwnedTensor(name, tuple(x.shape), x.dtype, False, False, values))
 
 
 def _values(x: torch.Tensor) -> np.ndarray:

@@ -22,7 +22,7 @@ from opgraph.frontends.torch.converters.half_precision import given_dtypes, roun
 from opgraph.frontends.torch.dispatch import Dispatcher, result_of
 from opgraph.frontends.torch.draws import Draws, by_position, number_random_calls, random_calls
 from opgraph.frontends.torch.program import Exported
-from opgraph.frontends.torch.tensors import Held, to_numpy
+from opgraph.frontends.torch.tensors import OwnedTensor, to_numpy
 from opgraph.ir.dims import Expr, substitute
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import check_guards, guarded
@@ -79,7 +79,7 @@ class _Importer:
                 self._hooks[self._first_name.get(hooked, hooked)].append(node)
         self._convert_up_to([*self._outputs.values(), *self._updates.values()])
         for path, node in self._updates.items():
-            state, new = self._weight(self._exported.held[path]), self._values[node]
+            state, new = self._weight(self._exported.owned[path]), self._values[node]
             new = new.pairs() if isinstance(new, Complex) else new
             if new.value != state.value:
                 builder.update(state, new.cast(state.dtype))
@@ -122,23 +122,23 @@ class _Importer:
 
     def _stored(self, target: str) -> Tensor:
         path = self._exported.path(target)
-        if (held := self._exported.held.get(path)) is None:  # a literal in the model's code
+        if (owned := self._exported.owned.get(path)) is None:  # a literal in the model's code
             values = to_numpy(self._exported.program.constants[target])
-        elif self._is_constant(held):
-            values = held.load()
+        elif self._is_constant(owned):
+            values = owned.load()
         else:
-            return self._weight(held)
+            return self._weight(owned)
         with self._builder.within(path.rpartition(".")[0]):
             return self._builder.constant(values, values.dtype)
 
-    def _is_constant(self, held: Held) -> bool:
-        changes = any(self._exported.held[path] is held for path in self._updates)
-        return held.may_be_built_in and not changes
+    def _is_constant(self, owned: OwnedTensor) -> bool:
+        changes = any(self._exported.owned[path] is owned for path in self._updates)
+        return owned.may_be_built_in and not changes
 
-    def _weight(self, held: Held) -> Tensor:
-        if held.name not in self._weights:
-            self._weights[held.name] = self._builder.held(held)
-        return self._weights[held.name]
+    def _weight(self, owned: OwnedTensor) -> Tensor:
+        if owned.name not in self._weights:
+            self._weights[owned.name] = self._builder.owned(owned)
+        return self._weights[owned.name]
 
     def _convert_up_to(self, wanted: Iterable[fx.Node]) -> None:
         for node in _missing(wanted, self._values):

@@ -21,7 +21,7 @@ from opgraph.frontends.torch.capture.writes import (
 )
 from opgraph.frontends.torch.converters.recurrent_ops import with_recurrent_dropout
 from opgraph.frontends.torch.lookup import is_effect, is_supported, writes
-from opgraph.frontends.torch.tensors import Held
+from opgraph.frontends.torch.tensors import OwnedTensor
 from opgraph.ir.graph import Guard, Value
 
 _IS_PLAIN = "has_plain_gradients"
@@ -36,7 +36,7 @@ class Exported:
     """One for each tensor that the program takes from its caller, in order."""
     outputs: tuple[str | None, ...]
     """The name of each result, or None for one that is not wanted."""
-    held: Mapping[str, Held]
+    owned: Mapping[str, OwnedTensor]
     """The model's tensors, by their paths in the model."""
     guards: tuple[Guard, ...]
     prefix: str = ""
@@ -112,7 +112,7 @@ class Exported:
         if not root.meta.get(_IS_PLAIN):
             root.meta[_IS_PLAIN] = True
             trained = {
-                n for n, path in paths.items() if getattr(self.held.get(path), "trainable", 0)
+                n for n, path in paths.items() if getattr(self.owned.get(path), "trainable", 0)
             }
             with root._set_replace_hook(signature.get_replace_hook()):
                 for module in dissolve_regions(root):
@@ -125,7 +125,9 @@ class Exported:
             return self
         last = root.graph.output_node().args[0][-len(self.finals) :]
         finals = (
-            None if path is None or self.held.get(paths.get(node, "")) is self.held[path] else path
+            None
+            if path is None or self.owned.get(paths.get(node, "")) is self.owned[path]
+            else path
             for path, node in zip(self.finals, last, strict=True)
         )
         return replace(self, finals=tuple(finals))
@@ -133,7 +135,7 @@ class Exported:
     def _spare(self, placeholder: fx.Node, path: str | None, is_trained: bool) -> None:
         """Let the program write to a copy of an argument. Decomposition fails on a write to a
         trained parameter, and on one to a tensor with two names."""
-        if path is not None and path not in self.held:
+        if path is not None and path not in self.owned:
             raise ModelError(
                 "the model writes to a tensor that it keeps in a list, a dict, a closure or a "
                 "global, so a graph would not change it. Register the tensor as a buffer."

@@ -49,8 +49,8 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Held:
-    """A tensor that a model holds."""
+class OwnedTensor:
+    """A parameter or a buffer of a module."""
 
     name: str
     """Its first name. A tied weight has others too."""
@@ -85,18 +85,20 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
                 yield f"{path}.{name}".removeprefix("."), value
 
 
-def held_tensors(module: nn.Module) -> dict[str, Held]:
+def owned_tensors(module: nn.Module) -> dict[str, OwnedTensor]:
     """What the module holds, under each name."""
     real = recomputed_buffers(module)
     named = ((name, real.get(id(tensor), tensor)) for name, tensor in named_tensors(module))
-    return held_from(named, module.state_dict(keep_vars=True).values())
+    return owned_from(named, module.state_dict(keep_vars=True).values())
 
 
-def held_from(named: Iterable[tuple[str, torch.Tensor]], saved: Iterable[Any]) -> dict[str, Held]:
+def owned_from(
+    named: Iterable[tuple[str, torch.Tensor]], saved: Iterable[Any]
+) -> dict[str, OwnedTensor]:
     """`saved` are those in the state dict. Tensors on the meta device get made-up values."""
     in_state = set(map(id, saved))
-    first: dict[int, Held] = {}
-    held = {}
+    first: dict[int, OwnedTensor] = {}
+    owned = {}
     for name, x in named:
         if nn.parameter.is_lazy(x):
             raise ModelError(f"'{name}' has no shape yet. Call the model once before the search.")
@@ -104,9 +106,9 @@ def held_from(named: Iterable[tuple[str, torch.Tensor]], saved: Iterable[Any]) -
             trainable = isinstance(x, nn.Parameter) and x.requires_grad
             source = _made_up(name, x) if x.is_meta else InMemory(partial(to_numpy, x))
             shape = (*x.shape, 2) if x.is_complex() else tuple(x.shape)
-            first[id(x)] = Held(name, shape, x.dtype, trainable, id(x) in in_state, source)
-        held[name] = first[id(x)]
-    return held
+            first[id(x)] = OwnedTensor(name, shape, x.dtype, trainable, id(x) in in_state, source)
+        owned[name] = first[id(x)]
+    return owned
 
 
 def _made_up(name: str, tensor: torch.Tensor) -> Seeded:

@@ -26,7 +26,7 @@ from opgraph.frontends.torch.importer import Sizes, import_program
 from opgraph.frontends.torch.outputs import Rebuild
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.sizes import guards
-from opgraph.frontends.torch.tensors import Held, held_tensors, sharing_memory
+from opgraph.frontends.torch.tensors import OwnedTensor, owned_tensors, sharing_memory
 from opgraph.ir.dims import Expr, concrete, substitute
 from opgraph.ir.graph import Graph, Value
 from opgraph.training.step import Training
@@ -49,7 +49,7 @@ def import_module(
     static: Sizes,
     dynamic: Sizes,
     training: Training | None = None,
-    held: Mapping[str, Held] | None = None,
+    owned: Mapping[str, OwnedTensor] | None = None,
     *,
     current_modes: bool = False,
     root_hooks: bool = True,
@@ -59,7 +59,7 @@ def import_module(
 
     For `training`, the module is taken in the mode that it is in, and the graph's one output is
     the loss or what the loss is taken of. Otherwise it is taken in eval mode, with all its
-    outputs. `held` says where the module's values are, if not in the module.
+    outputs. `owned` says where the module's values are, if not in the module.
 
     With `current_modes`, all outputs are kept and each submodule is taken in the mode that it is
     in. Without `root_hooks`, the root's `forward` is called directly. `grad` is the grad mode in
@@ -70,7 +70,7 @@ def import_module(
     `arguments` has `sequence`, if the model does not need the two to be equal. Its guards may
     exclude a size of 1, and a sample that they exclude is refused: keep that size static then.
     """
-    held = held_tensors(module) if held is None else held
+    owned = owned_tensors(module) if owned is None else owned
     inputs = tuple(
         replace(value, shape=tuple(substitute(dim, static) for dim in value.shape))
         for value in arguments.inputs
@@ -91,11 +91,11 @@ def import_module(
             inputs, dynamic = named, {**dynamic, TARGET_SEQUENCE: dynamic[SEQUENCE]}
         symbols = size_symbols(program, inputs)
         assumed = (*guards(program, symbols), *call.comparisons.guards(program, symbols))
-        exported = Exported(program, inputs, call.outputs, held, assumed, "module.", call.finals)
+        exported = Exported(program, inputs, call.outputs, owned, assumed, "module.", call.finals)
         graph, draws = import_program(exported, static, dynamic)
         _check_shared_memory(module, graph)
         changing = {
-            path for path, each in held.items() if each.trainable or each.name in graph.updates
+            path for path, each in owned.items() if each.trainable or each.name in graph.updates
         }
         with _ready_for_export(module, keeps_modes, grad):
             call.check_python_state(examples, changing)

@@ -15,14 +15,14 @@ from opgraph.build.rewrite import without_dead_code
 from opgraph.evaluation.evaluate import Arrays, evaluate
 from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.torch.arguments import Arguments
-from opgraph.frontends.torch.tensors import Held, named_tensors, to_numpy
+from opgraph.frontends.torch.tensors import OwnedTensor, named_tensors, to_numpy
 from opgraph.frontends.torch.tracing import Imported, float_dtype
 from opgraph.ir.graph import Graph
 from opgraph.ir.sources import InMemory
 from opgraph.training.selection import trained_weights
 from opgraph.training.step import COTANGENT, Training, training_step, with_cotangents
 from runtime.system.host import free_memory, process_allowance
-from shardtune.models.fitting import bytes_of, weight_bytes
+from shardtune.models.memory_needs import bytes_of, weight_bytes
 from shardtune.models.oracle.comparison import FULL, HALF, Oracle, small_sizes, with_noise
 from shardtune.models.oracle.own_code import Tensors, forward_of, left_as_it_was
 
@@ -35,16 +35,16 @@ class _Whole:
     """Copies of the module's tensors on the CPU, from wherever its values are."""
 
     tensors: Tensors
-    held: Mapping[str, Held]
+    owned: Mapping[str, OwnedTensor]
     trained: Collection[str]
 
     def copies(self, noise: float, seed: int) -> Tensors:
         copies = {}
         for name, own in self.tensors.items():
-            if self.held[name].name != name or own.grad_fn is not None:
+            if self.owned[name].name != name or own.grad_fn is not None:
                 continue
             if own.is_meta:
-                copy = torch.tensor(self.held[name].load()).to(own.dtype)
+                copy = torch.tensor(self.owned[name].load()).to(own.dtype)
             else:
                 copy = own.detach().to("cpu", copy=True)
             if isinstance(own, nn.Parameter):
@@ -66,7 +66,7 @@ class _Whole:
 
 def check_import(
     module: nn.Module,
-    held: Mapping[str, Held],
+    owned: Mapping[str, OwnedTensor],
     arguments: Arguments,
     imported: Imported,
     training: Training | None,
@@ -86,8 +86,8 @@ def check_import(
     arrays = sample or make_up(replace(graph, sizes=next(small_sizes(graph, graph.sizes))))
     batch = {value.name: torch.tensor(arrays[value.name]) for value in graph.inputs}
     batch = {name: x.to(floats) if x.is_floating_point() else x for name, x in batch.items()}
-    is_half = any(each.dtype in (torch.bfloat16, torch.float16) for each in held.values())
-    holder = _Whole(dict(named_tensors(module)), held, trained)
+    is_half = any(each.dtype in (torch.bfloat16, torch.float16) for each in owned.values())
+    holder = _Whole(dict(named_tensors(module)), owned, trained)
     forward = forward_of(arguments, None)
     oracle = Oracle(module, imported, graph, forward, holder, HALF if is_half else FULL, export)
     with left_as_it_was(module), torch.inference_mode(False), torch.device("cpu"):
@@ -133,6 +133,6 @@ def _evaluated(
         state[name].data = new.to(state[name].dtype)
     outputs, gradients = (
         {name: torch.tensor(array) for name, array in group.items()}
-        for group in (results.outputs, results.probes)
+        for group in (results.outputs, results.gradients)
     )
     return outputs, gradients

@@ -19,7 +19,7 @@ from torch import nn
 from opgraph.build.rewrite import without_dead_code
 from opgraph.errors import Error, OptionError
 from opgraph.frontends.torch.arguments import as_arrays
-from opgraph.frontends.torch.tensors import held_tensors
+from opgraph.frontends.torch.tensors import owned_tensors
 from opgraph.ir.graph import Graph
 from opgraph.serialize import Json, graph_from_json, graph_to_json
 from opgraph.training.step import LOSS, with_stand_in_loss
@@ -72,8 +72,8 @@ def plan_here(
     pool, sizes = RanksPool(world, device), capture.sizes_for(batch.shapes) or {}
     with torch.random.fork_rng(devices=[]), DeviceGroup(pool) as group:
         # What the module takes up now is freed when it is sharded.
-        held = sum(x.nbytes for x in module.parameters() if x.device == device)
-        limit = wishes.memory_limit or min(world.gather(pool.room + held))
+        owned = sum(x.nbytes for x in module.parameters() if x.device == device)
+        limit = wishes.memory_limit or min(world.gather(pool.room + owned))
         with world.together(is_slow=True) as report:
             if world.rank == 0:
                 out = wishes.out or _default_folder(module, capture, batch, wishes, pool)
@@ -152,9 +152,9 @@ def _as_model(module: nn.Module, capture: Capture, sizes: dict[str, int]) -> Cap
     if loss is None:  # The loss is computed outside the module, and costs what the user makes it.
         graph, loss = with_stand_in_loss(graph, live[0]), LOSS
     graph = without_dead_code(replace(graph, outputs={loss: graph.outputs[loss], **graph.outputs}))
-    name, held = type(module).__name__, held_tensors(module)
+    name, owned = type(module).__name__, owned_tensors(module)
     return CapturedModel(
-        held, name, None, sizes, arguments=capture.arguments, hashes_values=False, captured=graph
+        owned, name, None, sizes, arguments=capture.arguments, hashes_values=False, captured=graph
     )
 
 

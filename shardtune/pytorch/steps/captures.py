@@ -19,7 +19,7 @@ from opgraph.evaluation.inputs import bind_sizes, size_names
 from opgraph.frontends.dynamic_first import prefer_dynamic
 from opgraph.frontends.torch.arguments import BATCH, Arguments, Form, named_inputs
 from opgraph.frontends.torch.state import snapshot
-from opgraph.frontends.torch.tensors import compute_dtype, held_tensors, named_tensors
+from opgraph.frontends.torch.tensors import compute_dtype, named_tensors, owned_tensors
 from opgraph.frontends.torch.tracing import Imported, float_dtype, import_module
 from opgraph.ir.dims import Expr, concrete, evaluate, symbol
 from opgraph.ir.graph import Graph
@@ -206,14 +206,14 @@ def capture(module: nn.Module, guards: Guards, shapes: Shapes, varying: Collecti
         if not (guards.loss and name == LABELS)
     }
     arguments = Arguments(named_inputs(arrays, compute_dtype(float_dtype(module))), guards.form)
-    held = held_tensors(module)
-    fed = {name: replace(held[name], saved=True) for name in varying if name in held}
-    held = {name: fed.get(each.name, each) for name, each in held.items()}
+    owned = owned_tensors(module)
+    fed = {name: replace(owned[name], saved=True) for name in varying if name in owned}
+    owned = {name: fed.get(each.name, each) for name, each in owned.items()}
     how = {"current_modes": True, "root_hooks": guards.root_hooks, "grad": guards.has_gradients}
 
     def export(static: Sizes, dynamic: Sizes) -> Imported:
         with _without_parameter_hooks(module):
-            return import_module(module, arguments, static, dynamic, None, held, **how)
+            return import_module(module, arguments, static, dynamic, None, owned, **how)
 
     sizes = bind_sizes(arguments.inputs, arrays)
     imported = prefer_dynamic(export, sizes, list(sizes))
@@ -231,9 +231,9 @@ def capture(module: nn.Module, guards: Guards, shapes: Shapes, varying: Collecti
         updates={name: value for name, value in graph.updates.items() if name not in trained},
     )
     constants = {
-        name: torch.tensor(held[name].load()).to(x.dtype) if x.is_meta else x.detach().clone()
+        name: torch.tensor(owned[name].load()).to(x.dtype) if x.is_meta else x.detach().clone()
         for name, x in named_tensors(module)
-        if held[name].name == name and name not in graph.weights and held[name].may_be_built_in
+        if owned[name].name == name and name not in graph.weights and owned[name].may_be_built_in
         if x.grad_fn is None
     }
     forward = forward_of(arguments, training, guards.root_hooks)

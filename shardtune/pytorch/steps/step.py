@@ -77,7 +77,7 @@ class Step:
         # The caller may write to an output, which must not change a saved value or another output.
         shared = [*outputs.values(), *map(local, self.tensors.values()), *self.batch.parts.values()]
         shared += (
-            [*self._found.outputs.values(), *self._found.probes.values()] if self._found else []
+            [*self._found.outputs.values(), *self._found.gradients.values()] if self._found else []
         )
         owners = [x.untyped_storage().data_ptr() for x in shared]
         return {
@@ -217,16 +217,16 @@ class Step:
         places, tensors = job.outputs(self.sizes), self.tensors
         moves = {
             name: self._leaving(
-                job, results.probes, name, job.weights, placement_of(tensors[name], self.world)
+                job, results.gradients, name, job.weights, placement_of(tensors[name], self.world)
             )
-            for name in job.graph.probes
+            for name in job.graph.gradients
         }
         of_inputs = {GRADIENT + n: n for n in self.goal.input_gradients if GRADIENT + n in places}
         for name, of in of_inputs.items():
             moves[name] = self._leaving(
                 job, results.outputs, name, places, self.batch.placements[of]
             )
-        results.probes.clear()
+        results.gradients.clear()
         parts = move(moves, self.world.rank)
         del moves
         for name in parts:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opgraph.errors import RunError, RunFault
-from runtime.system.janitor import removing
+from runtime.system.cleanup import removing
 from shardtune.storage.location import Location, reporting
 from shardtune.storage.locks import Confirm
 

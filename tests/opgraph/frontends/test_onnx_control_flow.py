@@ -120,7 +120,7 @@ def test_a_weight_in_a_loop_is_one_parameter_and_one_in_an_idle_branch_none(tmp_
         "yes", "r = Neg(z)", "r = MatMul(z, idle)"
     )
     graph = imported(on_x(body, idle=normal(3, 3, seed=1)), tmp_path, n=4)
-    assert set(training_step(graph, Training("mse")).probes) == {"w"}
+    assert set(training_step(graph, Training("mse")).gradients) == {"w"}
 
 
 LARGE = "total = ReduceSum<keepdims=0>(x) limit = Cast<to=1>(one) large = Greater(total, limit) "

@@ -176,7 +176,7 @@ def test_gradient_at_zero_and_far_from_it(node, slopes, tmp_path):
     text = f"() => (float[] y) {{ h = {node} y = ReduceSum(h) }}"
     x = np.array([[-500], [0], [500]], "float32")
     step = training_step(imported(model_of(text, x=x, last=[-1]), tmp_path), Training())
-    assert evaluate(step, {}).probes["x"].ravel().tolist() == slopes
+    assert evaluate(step, {}).gradients["x"].ravel().tolist() == slopes
 
 
 def test_remainder_of_a_dynamic_size_is_folded(tmp_path):

@@ -206,7 +206,7 @@ def test_rotary_tables_are_not_trained(tmp_path):
     op, operands, options = grouped("", {**ROTARY, 11: r(4)}, size=16, do_rotary=1).values
     model, inputs = node_model(op, operands, stored=[7, 8, 11], **{**options, "outputs": 1})
     step = training_step(imported(model, tmp_path, inputs), Training("mse"))
-    assert set(step.probes) == {"x11"}
+    assert set(step.gradients) == {"x11"}
 
 
 def test_a_total_length_that_shapes_the_cache_is_guarded(tmp_path):

@@ -148,7 +148,7 @@ def test_weights_stay_small_on_the_devices(bits, tmp_path, on_threads):
 
 def test_scales_are_not_trained_and_a_saved_model_keeps_its_bits(tmp_path, on_threads):
     model, x = layers("int4", 2, 8), r(2, 8)
-    assert set(training_step(imported(model, tmp_path), Training("mse")).probes) == {"bias"}
+    assert set(training_step(imported(model, tmp_path), Training("mse")).gradients) == {"bias"}
     batch, options = (
         {"x": x, "labels": r(2, 8)},
         {"train": True, "loss": "mse", "lr": 1e-6, "trials": 2},

@@ -21,7 +21,7 @@ from opgraph.errors import InputError, ModelError
 from opgraph.evaluation.evaluate import evaluate
 from opgraph.frontends.torch.arguments import Arguments, as_arrays, flatten_call, named_inputs
 from opgraph.frontends.torch.state import changed, snapshot
-from opgraph.frontends.torch.tensors import held_tensors
+from opgraph.frontends.torch.tensors import owned_tensors
 from opgraph.frontends.torch.tracing import import_module
 from opgraph.training.step import Training, training_step
 from passes.graph.mixed_precision import mixed_precision
@@ -354,13 +354,15 @@ def test_parameters_of_a_tensor_subclass_are_never_computed_with():
 
     model, batch = Net(lambda self, h: h * self.listed[0]), batches()[0]
     model.listed = [model.up.bias]
-    held, wrapped = held_tensors(model), copy.deepcopy(model)
+    owned, wrapped = owned_tensors(model), copy.deepcopy(model)
     for layer, name in itertools.product((wrapped.up, wrapped.down), ("weight", "bias")):
         shape = getattr(layer, name).shape
         setattr(layer, name, nn.Parameter(Opaque._make_wrapper_subclass(Opaque, shape)))
     wrapped.listed = [wrapped.up.bias]
     arguments = Arguments(named_inputs(as_arrays(batch), np.dtype("float32")))
-    graph = import_module(wrapped, arguments, {"batch": 4}, {}, held=held, current_modes=True).graph
+    graph = import_module(
+        wrapped, arguments, {"batch": 4}, {}, owned=owned, current_modes=True
+    ).graph
     assert_same_step(graph, model, batch)
 
 

@@ -308,7 +308,7 @@ def test_results_and_gradients_are_pytorchs(family, subtests):
 
     graph = imported(module, {})
     got = run_graph(graph, {}).outputs
-    gradients = run_graph(training_step(graph, Training(loss_output="loss")), {}).probes
+    gradients = run_graph(training_step(graph, Training(loss_output="loss")), {}).gradients
 
     for case in module.cases:
         with subtests.test(case):

@@ -117,7 +117,7 @@ def test_gradients_agree_through_attention_recurrence_and_checkpointing():
     with same_draws(imported, -5, {}):
         module(x).backward()
     for name, parameter in module.named_parameters():
-        assert_close(got.probes[name], parameter.grad, name, 1e-5)
+        assert_close(got.gradients[name], parameter.grad, name, 1e-5)
 
 
 def test_subclasses_and_inference_mode_see_the_same_numbers():

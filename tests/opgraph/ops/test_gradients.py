@@ -62,7 +62,7 @@ def test_tied_weight_gets_the_sum_of_both_uses():
     g = 2 * (table[ids] @ table.T - labels) / labels.size
     want = g.T @ table[ids]
     np.add.at(want, ids, g @ table)
-    np.testing.assert_allclose(got.probes["table"], want)
+    np.testing.assert_allclose(got.gradients["table"], want)
     np.testing.assert_allclose(got.updates["table"], table - 0.01 * want)
 
 
@@ -88,13 +88,13 @@ def test_gradients_survive_fully_masked_rows(form):
 
     if form == "sharded":
         plan = picked_plan(make_space(expanded(cleaned), (2,)), lambda options: options[-1])
-        probes = run_plan(plan, inputs)[2]
+        by_weight = run_plan(plan, inputs)[2]
     else:
         step = cleaned if form == "cleaned" else training_step(model, Training("mse"))
-        probes = evaluate(step, inputs).probes
+        by_weight = evaluate(step, inputs).gradients
 
-    assert all(np.isfinite(each).all() and each.any() for each in probes.values())
-    assert_close(probes, want.probes, tolerance=1e-12)
+    assert all(np.isfinite(each).all() and each.any() for each in by_weight.values())
+    assert_close(by_weight, want.gradients, tolerance=1e-12)
 
 
 @pytest.mark.parametrize("mesh", [(2,), (2, 2), (2, 3)])
@@ -121,7 +121,7 @@ def test_backward_pass_is_valid_and_marked():
         rewriter.keep(node)
     (loss,) = rewriter.tensors(model.outputs.values())
     found = dict(gradients(rewriter, model.nodes, loss, {"x"}))
-    graph = rewriter.result(probes={"x": found["x"].value})
+    graph = rewriter.result(gradients={"x": found["x"].value})
     verify(graph)
     assert graph.producers[found["x"].value.name].origin.phase == "backward"
 

@@ -85,7 +85,7 @@ def assert_gradients_as_in_pytorch(body, function, operands, folder, source=""):
         node.metadata_props.add(key="pkg.torch.onnx.fx_node", value=source)
     graph = imported(model, folder)
     for step in (training_step(graph, Training()), expanded(prepare(graph, Training())[-1].graph)):
-        gradients = evaluate(step, {"g": g}).probes
+        gradients = evaluate(step, {"g": g}).gradients
         for name, leaf in zip("ab", leaves, strict=False):
             np.testing.assert_allclose(gradients[name], leaf.grad, 1e-4, 1e-5, err_msg=name)
 

@@ -104,7 +104,7 @@ def test_cross_entropy_over_a_sharded_vocabulary_gathers_no_logits_and_has_no_cl
     by_columns = [n for n, each in enumerate(held.port.layouts) if each.splits == (1, 2)]
     plan = space.complete(Request({held.variable: by_columns}))
 
-    outputs, _, probes = run_plan(plan, {"x": x, "labels": labels})
+    outputs, _, gradients = run_plan(plan, {"x": x, "labels": labels})
 
     moved = [node.outputs[0].shape for node in collectives(compile_plan(plan).program)]
     assert moved and all(np.prod(concrete(shape, {"@0": 0})) <= rows for shape in moved)
@@ -112,7 +112,7 @@ def test_cross_entropy_over_a_sharded_vocabulary_gathers_no_logits_and_has_no_cl
     assert outputs["loss"] > 100
     np.testing.assert_allclose(outputs["loss"], cross_entropy(logits, labels), rtol=1e-6)
     g = np.exp(log_softmax(logits, -1)) - (labels[:, None] == np.arange(vocabulary))
-    np.testing.assert_allclose(probes["w"], x.T @ (g * (labels != -100)[:, None]) / 5, atol=1e-5)
+    np.testing.assert_allclose(gradients["w"], x.T @ (g * (labels != -100)[:, None]) / 5, atol=1e-5)
 
 
 def model_with(outputs, input_name="x", trainable=True):
@@ -128,14 +128,14 @@ SEVERAL = model_with(lambda x, y: {"y": y, "sign": y.cast("int64"), "x2": x * 2,
 
 def test_frozen_weights_are_not_updated():
     step = training_step(PLAIN, Training("mse", freeze=("b[0]",)))
-    assert list(step.updates) == list(step.probes) == ["a.w"]
+    assert list(step.updates) == list(step.gradients) == ["a.w"]
     assert not step.weights["b[0]"].trainable
 
 
 def test_scalar_output_is_its_own_loss():
     step = training_step(SEVERAL, Training(loss_output="sum"))
     x = np.array([1, -2, 3], "float32")
-    np.testing.assert_array_equal(evaluate(step, {"x": x}).probes["a.w"], x)
+    np.testing.assert_array_equal(evaluate(step, {"x": x}).gradients["a.w"], x)
 
 
 @pytest.mark.parametrize(

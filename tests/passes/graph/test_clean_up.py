@@ -103,7 +103,7 @@ def test_backward_pass_does_not_fill_what_it_can_broadcast():
     before = training_step(model, Training("mse"))
     after, inputs = clean_up(before), make_up(before)
     assert ["FillV2" in format_graph(graph) for graph in (before, after)] == [True, False]
-    np.testing.assert_allclose(*(evaluate(g, inputs).probes["w"] for g in (before, after)), 1e-6)
+    np.testing.assert_allclose(*(evaluate(g, inputs).gradients["w"] for g in (before, after)), 1e-6)
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda path: path.stem)

@@ -60,7 +60,7 @@ def test_unequal_micro_batches_and_ignored_labels_are_exact(micro_batches):
     )
     want = evaluate(step, batch)
     assert_close(outputs, want.outputs, tolerance=1e-6)
-    assert_close(gradients, want.probes, floor=1e-3, tolerance=1e-5)
+    assert_close(gradients, want.gradients, floor=1e-3, tolerance=1e-5)
 
 
 def tall_mlp():

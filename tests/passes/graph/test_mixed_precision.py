@@ -134,9 +134,9 @@ def test_the_widened_program_computes_what_float32_does(seed, profile):
     outputs, _, _ = run_program(program, step.weights, inputs, {})  # replicas must agree
     assert_close(outputs, want.outputs, tolerance=0.02)
     wide = replace(program, graph=in_float32(program.graph))
-    outputs, updates, probes = run_program(wide, step.weights, inputs, {})
+    outputs, updates, gradients = run_program(wide, step.weights, inputs, {})
     assert_close(outputs, want.outputs)
-    assert_close(probes, want.probes)
+    assert_close(gradients, want.gradients)
     assert_close({name: updates[name] for name in want.updates}, want.updates)
 
 
@@ -189,8 +189,8 @@ def test_the_gradient_of_a_maximum_finds_it_among_rounded_values():
     hidden = (b.input("x", (8, 5)) @ b.weight("w", (5, 7))).apply("Tanh") * 1.37
     step = step_of(b.finish({"y": hidden.max([-1])}), Training("mse"))
     inputs = make_up(step)
-    _, _, probes = run_plan(best_plan(make_space(step, (2,))), inputs)
-    assert_close(probes, evaluate(step, inputs).probes, tolerance=0.05)
+    _, _, gradients = run_plan(best_plan(make_space(step, (2,))), inputs)
+    assert_close(gradients, evaluate(step, inputs).gradients, tolerance=0.05)
 
 
 def test_a_users_kernel_is_given_float32():
@@ -216,6 +216,6 @@ def test_attention_with_dropout(seed):
     step = step_of(model, training)
     assert [step.values[each.value.name].dtype for each in (y, logsumexp)] == [BFLOAT16, FLOAT32]
     inputs = make_up(step)
-    outputs, _, probes = run_plan(random_plan(make_space(step, (3,)), seed), inputs)
+    outputs, _, gradients = run_plan(random_plan(make_space(step, (3,)), seed), inputs)
     want = evaluate(step_of(model, training, "float32"), inputs)
-    assert_close(outputs | probes, want.outputs | want.probes, tolerance=0.02)
+    assert_close(outputs | gradients, want.outputs | want.gradients, tolerance=0.02)

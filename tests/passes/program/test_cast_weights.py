@@ -87,8 +87,8 @@ def test_a_random_plan_computes_what_the_widened_module_does(dtype, mesh, choice
 def test_pytorch_devices_compute_the_same(ranks):
     module, model = adapted(torch.bfloat16)
     group = torch_pool.loaded(ranks, variant_plan(model, Training(), (2,), seed=2))
-    [(outputs, probes)] = group.run({"tokens": BATCH["tokens"].numpy()}, {}, probe=True)
-    gradients = {name: assemble(shards) for name, shards in probes.items()}
+    [(outputs, by_weight)] = group.run({"tokens": BATCH["tokens"].numpy()}, {}, with_gradients=True)
+    gradients = {name: assemble(shards) for name, shards in by_weight.items()}
     assert_as_in_pytorch(module, assemble(outputs["loss"]), gradients)
 
 

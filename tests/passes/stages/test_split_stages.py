@@ -91,8 +91,8 @@ def test_no_pipeline_deadlocks_with_transfers_larger_than_its_links(
     batch = make_up(step)
     with DeviceGroup(ThreadPool(stages, links=links, capacity=capacity)) as group:
         group.load(job, plan.graph.weights)
-        [(outputs, probes)] = group.run(batch, {}, probe=True)
-        found = outputs, group.state(list(step.updates)), probes
+        [(outputs, gradients)] = group.run(batch, {}, with_gradients=True)
+        found = outputs, group.state(list(step.updates)), gradients
     for shards, want in zip(found, evaluate(step, batch), strict=True):
         for copy in (0, -1):  # A tied weight is on two stages.
             assert_close({name: assemble([each[copy]]) for name, each in shards.items()}, want)

@@ -34,8 +34,8 @@ def step_on_rank(job, arrays, sizes, native=False):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(collectives, "_has_native_kernels", lambda device: native)
-        *groups, fault = runner.step(parts, sizes, probe=True)
-    boxes = program.outputs, program.arguments, program.probes
+        *groups, fault = runner.step(parts, sizes, with_gradients=True)
+    boxes = program.outputs, program.arguments, program.gradients
     return [
         {name: (runner.box(of[name], sizes), to_numpy(part)) for name, part in group.items()}
         for group, of in zip(groups, boxes, strict=True)
@@ -51,7 +51,7 @@ def run_on(ranks, plan, inputs, native=False):
 
 def assert_matches_numpy(ranks, plan, inputs, native=False):
     want = evaluate(plan.graph, inputs)
-    floor = 1e-2 * max(np.abs(gradient).max() for gradient in want.probes.values())
+    floor = 1e-2 * max(np.abs(gradient).max() for gradient in want.gradients.values())
     for groups, fault in run_on(ranks, plan, inputs, native):
         assert fault is None
         for got, whole in zip(groups, want, strict=True):

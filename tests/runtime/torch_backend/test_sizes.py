@@ -63,12 +63,15 @@ def step(one, arrays, sizes):
     """Each output's and each gradient's box and part."""
     program = one.program
     parts = {n: from_numpy(one.box(b, sizes).take(arrays[n])) for n, b in program.arguments.items()}
-    results = one.step(parts, sizes, probe=True)
+    results = one.step(parts, sizes, with_gradients=True)
     if results.fault:
         raise results.fault
     return [
         {name: (one.box(boxes[name], sizes), to_numpy(part)) for name, part in group.items()}
-        for group, boxes in ((results.outputs, program.outputs), (results.probes, program.probes))
+        for group, boxes in (
+            (results.outputs, program.outputs),
+            (results.gradients, program.gradients),
+        )
     ]
 
 
@@ -90,8 +93,8 @@ def batch_of(graph, sizes):
 
 def assert_right(graph, batch, groups):
     want = evaluate(graph, {value.name: batch[0][value.name] for value in graph.inputs})
-    floor = 1e-2 * max((np.abs(gradient).max() for gradient in want.probes.values()), default=0)
-    for got, whole in zip(groups, (want.outputs, want.probes), strict=True):
+    floor = 1e-2 * max((np.abs(gradient).max() for gradient in want.gradients.values()), default=0)
+    for got, whole in zip(groups, (want.outputs, want.gradients), strict=True):
         expected = {name: box.take(whole[name]) for name, (box, _) in got.items()}
         assert_close({name: part for name, (_, part) in got.items()}, expected, floor)
 

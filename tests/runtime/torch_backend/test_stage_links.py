@@ -44,8 +44,8 @@ def test_no_pipeline_deadlocks(ranks, seed):
     plan = variant_plan(model, training, (1,), seed, schedule=SCHEDULES[seed % 3], **choices)
     step = prepare(model, training)[-1].graph
     batch, group = make_up(step), loaded(ranks, plan, 4)
-    [(outputs, probes)] = group.run(batch, {}, probe=True)
-    found = outputs, group.state(list(step.updates)), probes
+    [(outputs, gradients)] = group.run(batch, {}, with_gradients=True)
+    found = outputs, group.state(list(step.updates)), gradients
     for shards, want in zip(found, evaluate(step, batch), strict=True):
         for copy in (0, -1):  # A tied weight is on two stages.
             assert_close({name: assemble([each[copy]]) for name, each in shards.items()}, want)

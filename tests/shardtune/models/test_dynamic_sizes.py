@@ -102,14 +102,14 @@ def assert_right_at_all_sizes(pool, name, recipe, shapes):
             batch = {key: tensor[:, :length].contiguous() for key, tensor in longer.items()}
             arrays = conform(workload.step, {key: x.numpy() for key, x in batch.items()})
             sizes = bind_sizes(workload.step.inputs, arrays)
-            [(outputs, probes)] = group.run(arrays, sizes, probe=True)
+            [(outputs, gradients)] = group.run(arrays, sizes, with_gradients=True)
             module.zero_grad()
             loss = module(**batch).loss
             loss.backward()
             assert_close(assemble(outputs["loss"]), loss, f"loss at {sizes}")
             floor = 1e-6 * max(each.grad.abs().max().item() for each in module.parameters())
             for key, parameter in module.named_parameters():
-                assert_close(assemble(probes[key]), parameter.grad, f"{key} at {sizes}", floor)
+                assert_close(assemble(gradients[key]), parameter.grad, f"{key} at {sizes}", floor)
 
 
 RECIPES = ["dp=2,cp=2,zero=3,micro_batch=2", "tp=2,sp=on,pp=2,micro_batch=2"]

@@ -61,7 +61,7 @@ def test_a_folded_plan_costs_what_the_whole_one_does(deep, trial):
     assert len(folder.priced_plan(trial).graph.nodes) < len(folder.plan(trial).graph.nodes) / 2
     predictor = Predictor(CostModel(hardware, devices=4))
     whole, row = predictor.assess(folder.plan(trial)), run.results.iloc[trial]
-    assert len(whole.plan.graph.probes) == 48
+    assert len(whole.plan.graph.gradients) == 48
     assert row["predicted_ms"] == pytest.approx(predictor.rating(whole)[1] * 1e3, rel=0.02)
     assert row["predicted_peak_bytes"] == pytest.approx(whole.peak_bytes, rel=0.02)
 

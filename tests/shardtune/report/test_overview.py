@@ -10,7 +10,7 @@ from opgraph.training.step import Training
 from passes.variants import StepVariants
 from shardtune.common.quantities import parse_bytes
 from shardtune.models.model_kinds import open_model
-from shardtune.report.axes import roles_of_axes
+from shardtune.report.axes import purposes_of_axes
 from shardtune.report.explain import modules_of
 from shardtune.report.rates import items_per_step, model_flops
 from shardtune.report.sentence import PlanWords
@@ -43,7 +43,7 @@ def static(name, sizes):
 
 
 def words_of(plan, per_host=64):
-    roles = roles_of_axes(plan, modules_of(plan.graph), SplitWords(plan, {}))
+    roles = purposes_of_axes(plan, modules_of(plan.graph), SplitWords(plan, {}))
     return PlanWords(plan, roles, per_host)
 
 
@@ -68,7 +68,7 @@ def test_the_level_of_zero_is_read_from_the_layouts(level, name, deed):
         rewrites.variant
     )
     space = make_space(step, (2,))
-    allowed = data_parallel(space) | {space.held[name].variable: [0] for name in step.probes}
+    allowed = data_parallel(space) | {space.held[name].variable: [0] for name in step.gradients}
     accumulators = [n for n, node in enumerate(step.nodes) if node.op.name == "Accumulate"]
     allowed |= {
         n: [i for i, c in enumerate(space.choices[n]) if c.parts == 1] for n in accumulators

@@ -98,10 +98,10 @@ def test_an_exported_llama_trains_exactly_its_parameters(llama):
     model, path, batch, losses = llama
     workload = workload_of(path, batch, Training("causal-lm", optimizer="adamw"))
     step = workload.step
-    found = [parameter_of(step, name) for name in step.probes]
+    found = [parameter_of(step, name) for name in step.gradients]
     assert len(found) == len(list(model.parameters()))
     assert {model.get_parameter(each.name) for each in found} == set(model.parameters())
-    for name, each in zip(step.probes, found, strict=True):
+    for name, each in zip(step.gradients, found, strict=True):
         shape = tuple(model.get_parameter(each.name).shape)
         assert step.weights[name].value.shape == shape[:: -1 if each.transposed else 1]
     assert_losses(workload, losses)
@@ -122,7 +122,7 @@ def test_patterns_match_parameter_names_and_spare_tables(llama):
     _, path, batch, _ = llama
     training = Training("causal-lm", freeze=("*",), unfreeze=("*n*",))
     step = workload_of(path, batch, training).step
-    names = {parameter_of(step, name).name for name in step.probes}
+    names = {parameter_of(step, name).name for name in step.gradients}
     assert "model.layers.0.self_attn.q_proj.weight" in names
     assert "model.layers.0.mlp.up_proj.weight" not in names
     assert all(name.endswith(".weight") for name in names)  # `unsqueeze_14` is a rotary table
@@ -136,7 +136,7 @@ def test_a_value_computed_from_a_parameter_is_not_trained(tmp_path):
     with pytest.raises(shardtune.ModelError, match=r"computed from '1\.weight'.*optimize=False"):
         workload_of(tmp_path / "m.onnx", None, Training("mse"))
     workload = workload_of(tmp_path / "m.onnx", None, Training("mse", freeze=("1.weight",)))
-    assert "val_1" not in workload.step.probes
+    assert "val_1" not in workload.step.gradients
     assert parameter_of(workload.step, "val_1") is None
 
 

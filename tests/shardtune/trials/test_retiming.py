@@ -16,7 +16,7 @@ import shardtune
 from opgraph.deadline import TimeIsUp
 from runtime.group import DeviceGroup
 from runtime.system.preemption import preemption_clock
-from runtime.system.yardstick import Yardstick
+from runtime.system.slowdown import SlowdownMeter
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.trials.retiming import Retiming, entrants
 from shardtune.trials.timing.steps import Steps
@@ -90,11 +90,11 @@ def test_the_clock_sees_a_rival_for_the_core_but_not_a_sleep():
     assert shared > 0.03 and slept < 0.25
 
 
-def test_the_yardstick_sees_a_slow_spell_but_not_what_more_devices_always_cost(monkeypatch):
+def test_the_meter_sees_a_slow_spell_but_not_what_more_devices_always_cost(monkeypatch):
     readings = iter([50, 52, 49, 60, 50, 66, 102, 100, 100])
-    monkeypatch.setattr(Yardstick, "_read", lambda _: next(readings))
-    yardstick = Yardstick()
-    shares = [yardstick.lost_share(devices) for devices in [1] * 7 + [2] * 2]
+    monkeypatch.setattr(SlowdownMeter, "_read", lambda _: next(readings))
+    meter = SlowdownMeter()
+    shares = [meter.lost_share(devices) for devices in [1] * 7 + [2] * 2]
     assert shares == pytest.approx([0] * 6 + [0.5, 0, 0])
 
 
@@ -103,7 +103,7 @@ def test_steps_between_two_slow_readings_are_disturbed(
     on_threads, monkeypatch, tmp_path, shares, lost
 ):
     readings = cycle(shares)
-    monkeypatch.setattr(Yardstick, "lost_share", lambda *_: next(readings))
+    monkeypatch.setattr(SlowdownMeter, "lost_share", lambda *_: next(readings))
     monkeypatch.setattr("runtime.execution.device.preemption_clock", lambda: nullcontext(lambda: 0))
     run = shardtune.search("mlp", 1, out=tmp_path, dims=SMALL, trials=1)
     assert list(run.steps["lost_ms"]) == pytest.approx(list(run.steps["step_ms"] * 0.5 * lost))

@@ -147,7 +147,7 @@ def test_the_bytes_of_a_parameter_at_the_end_of_the_backward_pass(software, each
     the rounded weight and the rounded gradient."""
     job = llama_job(4096, 16)
     graph = job.program.graph
-    parameters = sum(graph.weights[name].value.size for name in graph.probes)
+    parameters = sum(graph.weights[name].value.size for name in graph.gradients)
     peak = footprints(job, 0, replace(H100, software=software))[0].peak
     assert peak / parameters == pytest.approx(each, rel=0.015)
 

@@ -41,8 +41,8 @@ def test_elimination_and_peeling_reach_the_optimum(problems):
 def test_an_order_holds_variables_to_keep_its_tables_small(problems):
     graph = CostGraph.of(problems.tangled(0, count=100, size=5))
     order = find_order(graph.links, graph.sizes, 125, np.random.default_rng(0))
-    assert sorted(order.variables + order.held) == list(range(100))
-    assert 0 < len(order.held) < 50
+    assert sorted(order.variables + order.fixed) == list(range(100))
+    assert 0 < len(order.fixed) < 50
     assert order.work <= 125 * len(order.variables)
 
 

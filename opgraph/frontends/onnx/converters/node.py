@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from opgraph.errors import ModelError
-from opgraph.frontends.folding import FoldingBuilder
+from opgraph.frontends.constant_folding import FoldingBuilder
 from opgraph.frontends.onnx.file import STANDARD_DOMAINS
 from opgraph.frontends.working_out import worked_out
 from opgraph.ir.dims import Dim

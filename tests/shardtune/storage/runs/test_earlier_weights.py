@@ -33,7 +33,7 @@ def test_its_new_trials_train_the_same_weights(folder, caplog):
         assert WARNING in caplog.text
         assert list(run.results["status"]) == ["ok"] * 6
         for trial in (4, 5):
-            assert set(RunFolder(folder).plan(trial).graph.probes) == {"mask", "w"}
+            assert set(RunFolder(folder).plan(trial).graph.gradients) == {"mask", "w"}
             caplog.clear()
             with shardtune.load(folder) as fresh:
                 np.testing.assert_allclose(fresh.train([BATCH] * 3, trial), LOSSES, rtol=1e-5)

@@ -32,16 +32,16 @@ def removing(paths: Iterable[Path]) -> Iterator[Callable[[int], None]]:
 
     Yields what to call with the id of a process that must end if this one is killed in the block.
     """
-    janitor = subprocess.Popen(
-        ["/bin/sh", "-c", _SCRIPT, "shardtune-janitor", *paths],
+    cleaner = subprocess.Popen(
+        ["/bin/sh", "-c", _SCRIPT, "shardtune-cleaner", *paths],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         text=True,
         start_new_session=True,
     )
-    janitor.wait()
+    cleaner.wait()
     try:
-        yield lambda pid: print(pid, file=janitor.stdin, flush=True)
+        yield lambda pid: print(pid, file=cleaner.stdin, flush=True)
     finally:
-        janitor.communicate("done\n")
+        cleaner.communicate("done\n")

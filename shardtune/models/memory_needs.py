@@ -75,9 +75,11 @@ def check_driver_can_hold(step: Graph) -> None:
 
 def check_machine_can_hold(step: Graph) -> None:
     """For devices that all share this machine's memory."""
-    what = "the weights, gradients and optimizer state take" if step.probes else "the weights take"
+    what = (
+        "the weights, gradients and optimizer state take" if step.gradients else "the weights take"
+    )
     advice = "Use a cluster with --address, smaller sizes, or --predict-only."
-    _check_memory(what, weight_bytes(step) + bytes_of(step, step.probes.values()), advice)
+    _check_memory(what, weight_bytes(step) + bytes_of(step, step.gradients.values()), advice)
 
 
 def check_disk(needed: int) -> None:

@@ -18,7 +18,7 @@ _SLOW = 1.4
 """A reading up to this factor above the usual one is ordinary noise."""
 
 
-class Yardstick:
+class SlowdownMeter:
     """A small kernel that a device times before and after its steps."""
 
     def __init__(self) -> None:
