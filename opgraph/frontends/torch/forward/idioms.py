@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, set_proxy_slot
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -68,6 +69,7 @@ class TraceableIdioms(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        first = args[0] if args else None
         if self.elsewhere:
             args, kwargs = tree_map_only(Tensor, self._traced, (args, kwargs))
         _refuse_autograd(func)
@@ -86,6 +88,8 @@ class TraceableIdioms(TorchFunctionMode):
             self.writes += 1
         elif args and result is args[0]:
             self.no_ops += 1
+            if not is_fake(result):  # Our copy must not take the place of the user's tensor.
+                result = first
         self._note_draw(name, args, result)
         if name == "masked_select" and not kwargs:
             self._selected = (result, *args)
