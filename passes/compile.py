@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
 from opgraph.ir.graph import Graph, Phase, Section
 from opgraph.ir.job import Job, Stage
 from opgraph.ir.program import Program
-from opgraph.ops.attention import ATTENTION
 from opgraph.ops.collectives import STAGE_RECEIVE, STAGE_SEND
 from opgraph.ops.user import missing_plugin
 from passes.graph.expand import expand_updates
 from passes.lower import lower
-from passes.manager import Pass, PassResult, checked, run_passes
+from passes.manager import Pass, PassResult, Situation, checked, run_passes
 from passes.program.cast_weights import cast_weights
 from passes.program.channels_last import channels_last
 from passes.program.concat_matmul import concat_matmul
@@ -27,26 +27,63 @@ from passes.stages.split_stages import split_stages
 from passes.variants import GRAPH_PASSES
 from strategy.plan import Plan
 
+
+def _infers_convolutions_in_numpy(situation: Situation) -> bool:
+    is_numpy = situation.backend == "numpy" and not situation.hardware.gpu
+    return is_numpy and not situation.is_training and situation.has("Conv")
+
+
 PROGRAM_PASSES = (
     Pass("cast-weights", cast_weights),
     Pass("concat-matmul", concat_matmul, optional=True),
     Pass("select-formats", select_formats, ("mesh", "device_profile"), backend="numpy"),
-    Pass("channels-last", channels_last, ("mesh",), optional=True, backend="numpy"),
+    Pass(
+        "channels-last",
+        channels_last,
+        ("mesh",),
+        optional=True,
+        backend="numpy",
+        may_gain=_infers_convolutions_in_numpy,
+    ),
     Pass("fuse-collectives", fuse_collectives, ("mesh", "bucket_bytes"), optional=True),
     Pass("fuse-kernels", fuse_kernels, backend="numpy"),
     Pass("expand-updates", expand_updates, backend="torch"),
-    Pass("overlap", overlap, ("mesh", "overlap_bytes"), optional=True),
+    Pass(
+        "overlap",
+        overlap,
+        ("mesh", "overlap_bytes"),
+        optional=True,
+        may_gain=lambda situation: situation.hardware.gains_from_overlap,
+    ),
 )
 """In order, after users' passes. A parameter is `mesh` or a field of `Rewrites`."""
 
-OPTIONAL = (
-    *(each.name for each in (*GRAPH_PASSES, *PROGRAM_PASSES) if each.optional),
-    "shard-optimizer",  # It rewrites nothing, but lets the solver split the update.
+_SHARD_OPTIMIZER = Pass(
+    "shard-optimizer",
+    lambda graph: graph,  # It rewrites nothing, but lets the solver split the update.
+    optional=True,
+    applies=lambda situation: situation.is_training,
+    shows_in=Plan.shards_optimizer,
 )
+OPTIONAL = {
+    each.name: each for each in (*GRAPH_PASSES, *PROGRAM_PASSES, _SHARD_OPTIMIZER) if each.optional
+}
 
 
 def optional_passes() -> tuple[str, ...]:
     return (*OPTIONAL, *ADDED_PASSES)
+
+
+def pass_switches(
+    situation: Situation, always: Collection[str], never: Collection[str]
+) -> dict[str, bool | None]:
+    """Whether each optional pass is on, is off, or is left to the search (None)."""
+    switches: dict[str, bool | None] = dict.fromkeys(optional_passes())
+    switches |= dict.fromkeys(never, False) | dict.fromkeys(always, True)
+    for name, each in OPTIONAL.items():
+        if not each.applies(situation) or (name not in always and not each.may_gain(situation)):
+            switches[name] = False
+    return switches
 
 
 @dataclass(frozen=True)
@@ -124,11 +161,8 @@ def _with_update_last(graph: Graph) -> Graph:
 
 def _changed_before(plan: Plan) -> set[str]:
     """The optional passes whose work is part of the plan itself."""
-    nodes = plan.graph.nodes
-    is_fused = "fuse-attention" in plan.rewrites.passes and any(n.op is ATTENTION for n in nodes)
-    found = {
-        "expand": any(node.origin.composite for node in nodes),
-        "fuse-attention": is_fused,
-        "shard-optimizer": plan.shards_optimizer(),
+    return {
+        each.name
+        for each in (*GRAPH_PASSES, _SHARD_OPTIMIZER)
+        if (each.shows_in(plan) if each.shows_in else each.name in plan.rewrites.passes)
     }
-    return {name for name, changed in found.items() if changed}

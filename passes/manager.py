@@ -4,11 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from opgraph.deadline import check_deadline
 from opgraph.ir.graph import Graph
 from opgraph.ir.verify import InvalidGraph, verify
+from strategy.cost.hardware import Hardware
+from strategy.plan import Plan
+
+
+class Situation(NamedTuple):
+    """What a search knows before it tries any pass."""
+
+    step: Graph
+    is_training: bool
+    backend: str
+    hardware: Hardware
+
+    def has(self, operator: str) -> bool:
+        return any(node.op.name == operator for node in self.step.nodes)
 
 
 @dataclass(frozen=True)
@@ -24,6 +38,13 @@ class Pass:
     """An optional pass runs only if the plan switches it on. The search tries both ways."""
     backend: str | None = None
     """If it exists for the sake of one backend's kernels, that backend. Others go without it."""
+    applies: Callable[[Situation], bool] = lambda situation: True
+    """Where this is false, an optional pass stays off even if the user asks for it."""
+    may_gain: Callable[[Situation], bool] = lambda situation: True
+    """Where this is false, an optional pass stays off unless the user asks for it."""
+    shows_in: Callable[[Plan], bool] | None = None
+    """Whether a plan has the work of an optional pass before the solver. Without it, every plan
+    that switches the pass on does."""
 
     def arguments(self, context: Mapping[str, Any]) -> tuple[Any, ...]:
         return tuple(context[name] for name in self.parameters)

@@ -13,7 +13,7 @@ from passes.graph.fuse_attention import fuse_attention
 from passes.graph.micro_batch import micro_batched
 from passes.graph.mixed_precision import mixed_precision
 from passes.manager import Pass, PassResult, checked, run_passes
-from strategy.plan import Variant
+from strategy.plan import Plan, Variant
 
 
 def _differentiated(model: Graph, training: Training | None) -> Graph:
@@ -26,13 +26,32 @@ def expanded(step: Graph, keep: Collection[str] = ()) -> Graph:
     return step if graph is step else clean_up(graph)
 
 
+def _has_fused_attention(plan: Plan) -> bool:
+    is_on = "fuse-attention" in plan.rewrites.passes
+    return is_on and any(node.op.is_attention for node in plan.graph.nodes)
+
+
 GRAPH_PASSES = (
     Pass("clean-up", clean_up),
-    Pass("fuse-attention", fuse_attention, ("training", "pinned"), optional=True),
+    Pass(
+        "fuse-attention",
+        fuse_attention,
+        ("training", "pinned"),
+        optional=True,
+        applies=lambda situation: situation.has("Softmax"),
+        shows_in=_has_fused_attention,
+    ),
     Pass("autodiff", _differentiated, ("training",)),
     Pass("split-cross-entropy", split_cross_entropy),
     Pass("mixed-precision", mixed_precision, ("dtype",)),
-    Pass("expand", expanded, ("pinned",), optional=True),
+    Pass(
+        "expand",
+        expanded,
+        ("pinned",),
+        optional=True,
+        applies=lambda situation: any(node.op.expansion for node in situation.step.nodes),
+        shows_in=lambda plan: any(node.origin.composite for node in plan.graph.nodes),
+    ),
     Pass("micro-batch", micro_batched, ("micro_batches", "is_pipelined")),
 )
 """In order. A parameter is a field of `Variant`, `training`, `dtype`, or `pinned`: the names of the

@@ -10,10 +10,9 @@ import pandas as pd
 from harness import benchmarking, in_turns, plan_timer
 
 from opgraph.training.step import Training
-from passes.compile import compile_plan
+from passes.compile import OPTIONAL, compile_plan
 from passes.variants import expanded, prepare
 from shardtune.models.model_kinds import open_model
-from shardtune.options.search import PASSES
 from shardtune.training.devices import start_group
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
@@ -29,7 +28,7 @@ WORKLOADS = {
     "small llama inference": ("llama", {**SMALL, "hidden": 192}, None),
 }
 VARIANTS = {
-    **{name: Rewrites((name,)) for name in PASSES},
+    **{name: Rewrites((name,)) for name in OPTIONAL},
     "ascend profile": Rewrites(device_profile="ascend"),
 }
 
@@ -49,7 +48,7 @@ def main() -> None:
     with benchmarking(), start_group(2, None, "auto") as group:
         for work in WORKLOADS:
             plans = {name: make_plan(work, rewrites) for name, rewrites in VARIANTS.items()}
-            acting = {n: p for n, p in plans.items() if n not in PASSES or compile_plan(p).passes}
+            acting = {n: p for n, p in plans.items() if n not in OPTIONAL or compile_plan(p).passes}
             acting["none"] = make_plan(work, Rewrites())
             seconds = in_turns({name: plan_timer(group, p) for name, p in acting.items()}, 4, 6)
             plain = seconds.pop("none")

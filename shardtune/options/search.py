@@ -31,15 +31,7 @@ MOST_TRIALS = 10_000
 """Without a timeout."""
 GRACE_SECONDS = 10.0
 """How long after `--timeout` a search may take to end its devices and write its report."""
-PASSES = (
-    "fuse-attention",
-    "expand",
-    "concat-matmul",
-    "channels-last",
-    "fuse-collectives",
-    "overlap",
-    "shard-optimizer",
-)
+
 
 Sizes = Annotated[Mapping[str, Annotated[Index, at_most(MOST_SIZE)]], BY_NAME]
 
@@ -103,7 +95,10 @@ class PlanOptions:
         None, "Allow only plans that this framework can express.", flag="--for", keyword="for_"
     )
     with_passes: Names = option(
-        (), f"Always run this pass: {', '.join(PASSES)}, or a plugin's.", "NAME", "--with-pass"
+        (),
+        "Always run this optional pass, such as fuse-attention or a plugin's.",
+        "NAME",
+        "--with-pass",
     )
     without_passes: Names = option((), "Never run this pass.", "NAME", "--without-pass")
     sampler: Literal["tpe", "random", "grid"] = option("tpe", "How trials are proposed.")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from passes.compile import optional_passes
+from passes.compile import pass_switches
+from passes.manager import Situation
 from shardtune.models.workload import Workload
 from shardtune.options.settings import Settings
 from shardtune.planner.planner import Bounds, Planner
@@ -22,26 +23,8 @@ def make_planner(
     accepts: Callable[[Layout], bool] | None,
 ) -> Planner:
     """If `accepts` is given, plans use only the layouts that it accepts."""
-    passes: dict[str, bool | None] = {
-        name: True
-        if name in settings.with_passes
-        else False
-        if name in settings.without_passes
-        else None
-        for name in optional_passes()
-    }
-    if not settings.training:
-        passes["shard-optimizer"] = False
-    if not any(node.op.expansion for node in workload.step.nodes):
-        passes["expand"] = False
-    if not any(node.op.name == "Softmax" for node in workload.step.nodes):
-        passes["fuse-attention"] = False
-    has_convolutions = any(node.op.name == "Conv" for node in workload.step.nodes)
-    infers_in_numpy = settings.backend == "numpy" and not (settings.training or hardware.gpu)
-    if passes["channels-last"] is None and not (has_convolutions and infers_in_numpy):
-        passes["channels-last"] = False
-    if passes["overlap"] is None and not hardware.gains_from_overlap:
-        passes["overlap"] = False
+    situation = Situation(workload.step, bool(settings.training), settings.backend, hardware)
+    passes = pass_switches(situation, settings.with_passes, settings.without_passes)
     limit = settings.memory_limit or (hardware.memory if settings.predict_only else None)
     bounds = Bounds(
         settings.devices,

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 import shardtune
-from passes.compile import OPTIONAL
-from shardtune.options.search import PASSES
 from tests.support.cli import refusal
 from tests.support.plans import CASES, arrays
 
@@ -173,10 +171,6 @@ def test_help_imports_nothing_heavy():
         "assert not {'numpy', 'optuna', 'pandas', 'ray'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
-
-
-def test_the_cli_offers_every_optional_pass():
-    assert PASSES == OPTIONAL
 
 
 def test_a_file_that_hides_one_of_our_packages_is_named(tmp_path):

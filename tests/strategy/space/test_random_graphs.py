@@ -163,7 +163,7 @@ def test_any_plan_of_any_graph_equals_whole(part, rng, length, mesh, sizes, opti
     mesh=st.sampled_from(MESHES[:5]),
     sizes=st.fixed_dictionaries({"batch": st.integers(1, 7), "length": st.integers(1, 5)}),
     optimizer=st.sampled_from([None, "sgd", "nesterov"]),
-    passes=st.lists(st.sampled_from(OPTIONAL), unique=True),
+    passes=st.lists(st.sampled_from(list(OPTIONAL)), unique=True),
     micro_batches=st.integers(1, 3),
     recompute=st.sampled_from(["none", *POLICIES]),
 )
