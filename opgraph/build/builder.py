@@ -37,7 +37,7 @@ def _misuse(op: Operator, operands: int, error: TypeError) -> str:
     counts = {len(sample.inputs) for sample in op.samples}
     if len(counts) == 1 and operands not in counts:
         count = counts.pop()
-        return f"it takes {count} operand{'s' * (count != 1)}."
+        return f"it takes {count} operand{'s' if count != 1 else ''}."
     text = re.sub(r"^\S+\(\) ", "", str(error))
     return re.sub(r"(positional|keyword(-only)?) argument", "attribute", text)
 

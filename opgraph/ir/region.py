@@ -98,7 +98,8 @@ class Region:
         """Parts of at most `limit` elements, which make up the region in row-major order."""
         shape, limit = self.shape, limit or BLOCK_ELEMENTS
         if self.size <= limit:
-            yield from [self] * bool(self.size)
+            if self.size:
+                yield self
             return
         cut = next(axis for axis in range(len(shape)) if prod(shape[axis + 1 :]) <= limit)
         step = limit // prod(shape[cut + 1 :])

@@ -30,7 +30,7 @@ def _lines(graph: Graph, headings: bool = True) -> Iterator[str]:
     is_chunked = any(node.origin.chunk for node in graph.nodes)
     for node in graph.nodes:
         if headings and place != (place := (node.origin.section, node.origin.chunk)):
-            yield f"section {place[0]}{f' of chunk {place[1]}' * is_chunked}"
+            yield f"section {place[0]}" + (f" of chunk {place[1]}" if is_chunked else "")
         yield format_node(node)
         for inner in node.attrs.values():
             if isinstance(inner, Graph):

@@ -221,7 +221,8 @@ class Scores:
         """Only the columns that an edge of the band crosses are touched."""
         rows, columns = scores.shape[-2:]
         last = tile.position - keys.start  # the last column that the first row sees
-        if self._band.causal and (start := max(last, 0)) < columns and last + 1 < columns:
+        start = max(last, 0)
+        if self._band.causal and start < columns and last + 1 < columns:
             edge = _triangle(rows, columns - start, last - start, True, scores.dtype)
             scores[..., start:] += edge
         before = last - self._band.window  # the last column that the first row has left behind

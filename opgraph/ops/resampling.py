@@ -66,7 +66,8 @@ class Interpolation(NamedTuple):
         if kind in ("align_corners", "tf_crop_and_resize"):
             low, high = self.region
             if count == 1:
-                return np.full_like(at, (low + high) / 2 * (size - 1) * (kind != "align_corners"))
+                middle = (low + high) / 2 * (size - 1)
+                return np.full_like(at, 0 if kind == "align_corners" else middle)
             return low * (size - 1) + at * (high - low) * (size - 1) / (count - 1)
         if kind == "asymmetric" or (kind == "pytorch_half_pixel" and count == 1):
             return at / factor

@@ -43,8 +43,8 @@ class _Notation:
                     f"'{text}' is not a rule. Write it like '...k,kn->...n', with one result "
                     "and no letter twice in an operand."
                 )
-        for letter in self._whole - set(filter(str.isalpha, text)):
-            raise OptionError(f"'{letter}' is to stay whole, but the rule '{text}' lacks it.")
+        if absent := self._whole - set(filter(str.isalpha, text)):
+            raise OptionError(f"'{min(absent)}' is to stay whole, but the rule '{text}' lacks it.")
 
     def _bind(self, inputs: Sequence[Value]) -> tuple[list[list[Any]], list[Any], dict[Any, Dim]]:
         """The labels of the operands and of the result, and their sizes. What `...` stands for

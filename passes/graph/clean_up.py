@@ -57,7 +57,8 @@ def _reshape(b: Rewriter, node: Node, x: Tensor) -> Tensor | None:
     # Merge, transpose, reshape: transpose first, so that the two Reshapes meet.
     middle = b.producer(x.value, "Transpose")
     first = middle and b.producer(middle.inputs[0], "Reshape")
-    if middle and first and (groups := _merged_axes(first.inputs[0].shape, first.attrs["shape"])):
+    groups = _merged_axes(first.inputs[0].shape, first.attrs["shape"]) if first else None
+    if middle and first and groups:
         perm = [axis for group in middle.attrs["perm"] for axis in groups[group]]
         return Tensor(b, first.inputs[0]).transpose(perm).reshape(shape)
     return _bias_after_reshape(b, node, x)

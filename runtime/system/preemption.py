@@ -28,6 +28,6 @@ def preemption_clock() -> Iterator[Callable[[], float]]:
         def read() -> float:
             waited = int(os.pread(file.fileno(), 128, 0).split()[1]) / 1e9
             # On one core, the threads that communicate take turns with it. That is its own work.
-            return waited - (time.process_time() - time.thread_time()) * has_one_core
+            return waited - (time.process_time() - time.thread_time()) if has_one_core else waited
 
         yield read

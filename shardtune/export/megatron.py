@@ -41,8 +41,8 @@ def megatron_document(folder: RunFolder, trial: int) -> Json:
         *_recomputation(recipe),
         *_batch(recipe, rewrites.micro_batches),
         *_data_parallelism(recipe, "overlap" in rewrites.passes),
-        *["--bf16"] * (folder.identity["dtype"] == "bfloat16"),
-        *["--use-flash-attn"] * ("fuse-attention" in rewrites.passes),
+        *(["--bf16"] if folder.identity["dtype"] == "bfloat16" else []),
+        *(["--use-flash-attn"] if "fuse-attention" in rewrites.passes else []),
     ]
     return {
         "devices": plan.devices,

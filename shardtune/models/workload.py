@@ -118,12 +118,13 @@ def _sizes(
     inputs = model.inputs
     symbols = size_names(inputs)
     known = list(dict.fromkeys([*symbols, *model.sizes]))
-    for name in settings.dims.keys() - set(known):
+    if unknown := settings.dims.keys() - set(known):
+        name = min(unknown)
         raise OptionError(
             f"--dim {name}: the model's sizes are {some_of(known, 12) or 'all fixed'}."
         )
-    for name in set(settings.dynamic or ()) - set(symbols):
-        can = some_of(symbols) or "none"
+    if unknown := set(settings.dynamic or ()) - set(symbols):
+        name, can = min(unknown), some_of(symbols) or "none"
         raise OptionError(f"--dynamic {name}: the sizes that can be dynamic are {can}.")
     sizes = {**model.sizes, **settings.dims}
     if given is not None:

@@ -155,17 +155,17 @@ def _unknown_key(name: str, keys: Collection[str], section: str) -> ValueError:
         hint = "It belongs above the first [section]."
     elif homes := [f"[{each}]" for each, known in _SECTIONS.items() if name in known]:
         hint = f"It belongs under {' or '.join(homes)}."
-    return ValueError(f"'{section}{'.' * bool(section)}{name}' is not a key. {hint}")
+    return ValueError(f"'{section}{'.' if section else ''}{name}' is not a key. {hint}")
 
 
 def _read_table(table: Any, section: str, has_preset: bool) -> dict[str, Any]:
     """The values of one section or, if `section` is empty, those above the first."""
     keys, prefix = (_SECTIONS[section], f"{section}.") if section else (_KEYS, "")
     if not isinstance(table, dict):
-        advice = ' To name a preset, write device = "h100".' * (section == "gpu")
+        advice = ' To name a preset, write device = "h100".' if section == "gpu" else ""
         raise ValueError(f"'{section}' must be a section, with {', '.join(keys)}.{advice}")
-    for name in table.keys() - keys.keys():
-        raise _unknown_key(name, keys, section)
+    if unknown := table.keys() - keys.keys():
+        raise _unknown_key(min(unknown), keys, section)
     values = {}
     for name, key in keys.items():
         advice = f"Write it like {name} = {key.example}."
@@ -199,8 +199,8 @@ def _hardware(document: dict[str, Any]) -> Hardware:
         base = preset(**chosen)
         parts = {name: replace(getattr(base, name), **each) for name, each in sections.items()}
         return replace(base, **values, **parts, software=replace(base.software, **software))
-    for name in chosen:
-        raise ValueError(f"'{name}' goes with a preset, such as device = \"h100\".")
+    if chosen:
+        raise ValueError(f"'{min(chosen)}' goes with a preset, such as device = \"h100\".")
     if software and "gpu" not in sections:
         raise ValueError(f"'software.{next(iter(software))}' needs a device or a [gpu] section.")
     for name, count in _LINKS.items():

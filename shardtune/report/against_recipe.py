@@ -17,7 +17,7 @@ def against_recipe(view: TrialView) -> Iterator[str]:
     """Nothing if no recipe fits, or if the two plans' times are not of one kind."""
     number, own = best_recipe(view.run.results), view.row["recipe"]
     if own:
-        yield f"Recipe: {own}{', which is the best one' * (number == view.number)}."
+        yield f"Recipe: {own}{', which is the best one' if number == view.number else ''}."
     if number is None or number == view.number:
         return
     recipe = TrialView(view.run, number)
@@ -39,7 +39,7 @@ def _differences(view: TrialView, recipe: TrialView) -> Iterator[str]:
     ours, theirs = view.words.phrases(), recipe.words.phrases()
     added, dropped = [p for p in ours if p not in theirs], [p for p in theirs if p not in ours]
     if added:
-        yield f"has {listed(added)}" + f" instead of {listed(dropped)}" * bool(dropped)
+        yield f"has {listed(added)}" + (f" instead of {listed(dropped)}" if dropped else "")
     elif dropped:
         yield f"does without {listed(dropped)}"
     passes = [set(filter(None, each.row["passes"].split(","))) for each in (view, recipe)]
@@ -48,5 +48,5 @@ def _differences(view: TrialView, recipe: TrialView) -> Iterator[str]:
             yield f"{verb} {listed(sorted(names))}"
     if view.plan.mesh == recipe.plan.mesh and (found := changes(view.modules(), recipe.modules())):
         named = [f"{each.label} ({each.extra_ms:+.3g} ms)" for each in found[:_MOST_NAMED]]
-        more = [f"{len(found) - _MOST_NAMED} more"] * (len(found) > _MOST_NAMED)
+        more = [f"{len(found) - _MOST_NAMED} more"] if len(found) > _MOST_NAMED else []
         yield f"splits or communicates differently in {listed(named + more)}"

@@ -48,7 +48,7 @@ def time_shares(view: TrialView) -> dict[str, float]:
     """The parts of a step. Computation is divided among the phases as the nodes' times are."""
     row, graph = view.row, view.plan.graph
     times = view.operators[view.source]
-    prefix = "predicted_" * (view.source == "predicted")
+    prefix = "predicted_" if view.source == "predicted" else ""
     comm, idle = row[f"{prefix}exposed_comm_ms"], row[f"{prefix}idle_ms"]
     if pd.isna(comm):  # The trial is older than these columns.
         comm, idle = sum(times["comm"]) if prefix else row["comm_ms"], 0.0

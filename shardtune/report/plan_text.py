@@ -146,7 +146,7 @@ def print_tensors(plan: Plan, patterns: Sequence[str]) -> None:
         kind = value.type._replace(shape=tuple(substitute(dim, {MICRO: 0}) for dim in value.shape))
         when = ", in the first micro-batch" if is_partial else ""
         print_text(f"{name}: {kind}, {layout} on mesh {list(plan.mesh)}{when}")
-        term = f", a term of a {layout.reduction}" * bool(layout.pending)
+        term = f", a term of a {layout.reduction}" if layout.pending else ""
         for stage in (number for number, values in enumerate(stages) if name in values):
             for place, rank in enumerate(stage_ranks(plan, stage)):
                 box = layout.box.at({**graph.sizes, **coordinates(plan.mesh, place)})

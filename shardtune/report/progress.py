@@ -27,7 +27,7 @@ def _line(row: Json, trials: int | None) -> str:
     time = f", {row['step_ms']:.4g} ms" if "step_ms" in row else ""
     if row["status"] == "predicted":
         time = f" {row['predicted_ms']:.4g} ms"
-    place = f"{row['trial'] + 1}/{trials}, " * bool(trials) + row["origin"]
+    place = (f"{row['trial'] + 1}/{trials}, " if trials else "") + row["origin"]
     disturbed = " (disturbed)" * row.get("disturbed", False)
     return f"trial {row['trial']} ({place}): {row['status']}{time}{disturbed}"
 

@@ -28,7 +28,7 @@ _RECOMPUTED = {"attention": "attention scores", "cheap": "cheap operators"}
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'s' if count != 1 else ''}"
 
 
 def listed(words: Sequence[str]) -> str:
@@ -82,7 +82,10 @@ class PlanWords:
         name = listed(
             ["FSDP" if is_fsdp and k == AxisKind.DATA else f"{k} parallel" for k in useful]
         )
-        name = "a mix of " * (len(useful) > 1) + name if useful == kinds else f"partly {name}"
+        if useful != kinds:
+            name = f"partly {name}"
+        elif len(useful) > 1:
+            name = f"a mix of {name}"
         if useful == [AxisKind.TENSOR]:
             between = _BETWEEN.get(purpose.between_products)
             return name, f" with {between}" if between else ""
@@ -104,10 +107,10 @@ class PlanWords:
 
     def _actions(self, purpose: AxisPurpose) -> Iterator[str]:
         (main, share), *others = purpose.work.items()
-        yield _SPLITS[main] + f" for {_percent(share)} of the arithmetic" * bool(others)
+        yield _SPLITS[main] + (f" for {_percent(share)} of the arithmetic" if others else "")
         for kind, share in others:
             labels = [label for label, _ in fold(dict.fromkeys(purpose.modules[kind]))]
-            more = [f"{len(labels) - _MOST_NAMED} more"] * (len(labels) > _MOST_NAMED)
+            more = [f"{len(labels) - _MOST_NAMED} more"] if len(labels) > _MOST_NAMED else []
             yield f"{_SPLITS[kind]} for {_percent(share)}, in {listed(labels[:_MOST_NAMED] + more)}"
         if purpose.work.get(AxisKind.TENSOR, 0) > 1 - _NEGLIGIBLE:
             if purpose.between_products in _BETWEEN:

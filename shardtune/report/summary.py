@@ -55,7 +55,8 @@ def _interval(row: pd.Series) -> str:
 
 
 def _status(row: pd.Series) -> str:
-    marks = ["tied"] * (row["standing"] == "tied") + ["disturbed"] * bool(row["disturbed"])
+    marks = ["tied"] if row["standing"] == "tied" else []
+    marks += ["disturbed"] if row["disturbed"] else []
     return ", ".join([row["status"], *marks])
 
 
@@ -182,7 +183,7 @@ def _about_noise(run: RunFolder) -> Iterator[str]:
 
 
 def _trials(numbers: Sequence[int]) -> str:
-    return f"trial{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+    return f"trial{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
 
 
 def caveats(run: RunFolder) -> list[str]:
@@ -229,7 +230,7 @@ def print_summary(run: RunFolder, asked: int | str) -> None:
 
 def _why_no_more(run: RunFolder, asked: int | str) -> str:
     if isinstance(asked, int):
-        return "; time or the search space ran out" * (len(run.results) < asked)
+        return "; time or the search space ran out" if len(run.results) < asked else ""
     stopped = run.history.note(STOPPED)
     if stopped and stopped["trials"] == len(run.results):
         return f". The search stopped because {stopped['reason']}"
@@ -265,7 +266,7 @@ def print_ir(run: RunFolder, trial: int | None) -> None:
     history = compile_plan(plan).history  # It refuses a plan whose plugin is missing.
     print_text(f"== after {done}: the graph that was planned ==\n{format_graph(plan.graph)}")
     for stage, results in enumerate(by_stage(history)):
-        where = f", on stage {stage}" * rewrites.is_pipelined
+        where = f", on stage {stage}" if rewrites.is_pipelined else ""
         for result in results:
             text = format_graph(result.graph) if result.changed else "(no change)"
             print_text(f"\n== after {result.name}{where} ==\n{text}")

@@ -56,11 +56,10 @@ class RecentSteps:
         # Only devices can run micro-batches.
         is_whole = not any(node.op in (ACCUMULATE, MICRO_BATCH) for node in step.nodes)
         can_repeat = is_whole and fits_this_process(step)
-        if (
-            self._state is not None
-            and can_repeat
-            and (found := first_not_finite(step, self._state, self._batches))
-        ):
+        found = None
+        if self._state is not None and can_repeat:
+            found = first_not_finite(step, self._state, self._batches)
+        if found:
             number -= len(self._batches) - 1 - found[0]
             first = f" The first value that was not finite, at step {number}, is {found[1]}."
         if len(losses) == 1:

@@ -119,7 +119,8 @@ class Loop:
         running: dict[Future[TrialResult], tuple[StartedTrial, DeviceGroup]] = {}
         while True:
             wanted = len(self.writer.records) + len(running) < trials
-            if wanted and (idle or not self.groups) and (started := self._next_trial()):
+            started = self._next_trial() if wanted and (idle or not self.groups) else None
+            if started:
                 candidate = started.proposal.candidate
                 if result := self._result_without_running(candidate):
                     self._record(started, result)

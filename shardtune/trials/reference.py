@@ -97,4 +97,4 @@ def _disk_needed(graph: Graph) -> int:
     made = [w.value for w in graph.weights.values() if not is_mapped(w.source, w.value.dtype)]
     working = peak_activation_bytes(graph) + max((bytes_of(graph, [v]) for v in made), default=0)
     results *= results > IN_MEMORY_BYTES
-    return results + max(results, working * (working > _WORKING_BYTES))
+    return results + max(results, working if working > _WORKING_BYTES else 0)

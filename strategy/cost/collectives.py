@@ -97,7 +97,8 @@ def _nccl_seconds(
     elif op in ("AllGather", "ReduceScatter", "Broadcast"):
         latency = (members - hosts) * near.latency + (hosts - 1) * far.latency
         passed_on = want if op == "Broadcast" else max(have, want) * (1 - 1 / members)
-        within, between = passed_on * (members > hosts), passed_on * (hosts > 1) / group.per_host
+        within = passed_on if members > hosts else 0
+        between = passed_on / group.per_host if hosts > 1 else 0
     else:
         latency = far.latency if hosts > 1 else (members - 1) * near.latency
     moving = max(transfer_seconds(near, within), transfer_seconds(far, between))

@@ -168,7 +168,8 @@ class _Stage:
             for node in again
             if is_gemm(node) and node.inputs[1].rank == 2
         }
-        return [layer * (layer in whole) for layer in (paths[n.origin.scope].layer for n in nodes)]
+        layers = (paths[node.origin.scope].layer for node in nodes)
+        return [layer if layer in whole else "" for layer in layers]
 
     def finish_recomputed_layers(self) -> None:
         """Charge twice for the end of each recomputed layer, which the job does not run again."""

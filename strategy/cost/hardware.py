@@ -115,5 +115,5 @@ class Hardware:
 
     @property
     def gains_from_overlap(self) -> bool:
-        links = [False] * (self.devices_per_host > 1) + [True] * (self.hosts > 1)
+        links = ([False] if self.devices_per_host > 1 else []) + ([True] if self.hosts > 1 else [])
         return self.overlaps and any(self.contention(link) < 1 for link in links)

@@ -211,7 +211,7 @@ class CostModel:
                 group = self._group(program.mesh, node.attrs["axes"])
                 amounts = self._amounts(node, program.mesh, sizes)
                 seconds = collective_seconds(self.hardware, node.op.name, group, *amounts)
-                kind, key = kind + _FAR * (group.hosts > 1), _digest((key, program.mesh))
+                kind, key = kind + (_FAR if group.hosts > 1 else ""), _digest((key, program.mesh))
             elif node.op is STAGE_RECEIVE:
                 stages = node.origin.chunk % len(job.stages), node.attrs["peer"]
                 link = self.stage_link(program.mesh, *stages)

@@ -75,8 +75,9 @@ def _memory(document: Any, sizes: list[int]) -> Memory | None:
     limit = document["problem"].get("usage_limit")
     if limit is None:
         strays = [f"problem.{key}" for key in document["problem"] if key not in _KEYS]
-        for key in strays + [key for key in document if key == "usage_limit"]:
-            raise InputError(f"{key} is not a key. A memory limit is problem.usage_limit")
+        strays += [key for key in document if key == "usage_limit"]
+        if strays:
+            raise InputError(f"{strays[0]} is not a key. A memory limit is problem.usage_limit")
         return None
     if not _is_count(limit):
         raise InputError(f"problem.usage_limit must be a whole number from 0, not {limit!r}")

@@ -79,7 +79,8 @@ def check_operators(
             missing.setdefault(op, []).append(f"'{node_name(node)}'")
     if missing:
         lines = [
-            f"  {op}: {', '.join(names[:5])}" + (f" and {len(names) - 5} more" * (len(names) > 5))
+            f"  {op}: {', '.join(names[:5])}"
+            + (f" and {len(names) - 5} more" if len(names) > 5 else "")
             for op, names in sorted(missing.items())
         ]
         raise ModelError(

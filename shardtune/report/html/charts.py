@@ -85,7 +85,7 @@ def baselines(rows: pd.DataFrame, column: str, unit: str) -> str:
     colors = [_GREEN] + [_GREY] * (len(rows) - 1)
     whiskers = _whiskers(rows, column)
     bars = axes.barh(rows.index, rows[column], 0.6, color=colors, xerr=whiskers, ecolor="#56616d")
-    marks = [" (disturbed)" * bool(each) for each in rows["disturbed"]]
+    marks = [(" (disturbed)" if each else "") for each in rows["disturbed"]]
     labels = [f"{ms:.4g}{mark}" for ms, mark in zip(rows[column], marks, strict=True)]
     axes.bar_label(bars, labels, padding=3)
     axes.margins(x=0.15)

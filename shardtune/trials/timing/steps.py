@@ -73,7 +73,7 @@ class Steps:
     def estimate(self) -> float:
         """The seconds of a step on a quiet machine. It steers the search, and is never shown."""
         counted = self.counted
-        return float(np.median(counted.seconds - counted.lost * self.is_disturbed))
+        return float(np.median(counted.seconds - (counted.lost if self.is_disturbed else 0)))
 
     @property
     def interval(self) -> tuple[float, float]:

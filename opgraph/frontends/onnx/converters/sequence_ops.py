@@ -66,7 +66,7 @@ def _split(call: OnnxNode) -> TensorList:
             raise ModelError("the number of its parts must be fixed.")
         whole, rest = divmod(length, sizes[0])
         require(whole <= MOST_NODES, f"it makes {whole:,} parts; the limit is {MOST_NODES:,}.")
-        sizes = sizes * whole + [rest] * bool(rest)
+        sizes = sizes * whole + ([rest] if rest else [])
     parts = x.apply("Split", axis=axis, sizes=sizes) if len(sizes) > 1 else (x,)
     keeps = call.optional(1) or call.attr("keepdims", 1)
     return TensorList(tuple(part if keeps else drop_axes(part, (axis,)) for part in parts))

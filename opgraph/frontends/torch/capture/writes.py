@@ -87,7 +87,8 @@ def _detach_where_gradients_return(graph: fx.Graph) -> None:
                 detached[operand] = add_before(node, aten.detach.default, operand)
             if operand in detached:
                 node.replace_input_with(operand, detached[operand])
-        if is_off and _written(node) and (written := _source(node)):
+        written = _source(node) if is_off and _written(node) else None
+        if written:
             node.replace_all_uses_with(written)  # It is the same tensor, with the same gradient.
 
 
