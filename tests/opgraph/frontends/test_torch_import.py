@@ -94,7 +94,7 @@ def test_a_result_of_any_structure_is_rebuilt():
     pair = namedtuple("pair", "first second")
     model = Around(lambda self, x: (x, {"more": pair(x + 1, None)}, 3))
     arguments = Arguments(named_inputs({"x": sample()["x"].numpy()}, np.dtype("float32")))
-    graph, rebuild, _ = import_module(model, arguments, {"batch": 4, "sequence": 5}, {})
+    graph, rebuild, *_ = import_module(model, arguments, {"batch": 4, "sequence": 5}, {})
 
     assert list(graph.outputs) == ["output.0", "output.1.more.first"]
     rebuilt = rebuild(dict(zip(graph.outputs, "ab", strict=True)))
