@@ -102,7 +102,7 @@ def test_the_source_files_that_are_named_exist(page):
 
 
 def test_the_map_has_every_folder():
-    found = (each for package in PACKAGES for each in ROOT.glob(f"{package}/*/__init__.py"))
+    found = (each for package in PACKAGES for each in ROOT.glob(f"{package}/**/__init__.py"))
     page = prose(ROOT / "docs" / "architecture.md")
     assert not [each for each in found if f"`{each.parent.relative_to(ROOT)}/`" not in page]
 
