@@ -7,7 +7,7 @@ from opgraph.ir.box import Box
 from opgraph.ir.dims import Expr, substitute
 
 
-def bind_attrs(attrs: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
+def bind_attrs(attrs: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes with these symbols replaced by their values."""
 
     def bind(value: Any) -> Any:

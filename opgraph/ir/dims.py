@@ -163,7 +163,7 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
         return dim
     if Expr not in map(type, sizes.values()):
         with suppress(KeyError):  # Numbers alone are much faster than polynomials.
-            return evaluate(dim, sizes)
+            return evaluate(dim, cast("Mapping[str, int]", sizes))
     bindings = tuple(sizes.items())
     value = _substituted(dim, bindings)
     if isinstance(value, Expr) and any(map(_may_vanish, (dim, *sizes.values()))):

@@ -56,7 +56,7 @@ class _Commands(click.Group):
             click.echo(f"error: {printable(without_secrets(str(error)))}", err=True)
             context.exit(1)
         except click.UsageError as error:  # it may quote a URI that was given in the wrong place
-            error.message = without_secrets(error.message)
+            error.message = without_secrets(error.message)  # type: ignore[misc]
             raise
         except (click.exceptions.Exit, click.Abort):  # RuntimeErrors too, and --help raises one
             raise

@@ -69,8 +69,9 @@ def _stand_ins(
 
 def _initialise_adapters(twin: nn.Module) -> None:
     """transformers has taken the adapters for ordinary layers, so they start as NaN again."""
-    configs = next((vars(x)["peft_config"] for x in twin.modules() if "peft_config" in vars(x)), {})
-    for layer in twin.modules():
+    layers: list[Any] = list(twin.modules())
+    configs: Any = next((vars(x)["peft_config"] for x in layers if "peft_config" in vars(x)), {})
+    for layer in layers:
         for part in getattr(type(layer), "adapter_layer_names", ()):
             for x in getattr(layer, part, nn.Module()).parameters():
                 x.fill_(math.nan)

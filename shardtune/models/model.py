@@ -68,9 +68,11 @@ class Model(Protocol):
 
     def check_training(self, graph: Graph, trained: Collection[str], training: Training) -> None:
         """Refuse to train these weights of its graph, if that would train another model."""
+        return
 
     def check(self, graph: Graph, sample: Arrays | None) -> None:
         """Refuse a graph that differs from the model's own code, if the model has any."""
+        return
 
     def digest(self) -> str:
         """A hash of its content, weights included. Of a PyTorch model, only the state dict."""

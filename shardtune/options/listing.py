@@ -80,11 +80,12 @@ def given_values(kind: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def read_options(kind: type[Options], given: Mapping[str, Any]) -> Options:
     """Check each of the given values, and give the other options their defaults."""
+    listing: type = kind
     try:
-        return adapter(kind).validate_python(given)
+        return adapter(listing).validate_python(given)
     except ValidationError as error:
         name, *within = map(str, error.errors()[0]["loc"])
-        flag = options_of(kind)[name].flag
+        flag = options_of(listing)[name].flag
         raise OptionError(" ".join([flag, *within, complaint(error)])) from None
 
 

@@ -124,7 +124,9 @@ def _parallelized(
         wishes = Wishes(**request.wishes)
         decisions = plan_here(planned, found, batch, wishes, request.outputs, world, device)
     engine.decisions = decisions
-    step = engine.step_for(*call) if call else folder and _made_up_step(parallelized, folder)
+    step = (
+        engine.step_for(*call) if call else _made_up_step(parallelized, folder) if folder else None
+    )
     _shard(model, parallelized, step, stored, is_real=call is not None)
     if stored and STEP_COUNTER in stored.shapes:
         engine.counter.value.copy_(from_numpy(stored.read(STEP_COUNTER)))

@@ -102,8 +102,8 @@ class Parallelized:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Parallelized:
         """A copy of the module, such as one for a moving average, follows the same decisions."""
-        modules = copy.deepcopy(self._module, memo), copy.deepcopy(self.planned, memo)
-        twin = memo[id(self)] = Parallelized(*modules, *self._options)
+        module, planned = copy.deepcopy(self._module, memo), copy.deepcopy(self.planned, memo)
+        twin = memo[id(self)] = Parallelized(module, planned, *self._options)
         twin.engine.decisions = self.engine.decisions
         twin.first_job, twin.beginning = self.first_job, self.beginning
         twin._hidden = copy.deepcopy(self._hidden, memo)
@@ -196,6 +196,7 @@ class Parallelized:
     def predicted_peak_bytes(self) -> int:
         """Of the latest kind of step, with the outputs that it keeps, at the searched sizes."""
         jobs = [job for each in self.engine.captures for job in each.jobs.values()]
+        assert self.first_job
         return self.engine.decisions.predicted_peak(jobs[-1] if jobs else self.first_job)
 
     def full_state_dict(self, rank: int | None = None) -> dict[str, Any]:

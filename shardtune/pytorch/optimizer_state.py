@@ -33,7 +33,7 @@ def take_apart(optimizer: Optimizer, tensors: Tensors) -> OptimizerState:
                 if value.ndim or key in SLOTS.values() or type(value) is not torch.Tensor:
                     keys.setdefault(name, []).append(key)
                     continue
-                value, dtype = value.item(), str(value.dtype).removeprefix("torch.")
+                dtype, value = str(value.dtype).removeprefix("torch."), value.item()
             numbers.setdefault(name, {})[key] = [encode(value, f"the optimizer's '{key}'"), dtype]
     settings = [
         {key: value for key, value in group.items() if key != "param_names"} | {"params": names}

@@ -12,7 +12,7 @@ from collections import defaultdict, namedtuple
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from opgraph.errors import Error, ModelError, RunError
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.torch.arguments import Arguments
-from opgraph.ir.dims import symbol
+from opgraph.ir.dims import concrete, symbol
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import flag_name, flag_values
 from opgraph.ir.roles import Role
@@ -101,7 +101,7 @@ class RecordedModel:
                 f"this run was made from a {kind}. Pass it again: load(path, model={kind})."
             )
         if given is None and "files" in stored:
-            _check_files(folder, spec, stored["files"])
+            _check_files(folder, str(spec), stored["files"])
         try:
             sizes = stored.get("sizes", folder.identity["dims"])
             model = open_model(spec, sizes, folder.identity["predict_only"])
@@ -199,7 +199,7 @@ def _with_fields(call: Arguments) -> Arguments:
         if kind is dict:
             kind = _Fields
         elif all(key.isidentifier() for key in keys):
-            kind = namedtuple("Fields", keys)  # type: ignore[misc]
+            kind = cast(type, namedtuple("Fields", keys))
         containers[path] = kind, keys
     return replace(call, form=replace(call.form, containers=containers))
 
@@ -222,7 +222,9 @@ def _import_again(folder: RunFolder, model: Model, step: Graph) -> Workload:
         if training is None:
             imported = for_inference(imported)
         elif training.loss and LABELS in step.values:
-            training = with_class_axis(training, imported, step.values[LABELS].at(step.sizes).shape)
+            training = with_class_axis(
+                training, imported, concrete(step.values[LABELS].shape, step.sizes)
+            )
         variants = StepVariants(imported, training, folder.identity["dtype"])
         plain = variants.graph(Variant())
         return Workload(imported, variants, plain, training, sizes, tuple(dynamic), None, None)

@@ -149,7 +149,7 @@ class Arguments:
         inputs = tuple(
             Value(name, np.dtype(kind), decode(shape)) for name, kind, shape in data["inputs"]
         )
-        flat = (), [*(value.name for value in inputs), *data["constants"]], {}
+        flat: Any = (), [*(value.name for value in inputs), *data["constants"]], {}
         positional, keywords, stored = data.get("form", flat)
         containers = {
             path: (list if is_sequence else dict, tuple(keys))
@@ -237,7 +237,7 @@ def _assemble(kind: Any, parts: dict[Any, Any]) -> Any:
     return made
 
 
-def _comparable(path: str, value: Any, depth: int = 4) -> Hashable:
+def _comparable(path: str, value: Any, depth: int = 4) -> object:
     """A constant as something hashable. Its type is a part of it, since `1 == 1.0 == True`."""
     if _is_tensor(value):
         raise InputError(

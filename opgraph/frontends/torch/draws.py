@@ -58,7 +58,9 @@ def random_calls(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int
     """How many times PyTorch draws a random tensor in this call of an operator."""
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return 0
-    given = {argument.name: argument.default_value for argument in op._schema.arguments}
+    given: dict[str, Any] = {
+        argument.name: argument.default_value for argument in op._schema.arguments
+    }
     given |= dict(zip(given, args, strict=False)) | dict(kwargs)
     ratio = given.get("p" if "dropout" in str(op) else "dropout_p", given.get("dropout"))
     if ratio in (0, 1) or given.get("train", given.get("training")) is False:

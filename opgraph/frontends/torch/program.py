@@ -55,7 +55,9 @@ class Exported:
 
     def results(self) -> tuple[dict[str, fx.Node], dict[str, fx.Node]]:
         """The wanted outputs by name, and the new values of the model's tensors by path."""
-        outputs, updates, names, finals = {}, {}, list(self.outputs), list(self.finals or ())
+        outputs: dict[str, fx.Node] = {}
+        updates: dict[str, fx.Node] = {}
+        names, finals = list(self.outputs), list(self.finals or ())
         specs = self.program.graph_signature.output_specs
         for spec, node in zip(specs, self.program.graph.output_node().args[0], strict=True):
             if spec.kind.name == "USER_OUTPUT":

@@ -12,7 +12,7 @@ import random
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import lru_cache, partial
 from itertools import count, islice
@@ -38,7 +38,7 @@ _OPAQUE = frozenset({"torch", "opgraph", "shardtune", "random", "threading", "_t
 """Objects of these packages, such as an optimizer, are described by their identity alone."""
 
 
-def snapshot(module: nn.Module, skip: Collection[str] = ()) -> dict[str, Hashable]:
+def snapshot(module: nn.Module, skip: Collection[str] = ()) -> dict[str, object]:
     """The module's Python state by path, such as `layers.0.dropout.p` or `config.sliding_window`.
 
     It covers each submodule's class, mode, attributes and hooks, PyTorch's global module hooks, the
@@ -49,7 +49,7 @@ def snapshot(module: nn.Module, skip: Collection[str] = ()) -> dict[str, Hashabl
     return State(module, skip).entries
 
 
-def changed(before: Mapping[str, Hashable], after: Mapping[str, Hashable]) -> list[str]:
+def changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
     """The paths at which two snapshots differ."""
     return [path for path in {**before, **after} if before.get(path) != after.get(path)]
 
@@ -78,7 +78,7 @@ class State:
     """One walk over the Python state of a module, or over what another object can reach."""
 
     def __init__(self, module: object, skip: Collection[str] = ()) -> None:
-        self.entries: dict[str, Hashable] = {}
+        self.entries: dict[str, object] = {}
         self.holders: list[Any] = []
         """The containers, objects, classes and closure cells that the walk went through."""
         self.generators: list[Any] = []
@@ -106,9 +106,7 @@ class State:
         entries[f"{prefix}__class__"] = (type(module), *module._modules.items())
         if type(module) not in self._classes:
             self._class(type(module))
-        for name, tensor in module._parameters.items():
-            entries[prefix + name] = None if tensor is None else _tensor(tensor)
-        for name, tensor in module._buffers.items():
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             entries[prefix + name] = None if tensor is None else _tensor(tensor)
         for name in _HOOKS:
             if attributes[name] and name not in skip:
@@ -180,7 +178,7 @@ class State:
 
     def _composite(self, path: str, value: Any, depth: int) -> None:
         parts: Iterable[tuple[str, Any]] = ()
-        description: Hashable = type(value)
+        description: object = type(value)
         if isinstance(value, nn.Module):
             for name, owner in value.named_modules(prefix=path):
                 self._module(name, owner, (), depth)
@@ -208,8 +206,9 @@ class State:
             description = Same(value)
         else:
             parts = [(f"{path}.{name}", x) for name, x in attributes_of(value).items()]
-            if type(value) not in self._classes and _is_users_class(type(value)):
-                self._class(type(value), ("__call__",))
+            kind: type = type(value)
+            if kind not in self._classes and _is_users_class(kind):
+                self._class(kind, ("__call__",))
         self.entries[path] = description
         if not isinstance(value, _IMMUTABLE) and not _is_opaque(value):
             self.holders.append(value)
@@ -254,7 +253,7 @@ def attributes_of(value: object) -> dict[str, Any]:
     return filled | getattr(value, "__dict__", {})
 
 
-def _tensor(tensor: torch.Tensor) -> tuple[Hashable, ...]:
+def _tensor(tensor: torch.Tensor) -> tuple[object, ...]:
     if type(tensor) in (nn.UninitializedParameter, nn.UninitializedBuffer):
         return (Same(tensor),)
     shape = tensor.shape

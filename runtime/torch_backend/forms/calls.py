@@ -48,7 +48,7 @@ def _torch_call(site: Site, *operands: Operand, **attrs: Any) -> list[Operand]:
     proxies = [each for each in operands if isinstance(each, fx.Proxy)]
     arguments = site.shapes, attrs, *operands  # Only arguments follow the dynamic sizes.
     if not proxies:
-        return results(*arguments)
+        return results(site.shapes, attrs, *operands)
     found: Operand = proxies[0].tracer.create_proxy("call_function", torch_call, arguments, {})
     message = f"{attrs['target']} failed on this batch. PyTorch's own message was logged."
     site.check(found[len(dtypes)], 0, 1, message)

@@ -52,7 +52,8 @@ def differing_line(run: Callable[[], object], export: Callable[[], object]) -> s
         with suppress(Exception), _Calls() as calls:  # The error to report is the difference.
             action()
         traces.append(calls.seen)
-    for own, other, when in (*traces, "it is exported"), (*traces[::-1], "it runs"):
+    exported, ran = traces
+    for own, other, when in (exported, ran, "it is exported"), (ran, exported, "it runs"):
         for code, line, _ in (call for call in own if call not in other):
             if is_users(code):
                 text = linecache.getline(code.co_filename, line).strip()

@@ -43,7 +43,7 @@ ROOT_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_b
 class Guards(NamedTuple):
     """Everything about a call, but for sizes and values, that could change the module's graph."""
 
-    state: Mapping[str, Hashable]
+    state: Mapping[str, object]
     form: Form
     dtypes: Mapping[str, torch.dtype]
     has_gradients: bool
@@ -53,9 +53,10 @@ class Guards(NamedTuple):
     """If it is given, the graph ends with that built-in loss, which reads the input `labels`."""
 
 
-def state_of(module: nn.Module, skip: Collection[str]) -> dict[str, Hashable]:
+def state_of(module: nn.Module, skip: Collection[str]) -> dict[str, object]:
     """A buffer's values are fed to each step, so another buffer of the same type is no change."""
-    state, first = snapshot(module, skip), {}
+    state = snapshot(module, skip)
+    first: dict[int, str] = {}
     for name, x in named_tensors(module):
         if not isinstance(x, nn.Parameter):
             is_cache = x.grad_fn is not None

@@ -33,5 +33,5 @@ class LeftOut(torch.Tensor):
             f"name it in `outputs` of `parallelize`, and in `keep_outputs` of the search."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LeftOut('{self.output}', {list(self.shape)})"

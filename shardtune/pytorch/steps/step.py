@@ -92,7 +92,7 @@ class Step:
         They are those of the mean over ranks of whatever each rank differentiates.
         """
         own = {name: None if x.ndim else x.item() for name, x in cotangents.items()}
-        of_ranks = self.world.gather(own)
+        of_ranks: list[dict[str, Any]] = self.world.gather(own)
         names = tuple(n for n in self.capture.outputs if any(n in each for each in of_ranks))
         scalars = {
             name: sum(each.get(name, 0.0) for each in of_ranks) / len(of_ranks)

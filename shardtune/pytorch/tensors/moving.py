@@ -42,7 +42,9 @@ class _Route(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _route(have: Placement, want: Placement, rank: int) -> _Route:
-    held, wanted = ([box and Region.of(box) for box in each.boxes] for each in (have, want))
+    held, wanted = (
+        [Region.of(box) if box else None for box in each.boxes] for each in (have, want)
+    )
     own = held[rank]
     kept, sends, receives, is_local = None, [], [], True
     for target, (has, needs) in enumerate(zip(held, wanted, strict=True)):
@@ -52,8 +54,10 @@ def _route(have: Placement, want: Placement, rank: int) -> _Route:
             kept = needs.within(has) if target == rank else kept
             continue
         is_local = False
-        if own and have.is_first_holder(rank) and (overlap := own.overlap(needs)).size:
-            sends.append((target, overlap.within(own)))
+        if own and have.is_first_holder(rank):
+            overlap = own.overlap(needs)
+            if overlap.size:
+                sends.append((target, overlap.within(own)))
         if target == rank:
             overlaps = ((source, Region.of(box).overlap(needs)) for source, box in have.pieces)
             receives = [(source, each.within(needs)) for source, each in overlaps if each.size]

@@ -109,7 +109,7 @@ def _hook_first(parameter: torch.Tensor, hook: Callable[..., torch.Tensor]) -> N
     handles = parameter.register_hook(hook), keep_gradient_sharded(parameter)
     parameter.requires_grad_(was_trained)
     for handle in handles:
-        hooks = handle.hooks_dict_ref()
+        hooks = handle.hooks_dict_ref() or {}
         for key in [key for key in hooks if key != handle.id]:
             hooks[key] = hooks.pop(key)
 

@@ -121,7 +121,7 @@ class Distributed(torch.Tensor):
     def __format__(self, specification: str) -> str:
         return format(self.item() if specification else str(self), specification)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         held = self.part.placement.boxes[self.part.world.rank] or "nothing"
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype}, this rank holds {held})"
 
@@ -246,7 +246,7 @@ class ShardedTensor(Distributed):
         box = self.part.placement.boxes[self.part.world.rank]
         if not self.numel():
             return {torch.Size([0] * self.ndim): self.part.values.reshape(self.shape)}
-        runs = product(*map(_runs, Region.of(box).axes)) if box else ()
+        runs: Any = product(*map(_runs, Region.of(box).axes)) if box else ()
         return {
             torch.Size(start for start, _ in each): self.part.values[(*(at for _, at in each), ...)]
             for each in runs
@@ -282,5 +282,6 @@ def become(tensor: torch.Tensor, content: Part | torch.Tensor) -> None:
         tensor._post_accumulate_grad_hooks = later_hooks
 
 
-foreach_types.append(ShardedTensor)
-optimizer_foreach_types.append(ShardedTensor)
+_FOREACH_TYPES: tuple[list[Any], ...] = foreach_types, optimizer_foreach_types
+for _types in _FOREACH_TYPES:
+    _types.append(ShardedTensor)

@@ -223,4 +223,5 @@ class _Parallelized(_Base):
 
     def _own_optimizer(self) -> torch.optim.Optimizer:
         """Without Accelerate's wrapper."""
-        return getattr(self.optimizer, "optimizer", self.optimizer)
+        optimizer: Any = self.optimizer
+        return getattr(optimizer, "optimizer", optimizer)

@@ -63,7 +63,7 @@ def importer_versions() -> str:
 
 def describe(model: Model, settings: Settings, workload: Workload, given: Collection[str]) -> Json:
     """What `run.json` says about a new run. `given` names the options that the user gave."""
-    identity = {"model": model.digest(), "inputs": workload.inputs_digest}
+    identity: Json = {"model": model.digest(), "inputs": workload.inputs_digest}
     if model.state_dict is not None:  # its code, its mode and what is frozen show only in the graph
         identity |= {"graph": graph_hash(workload.imported), "importer": importer_versions()}
     hashes = model.code_hashes

@@ -55,6 +55,7 @@ class RunFolder:
             download(self.stored, self.path, _FILES)
         else:
             self.path = user_path(location).absolute()
+        self.description: Json
         self._read_description()
         self.description = with_every_setting(self.description)
         self.identity: Json = self.description["identity"]
@@ -66,7 +67,7 @@ class RunFolder:
         path, where = self.path, self.location
         damaged = RunError(f"{DESCRIPTION} in '{where}' is damaged, or is not shardtune's.")
         try:
-            self.description: Json = json.loads((path / DESCRIPTION).read_bytes())
+            self.description = json.loads((path / DESCRIPTION).read_bytes())
             version = self.description["format"]
         except OSError as error:
             raise RunError(f"'{where}' is not a run folder: it has no {DESCRIPTION}.") from error

@@ -24,7 +24,7 @@ ASSERTIONS = frozenset(
     {_aten._assert_scalar.default, _aten._assert_async.msg, _aten._assert_async.default}
 )
 
-_COMPARISONS = {
+_COMPARISONS: dict[object, str] = {
     **dict.fromkeys((operator.eq, operator.ne), "Equal"),
     operator.ge: "GreaterOrEqual",
     operator.gt: "Greater",

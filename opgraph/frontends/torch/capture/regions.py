@@ -43,6 +43,7 @@ def dissolve_regions(module: fx.GraphModule, in_autocast: bool = False) -> list[
         settings = 1 if node.target is _SET_GRAD else 4
         source: Any = node.args[settings]
         inner = module.get_submodule(source.target)
+        assert isinstance(inner, fx.GraphModule)
         stays = node.target is _AUTOCAST and bool(in_autocast or node.args[2])
         within = dissolve_regions(inner, in_autocast or stays)
         remaining += within if stays else within[1:]

@@ -186,7 +186,8 @@ def _aliases(node: fx.Node) -> list[fx.Node]:
 
 def _uses(root: fx.Node, apart_from: fx.Node) -> list[fx.Node]:
     """The nodes that use the memory of `root` other than through the view `apart_from`."""
-    views, uses = [root], []
+    views = [root]
+    uses: list[fx.Node] = []
     for view in views:
         uses += view.users
         views += [x for x in view.users if x is not apart_from and _source(x) is view]

@@ -133,11 +133,11 @@ CONVERTERS: Converters = {
     "geometric": lambda call, x, chance: call.tensor(
         (_exponential(call, x.shape) / -math.log1p(-chance)).apply("Ceil")
     ),
-    "log_normal": lambda call, x, *rest: _scaled_normal(call, *rest, shape=x.shape).apply("Exp"),
+    "log_normal": lambda call, x, mean, std: _scaled_normal(call, mean, std, x.shape).apply("Exp"),
     "multinomial": _multinomial,
     "native_dropout": _dropout_and_mask,
     "normal": _scaled_normal,
-    "normal_functional": lambda call, x, *rest: _scaled_normal(call, *rest, shape=x.shape),
+    "normal_functional": lambda call, x, mean, std: _scaled_normal(call, mean, std, x.shape),
     "rand": lambda call, shape: call.tensor(_uniform(call, shape)),
     "rand_like": lambda call, x: call.tensor(_uniform(call, x.shape)),
     "randint": lambda call, *given: _integers(call, given[-1], *given[:-1]),

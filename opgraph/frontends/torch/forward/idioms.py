@@ -109,7 +109,7 @@ class TraceableIdioms(TorchFunctionMode):
             batches, self._batches = self._batches, None
             return _cumulative_batch_norm(batches, *args, **kwargs)
         if func in (F.embedding, F.embedding_bag) and kwargs.get("max_norm") is not None:
-            _limit_norms(*args, kwargs["max_norm"], kwargs["norm_type"])
+            _limit_norms(args[0], args[1], kwargs["max_norm"], kwargs["norm_type"])
             kwargs = kwargs | {"max_norm": None}
         if func is F.ctc_loss:
             log_probs, targets, steps, lengths = args
@@ -188,7 +188,7 @@ def _assign_data(tensor: Tensor, new: Tensor) -> None:
 
 def _cumulative_batch_norm(batches: Tensor, x: Tensor, *running: Tensor, **options: Any) -> Tensor:
     """With a momentum of 1, which the layer was led to pass, the copies get the batch's own."""
-    of_batch = [each.clone() for each in running]
+    of_batch: list[Any] = [each.clone() for each in running]
     y = F.batch_norm(x, *of_batch, **options)
     for average, new in zip(running, of_batch, strict=True):
         average.add_((new.detach() - average) / batches)

@@ -99,7 +99,7 @@ def check_repeats(
     prints, saved = _Fingerprints(), Saved(module)
     kept = {slot.path for slot in carried}
 
-    def run(step: int) -> tuple[list[_Print], dict[str, Hashable]]:
+    def run(step: int) -> tuple[list[_Print], dict[str, object]]:
         prints.step, inputs = step, make_inputs()
         for index, tensor in enumerate(inputs):
             prints.stamp(tensor, (index, step), is_input=True)
@@ -139,7 +139,7 @@ def _tensor_in(entry: Any) -> torch.Tensor | None:
     return entry[0].target if is_tensor else None
 
 
-def _anonymous(entry: Any) -> Hashable:
+def _anonymous(entry: Any) -> object:
     """An entry of a snapshot, without the identity of its tensor or object."""
     if isinstance(entry, Same):
         return type(entry.target)
