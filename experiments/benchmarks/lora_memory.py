@@ -1,10 +1,11 @@
 """Measures the peak memory of LoRA on a bfloat16 Llama, under `parallelize` and under FSDP2.
 
-    python experiments/benchmarks/lora_memory.py [CASE...]
+    python experiments/benchmarks/lora_memory.py [CASE...] [--prefetch]
 
 Both sides train on 2 Gloo ranks in bfloat16, with float32 adapters and AdamW, on the same rows at
-once. FSDP2 counts with the best of its wrappings. A peak is the most bytes that all tensors of a
-process take at once during the second step. Before they are compared, the losses must agree.
+once. Each side has the settings that take the least memory: FSDP2 counts with the best of its
+wrappings, and our plan gathers one weight at a time, unless `--prefetch` is given. A peak is the
+most bytes that all tensors of a process take during the second step. The losses must agree.
 
 The aim is at most FSDP2's peak on each rank, and a prediction within 10% of our own peak.
 """
@@ -40,7 +41,7 @@ class Case(NamedTuple):
     recompute: bool
 
 
-CASES = {"short": Case(32, recompute=False), "long": Case(256, recompute=True)}
+CASES = {"short": Case(32, recompute=False), "long": Case(128, recompute=True)}
 
 
 def lora_llama() -> nn.Module:
@@ -161,10 +162,12 @@ def report(name: str, found: dict[str, list[Measured]], prediction: int) -> None
     )
 
 
-def predict(case: Case, out: Path) -> int:
+def predict(case: Case, out: Path, prefetch: bool) -> int:
     recipe = f"dp={RANKS},zero=3,recompute={'layers' if case.recompute else 'none'}"
     options = {"train": True, "optimizer": "adamw", "dtype": "bfloat16", "backend": "torch"}
     options |= {"recipes": [recipe], "predict_only": True, "trials": 1, "out": out}
+    if not prefetch:
+        options["without_passes"] = ["overlap", "fuse-collectives"]
     with shardtune.search(lora_llama(), RANKS, inputs=batch_of(case), **options) as run:
         return int(run.results["predicted_peak_bytes"][0])
 
@@ -172,11 +175,13 @@ def predict(case: Case, out: Path) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
-    names = parser.parse_args().cases or list(CASES)
+    parser.add_argument("--prefetch", action="store_true", help="keep a recipe's usual passes")
+    given = parser.parse_args()
+    names = given.cases or list(CASES)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
-        predicted = {name: predict(CASES[name], Path(scratch, name)) for name in names}
+        predicted = {n: predict(CASES[n], Path(scratch, n), given.prefetch) for n in names}
         arguments = Path(scratch), predicted
         torch.multiprocessing.start_processes(compare, arguments, RANKS, start_method="fork")
 
