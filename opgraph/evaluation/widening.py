@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from opgraph.ir.dtypes import BFLOAT16, FLOAT32, widened
-from opgraph.ir.graph import Graph, Node, Value
+from opgraph.ir.graph import Node, Value
 from opgraph.ops.rule import UFUNCS, Rule
 
 TILE_BYTES = 1 << 20
@@ -31,16 +31,6 @@ Ranges = dict[Hashable, tuple[int, int]]
 def needs_widening(node: Node) -> bool:
     """Whether the node does arithmetic on bfloat16 values."""
     return not node.op.copies and any(v.dtype == BFLOAT16 for v in node.inputs + node.outputs)
-
-
-def widening_bytes(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> int:
-    """About how much a device needs for float32 copies: one tile, and as much again for the blocks
-    that fused kernels widen."""
-    elements = (
-        sum(prod(shapes[value.name]) for value in node.inputs + node.outputs)
-        for node in filter(needs_widening, graph.nodes)
-    )
-    return 2 * min(max(elements, default=0) * FLOAT32.itemsize, TILE_BYTES)
 
 
 class WidenedKernel:

@@ -1,6 +1,6 @@
 """The operators. One `Operator` record defines each, in the file of its family.
 
-Start with `record.py` and `rule.py`, then `elementwise.py`. A new family is listed here.
+Start with `record.py` and `rule.py`, then `elementwise.py`.
 """
 
 import copyreg
@@ -8,76 +8,12 @@ import difflib
 from typing import Any
 
 from opgraph.errors import ModelError
-from opgraph.ops import (
-    activations,
-    attention,
-    bitwise,
-    channels_last,
-    checks,
-    collectives,
-    convolution,
-    creation,
-    cross_entropy,
-    dropout,
-    elementwise,
-    fused,
-    indexing,
-    joining,
-    losses,
-    matmul,
-    micro_batches,
-    normalization,
-    optimizers,
-    own_gradient,
-    packing,
-    pooling,
-    quantized,
-    reductions,
-    resampling,
-    rounding,
-    scans,
-    scatter_into,
-    tiled,
-    torch_call,
-    views,
-)
+from opgraph.families import families
 from opgraph.ops.record import Operator
 
 OPERATORS: dict[str, Operator] = {
     op.name: op
-    for family in (
-        activations,
-        attention,
-        bitwise,
-        channels_last,
-        checks,
-        collectives,
-        convolution,
-        creation,
-        cross_entropy,
-        dropout,
-        elementwise,
-        tiled,
-        fused,
-        indexing,
-        joining,
-        losses,
-        matmul,
-        micro_batches,
-        normalization,
-        optimizers,
-        own_gradient,
-        packing,
-        pooling,
-        quantized,
-        reductions,
-        resampling,
-        rounding,
-        scans,
-        scatter_into,
-        torch_call,
-        views,
-    )
+    for family in families(__name__, without=["torch_kernel"])  # That one imports torch.
     for op in vars(family).values()
     if isinstance(op, Operator)
 }

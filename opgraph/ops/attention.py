@@ -45,7 +45,7 @@ from opgraph.ops.attention_blocks import Band
 from opgraph.ops.attention_kernels import LARGEST_FILL, attention, attention_gradient
 from opgraph.ops.dropout import seeds
 from opgraph.ops.elementwise import floating
-from opgraph.ops.record import Data, Matrices, Operator, Sample, Work, nbytes
+from opgraph.ops.record import Data, Matrices, Operator, Sample, Work, touched_bytes
 from opgraph.ops.rule import Labels, Rule
 from opgraph.ops.shapes import require
 
@@ -182,7 +182,7 @@ def _work(node: Node, inputs: Sequence[Value], products: tuple[int, int]) -> Wor
     band = Band(causal, window, max(offset, 0), stripes, max(keys, queries) // stripes)
     scores = batch * heads * band.pairs(queries, keys, heads // key_heads)
     flops = 2.0 * scores * (products[0] * size + products[1] * value_size)
-    return Work(flops, sum(map(nbytes, node.inputs + node.outputs)))
+    return Work(flops, touched_bytes(node))
 
 
 def _gradient(

@@ -18,7 +18,7 @@ from opgraph.ir.dims import Shape, concrete
 from opgraph.ir.job import MICRO, Job, Message
 from opgraph.ops.collectives import STAGE_RECEIVE, STAGE_SEND
 from runtime.torch_backend.groups import link_group
-from runtime.torch_backend.tensors import torch_dtype
+from runtime.torch_backend.tensors import as_bytes, torch_dtype
 
 
 class _Expected(NamedTuple):
@@ -58,10 +58,6 @@ def _expected(job: Job, source: int, target: int) -> list[_Expected]:
     return expected
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
 class StageLink:
     """One rank's messages to and from the rank that has its coordinates in another stage.
 
@@ -91,7 +87,7 @@ class StageLink:
     def send(self, tensor: torch.Tensor) -> None:
         """The tensor must not be written to afterwards."""
         tensor, group = tensor.contiguous(), link_group(self._rank, self._peer)
-        work = dist.isend(_bytes_of(tensor), self._peer, group) if tensor.numel() else None
+        work = dist.isend(as_bytes(tensor), self._peer, group) if tensor.numel() else None
         self._sending.append(_Transfer(tensor, work))
         self._sent += 1
 
@@ -121,7 +117,7 @@ class StageLink:
         message, group = self._expected[self._received], link_group(self._peer, self._rank)
         shape = concrete(message.shape, {**self._sizes, MICRO: message.micro_batch})
         tensor = torch.empty(shape, dtype=message.dtype, device=self._device)
-        work = dist.irecv(_bytes_of(tensor), self._peer, group) if tensor.numel() else None
+        work = dist.irecv(as_bytes(tensor), self._peer, group) if tensor.numel() else None
         return _Transfer(tensor, work)
 
 

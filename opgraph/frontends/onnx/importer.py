@@ -12,27 +12,11 @@ import onnx
 
 from opgraph.build.rewrite import as_tuple, map_values, without_dead_code
 from opgraph.errors import Error, InputError, ModelError
+from opgraph.families import families
 from opgraph.frontends import ADDED_CONVERTERS
 from opgraph.frontends.constant_folding import FoldingBuilder
 from opgraph.frontends.dynamic import UnfitNode, import_dynamic
-from opgraph.frontends.onnx.converters import (
-    activation_ops,
-    attention_ops,
-    control_ops,
-    einsum,
-    fused_attention_ops,
-    fused_ops,
-    image_ops,
-    math_ops,
-    norm_ops,
-    pad,
-    quantized_ops,
-    reduction_ops,
-    scatter_ops,
-    sequence_ops,
-    shape_ops,
-    window_ops,
-)
+from opgraph.frontends.onnx.converters import norm_ops, quantized_ops
 from opgraph.frontends.onnx.converters.node import (
     OnnxNode,
     Result,
@@ -53,25 +37,11 @@ from opgraph.ir.roles import Role, Roles, is_transposed_copy
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.user import blaming
 
-_FAMILIES = (
-    activation_ops,
-    attention_ops,
-    control_ops,
-    einsum,
-    fused_attention_ops,
-    fused_ops,
-    image_ops,
-    math_ops,
-    norm_ops,
-    pad,
-    quantized_ops,
-    reduction_ops,
-    scatter_ops,
-    sequence_ops,
-    shape_ops,
-    window_ops,
-)
-CONVERTERS = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}
+CONVERTERS = {
+    op: convert
+    for family in families("opgraph.frontends.onnx.converters")
+    for op, convert in getattr(family, "CONVERTERS", {}).items()
+}
 
 
 _LARGEST_CONSTANT = 1024

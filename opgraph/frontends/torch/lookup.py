@@ -9,34 +9,17 @@ from typing import Any
 from torch import fx
 from torch._ops import OpOverload
 
+from opgraph.families import families
 from opgraph.frontends import ADDED_CONVERTERS
 from opgraph.frontends.torch.calls import complex_numbers, markers, scalars
-from opgraph.frontends.torch.converters import (
-    elementwise_ops,
-    index_ops,
-    loss_ops,
-    norm_ops,
-    product_ops,
-    random_ops,
-    reduction_ops,
-    shape_ops,
-    window_ops,
-)
 from opgraph.frontends.torch.converters.call import Converters
 from opgraph.frontends.torch.sizes import ARITHMETIC
 
-_FAMILIES = (
-    elementwise_ops,
-    index_ops,
-    loss_ops,
-    norm_ops,
-    product_ops,
-    random_ops,
-    reduction_ops,
-    shape_ops,
-    window_ops,
-)
-CONVERTERS: Converters = {op: f for family in _FAMILIES for op, f in family.CONVERTERS.items()}
+CONVERTERS: Converters = {
+    op: f
+    for family in families("opgraph.frontends.torch.converters")
+    for op, f in getattr(family, "CONVERTERS", {}).items()
+}
 
 CONVERTERS |= scalars.CONVERTERS
 

@@ -5,33 +5,11 @@ A composite without a form runs as its expansion, and a plugin's operator as its
 `site.py` has the contract, and `elementwise.py` the simplest examples.
 """
 
-from runtime.torch_backend.forms import (
-    attention,
-    calls,
-    elementwise,
-    indexing,
-    losses,
-    normalization,
-    products,
-    quantized,
-    reductions,
-    views,
-)
+from opgraph.families import families
 from runtime.torch_backend.forms.site import Form
 
 FORMS: dict[str, Form] = {
     name: form
-    for family in (
-        attention,
-        calls,
-        elementwise,
-        indexing,
-        losses,
-        normalization,
-        products,
-        quantized,
-        reductions,
-        views,
-    )
-    for name, form in family.FORMS.items()
+    for family in families(__name__)
+    for name, form in getattr(family, "FORMS", {}).items()
 }
