@@ -83,9 +83,8 @@ def test_bfloat16_is_priced_with_its_master_weights(tmp_path, cluster):
         ).results["predicted_peak_bytes"][0]
         for dtype in ("float32", "bfloat16")
     ]
-    # A float32 weight, its two moments and its gradient. The last gradient is still being widened.
-    assert peaks[0] == pytest.approx(weights * 16, rel=0.01)
-    assert peaks[1] == pytest.approx(weights * 16 + 2 * 4096**2, rel=0.01)
+    # Either way the update reads a float32 weight, two moments and a gradient, and has one buffer.
+    assert peaks == pytest.approx([weights * 16 + 4 * 4096**2] * 2, rel=0.01)
 
 
 def test_the_known_best_plans_are_found(tmp_path, cluster):
