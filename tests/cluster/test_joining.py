@@ -95,6 +95,7 @@ def test_what_listens_never_answers(tmp_path, monkeypatch):
             search(tmp_path, address=address)
 
 
+@pytest.mark.sample(0, "wrong")
 @pytest.mark.parametrize(
     "variables", [{"RAY_AUTH_TOKEN": "wrong"}, {"RAY_AUTH_TOKEN": ""}], ids=str
 )

@@ -46,6 +46,7 @@ def test_collectives(transport):
         assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
 
 
+@pytest.mark.sample(0, "auto")
 @pytest.mark.parametrize("transport", ["auto", "tcp", "ray"])
 def test_a_device_is_killed_in_mid_collective(tmp_path, strike, caplog, transport):
     strike(lambda pool: device_process(pool, 1).kill)

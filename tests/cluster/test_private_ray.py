@@ -116,6 +116,7 @@ def is_loopback(host):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+@pytest.mark.sample(0, "None", "9", "15")
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
 def test_it_listens_on_loopback_and_nothing_outlives_it(tmp_path, ending):

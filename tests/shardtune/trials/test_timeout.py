@@ -24,8 +24,12 @@ SMALL = {"batch": 6, "width": 10, "hidden": 14, "layers": 1}
 
 @pytest.fixture
 def stall(monkeypatch):
-    """`stall(name, after)` makes a function slow once it has been called `after` times."""
-    finished = []
+    """`stall(name, after)` makes a function slow once it has been called `after` times.
+
+    It moves the clock on and does not sleep, so a timeout can be long enough for a busy machine.
+    """
+    finished, skipped, clock = [], [], time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + len(skipped) / 10)
 
     def arrange(name, after=0):
         real, calls = resolve_name(name), []
@@ -35,7 +39,7 @@ def stall(monkeypatch):
             if len(calls) > after:
                 for _ in range(2000):
                     check_deadline()
-                    time.sleep(0.01)
+                    skipped.append(None)
                 finished.append(name)
             return real(*arguments, **options)
 
@@ -64,7 +68,7 @@ def search(out, timeout, trials=3):
 def test_before_the_first_trial_it_leaves_a_run_that_continues(stage, stall, tmp_path, monkeypatch):
     real = resolve_name(stage)
     stall(stage)
-    assert search(tmp_path, 0.5).results.empty
+    assert search(tmp_path, 60).results.empty
     monkeypatch.setattr(stage, real)
     assert list(search(tmp_path, None, trials=1).results["status"]) == ["ok"]
 
@@ -78,7 +82,7 @@ def test_before_the_first_trial_it_leaves_a_run_that_continues(stage, stall, tmp
 )
 def test_finished_trials_are_kept(stage, after, trials, stall, tmp_path):
     stall(stage, after)
-    assert list(search(tmp_path, 4, trials).results["status"]) == ["ok"] * 2
+    assert list(search(tmp_path, 60, trials).results["status"]) == ["ok"] * 2
     assert (tmp_path / "report.html").exists()
 
 
@@ -86,13 +90,12 @@ def test_while_the_model_is_read_it_is_an_error_that_leaves_nothing(stall, tmp_p
     monkeypatch.setattr(api, "_READING_SECONDS", 0)
     stall("shardtune.api.make_workload")
     with pytest.raises(shardtune.Error, match="--timeout ran out") as caught:
-        search(tmp_path, 0.2)
+        search(tmp_path, 60)
     assert caught.value.exit_status == 1 and not list(tmp_path.iterdir())
 
 
-def test_a_report_that_takes_too_long_is_left_out(stall, tmp_path, monkeypatch, caplog):
+def test_a_report_that_takes_too_long_is_left_out(stall, tmp_path, caplog):
     search(tmp_path, None, trials=1)
-    monkeypatch.setattr(api, "_REPORT_SECONDS", 1)
     stall("shardtune.report.html.page.render")
     assert len(search(tmp_path, 0.01).results) == 1
     assert "no time for the report" in caplog.text and not (tmp_path / "report.html").exists()
