@@ -50,7 +50,7 @@ def search(model, tmp_path, monkeypatch, on_threads):
     monkeypatch.setattr("shardtune.trials.reference._WORKING_BYTES", 0)
     monkeypatch.setattr("shardtune.trials.comparing._BLOCK_ELEMENTS", 1 << 14)
     monkeypatch.setattr(spool.Spool.__init__, "__defaults__", (0,))
-    monkeypatch.setattr(ThreadPool, "room", WEIGHT_BYTES * 3 // 4)
+    monkeypatch.setattr(ThreadPool, "room", WEIGHT_BYTES * 15 // 16)
     (tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     options = {"train": True, "loss": "mse", "trials": 3, "micro_batches": 1, "stages": 1}
@@ -76,7 +76,7 @@ def test_a_model_that_no_device_holds_is_searched_trained_and_saved(
         monkeypatch.setattr(LocalFile, "stamp", lambda file: stamp(file) if on_driver() else None)
     with search() as run:
         assert list(run.results["status"]) == ["over_memory", "over_memory", "ok"]
-        assert "above the limit of 2.2" in run.results["error"][0]
+        assert "above the limit of 2.8" in run.results["error"][0]
         assert not list((tmp_path / "temporary").iterdir())
         run.train([BATCH], save_model=tmp_path / "trained.onnx")
     assert readers == ({".data", ".spool"} if shares_files else set())
@@ -122,9 +122,9 @@ def test_the_reference_holds_few_weights_at_a_time(search, monkeypatch):
 
 
 def test_a_large_file_is_hashed_again_only_if_it_changed(tmp_path, monkeypatch):
-    file, calls, digest = tmp_path / "weights", [], hashlib.file_digest
+    file, calls, digest = tmp_path / "weights", [], digests._digest_of
     monkeypatch.setattr(digests, "_LEAST_BYTES", 0)
-    monkeypatch.setattr(hashlib, "file_digest", lambda *x: calls.append(x) or digest(*x))
+    monkeypatch.setattr(digests, "_digest_of", lambda *x: calls.append(x) or digest(*x))
 
     def digests_of(content):
         file.write_bytes(content)
