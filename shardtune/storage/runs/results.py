@@ -92,14 +92,19 @@ def _parameter(values: list[Any]) -> Any:
     return column.to_numpy("float64", na_value=float("nan")) if column.dtype.kind == "f" else column
 
 
+def _column(name: str, rows: Sequence[Json]) -> Any:
+    dtype, default = COLUMNS[name]
+    values = [row.get(name, default) for row in rows]
+    if name == "finished_at":
+        return pd.to_datetime(values, utc=True, format="ISO8601").astype(dtype)
+    return pd.array(values, dtype)
+
+
 def results_frame(rows: Sequence[Json], params: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    defaults = {name: column.default for name, column in COLUMNS.items()}
-    dtypes = {name: column.dtype for name, column in COLUMNS.items()}
-    frame = pd.DataFrame([defaults | row for row in rows], columns=list(COLUMNS))
-    frame["finished_at"] = pd.to_datetime(frame["finished_at"], utc=True, format="ISO8601")
+    """A search calls this after each trial, and converting a finished frame would be slower."""
     names = dict.fromkeys(name for each in params for name in each)
     chosen = {f"param_{name}": _parameter([each.get(name) for each in params]) for name in names}
-    return pd.concat([frame.astype(dtypes), pd.DataFrame(chosen, index=frame.index)], axis=1)
+    return pd.DataFrame({name: _column(name, rows) for name in COLUMNS} | chosen)
 
 
 def quiet_ms(results: pd.DataFrame) -> pd.Series:

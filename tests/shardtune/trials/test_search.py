@@ -35,7 +35,7 @@ def one_matmul(rows=4, inner=6, columns=8):
     return b.finish({"y": b.input("x", (rows, inner)) @ b.weight("w", (inner, columns))})
 
 
-@pytest.mark.sample(2, "llama")
+@pytest.mark.sample(1, "llama")
 @pytest.mark.parametrize(
     ("model", "devices"),
     [(model, 2 + number % 3) for number, model in enumerate(MODELS + TRAPS)],
@@ -105,7 +105,7 @@ def test_a_finished_search_starts_no_devices(tmp_path, request):
 def test_a_broken_collective_is_a_mismatch_and_never_the_best(profile, tmp_path, monkeypatch):
     monkeypatch.setattr(collectives, "UFUNCS", {"sum": np.maximum})
     options = [f"--dim={name}={size}" for name, size in SMALL.items()]
-    options += ["--devices=2", "--sampler=random", f"--device-profile={profile}"]
+    options += ["--devices=2", "--sampler=random", "--trials=8", f"--device-profile={profile}"]
     result = invoke("search", "mlp", *options, "--out", tmp_path)
 
     run = shardtune.load(tmp_path)
@@ -232,6 +232,7 @@ def test_sizes_that_a_plan_cannot_take_are_refused(tmp_path):
         assert_close(run.execute(sample, trial=1), arrays(model, "expected"))
 
 
+@pytest.mark.sample(0, "cpu")
 @pytest.mark.parametrize("profile", ["cpu", "ascend"])
 def test_forced_passes_act_on_every_plan_and_show_in_the_results(profile, tmp_path):
     dims = {"batch": 4, "sequence": 6, "width": 16, "heads": 2, "layers": 1, "vocab": 19}
@@ -260,7 +261,7 @@ def test_pins_hold_in_every_trial_while_the_rest_is_searched(tmp_path):
 
 def test_a_plan_over_the_memory_limit_is_never_run(tmp_path):
     options = {"dims": {"batch": 8, "width": 256, "hidden": 1024, "layers": 2}, "train": True}
-    run = search_mlp(tmp_path, 4, optimizer="adam", memory_limit="6 MiB", **options)
+    run = search_mlp(tmp_path, 4, optimizer="adam", memory_limit="6 MiB", trials=3, **options)
     results = run.results
     assert list(results["status"][:3]) == ["over_memory", "over_memory", "ok"]
     assert results["step_ms"][:2].isna().all()

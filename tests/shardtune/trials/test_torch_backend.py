@@ -55,7 +55,7 @@ def test_a_run_is_searched_and_trained_on_its_own_backend(started, tmp_path):
     np.testing.assert_allclose(*losses, rtol=1e-5)
     assert started == [TORCH, NUMPY] * 2 and fused == [False, True]
     with pytest.raises(shardtune.Error, match="backend was torch, now numpy"):
-        search(tmp_path / "torch")
+        search(tmp_path / "torch", backend="numpy")
 
 
 def test_bfloat16_is_checked_widened(started, tmp_path):
