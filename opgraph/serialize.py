@@ -86,16 +86,16 @@ def graph_to_json(graph: Graph) -> Json:
     }
 
 
+def decode_fields(entry: Json) -> dict[str, Any]:
+    return {key: decode(value) for key, value in entry.items()}
+
+
 def _operator(name: str) -> Operator:
     return stand_in(name) if "." in name and name not in ADDED_OPERATORS else lookup(name)
 
 
 def _origin(phase: str, section: str = "", layers: Any = (), **others: Any) -> Origin:
     return Origin(phase=Phase(phase), section=Section(section), layers=tuple(layers), **others)
-
-
-def _role(entry: Json) -> Role:
-    return Role(**{key: decode(value) for key, value in entry.items()})
 
 
 def graph_from_json(data: Json) -> Graph:
@@ -117,7 +117,7 @@ def graph_from_json(data: Json) -> Graph:
             _operator(entry["op"]),
             tuple(values[name] for name in entry["inputs"]),
             tuple(map(define, entry["outputs"])),
-            {name: decode(value) for name, value in entry["attrs"].items()},
+            decode_fields(entry["attrs"]),
             _origin(**entry["origin"]),
         )
 
@@ -133,5 +133,5 @@ def graph_from_json(data: Json) -> Graph:
         named("probes"),
         data["sizes"],
         tuple(Guard(*decode(guard)) for guard in data["guards"]),
-        roles={name: _role(role) for name, role in data.get("roles", {}).items()},
+        roles={name: Role(**decode_fields(role)) for name, role in data.get("roles", {}).items()},
     )

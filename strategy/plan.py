@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opgraph.ir.graph import Graph
 from opgraph.ir.job import Action
 from opgraph.ir.schedules import in_flight, schedule
-from opgraph.serialize import Json, decode, encode
+from opgraph.serialize import Json, decode_fields, encode
 from opgraph.training.recompute import Recomputation, recomputed_name, with_recomputation
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.redistribution import is_local
@@ -190,14 +190,12 @@ def plan_to_json(plan: Plan) -> Json:
 
 
 def plan_from_json(data: Json, graph: Graph) -> Plan:
-    def fields(entry: Json) -> dict[str, Any]:
-        return {key: decode(value) for key, value in entry.items()}
 
     mesh = tuple(data["mesh"])
-    layouts = [Layout(mesh, **fields(entry)) for entry in data["layouts"]]
+    layouts = [Layout(mesh, **decode_fields(entry)) for entry in data["layouts"]]
     shardings = tuple(
         Sharding(tuple(layouts[x] for x in inputs), tuple(layouts[y] for y in outputs), takes_shape)
         for inputs, outputs, takes_shape in data["nodes"]
     )
     held = {name: layouts[number] for name, number in data["held"].items()}
-    return Plan(graph, mesh, shardings, held, Rewrites(**fields(data["rewrites"])))
+    return Plan(graph, mesh, shardings, held, Rewrites(**decode_fields(data["rewrites"])))

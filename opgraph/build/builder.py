@@ -176,6 +176,11 @@ class Builder:
         with self._naming("", replace(self._origin, scope=path, basic=basic or self._origin.basic)):
             yield
 
+    def producer(self, value: Value, *ops: str) -> Node | None:
+        """The node that makes a value, if it has one of these operators or none is named."""
+        node = self._producers.get(value.name)
+        return node if node and (not ops or node.op.name in ops) else None
+
     def finish(self, outputs: Mapping[str, Tensor]) -> Graph:
         if not isinstance(outputs, Mapping) or not all(
             isinstance(each, Tensor) for each in outputs.values()

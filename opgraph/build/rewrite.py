@@ -31,11 +31,6 @@ class Rewriter(Builder):
     def tensors(self, values: Iterable[Value]) -> list[Tensor]:
         return [Tensor(self, value) for value in values]
 
-    def producer(self, value: Value, *ops: str) -> Node | None:
-        """The node of the new graph that makes `value`, if it is one of the operators given."""
-        node = self._producers.get(value.name)
-        return node if node and (not ops or node.op.name in ops) else None
-
     def scalar(self, value: Value, any_rank: bool = False) -> Any:
         """The number in `value`, if it is a constant of rank 0, or with `any_rank` of one element;
         else None."""

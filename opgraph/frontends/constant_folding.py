@@ -50,11 +50,6 @@ class FoldingBuilder(Builder):
         symbolic = any(isinstance(value, Expr) for value in values)
         return np.array(values, object if symbolic else tensor.dtype).reshape(node.attrs["shape"])
 
-    def producer(self, value: Value, *ops: str) -> Node | None:
-        """The node that makes a value, if it has one of these operators or none is named."""
-        node = self._producers.get(value.name)
-        return node if node and (not ops or node.op.name in ops) else None
-
     def table(self, value: Value) -> np.ndarray | None:
         """The values of a weight that no step changes."""
         weight = self._weights.get(value.name)

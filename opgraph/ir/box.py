@@ -159,3 +159,7 @@ class Box:
         return f"<{', '.join(dims)}>"
 
     __repr__ = __str__
+
+
+def whole_box(shape: Sequence[Dim]) -> Box:
+    return Box(tuple((size,) for size in shape), (0,) * len(shape), tuple(shape))

@@ -156,6 +156,11 @@ class Node:
     def is_elementwise(self) -> bool:
         return self.op.blockwise and not self.reduced
 
+    def at(self, sizes: Mapping[str, int]) -> Node:
+        """The node with these dynamic sizes bound in its values."""
+        inputs, outputs = (tuple(v.at(sizes) for v in side) for side in (self.inputs, self.outputs))
+        return replace(self, inputs=inputs, outputs=outputs)
+
     @property
     def signature(self) -> tuple[Any, ...]:
         """Equal for nodes that do the same work on other values, as in repeated layers."""

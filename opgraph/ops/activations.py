@@ -62,6 +62,10 @@ def _bias_add_type(x: Value, bias: Value, axis: int) -> Type:
     return Type(common_dtype((x, bias)), x.shape)
 
 
+def softplus(x: Tensor) -> Tensor:
+    return x.apply("Max", 0) + (-x.apply("Abs")).apply("Exp").apply("Log1p")
+
+
 SIGMOID = elementwise(
     "Sigmoid",
     dtype=floating,

@@ -45,9 +45,7 @@ def _flat(labels: Sequence[Any]) -> list[str]:
 
 def _localize(letters: str) -> Callable[..., dict]:
     def localize(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
-        shapes = {
-            letter: box.shape for letter, box in zip(letters, [*inputs, *outputs], strict=True)
-        }
+        shapes = dict(zip(letters, (box.shape for box in (*inputs, *outputs)), strict=True))
         group = 1 if attrs["group"] == 1 else shapes["x"][1] // shapes["w"][1]
         return {"group": group} | ({"shape": outputs[0].shape} if "shape" in attrs else {})
 

@@ -7,6 +7,7 @@ the axis's global `size`, gives zeros for positions that it does not hold, and l
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,11 @@ def _scatter_type(x: Value, index: Value, shape: Shape, **attrs: Any) -> Type:
     return Type(x.dtype, shape)
 
 
+def _lookup_rule(labels: tuple[Labels, Labels, Labels], axis: int) -> Rule:
+    table, own, picked = labels
+    return Rule([table, own], [picked], contiguous=[axis])
+
+
 def _scatter_rule(labels: tuple[Labels, Labels, Labels], axis: int) -> Rule:
     table, index, picked = labels
     return Rule([picked, index], [table], contiguous=[axis], takes_shape=True)
@@ -92,11 +98,6 @@ def _scatter_work(node: Node) -> Work:
 def _gather_labels(rank: int, index: Value, axis: int) -> tuple[Labels, Labels, Labels]:
     own = [f"index{a}" for a in range(index.rank)]
     return range(rank), own, [*range(axis), *own, *range(axis + 1, rank)]
-
-
-def _gather_rule(x: Value, index: Value, axis: int, **attrs: Any) -> Rule:
-    table, own, picked = _gather_labels(x.rank, index, axis)
-    return Rule([table, own], [picked], contiguous=[axis])
 
 
 def _gather(
@@ -152,25 +153,22 @@ def axis_bound(*inputs: Value, size: Dim, **attrs: Any) -> dict[int, Shape]:
     return {1: (size,)}
 
 
-GATHER = Operator(
+_lookup = partial(Operator, work=_gather_work, copies=True, gpu_kernel="lookup")
+_along_axis = partial(_lookup, normalize=index_form, localize=local_offset, index_bounds=axis_bound)
+
+GATHER = _along_axis(
     "Gather",
     lambda x, index, axis, **attrs: Type(
         x.dtype, x.shape[:axis] + index.shape + x.shape[axis + 1 :]
     ),
-    _gather_rule,
+    lambda x, index, axis, **_: _lookup_rule(_gather_labels(x.rank, index, axis), axis),
     _gather,
-    normalize=index_form,
-    localize=local_offset,
     gradient=lambda g, y, x, index, **attrs: (
         g.apply("ScatterAdd", index, shape=x.shape, **attrs),
         None,
     ),
-    work=_gather_work,
-    copies=True,
     guards=_holds_positions,
-    index_bounds=axis_bound,
     keeps_indices=True,
-    gpu_kernel="lookup",
     samples=[
         Sample((7, 5), indices(3, 4, below=7)),
         Sample((3, 2, 4), indices(9, below=2), axis=1),
@@ -203,11 +201,6 @@ def _elements_type(x: Value, index: Value, **attrs: Any) -> Type:
     return Type(x.dtype, index.shape)
 
 
-def _elements_rule(x: Value, index: Value, axis: int, **attrs: Any) -> Rule:
-    table, own, picked = element_labels(x.shape, index, axis)
-    return Rule([table, own], [picked], contiguous=[axis])
-
-
 def element_index(local: np.ndarray, is_local: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
     where = np.nonzero(is_local)
     return (*where[:axis], local[is_local], *where[axis + 1 :])
@@ -236,21 +229,15 @@ def _scatter_elements(
     np.add.at(out, element_index(local, is_local, axis), x[is_local])
 
 
-GATHER_ELEMENTS = Operator(
+GATHER_ELEMENTS = _along_axis(
     "GatherElements",
     _elements_type,
-    _elements_rule,
+    lambda x, index, axis, **_: _lookup_rule(element_labels(x.shape, index, axis), axis),
     _gather_elements,
-    normalize=index_form,
-    localize=local_offset,
     gradient=lambda g, y, x, index, **attrs: (
         g.apply("ScatterElementsAdd", index, shape=x.shape, **attrs),
         None,
     ),
-    work=_gather_work,
-    copies=True,
-    index_bounds=axis_bound,
-    gpu_kernel="lookup",
     samples=[
         Sample((5, 7), indices(5, 3, below=7), axis=1),
         Sample((5, 7), indices(4, 3, below=5), axis=0),
@@ -317,7 +304,7 @@ def _scatter_nd(
     np.add.at(out, _nd_index(out.shape, index, batch_dims), x)
 
 
-GATHER_ND = Operator(
+GATHER_ND = _lookup(
     "GatherND",
     _nd_type,
     _nd_rule,
@@ -327,10 +314,7 @@ GATHER_ND = Operator(
         g.apply("ScatterNDAdd", index, shape=x.shape, batch_dims=batch_dims),
         None,
     ),
-    work=_gather_work,
-    copies=True,
     index_bounds=lambda x, index, batch_dims: {1: x.shape[batch_dims:][: index.shape[-1]]},
-    gpu_kernel="lookup",
     samples=[
         Sample((4, 4, 5), indices(7, 2, below=4)),
         Sample((3, 4, 5), indices(3, 2, 1, below=4), batch_dims=1),

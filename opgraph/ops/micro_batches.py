@@ -8,22 +8,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from opgraph.ir.dims import Dim
-from opgraph.ir.graph import Node, Type, Value
+from opgraph.ir.graph import Node, Type
 from opgraph.ops.record import Operator, Sample, no_work, streaming
-from opgraph.ops.rule import Rule, all_but
+from opgraph.ops.rule import Rule, axis_rule
 from opgraph.ops.shapes import with_dim
-
-
-def _along(x: Value, axis: int, **attrs: Dim) -> Rule:
-    labels = all_but(x.rank, [axis])
-    return Rule([labels], [labels])
-
 
 MICRO_BATCH = Operator(
     "MicroBatch",  # The rows of one micro-batch: `start` and `count` depend on its number.
     lambda x, axis, start, count: Type(x.dtype, with_dim(x.shape, axis, count)),
-    _along,
+    axis_rule,
     view=lambda x, axis, start, count: x[(slice(None),) * axis + (slice(start, start + count),)],
     work=no_work,
     samples=[Sample((5, 7), axis=0, start=2, count=2)],
@@ -37,7 +30,7 @@ ACCUMULATE = Operator(
 JOIN_MICRO_BATCHES = Operator(
     "JoinMicroBatches",  # The rows of all micro-batches, `size` in all.
     lambda x, axis, size: Type(x.dtype, with_dim(x.shape, axis, size)),
-    _along,
+    axis_rule,
 )
 
 

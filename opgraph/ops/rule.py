@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from opgraph.ir.dims import Dim, Shape
+from opgraph.ir.graph import Value
 
 Reduction: TypeAlias = Literal["sum", "max", "min"]
 UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -59,3 +60,8 @@ def broadcast_labels(shape: Shape, target: Shape) -> list[int | None]:
 def all_but(rank: int, axes: Collection[int]) -> list[int | None]:
     """Label each axis with its number, except `axes`, which stay whole."""
     return [None if axis in axes else axis for axis in range(rank)]
+
+
+def axis_rule(x: Value, axis: int, linear: Sequence[tuple[int, ...]] = (), **attrs: Any) -> Rule:
+    labels = all_but(x.rank, [axis])
+    return Rule([labels], [labels], linear=linear)

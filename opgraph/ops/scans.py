@@ -8,13 +8,8 @@ import numpy as np
 
 from opgraph.ir.graph import Type, Value
 from opgraph.ops.record import Data, Operator, Precision, Sample, streaming
-from opgraph.ops.rule import Rule, all_but
+from opgraph.ops.rule import axis_rule
 from opgraph.ops.shapes import like_first, require, with_dim, wrap_axis
-
-
-def _rule(x: Value, axis: int, linear: bool) -> Rule:
-    labels = all_but(x.rank, [axis])
-    return Rule([labels], [labels], linear=[(0,)] if linear else [])
 
 
 def _cum_sum_form(x: Value, axis: int, exclusive: bool = False, reverse: bool = False) -> dict:
@@ -45,7 +40,7 @@ def _position(name: str, find: Any) -> Operator:
     return Operator(
         name,
         lambda x, axis, last: Type(np.dtype("int64"), with_dim(x.shape, axis, 1)),
-        lambda x, axis, last: _rule(x, axis, linear=False),
+        axis_rule,
         kernel,
         normalize=_position_form,
         work=streaming(2),
@@ -56,7 +51,7 @@ def _position(name: str, find: Any) -> Operator:
 CUM_SUM = Operator(
     "CumSum",
     like_first,
-    lambda x, axis, **attrs: _rule(x, axis, linear=x.is_float),
+    lambda x, axis, **attrs: axis_rule(x, axis, [(0,)] if x.is_float else []),
     _cum_sum,
     normalize=_cum_sum_form,
     gradient=lambda g, y, x, reverse, **attrs: g.apply("CumSum", reverse=not reverse, **attrs),

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opgraph.ir.dims import Dim, Shape, common_divisor, divide, format_shape, product
 from opgraph.ir.graph import Type, Value
+from opgraph.ir.tensor import Tensor
 from opgraph.ops.record import Operator, Sample, no_work
-from opgraph.ops.rule import Rule, all_but, broadcast_labels
+from opgraph.ops.rule import Rule, axis_rule, broadcast_labels
 from opgraph.ops.shapes import as_shape, broadcast, local_shape, require, with_dim, wrap_axis
 
 _LINEAR = [(0,)]
@@ -99,11 +101,6 @@ def _slice_form(x: Value, axis: int, start: Dim, count: Dim, step: int = 1) -> d
     return {"axis": wrap_axis(axis, x.rank), "start": start, "count": count, "step": step}
 
 
-def _slice_rule(x: Value, axis: int, **attrs: Any) -> Rule:
-    labels = all_but(x.rank, [axis])
-    return Rule([labels], [labels], linear=_LINEAR)
-
-
 def _unslice(
     x: np.ndarray, *, out: np.ndarray, axis: int, start: int, size: int, step: int
 ) -> None:
@@ -158,7 +155,7 @@ EXPAND = Operator(
 SLICE = Operator(
     "Slice",  # `count` elements along `axis`, from `start` on, `step` apart
     lambda x, axis, start, count, step: Type(x.dtype, with_dim(x.shape, axis, count)),
-    _slice_rule,
+    partial(axis_rule, linear=_LINEAR),
     view=lambda x, **attrs: x[_index(**attrs)],
     normalize=_slice_form,
     gradient=lambda g, y, x, axis, start, count, step: g.apply(
@@ -174,7 +171,7 @@ SLICE = Operator(
 UNSLICE = Operator(
     "Unslice",  # puts a slice back into zeros
     lambda x, axis, start, size, step: Type(x.dtype, with_dim(x.shape, axis, size)),
-    _slice_rule,
+    partial(axis_rule, linear=_LINEAR),
     _unslice,
     gradient=lambda g, y, x, axis, start, size, step: g.apply(
         "Slice", axis=axis, start=start, count=x.shape[axis], step=step
@@ -183,3 +180,10 @@ UNSLICE = Operator(
     gpu_kernel="rearrangement",
     samples=[Sample((5, 3), axis=1, start=1, size=7, step=2)],
 )
+
+
+def repeated(x: Tensor, counts: Sequence[Dim]) -> Tensor:
+    pairs = list(zip(counts, (1,) * (len(counts) - x.rank) + x.shape, strict=True))
+    spaced = x.reshape([dim for _, size in pairs for dim in (1, size)])
+    copies = spaced.expand([dim for pair in pairs for dim in pair])
+    return copies.reshape([count * size for count, size in pairs])

@@ -127,9 +127,7 @@ def sliding(letters: str) -> Sliding:
     image, y for one that has a row for each window, and w for a convolution's weight."""
 
     def shapes(node: Node) -> Mapping[str, Shape]:
-        return {
-            letter: v.shape for letter, v in zip(letters, node.inputs + node.outputs, strict=True)
-        }
+        return dict(zip(letters, (v.shape for v in node.inputs + node.outputs), strict=True))
 
     def reach(node: Node, axis: int, own: Sequence[Rows]) -> tuple[dict[int, Rows], dict]:
         shape, attrs, a = shapes(node), node.attrs, axis - 2

@@ -43,11 +43,8 @@ def _matrices(graph: Graph) -> set[str]:
 
 def _sums_products(node: Node, graph: Graph) -> bool:
     """False for an outer product, such as that of positions and rotary frequencies."""
-    inputs, outputs = (
-        tuple(value.at(graph.sizes) for value in side) for side in (node.inputs, node.outputs)
-    )
-    flops = node.op.work(replace(node, inputs=inputs, outputs=outputs)).flops
-    return flops > 2 * evaluate(outputs[0].size, {})
+    bound = node.at(graph.sizes)
+    return node.op.work(bound).flops > 2 * evaluate(bound.outputs[0].size, {})
 
 
 def _exact_values(graph: Graph) -> set[str]:

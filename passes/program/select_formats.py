@@ -10,8 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from opgraph.build.rewrite import Replacement, Rewriter, rewrite
-from opgraph.ir.box import Box, coordinate
-from opgraph.ir.dims import Shape
+from opgraph.ir.box import Box, coordinate, whole_box
 from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.collectives import COLLECTIVES, KEEP_FIRST, LOCAL_SLICE, RECEIVE, SEND
@@ -48,10 +47,6 @@ def _shards_optimizer(graph: Graph) -> bool:
     return False
 
 
-def _whole(shape: Shape) -> Box:
-    return Box(tuple((size,) for size in shape), (0,) * len(shape), shape)
-
-
 def _joined(outer: Box, inner: Box) -> Box:
     """A box with the dimensions of both."""
     return Box(
@@ -76,13 +71,13 @@ def _buffer_boxes(transfer: Transfer, stored: Format) -> tuple[Box, Box]:
     """The `have` and `want` of a collective that moves raw buffers."""
     have, want = transfer.have, transfer.want
     if transfer.op in ("AllGather", "ReduceScatter"):
-        buffer = _whole(stored.device_shape(transfer.piece_and_whole[0].shape))
+        buffer = whole_box(stored.device_shape(transfer.piece_and_whole[0].shape))
         piece, whole = (_stacked(label, buffer) for label in _members(transfer))
         return (piece, whole) if transfer.op == "AllGather" else (whole, piece)
     # A tiled buffer cannot be cut. The start of its box identifies it, if members differ in that.
     moved = [index for index, start in enumerate(have.starts) if start != want.starts[index]]
     sizes = tuple(have.factored_shape[index] for index in moved)
-    largest = _whole(stored.device_shape(have.global_shape))
+    largest = whole_box(stored.device_shape(have.global_shape))
 
     def labelled(box: Box) -> Box:
         label = Box((sizes,), tuple(box.starts[index] for index in moved), (1,) * len(moved))
@@ -103,7 +98,7 @@ def _run(
     x = x.reshape(have.shape)
     if as_words:
         x = x.apply("ToWords", word=kernel.dtype.name)
-        have, want = (_joined(box, _whole(x.shape[-1:])) for box in (have, want))
+        have, want = (_joined(box, whole_box(x.shape[-1:])) for box in (have, want))
     attrs |= {"have": have, "want": want}
     if kernel.op == RECEIVE.name:
         x = x.apply(SEND.name, **attrs)

@@ -16,7 +16,7 @@ from torch import nn
 
 from opgraph.errors import ModelError, RunError
 from opgraph.frontends.torch.skeleton import is_hugging_face
-from opgraph.frontends.torch.tensors import OwnedTensor
+from opgraph.frontends.torch.tensors import OwnedTensors
 from opgraph.ir.dims import format_shape
 from opgraph.ir.sources import Shape
 from opgraph.names import some_of
@@ -42,9 +42,7 @@ class Matched:
     """The tensors that the files rightly lack."""
 
 
-def match_weights(
-    module: nn.Module, owned: Mapping[str, OwnedTensor], stored: StoredTensors
-) -> Matched:
+def match_weights(module: nn.Module, owned: OwnedTensors, stored: StoredTensors) -> Matched:
     """Refuse files that are not those of this module, and name the tensors that are new."""
     located = _locate(module, owned, stored)
     if not located:
@@ -88,7 +86,7 @@ def hugging_face_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[s
             yield from hugging_face_models(child, f"{prefix}{name}.")
 
 
-def adapter_tensors(module: nn.Module, owned: Mapping[str, OwnedTensor]) -> Iterator[str]:
+def adapter_tensors(module: nn.Module, owned: OwnedTensors) -> Iterator[str]:
     """Those in peft's layers that are not the wrapped layer's, and those that are named so."""
     prefixes = tuple(
         f"{path}.{name}."
@@ -111,7 +109,7 @@ def _shape_of(found: str | Converted, stored: StoredTensors) -> Shape:
 
 
 def _locate(
-    module: nn.Module, owned: Mapping[str, OwnedTensor], stored: StoredTensors
+    module: nn.Module, owned: OwnedTensors, stored: StoredTensors
 ) -> dict[str, str | Converted]:
     plain = {name: _WRAPPED.sub("", name) for name in owned}
     direct: dict[str, str | Converted] = {
@@ -139,7 +137,7 @@ def _locate(
     return exact | located | {name: key for name, key in exact.items() if plain[name] != key}
 
 
-def _is_a_state_dict(owned: Mapping[str, OwnedTensor], stored: StoredTensors) -> bool:
+def _is_a_state_dict(owned: OwnedTensors, stored: StoredTensors) -> bool:
     """A lone file that has each tensor under the module's name, as `--save-model` writes it."""
     name = stored.path.name
     present = {each.name for alias, each in owned.items() if alias in stored.shapes}
@@ -147,9 +145,7 @@ def _is_a_state_dict(owned: Mapping[str, OwnedTensor], stored: StoredTensors) ->
     return is_complete and name.endswith(".safetensors") and name != "model.safetensors"
 
 
-def _head_tensors(
-    module: nn.Module, owned: Mapping[str, OwnedTensor], stored: StoredTensors
-) -> set[str]:
+def _head_tensors(module: nn.Module, owned: OwnedTensors, stored: StoredTensors) -> set[str]:
     """The tensors that a new task may have added on top of the stored model."""
     if stored.is_checkpoint:
         return set()
@@ -186,18 +182,14 @@ def _counts_classes(name: str, stored: Shape, wanted: Shape) -> bool:
     return stored[1:] == wanted[1:] and not is_for_tokens
 
 
-def _is_left_to_the_module(
-    name: str, owned: Mapping[str, OwnedTensor], stored: StoredTensors
-) -> bool:
+def _is_left_to_the_module(name: str, owned: OwnedTensors, stored: StoredTensors) -> bool:
     """A checkpoint leaves out what training did not change."""
     aliases = (alias for alias, each in owned.items() if each.name == name)
     is_listed = any(alias in stored.contents.base for alias in aliases)
     return is_listed or (stored.contents.history is not None and not owned[name].trainable)
 
 
-def _check_depth(
-    owned: Mapping[str, OwnedTensor], unused: list[str], stored: StoredTensors
-) -> None:
+def _check_depth(owned: OwnedTensors, unused: list[str], stored: StoredTensors) -> None:
     kinds = {_LAYER_NUMBER.sub("*", name) for name in owned}
     extra = [key for key in unused if key not in owned and _LAYER_NUMBER.sub("*", key) in kinds]
     if extra:

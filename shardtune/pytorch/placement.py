@@ -10,11 +10,11 @@ from math import prod
 import torch
 import torch.distributed as dist
 
-from opgraph.ir.box import Box, chunk, coordinates
+from opgraph.ir.box import Box, chunk, coordinates, whole_box
 from opgraph.ir.dims import concrete
 from opgraph.ir.job import Job
 from runtime.torch_backend.tensors import as_bytes, take
-from shardtune.storage.checkpoints.format import Piece, whole_box
+from shardtune.storage.checkpoints.format import Piece
 
 
 @dataclass(frozen=True)

@@ -132,9 +132,8 @@ class _Analysis:
             name = self._modules[node.name]
             modules.setdefault(kind, []).extend(self._stood_for.get(name, [name]))
         shares = _shares((kind, amount) for _, kind, amount in work)
-        return AxisPurpose(
-            axis, self._plan.mesh[axis], shares, modules, sharded, next(iter(between))
-        )
+        size = self._plan.mesh[axis]
+        return AxisPurpose(axis, size, shares, modules, sharded, next(iter(between)))
 
     def _work(self, axis: int) -> list[tuple[Node, AxisKind, float]]:
         """In a model that multiplies by no weight, every forward node counts by its size."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase
@@ -17,9 +16,7 @@ def flops_of(node: Node, graph: Graph, micro_batch: int = 0) -> float:
     """The operations in a node's matrix products, on all devices together."""
     if not node.op.product:
         return 0.0
-    sizes = {**graph.sizes, MICRO: micro_batch}
-    inputs, outputs = (tuple(v.at(sizes) for v in side) for side in (node.inputs, node.outputs))
-    return node.origin.copies * node.op.work(replace(node, inputs=inputs, outputs=outputs)).flops
+    return node.origin.copies * node.op.work(node.at({**graph.sizes, MICRO: micro_batch})).flops
 
 
 def model_flops(plan: Plan) -> float:

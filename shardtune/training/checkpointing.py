@@ -16,6 +16,7 @@ import numpy as np
 
 from opgraph.errors import DivergedError, Error, RunError
 from opgraph.evaluation.evaluate import Arrays
+from opgraph.ir.box import whole_box
 from opgraph.ir.dims import concrete, format_shape
 from opgraph.ir.graph import Graph, Value, Weight
 from opgraph.ir.region import Region
@@ -37,7 +38,7 @@ from shardtune.storage.checkpoints.contents import (
     check_names,
     state_name,
 )
-from shardtune.storage.checkpoints.format import Manifest, Piece, whole_box
+from shardtune.storage.checkpoints.format import Manifest, Piece
 from shardtune.storage.checkpoints.plain_data import decode
 from shardtune.storage.checkpoints.reader import StoredTensors
 from shardtune.storage.checkpoints.writer import Types, Writer, marker_of, write_pieces

@@ -133,10 +133,7 @@ def continuing(folder: RunFolder, model: Model, workload: Workload) -> Workload:
         step = variants.graph(Variant())
         imported = graph_from_json(whole)
         return replace(workload, imported=imported, variants=variants, step=step, deep=deep)
-    if (
-        isinstance(model, OnnxModel)
-        and fresh.step.gradients.keys() != workload.step.gradients.keys()
-    ):
+    if isinstance(model, OnnxModel) and set(fresh.step.gradients) != set(workload.step.gradients):
         return replace(fresh, inputs=workload.inputs, inputs_digest=workload.inputs_digest)
     return workload
 

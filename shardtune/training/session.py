@@ -121,7 +121,7 @@ class Session:
         self,
         trial: int,
         batches: Iterable[Batch],
-        loop_options: LoopOptions,
+        options: LoopOptions,
         writer: Writer,
         progress: Progress,
         show: Callable[[int, float], None],
@@ -133,7 +133,7 @@ class Session:
         `save` is called with each of the model's weights that training has changed.
         """
         assert self._folder.training
-        trainer = self._trainer_for(trial, loop_options, writer, progress)
+        trainer = self._trainer_for(trial, options, writer, progress)
         self.trial = self._trained_trial = trial
 
         def export() -> None:
@@ -143,7 +143,7 @@ class Session:
                 trainer.export(save, (*graph.gradients, *changed))
 
         try:
-            loop = TrainingLoop(trainer, writer, loop_options, self._folder.training.lr, show)
+            loop = TrainingLoop(trainer, writer, options, self._folder.training.lr, show)
             return loop.run(map(partial(self._accept, trial), batches), progress, export)
         except BaseException:
             if not trainer.is_loaded:
@@ -151,26 +151,21 @@ class Session:
             raise
 
     def _trainer_for(
-        self, trial: int, loop_options: LoopOptions, writer: Writer, progress: Progress
+        self, trial: int, options: LoopOptions, writer: Writer, progress: Progress
     ) -> Trainer:
         """The last call's trainer serves again if it has the same step and the same state."""
         training, last = self._folder.training, self.trainer
         assert training
         origin = progress.origin(writer.folder)
-        step = (
-            trial,
-            loop_options.changes_the_update,
-            loop_options.weight_decay,
-            loop_options.clip_norm,
-        )
+        step = trial, options.changes_the_update, options.weight_decay, options.clip_norm
         if last and last.is_loaded and last.is_at(origin):
             if step == self._trained_step:
                 return last
             last.save(writer)  # it has steps to save only if its last save failed
             origin = last.origin
-        plan, decay = self._attached(trial), loop_options.weight_decay
-        if loop_options.changes_the_update:
-            plan = with_controls(plan, training, decay, loop_options.clip_norm)
+        plan, decay = self._attached(trial), options.weight_decay
+        if options.changes_the_update:
+            plan = with_controls(plan, training, decay, options.clip_norm)
         usual = training.usual_weight_decay
         settings = {"lr": training.lr, "weight_decay": usual if decay is None else decay}
         self.trainer = Trainer(self._devices, plan, self._checkpoints, origin, settings)

@@ -103,7 +103,7 @@ class TrainingLoop:
 
     trainer: Trainer
     writer: Writer
-    loop_options: LoopOptions
+    options: LoopOptions
     usual_rate: float
     show: Callable[[int, float], None]
     """It is given the number of a step within this call, and its loss."""
@@ -120,7 +120,7 @@ class TrainingLoop:
         trainer, folder = self.trainer, self.writer.folder
         history, began_at = trainer.history, trainer.parts
         start = end = len(trainer.losses)
-        if self.loop_options.resumes and trainer.origin == folder:
+        if self.options.resumes and trainer.origin == folder:
             start, end, batches = pass_over(batches, history, progress.batches, folder)
         history.starts = sorted({*history.starts, start})
         with trainer.interrupts:
@@ -142,13 +142,13 @@ class TrainingLoop:
 
     def _take_steps(self, batches: Iterable[Arrays], start: int) -> int:
         """Gives their number."""
-        trainer, loop_options = self.trainer, self.loop_options
+        trainer, options = self.trainer, self.options
         from_model = not (trainer.losses or trainer.origin)
         recent = RecentSteps(trainer.graph, trainer.state, from_model)
         last_save, before = time.monotonic(), len(trainer.losses)
         for arrays in batches:
             number = trainer.history.earlier_steps + len(trainer.losses)
-            self._rate = loop_options.rate(number, self.usual_rate)
+            self._rate = options.rate(number, self.usual_rate)
             batch = {**arrays, RATE: np.array(self._rate, "float32")}
             recent.add(batch)
             outputs = trainer.step(batch)
@@ -159,11 +159,11 @@ class TrainingLoop:
                 # The steps before a bad batch are sound. Those before a divergence may not be.
                 self._can_save = isinstance(error, InputError)
                 raise error
-            norm = float(outputs[GRADIENT_NORM]) if loop_options.clip_norm else None
+            norm = float(outputs[GRADIENT_NORM]) if options.clip_norm else None
             self.show(len(trainer.losses) - 1 - start, trainer.losses[-1])
-            if loop_options.callback:
-                loop_options.callback(TrainingStep(number, trainer.losses[-1], self._rate, norm))
-            if every := loop_options.checkpoint_every:
+            if options.callback:
+                options.callback(TrainingStep(number, trainer.losses[-1], self._rate, norm))
+            if every := options.checkpoint_every:
                 is_due = (number + 1) % every == 0
             else:
                 is_due = time.monotonic() - last_save > _SECONDS_BETWEEN_CHECKPOINTS

@@ -158,9 +158,8 @@ class Comparison:
         if rank in shard.ranks:
             return Own(weight, region, "gradients")
         source = OnDevice(self._group.dispatcher, shard.ranks[0], weight, "gradients")
-        return Read(
-            source, shard.region.shape, region, self._reference.step.gradients[weight].dtype
-        )
+        dtype = self._reference.step.gradients[weight].dtype
+        return Read(source, shard.region.shape, region, dtype)
 
 
 def _each_region_once(shards: list[Shard]) -> list[Shard]:

@@ -140,9 +140,8 @@ class Record:
         # The optimizer turns every Constant node into an initializer.
         is_optimized = all(node.op_type != "Constant" for node in nodes)
         has_gaps = is_optimized and any(call is None or self.vanished(call) for _, call in calls)
-        absent = [
-            n for n in self.targets.values() if n in self.parameters and n not in self.present
-        ]
+        lost = set(self.parameters) - self.present
+        absent = [name for name in self.targets.values() if name in lost]
         return [name for name in absent if name in read or (has_gaps and name not in tied)]
 
     @cached_property

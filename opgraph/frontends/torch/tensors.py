@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -85,16 +85,17 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
                 yield f"{path}.{name}".removeprefix("."), value
 
 
-def owned_tensors(module: nn.Module) -> dict[str, OwnedTensor]:
+OwnedTensors = Mapping[str, OwnedTensor]
+
+
+def owned_tensors(module: nn.Module) -> OwnedTensors:
     """What the module holds, under each name."""
     real = recomputed_buffers(module)
     named = ((name, real.get(id(tensor), tensor)) for name, tensor in named_tensors(module))
     return owned_from(named, module.state_dict(keep_vars=True).values())
 
 
-def owned_from(
-    named: Iterable[tuple[str, torch.Tensor]], saved: Iterable[Any]
-) -> dict[str, OwnedTensor]:
+def owned_from(named: Iterable[tuple[str, torch.Tensor]], saved: Iterable[Any]) -> OwnedTensors:
     """`saved` are those in the state dict. Tensors on the meta device get made-up values."""
     in_state = set(map(id, saved))
     first: dict[int, OwnedTensor] = {}

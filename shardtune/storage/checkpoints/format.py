@@ -77,10 +77,6 @@ class Manifest:
         return json.dumps(content | {"checksum": _checksum(content)}).encode()
 
 
-def whole_box(shape: Sequence[int]) -> Box:
-    return Box(tuple((size,) for size in shape), (0,) * len(shape), tuple(shape))
-
-
 def file_of(folder: Location, parts: str, rank: int) -> Location:
     return folder / parts / f"rank-{rank:05}.safetensors"
 

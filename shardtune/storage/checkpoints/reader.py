@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opgraph.errors import RunError
-from opgraph.ir.box import Box
+from opgraph.ir.box import Box, whole_box
 from opgraph.ir.dims import concrete
 from opgraph.ir.region import Region
 from opgraph.ir.sources import Pieced, blocks_of, read_into
@@ -24,7 +24,6 @@ from shardtune.storage.checkpoints.format import (
     file_of,
     has_manifest,
     read_manifest,
-    whole_box,
 )
 from shardtune.storage.checkpoints.safetensors_file import Entry, read_entries
 from shardtune.storage.location import Location, locate, reporting

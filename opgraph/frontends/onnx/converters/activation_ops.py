@@ -9,6 +9,7 @@ from typing import Any
 from opgraph.frontends.onnx.converters.node import OnnxNode
 from opgraph.frontends.onnx.record import metadata
 from opgraph.ir.tensor import Tensor
+from opgraph.ops.activations import softplus
 
 
 def _clip(call: OnnxNode) -> Tensor:
@@ -64,10 +65,6 @@ def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
     return (x * alpha + beta).apply("Relu").apply("Clamp", 1, upper=True, slope_at_bound=False)
 
 
-def _softplus(x: Tensor) -> Tensor:
-    return x.apply("Max", 0) + (-x.apply("Abs")).apply("Exp").apply("Log1p")
-
-
 CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
     "Celu": lambda call: _elu(call[0] / (alpha := call.attr("alpha", 1.0)), 1) * alpha,
     "Clip": _clip,
@@ -80,13 +77,13 @@ CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
     ),
     "HardSwish": lambda call: call[0] * _hard_sigmoid(call[0], 1 / 6, 0.5),
     "LeakyRelu": lambda call: _if_negative(call[0], call[0] * call.attr("alpha", 0.01)),
-    "Mish": lambda call: call[0] * _softplus(call[0]).apply("Tanh"),
+    "Mish": lambda call: call[0] * softplus(call[0]).apply("Tanh"),
     "PRelu": lambda call: _if_negative(call[0], call[0] * call[1]),
     "Selu": lambda call: (
         _elu(call[0], call.attr("alpha", 1.6732632)) * call.attr("gamma", 1.050701)
     ),
     "Shrink": lambda call: _shrink(call[0], call.attr("bias", 0.0), call.attr("lambd", 0.5)),
-    "Softplus": lambda call: _softplus(call[0]),
+    "Softplus": lambda call: softplus(call[0]),
     "Softsign": lambda call: call[0] / (call[0].apply("Abs") + 1),
     "SwiGLU": lambda call: _swish(call) * call[1],
     "Swish": _swish,

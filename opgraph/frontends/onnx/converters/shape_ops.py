@@ -16,6 +16,7 @@ from opgraph.frontends.working_out import Ratio
 from opgraph.ir.dims import Dim, Expr, divide, product
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import as_shape, broadcast, require, wrap_axes, wrap_axis
+from opgraph.ops.views import repeated
 
 _UNBOUNDED = 2**31 - 1
 """Exporters write the largest int32 or int64 for "to the end"."""
@@ -105,13 +106,6 @@ def _expand(call: OnnxNode) -> Tensor:
     return call[0].expand(broadcast(call[0].shape, as_shape(call.numbers(1, "shape"))))
 
 
-def _tile(call: OnnxNode) -> Tensor:
-    pairs = list(zip(call.numbers(1, "repeats"), call[0].shape, strict=True))
-    spaced = call[0].reshape([dim for _, size in pairs for dim in (1, size)])
-    repeated = spaced.expand([dim for pair in pairs for dim in pair])
-    return repeated.reshape([count * size for count, size in pairs])
-
-
 def _trilu(call: OnnxNode) -> Tensor:
     x, shift = call[0], call.optional(1)
     rows, columns = (call.builder.apply("Range", shape=(size,)) for size in x.shape[-2:])
@@ -189,7 +183,7 @@ CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,
-    "Tile": _tile,
+    "Tile": lambda call: repeated(call[0], call.numbers(1, "repeats")),
     "Transpose": lambda call: call[0].apply("Transpose", perm=call.attr("perm")),
     "Trilu": _trilu,
     "Unsqueeze": _unsqueeze,

@@ -9,6 +9,7 @@ import numpy as np
 
 from opgraph.frontends.torch.converters.call import AtenCall, Converters, along
 from opgraph.ir.tensor import Operand, Tensor
+from opgraph.ops.activations import softplus
 
 
 def _unary(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -139,10 +140,6 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     positive = x.apply("Greater", 0)
     curve = (positive.apply("Where", 0, x) * input_scale).apply("Expm1")
     return positive.apply("Where", x, curve * alpha) * scale
-
-
-def softplus(x: Tensor) -> Tensor:
-    return x.apply("Max", 0) + (-x.apply("Abs")).apply("Exp").apply("Log1p")
 
 
 def _hardsigmoid(x: Tensor) -> Tensor:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from opgraph.frontends.torch.converters.call import AtenCall, Converters, moved, with_axis
-from opgraph.frontends.torch.converters.elementwise_ops import softplus
 from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
+from opgraph.ops.activations import softplus
 from opgraph.ops.losses import IGNORED
 
 _NONE, _MEAN = 0, 1

@@ -17,6 +17,7 @@ from opgraph.frontends.torch.converters.call import (
 from opgraph.ir.dims import Dim, product
 from opgraph.ir.tensor import Operand, Tensor
 from opgraph.ops.shapes import require, with_dim, wrap_axis
+from opgraph.ops.views import repeated
 
 _UNBOUNDED = 2**62
 """PyTorch writes the largest int64 for "to the end"."""
@@ -79,13 +80,6 @@ def _swap(call: AtenCall, x: Tensor, first: int = 0, second: int = -1) -> Tensor
 def _expand(call: AtenCall, x: Tensor, sizes: Sequence[Dim], implicit: bool = False) -> Tensor:
     old = (1,) * (len(sizes) - x.rank) + x.shape
     return x.expand([kept if size == -1 else size for kept, size in zip(old, sizes, strict=True)])
-
-
-def _repeat(call: AtenCall, x: Tensor, counts: Sequence[Dim]) -> Tensor:
-    pairs = list(zip(counts, (1,) * (len(counts) - x.rank) + x.shape, strict=True))
-    spaced = x.reshape([dim for _, size in pairs for dim in (1, size)])
-    repeated = spaced.expand([dim for pair in pairs for dim in pair])
-    return repeated.reshape([count * size for count, size in pairs])
 
 
 def _bound(call: AtenCall, index: Dim, size: Dim) -> Dim:
@@ -290,7 +284,7 @@ CONVERTERS: Converters = {
     "new_full": lambda call, like, shape, value: _full(call, shape, value),
     "pad": pad,
     "permute": lambda call, x, order: x.transpose(order),
-    "repeat": _repeat,
+    "repeat": lambda call, x, counts: repeated(x, counts),
     "roll": _roll,
     "scalar_tensor": lambda call, value: call.tensor(value),
     "select.int": _select,

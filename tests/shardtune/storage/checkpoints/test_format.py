@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from opgraph.errors import OptionError, RunError
-from opgraph.ir.box import Box
+from opgraph.ir.box import Box, whole_box
 from opgraph.ir.dtypes import BFLOAT16
 from opgraph.ir.region import Region
 from shardtune.storage.checkpoints import fingerprints, format
@@ -33,7 +33,7 @@ def save(path, whole=WHOLE, commit=True):
             checksums[rank] = write_pieces(writer.folder, parts, rank, types, blocks.get)
         pieces = {
             "w": [format.Piece(*each) for each in enumerate(STRIDED)],
-            "n": [format.Piece(1, format.whole_box(()))],
+            "n": [format.Piece(1, whole_box(()))],
         }
         if commit:
             writer.commit(format.Manifest(parts, pieces, checksums, Contents(extra=[{"step": 3}])))
