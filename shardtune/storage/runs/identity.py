@@ -121,5 +121,4 @@ def differences(stored: Json, wanted: Json) -> list[str]:
         else f"{key} was {old.get(key)}, now {new.get(key)}"
         for key in {**old, **new}
         if old.get(key) != new.get(key)
-        and (key in old or new[key] is not False)  # a switch that is newer than the run, and off
     ]

@@ -58,6 +58,8 @@ UNSTATED: dict[tuple[str, ...], dict[str, Any]] = {
         "recomputes_whole_layers": False,
         "narrow_gradients": False,
         "keeps_gathered_activations": False,
+        "plain_modules": False,
+        "static_buffers": False,
         "launch_cost": 10e-6,
     },
 }
