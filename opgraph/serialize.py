@@ -94,8 +94,8 @@ def _operator(name: str) -> Operator:
     return stand_in(name) if "." in name and name not in ADDED_OPERATORS else lookup(name)
 
 
-def _origin(phase: str, section: str = "", layers: Any = (), **others: Any) -> Origin:
-    return Origin(phase=Phase(phase), section=Section(section), layers=tuple(layers), **others)
+def _origin(phase: str, section: str = "", **others: Any) -> Origin:
+    return Origin(phase=Phase(phase), section=Section(section), **others)
 
 
 def graph_from_json(data: Json) -> Graph:

@@ -22,7 +22,6 @@ from passes.program.fuse_kernels import fuse_kernels
 from passes.program.overlap import overlap
 from passes.program.select_formats import select_formats
 from passes.program.user_pass import ADDED_PASSES, user_pass
-from passes.stages.deal_chunks import dealt
 from passes.stages.split_stages import split_stages
 from passes.variants import GRAPH_PASSES
 from strategy.plan import Plan
@@ -129,10 +128,7 @@ def compile_plan(plan: Plan, backend: str | None = None) -> Compiled:
         outputs = {name: last.outputs[name] for name in part.outputs}
         return replace(part, graph=replace(last, nodes=nodes, outputs=outputs))
 
-    if len(plan.rewrites.cuts) < len(plan.rewrites.layer_cuts):
-        parts = dealt(plan, program, optimized)
-    else:
-        parts = list(map(optimized, split_stages(program, plan.rewrites.stages)))
+    parts = list(map(optimized, split_stages(program, plan.rewrites.stages)))
     stages = map(Stage, parts, plan.rewrites.actions)
     changed = {result.name for result in history if result.changed} | _changed_before(plan)
     passes = tuple(name for name in optional_passes() if name in changed)

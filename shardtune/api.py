@@ -27,12 +27,12 @@ from shardtune.models.memory_needs import check_machine_can_hold, unsharded_byte
 from shardtune.models.model_kinds import Model, ModelSpec, open_model
 from shardtune.models.workload import Workload, make_workload
 from shardtune.options.listing import given_values, read_options, taking
-from shardtune.options.search import GRACE_SECONDS, MOST_TRIALS, SearchOptions
+from shardtune.options.search import GRACE_SECONDS, MEASURED_TRIALS, MOST_TRIALS, SearchOptions
 from shardtune.options.settings import Settings
-from shardtune.planner.best_recipe import check_recipes
 from shardtune.planner.planner import Planner
+from shardtune.planner.recipes import check_recipes
 from shardtune.planner.samplers import ON_AT_FIRST
-from shardtune.planner.setup import make_planner
+from shardtune.planner.setup import default_limit, make_planner
 from shardtune.planner.study import Study
 from shardtune.report.html import REPORT, TRACE, write_report
 from shardtune.report.progress import search_display
@@ -71,10 +71,11 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
     options = read_options(SearchOptions, given)
     # The checked values are kept, since a generator of names can be read only once.
     given = {name: getattr(options, name) for name in given}
-    deadline, count = start_time + (options.timeout or math.inf), _trial_count(options)
+    deadline = start_time + (options.timeout or math.inf)
     address, parallel = options.address, options.parallel
     check_outlives_job(options.out)
     settings = settings_for(options.out, given)
+    count = _trial_count(options, settings)
     if not settings.predict_only:
         device_groups.check_device_count(settings.devices * parallel, address, _backend(settings))
     with keeping_generators(), ExitStack() as stack:
@@ -91,7 +92,9 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
         with _reading_until(deadline + _REPORT_SECONDS):
             writer = stack.enter_context(writing(out, description))
             if writer.records:
-                continued = continuing(RunFolder(writer.path, writer.name), source, workload)
+                continued = continuing(
+                    RunFolder(writer.path, writer.name), source, workload, settings
+                )
                 if continued is not workload:
                     workload, checker = continued, checker and _checker(stack, continued)
         has_enough = len(writer.records) >= count if count else writer.has_stopped
@@ -115,10 +118,12 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
     return Run(out, model=None if source.reference else model, address=address)
 
 
-def _trial_count(options: SearchOptions) -> int | None:
+def _trial_count(options: SearchOptions, settings: Settings) -> int | None:
     """None for `--trials auto`."""
-    if options.trials == "auto":
+    if options.trials == "auto" or (options.trials is None and settings.predict_only):
         return None
+    if options.trials is None:
+        return MEASURED_TRIALS
     if options.trials > MOST_TRIALS and not options.timeout:
         raise OptionError(
             f"--trials is {options.trials}, but the limit is {MOST_TRIALS} without --timeout. "
@@ -236,14 +241,19 @@ def _begin(
                 groups = start_groups()
             hardware, facts = _hardware(settings, groups)
             link_bytes = groups[0].pool.link_bytes if groups else 0
-            if groups and (limit := _default_limit(workload, settings, groups)):
+            limit = (
+                _default_limit(workload, settings, groups)
+                if groups
+                else _kept_limit(writer, settings, hardware)
+            )
+            if limit:
                 settings, facts["memory_limit"] = replace(settings, memory_limit=limit), limit
             planner = _planner(workload, settings, hardware, link_bytes)
     except TimeIsUp:
         writer.begin()
         return None
     writer.begin(hardware=facts | asdict(hardware))
-    if workload.deep and writer.history:
+    if planner.prices_by_blocks and writer.history and not writer.history.note(WHOLE_MODEL):
         writer.history.set_note(WHOLE_MODEL, graph_to_json(workload.imported))
     return planner, groups
 
@@ -275,6 +285,15 @@ def _default_limit(workload: Workload, settings: Settings, groups: Sequence[Devi
     """
     room = min(group.pool.room for group in groups)
     return room if not settings.memory_limit and 2 * unsharded_bytes(workload.step) > room else 0
+
+
+def _kept_limit(writer: RunWriter, settings: Settings, hardware: Hardware) -> int | None:
+    """The default limit of a predicted search. A run goes on under the one that it began with."""
+    if settings.memory_limit:
+        return None
+    if writer.records:
+        return RunFolder(writer.path, writer.name).memory_limit
+    return default_limit(settings, hardware)
 
 
 def _hardware(settings: Settings, groups: Sequence[DeviceGroup]) -> tuple[Hardware, Json]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from opgraph.ir.graph import Graph
 from opgraph.ir.job import Action
 from opgraph.ir.schedules import in_flight, schedule
 from opgraph.serialize import Json, decode_fields, encode
+from opgraph.structure.repeats import Repeats
 from opgraph.training.recompute import Recomputation, recomputed_name, with_recomputation
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.redistribution import is_local
@@ -47,7 +48,7 @@ class Rewrites:
     cuts: tuple[str, ...] = ()
     """The forward nodes at which the chunks of a pipeline begin, but for the first."""
     layer_cuts: tuple[int, ...] = ()
-    """For a folded model, the same cuts as numbers of its layers."""
+    """In a plan of a shortened graph, the layers of the whole model at which they begin."""
     virtual: int = 2
     """The chunks of each stage under the interleaved schedule."""
     recipe: str = ""
@@ -78,6 +79,11 @@ class Rewrites:
         return [in_flight(actions) * self.stages / self.chunks for actions in self.actions]
 
     @property
+    def in_one_piece(self) -> Rewrites:
+        """The same without stages and without recomputed layers."""
+        return replace(self, stages=1, cuts=(), layer_cuts=(), recomputed_layers=())
+
+    @property
     def variant(self) -> Variant:
         return Variant(*(getattr(self, name) for name in Variant._fields))
 
@@ -98,6 +104,9 @@ class Plan:
     """Where inputs and weights are placed and results are collected, and the layout through
     which a value with several consumers reaches them all."""
     rewrites: Rewrites = Rewrites()
+    repeats: Repeats = field(default_factory=Repeats)
+    """If the graph is shortened, the layers for which it stands. The rewrites then count in those,
+    and the plan runs only after `strategy/space/repeating.py` has extended it to all of them."""
     resting: Mapping[str, Layout] = field(default_factory=dict)
     """For a plan that shares its weights with a training plan, that plan's `parameters`."""
 
@@ -121,11 +130,6 @@ class Plan:
     @property
     def devices(self) -> int:
         return prod(self.mesh) * self.rewrites.stages
-
-    @property
-    def is_folded(self) -> bool:
-        """Whether some of its layers stand for several. It can then be priced, but not run."""
-        return any(node.origin.copies > 1 for node in self.graph.nodes)
 
     @property
     def layouts(self) -> list[Layout]:
@@ -186,6 +190,7 @@ def plan_to_json(plan: Plan) -> Json:
             for each in plan.shardings
         ],
         "held": {name: numbers[layout] for name, layout in plan.held.items()},
+        **({"repeats": dict(plan.repeats.layers)} if plan.repeats else {}),
     }
 
 
@@ -198,4 +203,5 @@ def plan_from_json(data: Json, graph: Graph) -> Plan:
         for inputs, outputs, takes_shape in data["nodes"]
     )
     held = {name: layouts[number] for name, number in data["held"].items()}
-    return Plan(graph, mesh, shardings, held, Rewrites(**decode_fields(data["rewrites"])))
+    rewrites = Rewrites(**decode_fields(data["rewrites"]))
+    return Plan(graph, mesh, shardings, held, rewrites, Repeats(data.get("repeats", {})))

@@ -19,6 +19,9 @@ _WORDS: dict[str, dict[str, object]] = {
     "recompute": {name: name for name in ("none", *POLICIES)},
 }
 _EXAMPLE = "dp=8,tp=4,pp=2,zero=1,sp=on,micro_batch=2,recompute=layers"
+RECIPE_MARGIN = 0.01
+"""Any other plan must gain this share of a recipe's time to be preferred, since predictions are no
+finer than that and a recipe can be exported."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,10 @@ class Recipe:
         given = [(field.name, value) for field, value in pairs if value != field.default]
         text = ",".join(f"{name}={'on' if value is True else value}" for name, value in given)
         return text or "tp=1"
+
+    def is_fsdp(self) -> bool:
+        """Whether it is plain FSDP: data parallelism alone, with everything sharded."""
+        return self.zero == 3 and self.tp == self.pp == self.cp == 1
 
     @property
     def degrees(self) -> tuple[int, int, int]:

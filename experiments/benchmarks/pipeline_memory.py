@@ -20,12 +20,12 @@ from opgraph.ir.schedules import SCHEDULES
 from opgraph.training.step import Training
 from passes.variants import StepVariants
 from runtime.group import Backend, DeviceGroup
-from shardtune.planner.stages import with_even_cuts
 from shardtune.training.devices import start_group
 from strategy.cost.hardware import Hardware
 from strategy.cost.memory import footprints
 from strategy.cost.model import CostModel
 from strategy.plan import Plan, Rewrites
+from strategy.space.cutting import Blocks
 from strategy.space.space import FactoredGraph, Request, Space
 
 GPT = {"sequence": 128, "width": 128, "heads": 4, "layers": 8, "vocab": 512}
@@ -40,7 +40,9 @@ def pipeline(rewrites: Rewrites) -> Plan:
     step = StepVariants(model, Training("causal-lm", optimizer="momentum")).graph(rewrites.variant)
     cost = CostModel(Hardware(devices_per_host=STAGES), devices=STAGES)
     space = Space(FactoredGraph.of(step), (1,), cost, micro_batches=rewrites.micro_batches)
-    return space.complete(with_even_cuts(space, Request(rewrites=rewrites)))
+    blocks = Blocks(space.graph)
+    cuts = tuple(blocks.starts[block].name for block in blocks.even_cuts(rewrites.chunks))
+    return space.complete(Request(rewrites=replace(rewrites, cuts=cuts)))
 
 
 def peaks(group: DeviceGroup, rewrites: Rewrites) -> tuple[np.ndarray, np.ndarray]:

@@ -116,14 +116,6 @@ class Origin:
     """In a pipeline, only the stage of its chunk runs this part of the update."""
     basic: bool = False
     """The node is to stay as it is: never expanded before sharding, never fused."""
-    layers: tuple[int, ...] = ()
-    """In a folded graph, the first of the model's layers for which the node's layer stands, and
-    how many these are. `opgraph/structure/folding.py` explains."""
-
-    @property
-    def copies(self) -> int:
-        """For how many nodes of the whole model the node stands."""
-        return self.layers[1] if self.layers else 1
 
     @property
     def when(self) -> tuple[int, int]:
@@ -251,13 +243,6 @@ class Graph:
             for value in node.inputs:
                 readers[value.name].append(node)
         return readers
-
-    def copies(self, name: str) -> int:
-        """For how many values of the whole model a value stands. It is 1 unless that is folded."""
-        if maker := self.producers.get(name):
-            return maker.origin.copies
-        readers = self.consumers[name] if name in self.weights else []
-        return readers[0].origin.copies if len({n.origin.layers for n in readers}) == 1 else 1
 
     def at_rest(self, name: str) -> Value:
         """A value in the dtype in which devices keep it. See `Weight.own_dtype`."""

@@ -116,7 +116,7 @@ class Job:
 
     def repeats(self, node: Node) -> int:
         """How often a node runs in one step."""
-        return node.origin.copies * (self.micro_batches if node.origin.section.is_repeated else 1)
+        return self.micro_batches if node.origin.section.is_repeated else 1
 
     def messages(self, source: int, target: int) -> list[Message]:
         """What one stage sends to another in a step, in order. A link delivers in that order."""

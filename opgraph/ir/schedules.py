@@ -8,6 +8,7 @@ backward one, and that is how many a stage must keep the activations of.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 from opgraph.ir.graph import Section
@@ -22,6 +23,7 @@ _WARM_UP: dict[str, Callable[[int, int, int], float]] = {
 SCHEDULES = tuple(_WARM_UP)
 
 
+@lru_cache(maxsize=16)
 def schedule(
     name: str, stages: int, chunks: int, micro_batches: int
 ) -> tuple[tuple[Action, ...], ...]:

@@ -9,6 +9,7 @@ from opgraph.ir.graph import Graph, Node, Phase, Section
 
 _SECTIONS = {
     Phase.FORWARD: Section.FORWARD,
+    Phase.RECOMPUTE: Section.BACKWARD,
     Phase.BACKWARD: Section.BACKWARD,
     Phase.UPDATE: Section.FINISH,
 }

@@ -76,7 +76,6 @@ def _key(node: Node) -> Hashable:
         _fusion_id(node),
         forward,
         node.origin.when,
-        node.origin.layers,
     )
 
 

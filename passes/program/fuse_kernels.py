@@ -63,7 +63,7 @@ def _rows(node: Node) -> Hashable:
 
 def _belongs(node: Node, run: list[Node]) -> bool:
     last = run[-1]
-    if (node.origin.when, node.origin.layers) != (last.origin.when, last.origin.layers):
+    if node.origin.when != last.origin.when:
         return False
     if node.outputs[0].rank != last.outputs[0].rank or node.origin.phase != last.origin.phase:
         return False

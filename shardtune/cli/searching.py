@@ -10,7 +10,7 @@ from shardtune.cli.flags import flags
 from shardtune.cli.plugins import plugin_option
 from shardtune.cli.timeout import seconds_left, timeout_option
 from shardtune.options.listing import given_values, read_options
-from shardtune.options.search import SearchOptions
+from shardtune.options.search import MEASURED_TRIALS, SearchOptions
 
 
 @click.command()
@@ -38,4 +38,7 @@ def search(model: str, timeout: float | None, **options: Any) -> None:
         reason = "no trial ran and matched" if statuses else "no trial finished in time"
         raise click.ClickException(f"{reason}. The run is in '{run.location}'.")
     trials = read_options(SearchOptions, given_values(SearchOptions, options)).trials
-    print_summary(RunFolder(run.path, run.location), trials)
+    folder = RunFolder(run.path, run.location)
+    print_summary(
+        folder, trials or ("auto" if folder.identity["predict_only"] else MEASURED_TRIALS)
+    )

@@ -14,7 +14,7 @@ from shardtune.storage.runs.results import best_recipe
 from strategy.layouts.factoring import FactoredGraph
 from strategy.plan import Plan
 from strategy.recipe import Recipe, megatron_objection
-from strategy.space.cutting import even_shares, layer_starts
+from strategy.space.cutting import Blocks, even_shares
 from strategy.space.recipes import position_counts
 
 _FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
@@ -35,7 +35,7 @@ def megatron_document(folder: RunFolder, trial: int) -> Json:
     if cause := _objection(plan, recipe, positions):
         raise StrategyError(f"cannot export '{recipe}' to megatron, since {cause}. {_ADVICE}")
     first_time = tuple(node for node in plan.graph.nodes if node.origin.phase != Phase.RECOMPUTE)
-    layers = sum(n.origin.copies for n in layer_starts(replace(plan.graph, nodes=first_time)))
+    layers = len(plan.repeats.layers or Blocks(replace(plan.graph, nodes=first_time)).layers)
     flags = [
         *_parallelism(recipe, layers),
         *_recomputation(recipe),

@@ -21,11 +21,14 @@ from huggingface_hub import snapshot_download
 
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.tensors import OwnedTensor, owned_tensors, to_numpy
+from opgraph.ir.graph import Graph
 from opgraph.ir.sources import Deferred, InMemory, Source
 from shardtune.common.digests import remembered_digest
 from shardtune.common.files import user_path
 from shardtune.models.fresh_tensors import fresh_tensors
 from shardtune.models.hugging_face_config import CONFIG, built, model_class, read_config
+from shardtune.models.model import Sizes
+from shardtune.models.repeated_layers import imported_by_kinds
 from shardtune.models.stored_weights import Matched, match_weights
 from shardtune.models.torch_model import ModuleModel
 from shardtune.storage.checkpoints.reader import StoredTensors
@@ -117,6 +120,14 @@ class _Weights:
 @dataclass(kw_only=True)
 class _HubModel(ModuleModel):
     weights: _Weights
+
+    def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
+        """A prediction compares nothing with the module, so it need not trace every layer."""
+        importing = partial(super().graph, static, dynamic)
+        quick = (
+            None if self.hashes_values else imported_by_kinds(self.module, self.owned, importing)
+        )
+        return quick or importing()
 
     def digest(self) -> str:
         if not self.hashes_values:

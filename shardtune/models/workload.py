@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -26,12 +26,11 @@ from opgraph.frontends.dynamic_first import prefer_dynamic
 from opgraph.ir.dims import concrete, symbol_name
 from opgraph.ir.graph import Graph
 from opgraph.ir.sources import Seeded
-from opgraph.names import some_of
+from opgraph.names import matching, some_of
 from opgraph.ops.losses import IGNORED
-from opgraph.structure.folding import Stack
+from opgraph.structure.repeats import SHORTENED_FROM, Layers, Repeats
 from opgraph.training.selection import trained_weights, with_unfrozen
 from opgraph.training.step import LABELS, Training, predictions
-from passes.depths import DeepModel
 from passes.graph.fuse_attention import is_striped
 from passes.variants import StepVariants
 from shardtune.common.quantities import format_bytes
@@ -41,10 +40,10 @@ from shardtune.models.model_kinds import Model, OnnxModel
 from shardtune.options.settings import Settings
 from shardtune.options.values import whole
 from strategy.cost.hardware import MAX_NODES
-from strategy.plan import Variant
+from strategy.plan import Rewrites, Variant
 
-_FOLDED_FROM = 7
-"""Layers."""
+_QUICK_TO_COMPILE = 1000
+"""Nodes of a model, with which its training step takes about a second."""
 _MOST_BYTES = 1 << 58
 """Of all a step's tensors. Sums of sizes then fit 64 bits, with room for copies."""
 
@@ -65,8 +64,10 @@ class Workload:
     """None if plans are only predicted."""
     inputs_digest: str | None
     """None if the data is made up."""
-    deep: DeepModel | None = None
-    """If plans are folded. `variants` and `step` are then those of the model at its shallowest."""
+    repeats: Repeats = field(default_factory=Repeats)
+    shortened: StepVariants | None = None
+    """Of the model without the layers that repeat others, if it is planned that way. If plans are
+    only predicted, `variants` and `step` are those of this model too."""
 
 
 def accept(graph: Graph, given: Mapping[str, ArrayLike], training: Training | None) -> Arrays:
@@ -181,13 +182,33 @@ def _check_training(model: Model, graph: Graph, training: Training) -> None:
     model.check_training(graph, trained & read, training)
 
 
-def _deep_model(model: Graph, training: Training | None, settings: Settings) -> DeepModel | None:
-    """Plans that are only predicted are folded, unless an option may treat layers differently."""
-    by_name = settings.pins or (training and (training.freeze or training.unfreeze))
-    if not settings.predict_only or by_name or not (stack := Stack(model)).can_fold:
-        return None
-    fits = len(stack) >= max(_FOLDED_FROM, 2 * (settings.stages or 1))
-    return DeepModel(stack, training, settings.dtype) if fits else None
+def shortened(
+    model: Graph, training: Training | None, settings: Settings
+) -> tuple[Repeats, StepVariants | None]:
+    """A deep model without the layers that repeat others. Pins and frozen weights may set some
+    layers apart."""
+    layers, names = Layers(model), [node.name for node in model.nodes]
+    chunks = (settings.stages or 1) * (2 if settings.schedule == "interleaved" else 1)
+    pinned = {pattern: matching(names, pattern) for pattern in settings.pins}
+    # A pattern that matches nothing yet means gradients or updates, of layers that are not known.
+    if len(layers.names) < max(SHORTENED_FROM, chunks) or not all(pinned.values()):
+        return Repeats(), None
+    if settings.predict_only and len(names) < _QUICK_TO_COMPILE:
+        weights = (weight.value for weight in model.weights.values())
+        if bytes_of(model, weights) < len(layers.names) * Rewrites().bucket_bytes:
+            return Repeats(), None  # Fused collectives would span more layers than a few can show.
+    marks: dict[str, tuple[str, ...]] = {}
+    for pattern, found in pinned.items():
+        marks |= {name: (*marks.get(name, ()), pattern) for name in found}
+    trained = trained_weights(model, training.freeze, training.unfreeze) if training else set()
+    repeats = layers.repeats(trained, marks)
+    if not repeats:
+        return repeats, None
+    short = layers.shortened(repeats)
+    if training:  # The patterns may match only layers that are gone.
+        weights = {k: replace(w, trainable=k in trained) for k, w in short.weights.items()}
+        short, training = replace(short, weights=weights), replace(training, freeze=(), unfreeze=())
+    return repeats, StepVariants(short, training, settings.dtype)
 
 
 def _dynamic_by_default(model: Model, settings: Settings, sizes: Sizes) -> list[str]:
@@ -222,14 +243,18 @@ def _imported(
         _check_training(model, imported, training)
         labels = np.shape(given[LABELS]) if given is not None and LABELS in given else None
         training = with_class_axis(training, imported, labels)
-    if deep := _deep_model(imported, training, settings):
-        variants = deep.variants(len(deep.stack.groups()))
-    else:
-        variants = StepVariants(imported, training, settings.dtype)
+    repeats, short = shortened(imported, training, settings)
+    variants = (
+        short
+        if short and settings.predict_only
+        else StepVariants(imported, training, settings.dtype)
+    )
     step = variants.graph(Variant())
     variants.graph(Variant(micro_batches=settings.micro_batches or 1))  # refuses a bad count
     sizes = {**static, **dynamic}
-    return Workload(imported, variants, step, training, sizes, tuple(dynamic), None, None, deep)
+    return Workload(
+        imported, variants, step, training, sizes, tuple(dynamic), None, None, repeats, short
+    )
 
 
 def make_workload(

@@ -27,6 +27,8 @@ from shardtune.options.values import (
 )
 
 MOST_SIZE = 2**40
+MEASURED_TRIALS = 20
+"""Of a search that runs its plans, if the user does not say."""
 MOST_TRIALS = 10_000
 """Without a timeout."""
 GRACE_SECONDS = 10.0
@@ -140,8 +142,11 @@ class SearchOptions(TrainingOptions, PlanOptions):
     )
     inputs: Any = option(None, "Sample data, which also binds the sizes.", "FILE.npz")
     out: Location | None = option(None, "The run folder. By default, runs/<model>-<hash>.", "RUN")
-    trials: Trials = option(
-        20, "The run's total of distinct plans. auto stops when no other may win.", "N|auto"
+    trials: Trials | None = option(
+        None,
+        "The run's total of distinct plans. auto stops when no other may win. By default "
+        f"{MEASURED_TRIALS}, or auto with --predict-only.",
+        "N|auto",
     )
     timeout: Positive | None = option(
         None, f"Stop after this long, and end at most {GRACE_SECONDS:.0f} s later.", "SECONDS"

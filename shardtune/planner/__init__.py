@@ -1,5 +1,6 @@
-"""Decides which plan to try next. Nothing here runs on devices.
+"""Decides which plans are worth trying. Nothing here runs on devices or writes a file.
 
-`study.py` asks Optuna for a trial, `samplers.py` turns its parameters into a request, `planner.py`
-solves it, and `predict.py` compiles and prices the plan. Start with `planner.py`.
+`ranking.py` is the pure function from a model, a cluster and bounds to ranked plans; start there.
+It searches the recipes (`recipe_search.py`) by arithmetic on a `table.py` of what each block of the
+model costs. `study.py` lets Optuna go on from those plans, with the parameters of `samplers.py`.
 """

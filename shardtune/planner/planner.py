@@ -2,47 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from math import ceil, inf, prod
+from functools import cache, cached_property
+from math import inf, prod
 from typing import Any
 
+from opgraph.errors import OptionError, StrategyError
+from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph
+from opgraph.ir.schedules import SCHEDULES
+from opgraph.structure.repeats import Repeats
 from opgraph.training.recompute import POLICIES
-from passes.depths import DeepModel
 from passes.graph.micro_batch import MixesRows
 from passes.variants import StepVariants
-from shardtune.planner.fitting import Fitted, Fitter
-from shardtune.planner.folded_space import FoldedSpace
-from shardtune.planner.micro_batches import (
-    best_count,
-    best_pipeline_count,
-    least_without_recomputing,
-    rows_of,
-    usual_counts,
-)
+from shardtune.planner.estimate import Estimate
 from shardtune.planner.predict import Candidate, Predictor
-from shardtune.planner.stages import check_stages, could_win, stage_counts, with_cuts
+from shardtune.planner.table import CannotCompile, Table
+from strategy.cost.hardware import MAX_CHUNK_RUNS, MAX_MICRO_BATCHES, MAX_STAGES
 from strategy.cost.model import CostModel
+from strategy.layouts.batch import batch_size
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.splits import Strategy
 from strategy.plan import Plan, Rewrites, Variant
 from strategy.recipe import Recipe
 from strategy.space.baselines import data_parallel, sharded_state
+from strategy.space.cutting import Blocks
 from strategy.space.meshes import meshes
 from strategy.space.pins import impossible_pins, pinned_choices, resolve_pins
 from strategy.space.recipes import recipe_limits
+from strategy.space.repeating import for_all_layers
 from strategy.space.space import FactoredGraph, Request, Space
 
-SAVE_MEMORY = ("fuse-attention", "shard-optimizer")
+_USUAL_PASSES = ("fuse-attention", "fuse-collectives", "overlap")
+"""What the frameworks that train by recipes do. A recipe has those that are not switched off."""
+_SAVE_MEMORY = ("fuse-attention", "shard-optimizer")
 """The optional passes that change much how many micro-batches a step needs."""
-_FITS_KEPT = 3
 _OVERLAP_SHARE = 1 / 8
 """The share of the memory limit that collectives in the background may take."""
+_ROUNDS = 3
+"""How often the solver's limit is corrected. Its own model of memory is off by a steady factor."""
+_ROOMY = 0.9
+"""A plan under this share of the limit may have given up more time than it had to."""
 _MAY_BE_GIVEN = ("micro_batches", "recompute", "stages", "schedule", "backend")
 
 Allowed = Mapping[int, Sequence[int]]
+
+
+def over_limit(stages: int, chunks: int, micro_batches: int) -> str | None:
+    """Why a step is too long to plan, if it is."""
+    if stages > MAX_STAGES:
+        return f"it has {stages} stages, but the limit is {MAX_STAGES}"
+    most = min(MAX_MICRO_BATCHES, MAX_CHUNK_RUNS // chunks)
+    if micro_batches > most:
+        where = f" for a pipeline of {chunks} parts" if most < MAX_MICRO_BATCHES else ""
+        return f"a step would have {micro_batches} micro-batches, but the limit is {most}{where}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -67,45 +82,52 @@ class Bounds:
     """The user's, which are the first trials."""
     recipes_only: bool = False
     """The search is for Megatron, so all of its plans are recipes that Megatron can follow."""
+    is_measured: bool = False
+    """Plans will be run, so their prices only say which are worth a trial."""
 
 
 class Planner:
-    """Turns a trial's few choices into a whole plan, compiled and priced.
+    """Turns a trial's few choices into a whole plan, with its price.
 
     It keeps the variants of the step and their spaces, which many trials share.
     """
 
     def __init__(
-        self, variants: StepVariants | DeepModel, bounds: Bounds, cost: CostModel, link_bytes: int
+        self,
+        variants: StepVariants,
+        bounds: Bounds,
+        cost: CostModel,
+        link_bytes: int = 0,
+        repeats: Repeats | None = None,
+        whole: StepVariants | None = None,
     ) -> None:
-        """`link_bytes` is what a device sets aside for talking to one peer. The plans of a deep
-        model are folded."""
-        self.bounds, self.cost = bounds, cost
-        self._variants = variants
+        """`link_bytes` is what a device sets aside for talking to one peer.
+
+        With `repeats`, the variants are those of a shortened model. Plans are then extended to the
+        `whole` one and compiled or, without that, priced by their blocks.
+        """
+        self.bounds, self.cost, self.repeats = bounds, cost, repeats or Repeats()
+        self._variants, self._whole = variants, whole
+        self.prices_by_blocks = bool(repeats) and whole is None
         self._predictor = Predictor(cost, link_bytes, bounds.memory_limit)
         self.assess, self.rating = self._predictor.assess, self._predictor.rating
         self.compile = self._predictor.compile
-        self._pinned: dict[str, Strategy] = {}
-        step = self._graph(Variant())
-        self.node_count = len(step.nodes)
-        self.is_training = bool(step.gradients)
-        self._pinned = resolve_pins(step, bounds.pins)
-        self._factored: dict[Graph, FactoredGraph] = {}
+        step = variants.graph(Variant())
+        self.node_count, self.is_training = len(step.nodes), bool(step.gradients)
+        self.pinned = resolve_pins(step, bounds.pins)
+        self._factored, self.blocks = cache(FactoredGraph.of), cache(lambda g: Blocks(g, repeats))
         self._spaces: dict[Hashable, Space] = {}
         self._counts: dict[Hashable, int] = {}
-        self._last_fits: dict[Hashable, Fitted] = {}
         self._meshes: dict[int, list[Mesh]] = {}
-        self.rows, self._mixes_rows = rows_of(step), False
-        check_stages(step, self.rewrites())
-        self.stage_counts = [bounds.stages] if bounds.stages else stage_counts(step, bounds.devices)
+        self.rows, self._mixes_rows = evaluate(batch_size(step), step.sizes), False
+        self.most_chunks = len(self.blocks(step).sequence)
+        self._check_stages()
+        divisors = [n for n in range(1, self.most_chunks + 1) if bounds.devices % n == 0]
+        self.stage_counts = [bounds.stages] if bounds.stages else divisors
         self.promising_stages: list[int] = []
-        """The counts of stages, beside the first, that `screen_stages` found worth trying."""
-        self.is_deep = isinstance(variants, DeepModel)
-        self.near: dict[str, Plan] = {}
-        """If there are any, trials keep the mesh, the pipeline, the micro-batches and the policy
-        for recomputation of one of these recipes' plans."""
-        self.seconds_to_beat = inf
-        """Plans that are slower than this are not worth fitting into the memory limit."""
+        """The counts of stages, beside the first, that could beat the best plan."""
+        self.starts: dict[str, Plan] = {}
+        """If there are any, trials keep the mesh, the pipeline and the micro-batches of one."""
         self.headroom = 0.0
         """The share of the memory limit that plans leave free, since measured peaks are higher."""
         self.refine_seconds = 0.0
@@ -113,48 +135,40 @@ class Planner:
         self.meshes = self.meshes_for(self.stage_counts[0])
         if not self.meshes:
             spaces = [self.space_for(Rewrites(), m) for m in self._all_meshes(self.stage_counts[0])]
-            raise impossible_pins(spaces, self._pinned)
+            raise impossible_pins(spaces, self.pinned)
 
-    def _graph(self, variant: Variant) -> Graph:
-        if isinstance(self._variants, DeepModel):
-            return self._variants.shallowest(variant)
-        return self._variants.graph(variant, self._pinned)
+    def _check_stages(self) -> None:
+        rewrites = self.rewrites()
+        if cause := over_limit(rewrites.stages, rewrites.chunks, rewrites.micro_batches):
+            raise OptionError(f"{cause}. Lower --micro-batches or --stages.")
+        if rewrites.is_pipelined and rewrites.chunks > self.most_chunks:
+            each = ""
+            if rewrites.chunks > rewrites.stages:
+                each = f", and the {rewrites.schedule} schedule needs {rewrites.chunks} parts"
+            raise OptionError(
+                f"--stages is {rewrites.stages}{each}, but the model can be cut into at most "
+                f"{self.most_chunks}."
+            )
+
+    @property
+    def aim(self) -> float:
+        """The bytes within which plans are made to fit."""
+        return (self.bounds.memory_limit or inf) * (1 - self.headroom)
 
     def meshes_for(self, stages: int) -> list[Mesh]:
         """The meshes of one stage on which the pins can hold, the most promising first."""
 
         def holds_pins(mesh: Mesh) -> bool:
-            return all(pinned_choices(self.space_for(Rewrites(), mesh), self._pinned).values())
+            return all(pinned_choices(self.space_for(Rewrites(), mesh), self.pinned).values())
 
         if stages not in self._meshes:
             found = self._all_meshes(stages)
-            self._meshes[stages] = list(filter(holds_pins, found)) if self._pinned else found
+            self._meshes[stages] = list(filter(holds_pins, found)) if self.pinned else found
         return self._meshes[stages]
 
     def _all_meshes(self, stages: int) -> list[Mesh]:
-        step, per_host = self._graph(Variant()), self.cost.hardware.devices_per_host
+        step, per_host = self._variants.graph(Variant()), self.cost.hardware.devices_per_host
         return meshes(step, self.bounds.devices // stages, per_host)
-
-    def screen_stages(self, best: Candidate) -> None:
-        """Note which pipelines could beat the best plan that has none."""
-        excess, seconds = self.rating(best)
-        space = self.space_for(best.plan.rewrites, best.plan.mesh)
-        pairs = zip(space.graph.nodes, space.node_costs, strict=True)
-        unsplit = best.job.micro_batches * sum(n.origin.copies * costs[0] for n, costs in pairs)
-        exposed = 0 if best.error else best.predict(self.cost).simulation.exposed_comm
-        ideal = min(unsplit, (seconds - exposed) * best.job.devices) / self.bounds.devices
-        rows = self.bounds.micro_batches or self.rows
-        hardware = self.cost.hardware
-        kernels = sum(node.origin.copies for node in space.graph.nodes if not node.op.view)
-        launches = kernels * hardware.kernel_overhead
-        messages = (1 + self.is_training) * hardware.within_host.latency
-        self.promising_stages = [
-            count
-            for count in self.stage_counts[1:]
-            if excess or could_win(count, rows, ideal, launches / count + messages, seconds)
-            if self.meshes_for(count)
-            if count < self.bounds.devices or not self.bounds.passes.get("shard-optimizer")
-        ]
 
     @cached_property
     def free_passes(self) -> list[str]:
@@ -170,61 +184,88 @@ class Planner:
             others["overlap_bytes"] = int(_OVERLAP_SHARE * self.bounds.memory_limit)
         return Rewrites(passes, device_profile=self.bounds.device_profile, **others)
 
+    def usual_rewrites(self, *chosen: str) -> Rewrites:
+        return self.rewrites(*_USUAL_PASSES, *chosen)
+
+    def near(self, plan: Plan, *passes: str) -> Rewrites:
+        """The micro-batches and the pipeline of a plan, with these of the free passes."""
+        kept = ("micro_batches", "stages", "schedule", "virtual", "recompute")
+        return replace(
+            self.rewrites(*passes), **{name: getattr(plan.rewrites, name) for name in kept}
+        )
+
     def step_of(self, rewrites: Rewrites) -> Graph:
-        return self._graph(rewrites.variant)
+        return self._variants.graph(rewrites.variant, self.pinned)
 
     def factored(self, rewrites: Rewrites) -> FactoredGraph:
-        graph = self.step_of(rewrites)
-        if graph not in self._factored:
-            self._factored[graph] = FactoredGraph.of(graph)
-        return self._factored[graph]
+        return self._factored(self.step_of(rewrites))
 
     def space_for(self, rewrites: Rewrites, mesh: Mesh, recipe: Recipe | None = None) -> Space:
         """With a recipe, the space has only the choices that follow it."""
-        factored = self.factored(rewrites)
+        factored, expressible = self.factored(rewrites), self.bounds.expressible
         key = factored, mesh, recipe and (recipe.degrees, recipe.zero, recipe.sp)
         if key not in self._spaces:
             limits = recipe_limits(factored, recipe) if recipe else None
-            model = self._variants
-            make = partial(FoldedSpace, model) if isinstance(model, DeepModel) else Space
-            self._spaces[key] = make(
-                factored, mesh, self.cost, self.bounds.expressible, rewrites.micro_batches, limits
+            self._spaces[key] = Space(
+                factored, mesh, self.cost, expressible, rewrites.micro_batches, limits, self.repeats
             )
         return self._spaces[key]
 
     def micro_batch_counts(self, rewrites: Rewrites) -> list[int]:
-        """Those among which the search chooses. They serve only a memory limit or a pipeline."""
+        """Counts that about double each time, and divide the rows if one nearby does. Only a
+        memory limit or a pipeline has a use for them."""
+        counts = [self.bounds.micro_batches or 1]
         is_useful = self.bounds.memory_limit or rewrites.is_pipelined
         if self.bounds.micro_batches or self._mixes_rows or not is_useful:
-            return [self.bounds.micro_batches or 1]
-        return usual_counts(self.rows)
+            return counts
+        while counts[-1] < self.rows:
+            double = min(2 * counts[-1], self.rows)
+            near = range(counts[-1] * 3 // 2 + 1, double * 3 // 2 + 1)
+            even = [count for count in near if self.rows % count == 0]
+            counts.append(min(even, key=lambda count: abs(count - double), default=double))
+            if over_limit(1, rewrites.chunks, counts[-1]):
+                return counts[:-1]
+        return counts
 
     def micro_batches(self, rewrites: Rewrites, mesh: Mesh) -> int:
-        """The count of micro-batches with which the solver's plan is best."""
-        if len(counts := self.micro_batch_counts(rewrites)) == 1:
-            return counts[0]
-        saving = tuple(name for name in rewrites.passes if name in SAVE_MEMORY)
-        key = mesh, saving, rewrites.stages, rewrites.chunks, rewrites.schedule
+        """The count with which the solver's plan is best.
 
-        def fit(count: int) -> Fitted:
-            asked = replace(rewrites, micro_batches=count)
-            return self._fit(self.space_for(asked, mesh), Request(rewrites=asked))
+        More micro-batches save memory and shrink a pipeline's bubble, but make kernels less
+        efficient. So this moves up or down from a first count for as long as that gains.
+        """
+        counts = self.micro_batch_counts(rewrites)
+        saving = tuple(name for name in rewrites.passes if name in _SAVE_MEMORY)
+        key = mesh, saving, rewrites.stages
+
+        @cache
+        def estimate(index: int) -> Estimate:
+            asked = replace(rewrites, micro_batches=counts[index])
+            space = self.space_for(asked, mesh)
+            return self._best_within_limit(space, self._bounded(space, Request(rewrites=asked)))
 
         def best() -> int:
-            per_device = self.rows / prod(mesh)
-            if rewrites.is_pipelined:
-                return best_pipeline_count(
-                    counts, rewrites.stages, per_device, lambda n: self.rating(fit(n).candidate)
-                )
-            whole = self._graph(rewrites.variant)
-            least = least_without_recomputing(whole, prod(mesh), self.bounds.memory_limit or 0)
-            return best_count(counts, least, per_device, fit, self._predictor)
+            at = max(n for n, count in enumerate(counts) if count <= 4 * rewrites.stages - 3)
+            is_roomy = estimate(at).peak_bytes < _ROOMY * self.aim
+            if is_roomy and not (
+                rewrites.is_pipelined or any(estimate(at).rewrites.recomputed_layers)
+            ):
+                return counts[at]
+            for direction in (1, -1):
+                while 0 <= at + direction < len(counts):
+                    here, there = (self._rated(estimate(n)) for n in (at, at + direction))
+                    if there >= here:
+                        break
+                    at += direction
+            return counts[at]
 
-        try:
-            self._counts[key] = self._counts.get(key) or best()
-        except MixesRows:
-            self._mixes_rows = True
-        return self._counts.get(key, 1)
+        if len(counts) > 1 and key not in self._counts:
+            try:
+                self._counts[key] = best()
+            except MixesRows:
+                self._mixes_rows = True
+            except CannotCompile:  # The trial will meet the same error, and record it.
+                pass
+        return self._counts.get(key, counts[0])
 
     def choices(self, space: Space) -> dict[int, Sequence[int]]:
         """What the pins and a forced `shard-optimizer` leave of each node's choices."""
@@ -258,7 +299,7 @@ class Planner:
     def within_pins(self, space: Space, wanted: Allowed) -> Allowed | None:
         """The wanted choices that keep the pins, or None if a node has none."""
         allowed = dict(wanted)
-        for variable, choices in pinned_choices(space, self._pinned).items():
+        for variable, choices in pinned_choices(space, self.pinned).items():
             allowed[variable] = [n for n in choices if n in allowed.get(variable, choices)]
             if not allowed[variable]:
                 return None
@@ -266,47 +307,126 @@ class Planner:
 
     def solve(self, space: Space, request: Request) -> Candidate:
         """The solver's best plan that fits the memory limit or, if none does, its smallest."""
-        return self._fit(space, request).candidate
+        request = self._bounded(space, request)
+        if not (self.bounds.memory_limit or request.rewrites.is_pipelined):
+            return self._without_limit(space, request)
+        try:
+            return self.candidate(self._best_within_limit(space, request))
+        except CannotCompile as failure:
+            return failure.candidate
 
     def _without_limit(self, space: Space, request: Request) -> Candidate:
         """If there is a policy for recomputation, it applies to every layer."""
-        request = replace(request, rewrites=space.recomputing_all(request.rewrites))
-        return self._predictor.assess(space.complete(request))
+        rewrites = space.recomputing_all(request.rewrites)
+        table = self.table(space, replace(request, rewrites=rewrites))
+        return self.candidate(Estimate(table, rewrites).recomputing(rewrites.recompute))
 
-    def _fit(self, space: Space, request: Request) -> Fitted:
-        """The last few answers are kept, since choosing the micro-batches has asked the same."""
-        allowed = tuple((variable, tuple(each)) for variable, each in request.allowed.items())
-        learned = self.cost.corrections.version, self.headroom
-        key = space, allowed, request.rewrites, request.comm_weight, learned
-        if key not in self._last_fits:
-            self._last_fits = dict(list(self._last_fits.items())[-_FITS_KEPT:])
-            self._last_fits[key] = self._fit_anew(space, self._bounded(space, request))
-        return self._last_fits[key]
+    def table(self, space: Space, request: Request) -> Table:
+        picks = space.solve(request, track_memory=False).picks
+        return Table(space, picks, request.rewrites, self.blocks(space.graph), self._predictor)
 
-    def _fit_anew(self, space: Space, request: Request) -> Fitted:
-        limit = self.bounds.memory_limit
-        request = with_cuts(space, request, limit)
-        if not limit:
-            return Fitted(self._without_limit(space, request), is_free=True)
-        policies = [request.rewrites.recompute]
-        if policies == ["none"] and not self.bounds.recompute:
-            variants = (replace(request.rewrites, recompute=policy) for policy in POLICIES)
-            policies += [
-                each.recompute
-                for each in variants
-                if any(space.recomputing_all(each).recomputed_layers)
-            ]
+    def candidate(self, estimate: Estimate) -> Candidate:
+        try:
+            if self.prices_by_blocks:
+                return estimate.by_blocks()
+            plan = estimate.plan
+        except CannotCompile as failure:
+            return failure.candidate
+        if self._whole and self.repeats:
+            plan = for_all_layers(
+                plan, self._whole.graph(plan.rewrites.variant, self._pinned_whole)
+            )
+        return self.assess(plan)
+
+    @cached_property
+    def _pinned_whole(self) -> Mapping[str, Strategy]:
+        assert self._whole
+        return resolve_pins(self._whole.graph(Variant()), self.bounds.pins)
+
+    def policies(self) -> Sequence[str]:
+        """Those for recomputation that plans may have, from the one that saves least."""
+        if self.bounds.recompute or not (self.bounds.memory_limit and self.is_training):
+            return [self.bounds.recompute or "none"]
+        return ["none", *POLICIES]
+
+    def fitted(self, plain: Estimate, policy: str, alike: bool = False) -> Estimate:
+        """With as few recomputed layers as the memory limit needs. Unless stages must be `alike`,
+        the cuts then move to even out what that adds."""
+        if not self.bounds.memory_limit:
+            return plain.recomputing(policy)
         fewest = int(bool(self.bounds.recompute))
-        aim = ceil(limit * (1 - self.headroom))
-        fitter = Fitter(
-            space, replace(self._predictor, memory_limit=aim), aim, self.seconds_to_beat
-        )
-        return fitter.fit(request, policies, fewest)
+        first = plain.fitted(policy, self.aim, fewest, alike)
+        if alike or not (first.rewrites.is_pipelined and any(first.rewrites.recomputed_layers)):
+            return first
+        second = first.balanced().fitted(policy, self.aim, fewest, alike)
+        return min(first, second, key=lambda each: (self._excess(each), each.least_seconds))
+
+    def _excess(self, estimate: Estimate) -> float:
+        return max(0, estimate.peak_bytes - self.aim) if self.bounds.memory_limit else 0
+
+    def _rated(self, estimate: Estimate) -> tuple[float, float]:
+        return self._excess(estimate), estimate.simulation.step
+
+    def _arrangements(self, table: Table, rewrites: Rewrites) -> Iterator[Estimate]:
+        """A table's blocks under each schedule and each policy that is left open."""
+        is_open = rewrites.is_pipelined and not (self.bounds.schedule or self.starts)
+        for schedule in SCHEDULES if is_open else [rewrites.schedule]:
+            each = replace(rewrites, schedule=schedule, recompute="none", recomputed_layers=())
+            is_too_long = over_limit(each.stages, each.chunks, each.micro_batches)
+            if each.chunks > len(table.blocks.sequence) or is_too_long:
+                continue
+            plain = Estimate(table, each).balanced()
+            for policy in self.policies() if rewrites.recompute == "none" else [rewrites.recompute]:
+                if policy == "none" or any(table.layers_of(policy)) or self.bounds.recompute:
+                    yield (estimate := self.fitted(plain, policy))
+                    if not (self._excess(estimate) or any(estimate.rewrites.recomputed_layers)):
+                        break
+
+    def _best_within_limit(self, space: Space, request: Request) -> Estimate:
+        """Memory can be saved by recomputing, and by letting the solver shard more."""
+        rewrites, blocks = request.rewrites, self.blocks(space.graph)
+        tried: dict[tuple[int, ...], Estimate] = {}
+
+        def arranged(picks: Sequence[int]) -> Estimate:
+            if tuple(picks) not in tried:
+                table = Table(space, picks, rewrites, blocks, self._predictor)
+                found = list(self._arrangements(table, rewrites))
+                if not found:
+                    raise StrategyError(f"the model cannot be cut into {rewrites.chunks} parts.")
+                tried[tuple(picks)] = min(found, key=self._rated)
+            return tried[tuple(picks)]
+
+        first = arranged(space.solve(request, track_memory=False).picks)
+        if not (
+            self._excess(first)
+            or sum(first.rewrites.recomputed_layers) > bool(self.bounds.recompute)
+        ):
+            return first
+        policies = self.policies() if rewrites.recompute == "none" else [rewrites.recompute]
+        cuts = () if self.repeats else first.plan.rewrites.cuts
+        for policy in dict.fromkeys([policies[0], policies[-1]]):
+            full = replace(first.rewrites, recompute=policy, cuts=cuts)
+            asked = replace(request, rewrites=space.recomputing_all(full))
+            solved = space.solve(asked, track_memory=True)
+            for turn in range(_ROUNDS):
+                peak = (
+                    replace(first, table=arranged(solved.picks).table)
+                    .recomputing(policy)
+                    .peak_bytes
+                )
+                if peak <= self.aim and (not turn or peak > _ROOMY * self.aim):
+                    break
+                budget = int(0.99 * solved.peak_bytes * self.aim / peak)
+                solved = space.solve(replace(asked, memory_limit=budget), track_memory=True)
+                if solved.peak_bytes > budget and policy != policies[-1]:
+                    break
+                arranged(solved.picks)
+        return min(tried.values(), key=self._rated)
 
     def _bounded(self, space: Space, request: Request) -> Request:
         forced = self.bounds.passes.get("shard-optimizer") and prod(space.mesh) > 1
         state = sharded_state(space, weights=False) if forced else {}
-        allowed = {**state, **request.allowed, **pinned_choices(space, self._pinned)}
+        allowed = {**state, **request.allowed, **pinned_choices(space, self.pinned)}
         for variable in request.allowed.keys() & allowed.keys():
             both = [n for n in request.allowed[variable] if n in allowed[variable]]
             allowed[variable] = both or allowed[variable]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import inf
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ class Prediction(NamedTuple):
     """The predicted time of a job, for each node and for the whole step."""
 
     node_seconds: list[float]
-    """For each node of the job's program, over all micro-batches."""
+    """For each of the candidate's `calls`, over all micro-batches."""
     simulation: Simulation
 
     @property
@@ -40,18 +41,13 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A plan that has been compiled, with what is needed to predict its time and memory."""
+    """A plan that has been compiled. Its time and memory are predicted when they are asked for."""
 
     plan: Plan
     job: Job
     passes: tuple[str, ...]
     """The optional passes that changed the graph."""
-    key: str
-    """Equal for plans that run alike."""
-    costs: Sequence[NodeCost] = ()
-    """Each node's time as modelled, before the corrections that trials have taught."""
-    footprints: Sequence[Footprint] = ()
-    """The memory of each stage."""
+    predictor: Predictor
     error: str = ""
     """Why the plan could not be compiled. Its job is then empty."""
     _predictions: dict[int, Prediction] = field(default_factory=dict)
@@ -60,19 +56,73 @@ class Candidate:
     def program(self) -> Program:
         return self.job.program
 
-    @property
+    @cached_property
+    def calls(self) -> Sequence[tuple[Node, float]]:
+        """The job's nodes, each with how often it runs in a step."""
+        return [(node, self.job.repeats(node)) for node in self.program.graph.nodes]
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for plans that run alike."""
+        rewrites = self.plan.rewrites
+        identity = f"{self.plan.digest()} {self.passes} {sorted(self.collectives.items())}"
+        if rewrites.is_pipelined:
+            identity += f" {rewrites.schedule} {rewrites.cuts}"
+        if self.plan.repeats:
+            identity += f" {rewrites.layer_cuts} {rewrites.recomputed_layers}"
+        if self.error:
+            identity = f"{self.plan.digest()} {rewrites}"
+        return hashlib.sha256(identity.encode()).hexdigest()[:24]
+
+    @cached_property
+    def collectives(self) -> Counter[str]:
+        """How often each collective runs in one step. Transfers between stages are sends too."""
+        counts: dict[str, float] = Counter()
+        for node, calls in self.calls:
+            if node.op in COMMUNICATION:
+                counts[node.op.name.removeprefix("Stage")] += calls
+        return Counter({name: round(count) for name, count in counts.items()})
+
+    @cached_property
+    def costs(self) -> Sequence[NodeCost]:
+        """Each node's time as modelled, before the corrections that trials have taught."""
+        return self.predictor.cost.node_costs(self.job)
+
+    @cached_property
+    def footprints(self) -> Sequence[Footprint]:
+        """The memory of each stage."""
+        link_bytes, hardware = self.predictor.link_bytes, self.predictor.cost.hardware
+        return () if self.error else footprints(self.job, link_bytes, hardware)
+
+    @cached_property
     def peak_bytes(self) -> int:
         return max((footprint.peak for footprint in self.footprints), default=0)
 
     def predict(self, cost: CostModel) -> Prediction:
         """The time of a step, by what the cost model knows now."""
-        if (version := cost.corrections.version) not in self._predictions:
+        if cost.corrections.version not in self._predictions:
             seconds = cost.predict(self.costs)
             self._predictions.clear()
-            self._predictions[version] = Prediction(
-                seconds, simulate(self.job, seconds, cost.hardware)
-            )
-        return self._predictions[version]
+            simulation = simulate(self.job, seconds, cost.hardware)
+            self._predictions[cost.corrections.version] = Prediction(seconds, simulation)
+        return self._predictions[cost.corrections.version]
+
+    def by_operator(self, node_seconds: Sequence[float]) -> dict[str, list[float]]:
+        """Milliseconds of the job's nodes, added up for each node of the plan.
+
+        A fused kernel's time is shared evenly among its parts. A collective counts for the
+        operator that first needs its result.
+        """
+        compute, comm = ({node.name: 0.0 for node in self.plan.graph.nodes} for _ in range(2))
+        for (node, _), seconds in zip(self.calls, node_seconds, strict=True):
+            parts = node.attrs["body"].nodes if node.op is FUSED else (node,)
+            owners = [part.origin.planned for part in parts if part.origin.planned]
+            for name in owners:
+                (comm if node.op in COMMUNICATION else compute)[name] += seconds * 1e3 / len(owners)
+        return {
+            "compute": [round(ms, 6) for ms in compute.values()],
+            "comm": [round(ms, 6) for ms in comm.values()],
+        }
 
 
 @dataclass(frozen=True)
@@ -87,24 +137,15 @@ class Predictor:
     def assess(self, plan: Plan) -> Candidate:
         try:
             compiled = self.compile(plan)
-            simulate(compiled.job, [0] * len(compiled.program.graph.nodes))  # raises on a deadlock
+            if plan.rewrites.is_pipelined:  # This raises an error if the stages would deadlock.
+                simulate(compiled.job, [0] * len(compiled.program.graph.nodes))
         except Error:
             raise
         except Exception as error:
             logger.debug("a plan could not be compiled", exc_info=True)
             nothing = Job.of(Program(plan.mesh, Graph((), {}, (), {}), {}, {}, {}))
-            key = _key(f"{plan.digest()} {plan.rewrites}")
-            return Candidate(plan, nothing, (), key, error=f"{type(error).__name__}: {error}")
-        job = compiled.job
-        counts = sorted(collective_counts(job).items())
-        rewrites = plan.rewrites
-        pipeline = f" {rewrites.schedule} {rewrites.cuts}" * rewrites.is_pipelined
-        if plan.is_folded:
-            pipeline += f" {rewrites.layer_cuts} {rewrites.recomputed_layers}"
-        key = _key(f"{plan.digest()} {compiled.passes} {counts}{pipeline}")
-        costs = self.cost.node_costs(job)
-        memory = footprints(job, self.link_bytes, self.cost.hardware)
-        return Candidate(plan, job, compiled.passes, key, costs, memory)
+            return Candidate(plan, nothing, (), self, f"{type(error).__name__}: {error}")
+        return Candidate(plan, compiled.job, compiled.passes, self)
 
     def compile(self, plan: Plan) -> Compiled:
         """On GPUs an optimizer is one kernel, so the passes for PyTorch's CPU kernels stay out."""
@@ -119,40 +160,5 @@ class Predictor:
         """
         if candidate.error:
             return inf, inf
-        excess = candidate.peak_bytes - (self.memory_limit or candidate.peak_bytes)
+        excess = candidate.peak_bytes - self.memory_limit if self.memory_limit else 0
         return max(excess, 0), candidate.predict(self.cost).seconds
-
-
-def _key(identity: str) -> str:
-    return hashlib.sha256(identity.encode()).hexdigest()[:24]
-
-
-def collective_counts(job: Job) -> Counter[str]:
-    """How often each collective runs in one step. Transfers between stages are sends too."""
-    counts: Counter[str] = Counter()
-    for node in job.program.graph.nodes:
-        if node.op in COMMUNICATION:
-            counts[node.op.name.removeprefix("Stage")] += job.repeats(node)
-    return counts
-
-
-def _owners(node: Node) -> Iterator[str]:
-    for inner in node.attrs["body"].nodes if node.op is FUSED else (node,):
-        yield inner.origin.planned
-
-
-def by_operator(candidate: Candidate, node_seconds: Sequence[float]) -> dict[str, list[float]]:
-    """Milliseconds of a program's nodes, added up for each node of the plan.
-
-    A fused kernel's time is shared evenly among its parts. A collective counts for the operator
-    that first needs its result.
-    """
-    compute, comm = ({node.name: 0.0 for node in candidate.plan.graph.nodes} for _ in range(2))
-    for node, seconds in zip(candidate.program.graph.nodes, node_seconds, strict=True):
-        owners = [name for name in _owners(node) if name]
-        for name in owners:
-            (comm if node.op in COMMUNICATION else compute)[name] += seconds * 1e3 / len(owners)
-    return {
-        "compute": [round(ms, 6) for ms in compute.values()],
-        "comm": [round(ms, 6) for ms in comm.values()],
-    }

@@ -1,23 +1,29 @@
-"""Checks a recipe against the model and the search's other options, and makes its plan."""
+"""Lists the recipes that suit a model and a search's options, checks one, and makes its plan."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from math import ceil
+from functools import cache, cached_property
+from itertools import product
+from math import ceil, inf, isqrt
 
-from opgraph.errors import OptionError, StrategyError
-from shardtune.planner.planner import Planner
+from opgraph.errors import OptionError
+from opgraph.ir.graph import Phase
+from shardtune.planner.estimate import Estimate
+from shardtune.planner.lower_bounds import LowerBounds
+from shardtune.planner.planner import Planner, over_limit
 from shardtune.planner.predict import Candidate
-from shardtune.planner.stages import over_limit, with_even_cuts
+from shardtune.planner.table import CannotCompile, Table
 from strategy.plan import Rewrites
 from strategy.recipe import Recipe, megatron_objection
-from strategy.space.cutting import layer_starts
-from strategy.space.recipes import head_counts, position_counts, recipe_holding
-from strategy.space.space import Request
+from strategy.space.recipes import head_counts, position_counts, recipe_holding, recipe_limits
+from strategy.space.space import Request, choices_within
 
-_USUAL_PASSES = ("fuse-attention", "fuse-collectives", "overlap")
-"""What the frameworks that train by recipes do. A recipe has those that are not switched off."""
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
 
 
 class RecipeClash(OptionError):
@@ -29,11 +35,10 @@ class RecipePlanner:
 
     def __init__(self, planner: Planner) -> None:
         self._planner, self._bounds = planner, planner.bounds
-        self._factored = planner.factored(planner.rewrites(*_USUAL_PASSES))
-
-    @cached_property
-    def layers(self) -> int:
-        return sum(node.origin.copies for node in layer_starts(self._factored.graph))
+        self._factored = planner.factored(replace(planner.usual_rewrites(), micro_batches=1))
+        self.layers = len(planner.blocks(self._factored.graph).layers)
+        self.tables: dict[Recipe, Table] = {}
+        self._keeps_pins = cache(self._may_keep_pins)
 
     @cached_property
     def heads(self) -> set[int]:
@@ -42,6 +47,75 @@ class RecipePlanner:
     @cached_property
     def positions(self) -> int:
         return max(position_counts(self._factored), default=1)
+
+    @cached_property
+    def lower_bounds(self) -> LowerBounds:
+        planner = self._planner
+        rewrites = replace(planner.usual_rewrites().in_one_piece, micro_batches=1, recompute="none")
+        table = planner.table(planner.space_for(rewrites, (1,)), Request(rewrites=rewrites))
+        return LowerBounds(table, rewrites, self._bounds.devices, planner.rows)
+
+    def degrees(self) -> Iterator[Recipe]:
+        """Every way to deal the devices out among the kinds of parallelism."""
+        devices, most = self._bounds.devices, self.layers or self._planner.most_chunks
+        for pp in [self._bounds.stages] if self._bounds.stages else _divisors(devices):
+            for tp in _divisors(devices // pp):
+                for cp in _divisors(devices // (pp * tp)):
+                    dp = devices // (pp * tp * cp)
+                    remainders = self._planner.rows % dp, self.positions % cp
+                    if pp <= most and not any(remainders) and not any(n % tp for n in self.heads):
+                        yield Recipe(dp=dp, tp=tp, pp=pp, cp=cp)
+
+    def every(self) -> Iterator[Recipe]:
+        """All distinct recipes that the options allow, but for `virtual` and recomputation."""
+        bounds, is_training = self._bounds, self._planner.is_training
+        levels: Sequence[int] = range(4) if is_training else (0, 3)
+        if is_training and bounds.passes.get("shard-optimizer") is not None:
+            levels = (1, 2, 3) if bounds.passes["shard-optimizer"] else (0,)
+        for degrees in self.degrees():
+            (dp, cp, tp), pp = degrees.degrees, degrees.pp
+            rows = self._planner.rows // dp
+            counts = _divisors(rows) if bounds.memory_limit or pp > 1 else [1]
+            if bounds.micro_batches:
+                counts = [] if rows % bounds.micro_batches else [bounds.micro_batches]
+            switches = (True, False) if tp > 1 and self.positions > 1 else (False,)
+            for sp, zero, count in product(switches, levels, counts):
+                # Without replicas all levels are alike, and so are 1 and 2 without micro-batches.
+                is_distinct = (dp * cp > 1 or zero == levels[0]) and (zero != 2 or count > 1)
+                if is_distinct and not over_limit(pp, pp, count):
+                    recipe = replace(degrees, zero=zero, sp=sp, micro_batch=rows // count)
+                    if not self.objection(recipe) and self._keeps_pins(replace(degrees, sp=sp)):
+                        yield recipe
+
+    def interleavings(self, recipe: Recipe) -> Iterator[Recipe]:
+        """The recipe with each number of chunks that a stage may have."""
+        schedule = self._bounds.schedule if recipe.pp > 1 else "1f1b"
+        most = (self.layers or self._planner.most_chunks) // recipe.pp
+        fewest = 2 if schedule == "interleaved" else 1
+        for virtual in range(fewest, 1 + (most if schedule in (None, "interleaved") else 1)):
+            if not over_limit(recipe.pp, recipe.pp * virtual, self.micro_batches(recipe)):
+                yield replace(recipe, virtual=virtual)
+
+    def _may_keep_pins(self, recipe: Recipe) -> bool:
+        """A quick look at the pinned nodes alone. Gradients and updates depend on more than these
+        degrees, so they are left to `table`."""
+        factored, pinned = self._factored, self._planner.pinned
+        limits = recipe_limits(factored, recipe) if pinned else ()
+        return all(
+            any(
+                choice.strategy == pinned[node.name]
+                for choice in choices_within(
+                    factoring, recipe.mesh, [True] * len(node.inputs), limit
+                )
+            )
+            for node, factoring, limit in zip(
+                factored.graph.nodes, factored.factorings, limits, strict=False
+            )
+            if node.name in pinned and node.origin.phase == Phase.FORWARD
+        )
+
+    def micro_batches(self, recipe: Recipe) -> int:
+        return self._planner.rows // (recipe.degrees[0] * (recipe.micro_batch or 1))
 
     def completed(self, recipe: Recipe) -> Recipe:
         """The recipe with its defaults filled in. Raises RecipeClash if it cannot be followed."""
@@ -81,6 +155,8 @@ class RecipePlanner:
         if 0 < self.layers < chunks:
             each = f" with virtual={recipe.virtual}" * (recipe.virtual > 1)
             return f"pp={recipe.pp}{each} needs {chunks} layers, but the model has {self.layers}"
+        if chunks > self._planner.most_chunks:
+            return f"the model cannot be cut into {chunks} parts"
         cause = over_limit(recipe.pp, chunks, rows // (dp * (recipe.micro_batch or 1)))
         return cause and f"{cause}. Use a larger micro_batch, a smaller batch or fewer stages"
 
@@ -104,15 +180,14 @@ class RecipePlanner:
         """Why the framework that the search is for cannot follow a recipe, if it cannot."""
         if not self._bounds.recipes_only:
             return None
-        count = self._planner.rows // (recipe.degrees[0] * (recipe.micro_batch or 1))
-        return megatron_objection(recipe, count, self.positions)
+        return megatron_objection(recipe, self.micro_batches(recipe), self.positions)
 
     def rewrites(self, recipe: Recipe) -> Rewrites:
-        passes = *_USUAL_PASSES, *["shard-optimizer"] * (recipe.zero > 0)
+        passes = ["shard-optimizer"] if recipe.zero else []
         plain = "gpipe" if self._bounds.schedule == "gpipe" else "1f1b"
         return replace(
-            self._planner.rewrites(*passes),
-            micro_batches=self._planner.rows // (recipe.degrees[0] * (recipe.micro_batch or 1)),
+            self._planner.usual_rewrites(*passes),
+            micro_batches=self.micro_batches(recipe),
             recompute=recipe.recompute,
             stages=recipe.pp,
             schedule="interleaved" if recipe.virtual > 1 else plain,
@@ -120,18 +195,46 @@ class RecipePlanner:
             recipe=str(recipe),
         )
 
+    def table(self, recipe: Recipe) -> Table:
+        """Recipes that differ only in `virtual` and in recomputation share their shardings."""
+        planner, plain = (
+            self._planner,
+            replace(recipe, virtual=1, recompute="none", recompute_layers=None),
+        )
+        if plain not in self.tables:
+            rewrites = self.rewrites(plain)
+            space = planner.space_for(rewrites, recipe.mesh, recipe)
+            allowed = planner.within_pins(space, recipe_holding(space, recipe))
+            if allowed is None:
+                raise RecipeClash(f"--recipe '{recipe}': it contradicts a --pin.")
+            self.tables[plain] = planner.table(space, Request(allowed, rewrites))
+        return self.tables[plain]
+
+    def estimate(self, recipe: Recipe) -> Estimate:
+        """Every chunk gets about as many layers, as in frameworks, if the model has layers."""
+        table, rewrites = self.table(recipe), self.rewrites(recipe)
+        plain = Estimate(table, rewrites).balanced() if not self.layers else None
+        plain = plain or Estimate(table, rewrites, table.blocks.even_cuts(rewrites.chunks))
+        return plain.recomputing(recipe.recompute, recipe.recompute_layers or inf)
+
     def follow(self, recipe: Recipe) -> Candidate:
-        recipe = self.completed(recipe)
-        planner, rewrites = self._planner, self.rewrites(recipe)
-        space = planner.space_for(rewrites, recipe.mesh, recipe)
-        allowed = planner.within_pins(space, recipe_holding(space, recipe))
-        if allowed is None:
-            raise RecipeClash(f"--recipe '{recipe}': it contradicts a --pin.")
         try:
-            request = with_even_cuts(space, Request(allowed, rewrites))
-        except StrategyError as error:
-            raise RecipeClash(f"--recipe '{recipe}': {error}") from None
-        most = space.recomputing_all(request.rewrites).recomputed_layers
-        counts = tuple(min(count, recipe.recompute_layers or count) for count in most)
-        rewrites = replace(request.rewrites, recomputed_layers=counts)
-        return planner.assess(space.complete(replace(request, rewrites=rewrites)))
+            return self._planner.candidate(self.estimate(self.completed(recipe)))
+        except CannotCompile as failure:
+            return failure.candidate
+
+
+def check_recipes(planner: Planner) -> None:
+    """Raise the clash of any of the user's recipes now, and not after other trials have run."""
+    recipes, bounds = RecipePlanner(planner), planner.bounds
+    for recipe in map(recipes.completed, bounds.recipes):
+        planner.factored(recipes.rewrites(recipe))  # The rows may mix.
+        if bounds.pins:
+            recipes.table(recipe)
+    if bounds.recipes_only and not (
+        bounds.recipes or (recipes.layers > 1 and any(recipes.every()))
+    ):
+        raise OptionError(
+            "--for megatron searches recipes, but none suits this search. A recipe needs a model "
+            "with repeated layers, and degrees that divide its batch, heads and positions."
+        )

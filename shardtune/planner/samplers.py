@@ -1,5 +1,5 @@
-"""What a trial chooses. `guided` and `nudged` set a few things and leave the rest to the solver;
-`direct` chooses every operator's strategy."""
+"""What a trial chooses. `guided` and `one_operator` set a few things and leave the rest to the
+solver; `direct` chooses every operator's strategy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from typing import Any
 from optuna.trial import Trial
 
 from opgraph.ir.graph import Phase
-from opgraph.ir.schedules import SCHEDULES
 from opgraph.training.recompute import POLICIES
 from passes.variants import OPTIONAL_BEFORE_SOLVER
 from shardtune.planner.planner import Planner
@@ -21,7 +20,7 @@ from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.layouts.layout import Mesh
 from strategy.layouts.sharding import Sharding
-from strategy.plan import Plan, Rewrites
+from strategy.plan import Rewrites
 from strategy.space.baselines import sharded_state
 from strategy.space.space import Request, Space
 
@@ -31,7 +30,7 @@ BUCKETS_KIB = (4096, 64, 512, 32768)
 """The first is the default."""
 _SHIFTS = {"best": 0, "fewer": -1, "more": 1}
 """Steps from the planner's count of micro-batches."""
-_PLANNERS_OWN = {"micro_batches": "best", "recompute": "best", "schedule": "1f1b"}
+_PLANNERS_OWN = {"micro_batches": "best", "recompute": "best"}
 ON_AT_FIRST = ("shard-optimizer", "fuse-attention", "channels-last", "overlap")
 _HEAVY_CLASSES = 6
 _PLAIN_COSTS = CostModel(Hardware())
@@ -43,7 +42,7 @@ def mesh_name(mesh: Mesh) -> str:
 
 def _frame(trial: Trial, planner: Planner) -> tuple[Space, Rewrites]:
     """The choices that every sampler makes: the passes and the mesh."""
-    if planner.near:
+    if planner.starts:
         return _near_recipe(trial, planner)
     rewrites = _pass_choices(trial, planner, planner.free_passes)
     rewrites = _pipeline_choices(trial, planner, rewrites)
@@ -66,14 +65,11 @@ def _pass_choices(trial: Trial, planner: Planner, free: Sequence[str], *on: str)
 
 def _near_recipe(trial: Trial, planner: Planner) -> tuple[Space, Rewrites]:
     """The graph, the mesh and the pipeline of a good recipe, but none of its constraints."""
-    plan = planner.near[trial.suggest_categorical("near", sorted(planner.near))]
+    plan = planner.starts[trial.suggest_categorical("near", sorted(planner.starts))]
     free = [name for name in planner.free_passes if name not in OPTIONAL_BEFORE_SOLVER]
     kept = [name for name in plan.rewrites.passes if name not in free]
-    pipeline = ("micro_batches", "stages", "schedule", "virtual", "recompute")
-    rewrites = replace(
-        _pass_choices(trial, planner, free, *kept),
-        **{name: getattr(plan.rewrites, name) for name in pipeline},
-    )
+    chosen = _pass_choices(trial, planner, free, *kept)
+    rewrites = replace(planner.near(plan, *chosen.passes), bucket_bytes=chosen.bucket_bytes)
     return planner.space_for(rewrites, plan.mesh), rewrites
 
 
@@ -86,8 +82,6 @@ def _pipeline_choices(trial: Trial, planner: Planner, rewrites: Rewrites) -> Rew
     if planner.promising_stages:
         stages = trial.suggest_categorical("stages", planner.stage_counts)
         rewrites = replace(rewrites, stages=stages if stages in planner.promising_stages else 1)
-    if rewrites.is_pipelined and planner.bounds.schedule is None:
-        rewrites = replace(rewrites, schedule=trial.suggest_categorical("schedule", SCHEDULES))
     return rewrites
 
 
@@ -145,10 +139,11 @@ def solver_defaults(planner: Planner, mesh: Mesh) -> Params:
     return {**passes, **others, "first": 0, "second": 0}
 
 
-def near_defaults(planner: Planner, recipe: Plan) -> Params:
-    """Those with which it gives the solver's optimum on a recipe's mesh and pipeline."""
-    passes = {name: True for name in planner.free_passes if name in recipe.rewrites.passes}
-    return solver_defaults(planner, recipe.mesh) | passes | {"near": recipe.rewrites.recipe}
+def near_defaults(planner: Planner, name: str) -> Params:
+    """Those with which it gives the solver's optimum on one of the planner's `starts`."""
+    plan = planner.starts[name]
+    passes = {each: True for each in planner.free_passes if each in plan.rewrites.passes}
+    return solver_defaults(planner, plan.mesh) | passes | {"near": name}
 
 
 def guided(trial: Trial, planner: Planner) -> Candidate:
@@ -192,7 +187,7 @@ def _pick(
     ]
 
 
-def nudged(trial: Trial, planner: Planner) -> Candidate:
+def one_operator(trial: Trial, planner: Planner) -> Candidate:
     """Any one operator gets a strategy, which gives the plans next to the solver's optimum."""
     space, rewrites = _frame(trial, planner)
     choices = list(_open_choices(planner, space, rewrites).items())

@@ -9,28 +9,34 @@ from passes.manager import Situation
 from shardtune.models.workload import Workload
 from shardtune.options.settings import Settings
 from shardtune.planner.planner import Bounds, Planner
-from strategy.cost.hardware import Hardware
+from strategy.cost.hardware import USABLE_SHARE, Hardware
 from strategy.cost.model import CostModel
 from strategy.layouts.layout import Layout
 from strategy.recipe import Recipe
+
+
+def default_limit(settings: Settings, hardware: Hardware) -> int | None:
+    """The memory limit of a predicted search for which the user gave none."""
+    if not (settings.predict_only and hardware.memory):
+        return None
+    return int(USABLE_SHARE * hardware.memory)
 
 
 def make_planner(
     workload: Workload,
     settings: Settings,
     hardware: Hardware,
-    link_bytes: int,
-    accepts: Callable[[Layout], bool] | None,
+    link_bytes: int = 0,
+    accepts: Callable[[Layout], bool] | None = None,
 ) -> Planner:
     """If `accepts` is given, plans use only the layouts that it accepts."""
     situation = Situation(workload.step, bool(settings.training), settings.backend, hardware)
     passes = pass_switches(situation, settings.with_passes, settings.without_passes)
-    limit = settings.memory_limit or (hardware.memory if settings.predict_only else None)
     bounds = Bounds(
         settings.devices,
         passes,
         settings.pins,
-        limit,
+        settings.memory_limit or default_limit(settings, hardware),
         settings.device_profile,
         accepts,
         # A framework's placements cannot express these, so they are not searched for one.
@@ -41,6 +47,9 @@ def make_planner(
         backend=settings.backend,
         recipes=tuple(map(Recipe.parse, settings.recipes)),
         recipes_only=settings.target == "megatron",
+        is_measured=not settings.predict_only,
     )
     cost = CostModel(hardware, settings.device_profile, settings.devices)
-    return Planner(workload.deep or workload.variants, bounds, cost, link_bytes)
+    whole = workload.variants if workload.shortened and not settings.predict_only else None
+    variants = workload.shortened or workload.variants
+    return Planner(variants, bounds, cost, link_bytes, workload.repeats, whole)

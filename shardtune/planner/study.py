@@ -1,26 +1,26 @@
 """What to try next. Optuna drives, by ask and tell, in a study that lives in memory.
 
-Only finished trials reach the study on disk (see `optuna_study.py`), so duplicates, proposals
-that were passed over and interrupted trials leave nothing there.
+Only finished trials reach the study on disk (see `storage/runs/optuna_study.py`), so duplicates,
+proposals that were passed over and interrupted trials leave nothing there.
 """
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
+from math import inf
 
 import optuna
 from optuna.trial import Trial, TrialState
 
 from opgraph.errors import StrategyError
-from shardtune.planner.best_recipe import RecipeSearch
-from shardtune.planner.planner import Planner
+from shardtune.planner.planner import Planner, over_limit
 from shardtune.planner.predict import Candidate
-from shardtune.planner.prospects import Prospects
-from shardtune.planner.recipes import RecipePlanner
+from shardtune.planner.ranking import leading_recipes
+from shardtune.planner.recipe_search import RecipeSearch
 from shardtune.planner.resuming import ResumingTPESampler
 from shardtune.planner.samplers import (
     Params,
@@ -28,11 +28,10 @@ from shardtune.planner.samplers import (
     grid,
     guided,
     near_defaults,
-    nudged,
+    one_operator,
     solver_defaults,
 )
 from shardtune.storage.runs.trials import Record
-from strategy.plan import Plan
 
 _DRAWS = 4
 """Fresh proposals to draw for a guided trial, unless one is promising."""
@@ -40,19 +39,20 @@ _LARGE_GRAPH = 3000
 """Nodes. From here on a proposal takes seconds to make, so only one is drawn for a trial."""
 _PROMISING = 1.05
 """Within this factor of the best prediction, the model cannot tell plans apart."""
+_UNTIMED_DOUBT = 0.12
+"""By this share, kernel calls that no trial has timed have been seen to beat their prediction."""
+_LEAST_GAIN = 0.015
+"""A smaller gain could not be told from noise."""
 _REPEATS = 30
 """Duplicates in a row after which a sampler counts as used up."""
 _WAITING = 8
+"""Proposals that are kept for later trials. Each holds a compiled job."""
 _PATIENCE = 8
 """With `--trials auto`, the search ends after this many proposals in a row that cannot win."""
 _EVERY_MESH_UP_TO = 8
 """With more devices, the solver's first plan is on the most promising mesh alone."""
 _MESHES_SHARE = 0.2
 """Of the time that is left, how much may go into comparing meshes before that plan runs."""
-_HOPELESS = 1.1
-"""No plan is looked for near a recipe that is this much slower than the best one."""
-_NEAR = 2
-"""The recipes, each with another mesh or other stages, near which a deep model's trials stay."""
 _CHANGES: tuple[Params, ...] = (
     {"comm_weight": 0.25},  # The solver does not know which collectives will be hidden.
     {"shard_gradients": True, "comm_weight": 0.25},
@@ -60,7 +60,7 @@ _CHANGES: tuple[Params, ...] = (
     {"concat-matmul": True},
     {"bucket_kib": 32768},
 )
-"""What is tried first there, after the solver's own optimum."""
+"""What is tried first near the best recipe, after the solver's own optimum."""
 
 logger = logging.getLogger(__name__)
 Sampler = Callable[[Trial, Planner], Candidate]
@@ -104,7 +104,9 @@ class Study:
         self._earlier_recipes = [record.row.get("recipe") for record in history]
         self._waiting: list[Proposal] = []
         self._best: Candidate | None = None
-        self.prospects = Prospects(planner)
+        self._best_tried: Candidate | None = None
+        predicted = (each.value for each in history if each.row["status"] == "predicted")
+        self._earlier_seconds = min(filter(None, predicted), default=inf) / 1e3
         self._stops_early = stops_early
         self.why_ended = "no untried plan was left"
         self._proposals = self._propose()
@@ -124,15 +126,48 @@ class Study:
                 return proposal
             hopeless.append(proposal.candidate)
             self._pass_over(proposal)
-        self.why_ended = self.prospects.why_none_may_win(hopeless)
+        self.why_ended = self._why_none_may_win(hopeless)
         return None
 
     def _is_worth_trying(self, proposal: Proposal) -> bool:
-        return proposal.is_required or self.prospects.may_win(proposal.candidate)
+        return proposal.is_required or self._may_win(proposal.candidate)
+
+    def add_tried(self, candidate: Candidate) -> None:
+        """Note a plan that has run and fits, as the one to beat if it is the best."""
+        self._best_tried = min(self._best_tried or candidate, candidate, key=self._planner.rating)
+
+    @property
+    def _seconds_to_beat(self) -> float:
+        """By today's predictions, so that the machine's drift does not matter."""
+        tried = self._planner.rating(self._best_tried)[1] if self._best_tried else inf
+        return min(tried, self._earlier_seconds)
+
+    def _at_best(self, candidate: Candidate) -> tuple[float, float]:
+        """Its bytes above the memory limit, and the least seconds that it is likely to take."""
+        excess, seconds = self._planner.rating(candidate)
+        corrections = self._planner.cost.corrections
+        untimed = corrections.untimed_share(candidate.costs) if corrections.has_timed_calls else 0
+        return excess, seconds * (1 - _UNTIMED_DOUBT * untimed)
+
+    def _may_win(self, candidate: Candidate) -> bool:
+        """Until a plan fits, every plan may win."""
+        seconds = self._seconds_to_beat * (1 - _LEAST_GAIN)
+        return seconds == inf or self._at_best(candidate) < (0, seconds)
+
+    def _why_none_may_win(self, candidates: Sequence[Candidate]) -> str:
+        excess, seconds = min(map(self._planner.rating, candidates))
+        said = f"none of {len(candidates)} more plans"
+        if excess:
+            return f"{said} was predicted to fit in memory"
+        share = seconds / (self._seconds_to_beat or 1)
+        return (
+            f"{said} was likely to be {_LEAST_GAIN:.1%} faster than the best so far. The fastest "
+            f"of them was predicted to take {share:.2f} of its time"
+        )
 
     def tell(self, proposal: Proposal, record: Record) -> None:
         if record.value is not None and not record.excess_bytes:
-            self.prospects.add_tried(proposal.candidate)
+            self.add_tried(proposal.candidate)
         if proposal.trial:
             self._finish(proposal.trial, record.value, record.excess_bytes)
 
@@ -141,86 +176,103 @@ class Study:
         self._study.tell(trial, value, TrialState.FAIL if value is None else TrialState.COMPLETE)
 
     def _propose(self) -> Iterator[Proposal]:
-        planner = self._planner
+        planner, search = self._planner, RecipeSearch(self._planner)
         for recipe in planner.bounds.recipes:
-            if (text := str(RecipePlanner(planner).completed(recipe))) in self._earlier_recipes:
+            if (text := str(search.recipes.completed(recipe))) in self._earlier_recipes:
                 self._earlier_recipes.remove(text)
                 continue
-            self._is_fresh(given := RecipePlanner(planner).follow(recipe))
+            self._is_fresh(given := search.recipes.follow(recipe))
             yield Proposal("recipe", given, is_required=True)
-        recipes = RecipeSearch(planner)
         if planner.bounds.recipes_only:
-            yield from self._fresh_recipes(
-                chain(recipes.best(), recipes.other_families(), recipes.others())
-            )
+            yield from self._leading(search)
+            self.why_ended = "no other recipe is faster"
+            if not self._stops_early:
+                yield from self._fresh(search.ranked())
             return
-        for origin, make in (("single", planner.single), ("data_parallel", planner.data_parallel)):
-            candidate = None if origin in self._done else self._unless_ruled_out(make)
-            if candidate and self._is_fresh(candidate):
-                yield Proposal(origin, candidate, is_required=True)
-        priced = recipes.best() if planner.is_deep else []
-        if self._kind == "tpe" and priced and not planner.rating(priced[0])[0]:
-            yield from self._near_recipes(recipes, priced)
+        yield from self._baselines(search)
+        if planner.prices_by_blocks:
+            yield from self._leading(search)
+        is_near = planner.prices_by_blocks and self._best and self._best.plan.devices > 1
+        if self._kind == "tpe" and is_near and self._best and not planner.rating(self._best)[0]:
+            yield from self._near(self._best, search)
+            if self._stops_early:
+                return
         else:
-            yield from self._on_every_mesh(lambda: priced or recipes.best())
+            yield from self._on_every_mesh(search)
         self._study.sampler = self._random  # TPE is slow and blind among so many parameters
-        for sampler in {"tpe": (nudged, direct), "random": (direct,), "grid": ()}[self._kind]:
+        for sampler in {"tpe": (one_operator, direct), "random": (direct,), "grid": ()}[self._kind]:
             while proposal := self._draw_fresh(sampler):
                 yield proposal
-        planner.near = {}
+        planner.starts = {}
         for params in grid(planner):
             if time.monotonic() > self.deadline:
                 return
             if proposal := self._draw(direct, params):
                 yield proposal
 
-    def _fresh_recipes(self, priced: Iterable[Candidate]) -> Iterator[Proposal]:
-        """The first recipe of a run is a baseline."""
-        for candidate in filter(self._is_fresh, priced):
-            is_first = "recipe" not in self._done
-            self._done.add("recipe")
-            yield Proposal("recipe", candidate, is_required=is_first)
+    def _baselines(self, search: RecipeSearch) -> Iterator[Proposal]:
+        """Of a deep model that is only predicted, one that cannot fit is not worth its time."""
+        planner = self._planner
+        for origin, make in (("single", planner.single), ("data_parallel", planner.data_parallel)):
+            if origin in self._done:
+                continue
+            if planner.prices_by_blocks and not search.recipes.lower_bounds.may_replicate(
+                planner.aim
+            ):
+                continue
+            candidate = self._unless_ruled_out(make)
+            if candidate and self._is_fresh(candidate):
+                yield Proposal(origin, candidate, is_required=True)
+
+    def _leading(self, search: RecipeSearch) -> Iterator[Proposal]:
+        for origin, candidate in leading_recipes(self._planner, search):
+            if self._is_fresh(candidate):
+                yield Proposal(origin, candidate, is_required=True)
+
+    def _fresh(self, recipes: Iterable[Candidate]) -> Iterator[Proposal]:
+        return (Proposal("recipe", candidate) for candidate in filter(self._is_fresh, recipes))
 
     @property
     def _lacks_solver(self) -> bool:
-        return self._done <= {"single", "data_parallel", "recipe"}
+        return self._done <= {"single", "data_parallel", "recipe", "balanced"}
 
-    def _near_recipes(
-        self, recipes: RecipeSearch, priced: Sequence[Candidate]
-    ) -> Iterator[Proposal]:
+    def _near(self, best: Candidate, search: RecipeSearch) -> Iterator[Proposal]:
         """For a deep model whose plans are only predicted. Recipes have found where to look.
 
         To price a plan is all that a trial does here, so none is passed over.
         """
-        planner, frames = self._planner, dict[Hashable, Plan]()
-        priced = [each for each in priced if not planner.rating(each)[0]]
-        planner.seconds_to_beat = planner.rating(priced[0])[1]
-        limit = _HOPELESS * planner.seconds_to_beat
-        for plan in (each.plan for each in priced if planner.rating(each)[1] <= limit):
-            frames.setdefault((plan.mesh, plan.rewrites.stages), plan)
-        planner.near = {plan.rewrites.recipe: plan for plan in islice(frames.values(), _NEAR)}
-        yield from self._fresh_recipes(priced[:1])
-        start = near_defaults(planner, priced[0].plan)
+        planner, rewrites = self._planner, best.plan.rewrites
+        name = rewrites.recipe or f"{best.plan.mesh} in {rewrites.stages} stages"
+        planner.starts = {name: best.plan}
+        start = near_defaults(planner, name)
         if self._lacks_solver and (proposal := self._draw(guided, start)):
             yield replace(proposal, origin="solver", is_required=True)
-        yield from self._fresh_recipes(priced[1:])
+        if self._stops_early:
+            self.why_ended = "no other recipe is faster, and the solver has refined the best"
+            return
+        others = self._fresh(search.ranked())
         for change in _CHANGES:
-            if proposal := self._draw(guided, start | change):
-                yield proposal
-        others = self._fresh_recipes(recipes.other_families())
+            yield from islice(others, 1)
+            yield from filter(None, [self._draw(guided, start | change)])
         while proposal := self._draw_fresh(guided):
             yield proposal
             yield from islice(others, 1)
 
-    def _on_every_mesh(self, recipes: Callable[[], list[Candidate]]) -> Iterator[Proposal]:
-        """The solver's optimum, the best recipe, and then the likeliest of Optuna's proposals."""
-        planner = self._planner
-        few = planner.bounds.devices <= _EVERY_MESH_UP_TO
+    def _on_every_mesh(self, search: RecipeSearch) -> Iterator[Proposal]:
+        """The solver's optimum, the best recipes, and then the likeliest of Optuna's proposals."""
+        planner, bounds = self._planner, self._planner.bounds
+        few = bounds.devices <= _EVERY_MESH_UP_TO
         optima = [solver_defaults(planner, mesh) for mesh in planner.meshes]
         best = self._solve(optima if few else optima[:1])
-        if best:
-            planner.screen_stages(min(best, self._best or best, key=planner.rating))
-            counts = planner.promising_stages
+        if best and not best.error and planner.stage_counts[1:]:
+            excess, seconds = planner.rating(min(best, self._best or best, key=planner.rating))
+            planner.promising_stages = counts = [
+                count
+                for count in planner.stage_counts[1:]
+                if excess or search.recipes.lower_bounds.with_stages(count) < seconds / _PROMISING
+                if count < bounds.devices or not bounds.passes.get("shard-optimizer")
+                if not over_limit(count, count, 1) and planner.meshes_for(count)
+            ]
             tried = dict.fromkeys(counts[:1] + counts[len(counts) // 2 :][:1] + counts[-1:] * few)
             pipelines = [solver_defaults(planner, planner.meshes_for(n)[0]) for n in tried]
             best = min(best, self._solve(pipelines if few else []) or best, key=planner.rating)
@@ -228,8 +280,9 @@ class Study:
         is_new = best and self._waiting and self._promise(self._waiting[0]) <= planner.rating(best)
         if is_new and self._lacks_solver:
             yield replace(self._waiting.pop(0), origin="solver", is_required=True)
-        if "sampled" not in self._done and planner.bounds.devices > 1:
-            yield from self._fresh_recipes(recipes()[:1])
+        has_recipes = search.recipes.layers > 1 or not bounds.is_measured
+        if has_recipes and "sampled" not in self._done and bounds.devices > 1:
+            yield from self._leading(search)
         if self._kind == "tpe":
             yield from self._guided(best, optima)
             while self._waiting:
@@ -253,23 +306,9 @@ class Study:
         self._waiting.sort(key=self._promise)
         return min(found, key=self._planner.rating, default=None)
 
-    def _with_best_schedule(self, best: Candidate, start: Params) -> Params:
-        """Queue `best` under the other schedules, and go on from one that is clearly faster.
-
-        On a slow link 1F1B waits for each gradient's round trip, which GPipe hides.
-        """
-        other = self._solve([{**start, "schedule": name} for name in ("interleaved", "gpipe")])
-        excess, seconds = self._planner.rating(best)
-        if other and self._planner.rating(other) < (excess, seconds / _PROMISING):
-            return {**start, "schedule": other.plan.rewrites.schedule}
-        return start
-
     def _guided(self, best: Candidate | None, optima: list[Params]) -> Iterator[Proposal]:
         """First each pass switched on its own, then Optuna's choices; the likeliest go first."""
         start = solver_defaults(self._planner, best.plan.mesh if best else self._planner.meshes[0])
-        is_free = start["stages"] > 1 and not self._planner.bounds.schedule
-        if best and is_free and time.monotonic() < self.deadline:
-            start = self._with_best_schedule(best, start)
         switched = [{**start, name: not start[name]} for name in self._planner.free_passes]
         for params in (*switched, *optima):
             if time.monotonic() < self.deadline and (proposal := self._draw(guided, params)):
@@ -282,7 +321,7 @@ class Study:
                 if not (proposal := self._draw_fresh(guided)):
                     return
                 self._waiting.append(proposal)
-            self._waiting.sort(key=lambda each: self.prospects.at_best(each.candidate))
+            self._waiting.sort(key=lambda each: self._at_best(each.candidate))
             yield self._waiting.pop(0)
             while len(self._waiting) > _WAITING:
                 self._pass_over(self._waiting.pop())
@@ -299,14 +338,12 @@ class Study:
 
     def _is_promising(self, proposal: Proposal) -> bool:
         if self._planner.cost.corrections.has_timed_calls:
-            return self.prospects.may_win(proposal.candidate)
+            return self._may_win(proposal.candidate)
         excess, seconds = self._planner.rating(self._best or proposal.candidate)
         return self._promise(proposal) <= (excess, seconds * _PROMISING)
 
     def _is_fresh(self, candidate: Candidate) -> bool:
         self._best = min(self._best or candidate, candidate, key=self._planner.rating)
-        if self._planner.near:
-            self._planner.seconds_to_beat = self._planner.rating(self._best)[1]
         fresh = candidate.key not in self._seen
         self._seen.add(candidate.key)
         return fresh

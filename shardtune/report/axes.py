@@ -14,9 +14,8 @@ from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 from opgraph.ir.dims import evaluate
-from opgraph.ir.graph import Graph, Node, Phase, Section, Value
+from opgraph.ir.graph import Node, Phase, Section, Value
 from opgraph.ops.micro_batches import ACCUMULATE
-from opgraph.structure.folding import modules_stood_for
 from shardtune.report.rates import flops_of
 from shardtune.report.split_words import SplitWords
 from strategy.layouts.layout import Layout
@@ -74,8 +73,10 @@ def _splits(layout: Layout, axis: int) -> bool:
     return any(axis in axes for axes in layout.axes)
 
 
-def _elements(value: Value, graph: Graph) -> int:
-    return evaluate(value.size, graph.sizes) * graph.copies(value.name)
+def _elements(value: Value, plan: Plan) -> int:
+    return evaluate(value.size, plan.graph.sizes) * plan.repeats.count_of_value(
+        plan.graph, value.name
+    )
 
 
 def _readings(plan: Plan) -> Iterator[_Reading]:
@@ -90,7 +91,7 @@ def _readings(plan: Plan) -> Iterator[_Reading]:
         if any(value.name in of_data for value in node.inputs):
             of_data.update(value.name for value in node.outputs)
             if read:
-                yield _Reading(node, sharding, *read[0], flops_of(node, graph))
+                yield _Reading(node, sharding, *read[0], flops_of(node, plan))
         elif read:  # such as the transpose of a tied weight
             weight_of |= {value.name: read[0][0] for value in node.outputs}
 
@@ -107,20 +108,19 @@ class _Analysis:
     def __init__(self, plan: Plan, modules: Mapping[str, str], words: SplitWords) -> None:
         self._plan, self._graph, self._modules, self._words = plan, plan.graph, modules, words
         self._shardings = dict(zip(plan.graph.nodes, plan.shardings, strict=True))
-        self._stood_for = modules_stood_for(plan.graph)
         self._readings = list(_readings(plan))
 
     def purpose(self, axis: int) -> AxisPurpose:
         graph = self._graph
         whole = [each for each in self._readings if not _splits(each.layout, axis)]
         between = _shares(
-            (self._kind(each, axis), _elements(each.node.outputs[0], graph))
+            (self._kind(each, axis), _elements(each.node.outputs[0], self._plan))
             for each in whole
             if not each.flops
         )
         levels = Counter[Zero]()
         for name in {each.weight for each in whole}:
-            levels[self._zero(name, axis)] += _elements(graph.weights[name].value, graph)
+            levels[self._zero(name, axis)] += _elements(graph.weights[name].value, self._plan)
         sharded = {
             level: sum(levels[each] for each in levels if each >= level) / (levels.total() or 1)
             for level in Zero
@@ -130,7 +130,7 @@ class _Analysis:
         modules: dict[AxisKind, list[str]] = {}
         for node, kind, _ in work:
             name = self._modules[node.name]
-            modules.setdefault(kind, []).extend(self._stood_for.get(name, [name]))
+            modules.setdefault(kind, []).extend(self._plan.repeats.modules(name))
         shares = _shares((kind, amount) for _, kind, amount in work)
         size = self._plan.mesh[axis]
         return AxisPurpose(axis, size, shares, modules, sharded, next(iter(between)))
@@ -143,7 +143,7 @@ class _Analysis:
             (
                 node,
                 self._of_activations(node, axis, AxisKind.TENSOR),
-                _elements(node.outputs[0], graph),
+                _elements(node.outputs[0], self._plan),
             )
             for node in graph.nodes
             if node.origin.phase == Phase.FORWARD

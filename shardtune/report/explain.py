@@ -18,7 +18,6 @@ from opgraph.ops.collectives import COLLECTIVES, SEND
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES, MICRO_BATCH
 from opgraph.ops.record import nbytes
 from opgraph.serialize import Json
-from opgraph.structure.folding import modules_stood_for
 from passes.lower import lower
 from shardtune.common.quantities import format_bytes
 from shardtune.models.parameters import parameter_of
@@ -133,11 +132,10 @@ def explain(
     for (name, kind, cause), sizes in sent.items():
         count = f"{len(sizes)} x {kind}, in all" if sizes[1:] else f"{kind} of"
         found[name].lines.append(f"{count} {format_bytes(sum(sizes))} {cause}")
-    whole = modules_stood_for(graph)
     return {
         each: Module(module.lines, module.ms / len(members))
         for name, module in found.items()
-        for members in [whole.get(name, [name])]
+        for members in [plan.repeats.modules(name)]
         for each in members
     }
 

@@ -12,11 +12,14 @@ from strategy.layouts.batch import batch_size, batched_inputs
 from strategy.plan import Plan
 
 
-def flops_of(node: Node, graph: Graph, micro_batch: int = 0) -> float:
+def flops_of(node: Node, plan: Plan, micro_batch: int = 0) -> float:
     """The operations in a node's matrix products, on all devices together."""
     if not node.op.product:
         return 0.0
-    return node.origin.copies * node.op.work(node.at({**graph.sizes, MICRO: micro_batch})).flops
+    return (
+        plan.repeats.count(node)
+        * node.op.work(node.at({**plan.graph.sizes, MICRO: micro_batch})).flops
+    )
 
 
 def model_flops(plan: Plan) -> float:
@@ -30,7 +33,7 @@ def model_flops(plan: Plan) -> float:
             # One of the five products in attention's gradient makes the scores again.
             needed = 4 / 5 if node.op.gpu_kernel == "attention gradient" else 1
             share = first_share if node.origin.section.is_repeated else 1
-            total += flops_of(node, graph) * needed / share
+            total += flops_of(node, plan) * needed / share
     return total
 
 

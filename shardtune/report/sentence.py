@@ -134,11 +134,10 @@ class PlanWords:
         if not again:
             return
         paths = layer_paths({node.origin.scope for node in graph.nodes})
-        copies = {paths[node.origin.scope].layer: node.origin.copies for node in graph.nodes}
-        layers, every = (
-            sum(copies[layer] for layer in {paths[scope].layer for scope in each} - {""})
-            for each in (again, paths)
-        )
+        every = len(self.plan.repeats.layers) or len({path.layer for path in paths.values()} - {""})
+        layers = len({paths[scope].layer for scope in again} - {""})
+        if self.plan.repeats:
+            layers = sum(rewrites.recomputed_layers)
         where = f"{layers} of {counted(every, 'layer')}"
         if any(not paths[scope].layer for scope in again):  # The model names no layers.
             where = counted(sum(rewrites.recomputed_layers), "segment")

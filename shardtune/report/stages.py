@@ -9,9 +9,7 @@ from math import prod
 from opgraph.ir.graph import Phase
 from opgraph.serialize import Json
 from opgraph.structure.chunks import main_nodes
-from opgraph.structure.folding import modules_stood_for
 from opgraph.structure.layers import layer_paths
-from passes.stages.deal_chunks import chunks_stood_for
 from shardtune.common.quantities import format_bytes, format_number
 from shardtune.report.explain import fold
 from strategy.plan import Plan
@@ -24,15 +22,18 @@ def stage_modules(plan: Plan, modules: Mapping[str, str]) -> list[str]:
     """
     graph, count = plan.graph, plan.rewrites.stages
     main, paths = main_nodes(graph), layer_paths(set(modules.values()))
-    whole, chunks = modules_stood_for(graph), chunks_stood_for(plan)
+    numbers = {layer: number for number, layer in enumerate(plan.repeats.layers)}
     stages_of: dict[str, set[int]] = {}
+    latest = -1
     for node in graph.nodes:
         if node in main and node.origin.phase == Phase.FORWARD and not node.op.view:
-            unit = paths[modules[node.name]].layer or modules[node.name]
-            for number, each in enumerate(whole.get(unit, [unit])):
-                if (chunk := chunks[node.origin.chunk].start) and node.origin.copies > 1:
-                    chunk = bisect(plan.rewrites.layer_cuts, node.origin.layers[0] + number)
-                stages_of.setdefault(each, set()).add(chunk % count)
+            for unit in plan.repeats.modules(paths[modules[node.name]].layer or modules[node.name]):
+                chunk = node.origin.chunk
+                if plan.repeats:  # A module between layers goes with the layer before it.
+                    latest = numbers.get(unit, latest)
+                    is_head = unit not in numbers and latest == len(numbers) - 1
+                    chunk = bisect(plan.rewrites.layer_cuts, len(numbers) if is_head else latest)
+                stages_of.setdefault(unit, set()).add(chunk % count)
     texts = []
     for stage in range(count):
         is_shared = {unit: len(each) > 1 for unit, each in stages_of.items() if stage in each}

@@ -20,7 +20,7 @@ from shardtune.report.trained import describe_trained
 from shardtune.report.trial import TrialView
 from shardtune.storage.runs.over_memory import USE_WORDS, memory_parts
 from shardtune.storage.runs.reader import RunFolder
-from shardtune.storage.runs.results import COLLECTIVE_COLUMNS, best_recipe, ranked
+from shardtune.storage.runs.results import COLLECTIVE_COLUMNS, best_fsdp, best_recipe, ranked
 from shardtune.storage.runs.trials import RETIMING, STOPPED
 
 _NUMBERS = (
@@ -32,6 +32,7 @@ _NUMBERS = (
     "predicted ms",
     "predicted peak",
     "speed-up",
+    *(f"speed-up over {name}" for name in ("data parallel", "FSDP", "best recipe")),
     "stages",
     "micro-batches",
     "measured busy ms",
@@ -116,26 +117,30 @@ def leaderboard(run: RunFolder) -> list[dict[str, Any]]:
 
 
 def compared(run: RunFolder) -> dict[str, pd.Series]:
-    """The rows of the best plan and of the baselines."""
-    results = run.results
+    """The rows of the best plan and of the baselines, but for those that do not fit or work."""
+    results, board = run.results, ranked(run.results)
     best = "best predicted" if run.identity["predict_only"] else "best"
     chosen = {best: results.iloc[run.trial(None)]}
     for label, origin in (("one device", "single"), ("data parallel", "data_parallel")):
-        for _, row in results[results["origin"].eq(origin)].iterrows():
+        for _, row in board[board["origin"].eq(origin)].iterrows():
             chosen[label] = row
-    if (recipe := best_recipe(results)) is not None and results["origin"][recipe] == "recipe":
-        chosen["best recipe"] = results.iloc[recipe]
+    for label, trial in (("FSDP", best_fsdp(results)), ("best recipe", best_recipe(results))):
+        if trial is not None and results["origin"][trial] == "recipe":
+            chosen[label] = results.iloc[trial]
     return chosen
 
 
 def speed_ups(run: RunFolder) -> list[dict[str, str]]:
+    """Over the first of the baselines, which is the plainest. The column's name says which."""
     chosen, predicted = compared(run), run.identity["predict_only"]
     column = "predicted_ms" if predicted else "step_ms"
-    base = chosen["one device"][column] if "one device" in chosen else float("nan")
-    return [
-        {"plan": label} | _cells(row, predicted) | {"speed-up": _speed_up(base, row[column])}
-        for label, row in chosen.items()
-    ]
+    rows = [{"plan": label} | _cells(row, predicted) for label, row in chosen.items()]
+    if len(chosen) == 1:
+        return rows
+    label, base = list(chosen.items())[1]
+    name = "speed-up" if label == "one device" else f"speed-up over {label}"
+    pairs = zip(rows, chosen.values(), strict=True)
+    return [cells | {name: _speed_up(base[column], row[column])} for cells, row in pairs]
 
 
 def _errors_seen(run: RunFolder) -> str:
@@ -221,11 +226,22 @@ def print_summary(run: RunFolder, asked: int | str) -> None:
     print_text(f"The best plan: {', '.join(TrialView(run, best).words.phrases())}.")
     if (recipe := compared(run).get("best recipe")) is not None:
         print_text(f"The best recipe: {recipe['recipe']}.")
+    if run.memory_limit:
+        print_text(f"The memory limit: {limit_words(run)}.")
     print_text(f"Passes in the best plan: {results['passes'][best] or 'none'}.")
     for caveat in caveats(run):
         print_text(caveat)
     _print_trained(run, best)
     print_text(f"Run folder: {run.location}")
+
+
+def limit_words(run: RunFolder) -> str:
+    assert run.memory_limit
+    said = f"{format_bytes(run.memory_limit)} per device"
+    memory = run.identity["predict_only"] and (run.identity["cluster"] or {}).get("memory")
+    if memory and run.memory_limit < memory:
+        return f"{said}, which is {run.memory_limit / memory:.0%} of its {format_bytes(memory)}"
+    return said
 
 
 def _why_no_more(run: RunFolder, asked: int | str) -> str:
@@ -242,9 +258,9 @@ def _speed_up(base: float, time: float) -> str:
 
 
 def _print_trained(run: RunFolder, trial: int) -> None:
-    graph, training = run.priced_plan(trial).graph, run.training
+    plan, training = run.priced_plan(trial), run.training
     if training:
-        for line in describe_trained(graph, training.optimizer):
+        for line in describe_trained(plan.graph, training.optimizer, plan.repeats):
             print_text(line)
 
 

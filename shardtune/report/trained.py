@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph
 from opgraph.names import some_of
+from opgraph.structure.repeats import Repeats
 from opgraph.training.selection import roles_of
 
 
-def describe_trained(step: Graph, optimizer: str) -> Iterator[str]:
+def describe_trained(step: Graph, optimizer: str, repeats: Repeats) -> Iterator[str]:
     roles = {name: role for name, role in roles_of(step).items() if not role.copy_of}
 
     def listed(names: Iterable[str], most: int = 8) -> str:
@@ -19,7 +20,7 @@ def describe_trained(step: Graph, optimizer: str) -> Iterator[str]:
         return some_of(list(dict.fromkeys(known)), most) or "none"
 
     size = sum(
-        step.copies(name)
+        repeats.count_of_value(step, name)
         * math.prod(
             evaluate(dim, {})
             for axis, dim in enumerate(step.weights[name].value.shape)
@@ -32,7 +33,7 @@ def describe_trained(step: Graph, optimizer: str) -> Iterator[str]:
         (name for name in roles if name not in step.gradients),
         key=lambda name: (not roles[name].trained, name not in step.weights),
     )
-    count = sum(map(step.copies, step.gradients))
+    count = sum(repeats.count_of_value(step, name) for name in step.gradients)
     yield (
         f"Trained with {optimizer}: {count} weights, {size:,} parameters "
         f"({listed(sorted(step.gradients), 3)}). Not trained: {listed(fixed)}."

@@ -27,10 +27,8 @@ from opgraph.ir.roles import Role
 from opgraph.ir.sources import Detached, Seeded
 from opgraph.names import some_of
 from opgraph.serialize import graph_from_json
-from opgraph.structure.folding import Stack
 from opgraph.training.selection import with_unfrozen
 from opgraph.training.step import LABELS, Training
-from passes.depths import DeepModel
 from passes.variants import StepVariants
 from shardtune.models.code_files import code_file, hashes_of
 from shardtune.models.graph_differences import (
@@ -45,7 +43,8 @@ from shardtune.models.model_kinds import (
     can_be_found,
     open_model,
 )
-from shardtune.models.workload import Workload, for_inference, with_class_axis
+from shardtune.models.workload import Workload, for_inference, shortened, with_class_axis
+from shardtune.options.settings import Settings
 from shardtune.storage.runs.identity import graph_hash, importer_versions
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.storage.runs.trials import WHOLE_MODEL
@@ -115,24 +114,24 @@ class RecordedModel:
         return model
 
 
-def continuing(folder: RunFolder, model: Model, workload: Workload) -> Workload:
+def continuing(folder: RunFolder, model: Model, workload: Workload, settings: Settings) -> Workload:
     """The workload with which to add trials to a run. Its identity has been found to be the same.
 
     That says nothing of a graph that another version imported, so such a graph is compared here.
     """
     if not _is_read_anew(folder, model):
         return workload
-    dtype, whole = folder.identity["dtype"], folder.history.note(WHOLE_MODEL)
+    whole = folder.history.note(WHOLE_MODEL)
     plan = folder.plan(0)
     fresh = _import_again(folder, model, plan.graph)
     # A prediction reads no weights. Its plans are compared by results if they are ever executed.
     _compare(folder, model, fresh, plan, by_results=not folder.identity["predict_only"])
-    if whole:  # The stored plans are folded, and unfold only into the graph that they came from.
-        deep = DeepModel(Stack(graph_from_json(whole)), workload.training, dtype)
-        variants = deep.variants(len(deep.stack.groups()))
-        step = variants.graph(Variant())
+    if whole:  # Shortened plans extend only to the graph that they came from.
         imported = graph_from_json(whole)
-        return replace(workload, imported=imported, variants=variants, step=step, deep=deep)
+        repeats, short = shortened(imported, workload.training, settings)
+        variants = short or StepVariants(imported, workload.training, settings.dtype)
+        changes = {"variants": variants, "repeats": repeats, "shortened": short}
+        return replace(workload, imported=imported, step=variants.graph(Variant()), **changes)
     if isinstance(model, OnnxModel) and set(fresh.step.gradients) != set(workload.step.gradients):
         return replace(fresh, inputs=workload.inputs, inputs_digest=workload.inputs_digest)
     return workload

@@ -77,7 +77,8 @@ class Loop:
         self.study.deadline = deadline - reserve if isfinite(deadline) else deadline
         with ThreadPoolExecutor(max(1, len(self.groups))) as workers:
             try:
-                self._recall_best()
+                if self.groups:
+                    self._recall_best()
                 self._try_plans(workers, trials or MOST_AUTOMATIC_TRIALS, deadline)
             except BaseException:
                 self._abort()
@@ -96,7 +97,7 @@ class Loop:
         assert self.writer.history
         for trial in ranked(self.writer.results)["trial"][:1]:
             with suppress(TimeIsUp), time_limit(self.study.deadline):
-                self.study.prospects.add_tried(self.planner.assess(self.writer.history.plan(trial)))
+                self.study.add_tried(self.planner.assess(self.writer.history.plan(trial)))
 
     def _abort(self) -> None:
         for group in self.groups:

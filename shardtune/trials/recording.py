@@ -8,7 +8,6 @@ from dataclasses import replace
 from opgraph.serialize import Json
 from shardtune.common.quantities import format_bytes
 from shardtune.planner.planner import Planner
-from shardtune.planner.predict import by_operator
 from shardtune.storage.runs.results import ranked
 from shardtune.storage.runs.trials import Record
 from shardtune.storage.runs.writer import RunWriter
@@ -46,10 +45,10 @@ class Recorder:
         if excess and result.status is Status.OK:
             error = too_large("measured", peak, limit)
             result = replace(result, status=Status.OVER_MEMORY, error=error)
-        times: Json = {"predicted": by_operator(candidate, started.predicted.node_seconds)}
+        times: Json = {"predicted": candidate.by_operator(started.predicted.node_seconds)}
         if measured:
             seconds = node_seconds(candidate.program, measured.profiles)
-            times["measured"] = by_operator(candidate, seconds)
+            times["measured"] = candidate.by_operator(seconds)
             times["profiled_steps"] = min(len(measured.steps), PROFILED_STEPS)
             self.learner.learn(number, candidate, result, seconds)
         if not candidate.error:

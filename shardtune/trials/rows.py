@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from opgraph.serialize import Json
-from shardtune.planner.predict import Candidate, collective_counts
+from shardtune.planner.predict import Candidate
 from shardtune.planner.samplers import mesh_name
 from shardtune.storage.runs.results import COLLECTIVE_COLUMNS, MEMORY_COLUMNS
 from shardtune.trials.profiles import stored_bytes
@@ -18,7 +18,7 @@ from shardtune.trials.timing.steps import Steps
 def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int) -> Json:
     """The row of trial `number`, in a search for `devices` devices."""
     candidate = started.proposal.candidate
-    counts, rewrites = collective_counts(candidate.job), candidate.plan.rewrites
+    counts, rewrites = candidate.collectives, candidate.plan.rewrites
     return {
         "trial": number,
         "finished_at": datetime.now(UTC).isoformat(),
@@ -35,7 +35,7 @@ def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int
         "schedule": rewrites.schedule if rewrites.is_pipelined else "",
         "recipe": rewrites.recipe,
         "backend": rewrites.backend,
-        "oversubscribed": started.devices_per_core * candidate.job.devices > devices,
+        "oversubscribed": started.devices_per_core * candidate.plan.devices > devices,
         **{column: counts[op] for op, column in COLLECTIVE_COLUMNS.items()},
         **({} if candidate.error else _predicted_columns(started)),
         **(_measured_columns(candidate, result.measured) if result.measured else {}),

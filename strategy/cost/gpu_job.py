@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 
+import numpy as np
+
 from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ops.collectives import ALL_GATHER, COMMUNICATION, REDUCE_SCATTER, STAGE_TRANSFERS
 from opgraph.ops.elementwise import CAST
@@ -23,7 +25,6 @@ from strategy.cost.gpu_kernels import (
     streamed_bytes,
 )
 from strategy.cost.hardware import Hardware
-from strategy.cost.unfolding import unfolded
 
 TENSOR_OVERLAP = 0.54
 """The share of a collective that is hidden if it runs in pieces between those of its product."""
@@ -33,10 +34,10 @@ _RECOMPUTED_LAUNCHES = 2
 
 def in_context(
     hardware: Hardware, graph: Graph, nodes: Sequence[Node], seconds: Sequence[float]
-) -> list[float]:
-    """The seconds of one call of each of a stage's `nodes`, given what each takes alone.
+) -> tuple[list[float], list[float]]:
+    """The seconds of one call of each of a stage's `nodes`, on the device and on the host.
 
-    `nodes` are those of `graph`, with their sizes bound.
+    `nodes` are those of `graph` with their sizes bound, and `seconds` what each takes alone.
     """
     stage = _Stage(hardware, graph, nodes, seconds)
     software = hardware.software
@@ -48,8 +49,18 @@ def in_context(
         stage.hide_tensor_collectives()
     if software.recomputes_whole_layers:
         stage.finish_recomputed_layers()
-    stage.wait_for_host()
-    return stage.seconds
+    launching = stage.launching()
+    return stage.seconds, launching
+
+
+def host_waits(launching: np.ndarray, running: np.ndarray, is_kernel: np.ndarray) -> np.ndarray:
+    """For how long the device waits before each call of a section, until the host has launched it.
+
+    The host runs ahead of the device if it can. Only kernels wait for it, and no collective does.
+    """
+    behind = np.cumsum(launching - running) + running
+    waited = np.maximum.accumulate(np.where(is_kernel & (launching > 0), behind, 0).clip(0))
+    return np.diff(waited, prepend=0)
 
 
 class _Stage:
@@ -185,37 +196,21 @@ class _Stage:
                 self.seconds[index] *= 2
                 self._launches[index] *= 2
 
-    def wait_for_host(self) -> None:
-        """Add to each kernel the time for which the device waits until the host has launched it.
+    def launching(self) -> list[float]:
+        """The host's seconds for each node.
 
-        PyTorch's optimizer updates many weights with each kernel, so the update has neither
-        that wait nor a cost for each kernel. Static buffers of rounded weights are filled likewise.
+        PyTorch's optimizer updates many weights with each kernel, so the update has neither that
+        time nor a cost for each kernel. Static buffers of rounded weights are filled likewise.
         """
-        hardware, sections = self._hardware, defaultdict(list)
+        hardware, found = self._hardware, []
         for index, node in enumerate(self._nodes):
             rounds = node.op is CAST and node.inputs[0].name in self._graph.gradients
-            is_update = node.origin.phase == Phase.UPDATE
-            if not is_update and not (rounds and hardware.software.static_buffers):
-                sections[node.origin.when].append(node)
-            elif self._launches[index] and node.op not in COMMUNICATION:
-                self.seconds[index] = max(0.0, self.seconds[index] - hardware.kernel_overhead)
-        work = {}
-        for index, node in enumerate(self._nodes):
-            is_wrapped = self._layers[index] and node.origin.phase != Phase.BACKWARD
-            launches = self._launches[index] * (_RECOMPUTED_LAUNCHES if is_wrapped else 1)
-            is_kernel = launches and node.op not in COMMUNICATION
-            work[node] = (
-                index,
-                launches * hardware.software.launch_cost,
-                self.seconds[index],
-                is_kernel,
-            )
-        for nodes in sections.values():
-            lead = 0.0  # By how much the device's queue of work is ahead of the host.
-            for node in unfolded(nodes):
-                index, launching, running, is_kernel = work[node]
-                lead -= launching
-                if is_kernel and lead < 0:
-                    self.seconds[index] -= lead / node.origin.copies
-                    lead = 0.0
-                lead += running
+            launches = self._launches[index]
+            if node.origin.phase == Phase.UPDATE or (rounds and hardware.software.static_buffers):
+                if launches and node.op not in COMMUNICATION:
+                    self.seconds[index] = max(0.0, self.seconds[index] - hardware.kernel_overhead)
+                launches = 0
+            elif self._layers[index] and node.origin.phase != Phase.BACKWARD:
+                launches *= _RECOMPUTED_LAUNCHES
+            found.append(launches * hardware.software.launch_cost)
+        return found

@@ -11,6 +11,9 @@ MAX_STAGES = 256
 MAX_MICRO_BATCHES = 4096
 MAX_CHUNK_RUNS = 131_072
 """A step's micro-batches times its pipeline's chunks. The simulator plays each such run."""
+USABLE_SHARE = 0.9
+"""The share of a device's memory that predicted plans fill by default. The rest is for what they
+leave out: the allocator's fragments, and the buffers of the driver and of collectives."""
 
 
 @dataclass(frozen=True)

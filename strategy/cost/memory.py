@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
+from functools import cache
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from opgraph.deadline import check_deadline
 from opgraph.ir.box import coordinates
 from opgraph.ir.graph import Graph, Node, Phase, Section
-from opgraph.ir.job import Job, Stage
+from opgraph.ir.job import Action, Job, Stage
 from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
 from opgraph.ops.fused import FUSED
 from opgraph.ops.micro_batches import ACCUMULATE, is_repeated
@@ -22,7 +24,6 @@ from opgraph.structure.memory_plan import BLOCK_BYTES, Block, MemoryPlan
 from strategy.cost.hardware import Hardware
 from strategy.cost.other_frameworks import as_run_by
 from strategy.cost.torch_kernels import CUBLAS_BYTES, memory_orders, scratch_blocks
-from strategy.cost.unfolding import unfolded
 
 _SCRATCH_BLOCKS = 4
 """About how many blocks fused kernels and their temporaries take."""
@@ -45,7 +46,7 @@ class Use(StrEnum):
 
 _FIRST, _EACH, _LAST = range(3)
 """The micro-batches in which a block is allocated or freed."""
-_COLUMN = {use: column for column, use in enumerate(Use)}
+COLUMN = {use: column for column, use in enumerate(Use)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ class Footprint:
     curve: np.ndarray
     """Bytes, with a row for each moment and a column for each `Use`. It includes the peak."""
     progress: np.ndarray
-    """For each row, the share of the step's nodes that have run."""
+    """For each row, the share of the step's allocations and releases that have happened."""
 
     @property
     def peak(self) -> int:
@@ -66,16 +67,103 @@ class Footprint:
         return dict(zip(Use, self.curve[self.curve.sum(axis=1).argmax()].tolist(), strict=True))
 
 
+class Allocation(NamedTuple):
+    """A block of the memory plan, with its use."""
+
+    block: Block
+    column: int
+    """Its use, as a column of a footprint's curve."""
+    begins: int
+    ends: int
+    """In which micro-batches it is allocated, and in which it is freed."""
+    value: str
+    """The first that it holds. Empty for a kernel's own temporary."""
+
+    @property
+    def is_resident(self) -> bool:
+        return bool(self.block.argument) or self.block.first < 0
+
+
+class StageMemory(NamedTuple):
+    """All the memory that a device of one stage takes at some time."""
+
+    graph: Graph
+    """The blocks' lifetimes count in its nodes."""
+    allocations: list[Allocation]
+    buffers: int
+    """The bytes that libraries and fused kernels hold all the time."""
+
+
+class Changes:
+    """What one section allocates and frees, in order."""
+
+    def __init__(self, nbytes: np.ndarray, columns: np.ndarray, turns: np.ndarray) -> None:
+        """`nbytes` is negative for a release, and `turns` says in which micro-batches it is."""
+        self._nbytes, self._columns, self._turns = nbytes, columns, turns
+        self.extent = cache(self._extent)
+
+    def __len__(self) -> int:
+        return len(self._nbytes)
+
+    def _made(self, first: int, last: int) -> np.ndarray:
+        return np.where((first <= self._turns) & (self._turns <= last), self._nbytes, 0)
+
+    def _extent(self, first: int, last: int) -> tuple[int, int]:
+        """The most bytes that it has on top of those at its start, and the change in the end."""
+        made = self._made(first, last)
+        return int(made.cumsum().max(initial=0)), int(made.sum())
+
+    def levels(self, first: int, last: int, stride: int) -> tuple[np.ndarray, np.ndarray]:
+        """The fullest moment of every `stride` and the last one, with the change until each."""
+        by_use = np.zeros((len(self), len(Use)), np.int64)
+        by_use[np.arange(len(self)), self._columns] = self._made(first, last)
+        levels = by_use.cumsum(axis=0)
+        totals = np.pad(levels.sum(axis=1), (0, -len(self) % stride), mode="edge")
+        fullest = totals.reshape(-1, stride).argmax(axis=1) + np.arange(0, len(self), stride)
+        moments = np.append(fullest, len(self) - 1)
+        return moments, levels[moments]
+
+
 def footprints(job: Job, link_bytes: int = 0, hardware: Hardware | None = None) -> list[Footprint]:
     """For each stage, on its first rank, which has the largest shards.
 
     `link_bytes` is what a device sets aside for talking to one peer.
     """
-    on_gpu = bool(hardware and hardware.gpu)
+    return [
+        _footprint(
+            stage, stage_memory(stage, job.backend, hardware), link_bytes * (job.devices - 1)
+        )
+        for stage in job.stages
+    ]
+
+
+def stage_memory(stage: Stage, backend: str, hardware: Hardware | None) -> StageMemory:
+    """A block is new in every micro-batch, or else it is allocated only once and freed by the last
+    micro-batch."""
+    graph, on_torch, on_gpu = (
+        stage.program.graph,
+        backend != "numpy",
+        bool(hardware and hardware.gpu),
+    )
     if hardware and on_gpu:
-        job = job.map_graphs(partial(as_run_by, hardware.software))
-    buffers = link_bytes * (job.devices - 1) + (CUBLAS_BYTES if on_gpu else 0)
-    return [_footprint(stage, buffers, job.backend != "numpy", on_gpu) for stage in job.stages]
+        graph = as_run_by(hardware.software, graph)
+    sizes = {**graph.sizes, **coordinates(stage.program.mesh, 0)}
+    plan = MemoryPlan(graph, sizes, memory_orders(graph) if on_torch else None)
+    uses = _uses(graph, plan)
+    if on_torch:
+        uses |= dict.fromkeys(scratch_blocks(graph, plan, on_gpu), Use.TEMPORARIES)
+    values = {block: name for name, block in reversed(plan.own.items())}
+    allocations = []
+    for block, use in uses.items():
+        maker = graph.nodes[block.first] if block.first >= 0 else None
+        turns = _FIRST, _LAST
+        if maker and is_repeated(maker):
+            turns = _EACH, _EACH
+        elif maker and maker.origin.section == Section.LAST_BACKWARD:
+            turns = _LAST, _LAST
+        allocations.append(Allocation(block, COLUMN[use], *turns, values.get(block, "")))
+    buffers = _scratch_bytes(graph, plan) + _sending_bytes(graph, plan)
+    return StageMemory(graph, allocations, buffers + (CUBLAS_BYTES if on_gpu else 0))
 
 
 def _gradient_values(graph: Graph) -> set[str]:
@@ -130,69 +218,54 @@ def _sending_bytes(graph: Graph, plan: MemoryPlan) -> int:
     return max((prod(plan.shapes[v.name]) * v.dtype.itemsize for v in sent), default=0)
 
 
-def _footprint(stage: Stage, buffers: int, on_torch: bool, on_gpu: bool) -> Footprint:
-    """Replays the actions. A block is new in every micro-batch, or else it is allocated only once
-    and freed by the last micro-batch."""
-    graph = stage.program.graph
-    sizes = {**graph.sizes, **coordinates(stage.program.mesh, 0)}
-    plan = MemoryPlan(graph, sizes, memory_orders(graph) if on_torch else None)
-    count = len(graph.nodes)
-    level = np.zeros(len(Use), np.int64)
-    level[_COLUMN[Use.BUFFERS]] = (
-        buffers + _scratch_bytes(graph, plan) + _sending_bytes(graph, plan)
-    )
-    uses = _uses(graph, plan)
-    if on_torch:
-        uses |= dict.fromkeys(scratch_blocks(graph, plan, on_gpu), Use.TEMPORARIES)
-    copies = {block: graph.copies(name) for name, block in reversed(plan.own.items())}
-    # Where a folded layer frees what a single one made, or the reverse, a micro-batch would leave
-    # some bytes over. These go when its backward pass ends.
-    left_over: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(Use), np.int64))
-    # Indexed by the micro-batches that do it, then by node and use.
-    allocated, freed = np.zeros((2, 3, count + 2, len(Use)), np.int64)
-    for block, use in uses.items():
-        if block.argument or block.first < 0:
-            level[_COLUMN[use]] += block.nbytes * copies[block]
+def _footprint(stage: Stage, memory: StageMemory, link_bytes: int) -> Footprint:
+    nodes, level = memory.graph.nodes, np.zeros(len(Use), np.int64)
+    level[COLUMN[Use.BUFFERS]] = memory.buffers + link_bytes
+    sections: dict[Hashable, list[tuple[int, ...]]] = defaultdict(list)
+    for each in memory.allocations:
+        block = each.block
+        if each.is_resident:
+            level[each.column] += block.nbytes
             continue
-        maker = graph.nodes[block.first]
-        once = _LAST if maker.origin.section == Section.LAST_BACKWARD else _FIRST
-        begins, ends = (_EACH, _EACH) if is_repeated(maker) else (once, _LAST)
-        allocated[begins, block.first, _COLUMN[use]] += block.nbytes
-        made, released = maker.origin.copies, graph.nodes[min(block.last, count - 1)].origin.copies
-        # Any node may be the one after the last micro-batch, which frees what the setup made.
-        share = made / released if maker.origin.section == Section.SETUP else 1
-        freed[ends, block.last, _COLUMN[use]] += int(block.nbytes * share)
-        if begins == _EACH:
-            left_over[maker.origin.chunk][_COLUMN[use]] += (made - released) * block.nbytes
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    sections_run = {id(nodes): nodes for nodes in map(stage.nodes, stage.actions)}
-    orders = {key: [position[n] for n in unfolded(nodes)] for key, nodes in sections_run.items()}
-    stride = max(1, sum(len(orders[id(stage.nodes(a))]) for a in stage.actions) // _CURVE_POINTS)
-    sections: dict[tuple[int, int, int], tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
+        for at, sign, turn in ((block.first, 1, each.begins), (block.last, -1, each.ends)):
+            if at < len(nodes):
+                section = nodes[at].origin.section.runs_in, nodes[at].origin.chunk
+                sections[section].append((at, -sign, sign * block.nbytes, each.column, turn))
+
+    @cache
+    def changes(*section: Hashable) -> Changes:
+        return Changes(*np.array(sorted(sections[section]), np.int64).reshape(-1, 5).T[2:])
+
+    return replay(level, stage.actions, changes)
+
+
+def turns_of(actions: Sequence[Action]) -> list[tuple[Section, int, int, int]]:
+    """Each action's section and chunk, and the first and the last kind of turn that it is."""
+    final = max(action.micro_batch for action in actions)
+    return [
+        (
+            section,
+            chunk,
+            _EACH if micro else _FIRST,
+            _EACH if micro < final and section.is_repeated else _LAST,
+        )
+        for section, micro, chunk in actions
+    ]
+
+
+def replay(
+    level: np.ndarray, actions: Sequence[Action], changes: Callable[[Section, int], Changes]
+) -> Footprint:
+    """`level` has the bytes for each use at the start, and `changes` takes section and chunk."""
+    turns = [(changes(section, chunk), *turn) for section, chunk, *turn in turns_of(actions)]
+    stride = max(1, sum(len(each) for each, *_ in turns) // _CURVE_POINTS)
+    levels_of = cache(Changes.levels)
     rows, moments, done = [level[None]], [np.zeros(1)], 0
-    for action in stage.actions:
+    for section, first, last in turns:
         check_deadline()
-        is_last = action.micro_batch == stage.last_micro_batch or not action.section.is_repeated
-        first, last = _EACH if action.micro_batch else _FIRST, _LAST if is_last else _EACH
-        if order := orders[id(stage.nodes(action))]:
-            if (key := (id(order), first, last)) not in sections:
-                more, less = (each[first : last + 1].sum(0)[order] for each in (allocated, freed))
-                sections[key] = _section(more, less, stride)
-            indices, levels, change = sections[key]
-            rows.append(level + levels)
-            moments.append(done + indices + 1)
-            level, done = level + change, done + len(order)
-        if action.section == Section.BACKWARD:
-            level = level - left_over[action.chunk]
+        if len(section):
+            indices, levels = levels_of(section, first, last, stride)
+            rows.append(level + levels[:-1])
+            moments.append(done + indices[:-1] + 1)
+            level, done = level + levels[-1], done + len(section)
     return Footprint(np.concatenate(rows), np.concatenate(moments) / max(done, 1))
-
-
-def _section(
-    allocated: np.ndarray, freed: np.ndarray, stride: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The fullest node of every `stride`, the bytes that it has on top of those at the section's
-    start, and the change that the whole section leaves."""
-    levels = (allocated - freed).cumsum(axis=0) + freed
-    totals = np.pad(levels.sum(axis=1), (0, -len(levels) % stride), mode="edge")
-    fullest = totals.reshape(-1, stride).argmax(axis=1) + np.arange(0, len(levels), stride)
-    return fullest, levels[fullest], levels[-1] - freed[-1]

@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
+from itertools import groupby, product
 from math import prod
 
 import numpy as np
@@ -21,6 +21,7 @@ from opgraph.ops.collectives import (
     ALL_REDUCE,
     ALL_TO_ALL_V,
     COLLECTIVES,
+    COMMUNICATION,
     REDUCE_SCATTER,
     SEND,
     STAGE_RECEIVE,
@@ -30,7 +31,7 @@ from opgraph.ops.fused import FUSED
 from opgraph.ops.record import nbytes
 from strategy.cost.collectives import Group, Traffic, collective_seconds, traffic, widest_group
 from strategy.cost.corrections import Corrections, NodeCost
-from strategy.cost.gpu_job import in_context
+from strategy.cost.gpu_job import host_waits, in_context
 from strategy.cost.gpu_kernels import is_streaming, kernel_seconds
 from strategy.cost.hardware import Hardware, LinkSpeed
 from strategy.cost.simulate import simulate
@@ -131,7 +132,7 @@ class CostModel:
             have, want, kept = (n * value.dtype.itemsize for n in halo.busiest(exchange, sizes))
             if kept < want:
                 seconds += self._step("AllToAllv", halo.mesh, halo.axes, have, want, kept)
-        return seconds * self._crowding(halo.mesh)
+        return seconds * self.crowding(halo.mesh)
 
     def _on_shards(self, node: Node, sharding: Sharding, sizes: Mapping[str, int]) -> float:
         def local(values: Sequence[Value], layouts: Sequence[Layout]) -> tuple[Value, ...]:
@@ -140,7 +141,7 @@ class CostModel:
 
         inputs, outputs = local(node.inputs, sharding.inputs), local(node.outputs, sharding.outputs)
         node = replace(node, inputs=inputs, outputs=outputs)
-        seconds = self._kernel(node, sizes) * self._crowding(sharding.outputs[0].mesh)
+        seconds = self.kernel(node, sizes) * self.crowding(sharding.outputs[0].mesh)
         if self.hardware.gpu and is_streaming(node):
             return seconds * (_UNFUSED_SHARE if self.hardware.software.fused_kernels else 1)
         if node.op.view or has_body(node):
@@ -168,7 +169,7 @@ class CostModel:
             moves = redistribute(source, target)
             extra = sum(conversion_bytes(step, dtype, self._profile, sizes) for step in moves)
             seconds += extra / self.hardware.memory_bandwidth
-        return seconds * self._crowding(source.mesh)
+        return seconds * self.crowding(source.mesh)
 
     @property
     def comm_correction(self) -> float:
@@ -196,10 +197,29 @@ class CostModel:
         self.corrections.learn(costs, node_seconds, step)
 
     def node_costs(self, job: Job) -> list[NodeCost]:
+        """On GPUs, a kernel's time includes that for which the device waits for the host."""
+        costs, launching = self.costs_and_launches(job)
+        if not self.hardware.gpu:
+            return costs
+        nodes = [(n, node) for n, s in enumerate(job.stages) for node in s.program.graph.nodes]
+        for _, section in groupby(
+            range(len(nodes)), lambda i: (nodes[i][0], nodes[i][1].origin.when)
+        ):
+            own = list(section)
+            calls = [
+                (launching[i], costs[i].modelled, nodes[i][1].op not in COMMUNICATION) for i in own
+            ]
+            waits = host_waits(*map(np.array, zip(*calls, strict=True)))
+            for index, wait in zip(own, waits.tolist(), strict=True):
+                costs[index] = costs[index]._replace(modelled=costs[index].modelled + wait)
+        return costs
+
+    def costs_and_launches(self, job: Job) -> tuple[list[NodeCost], list[float]]:
+        """Each node's time on the device alone, and the seconds in which the host launches it."""
         program = job.program
         sizes = {**program.graph.sizes, **coordinates(program.mesh, 0)}
         costs = []
-        crowding = self._crowding((job.devices,))
+        crowding = self.crowding((job.devices,))
         nodes = [_bound(node, sizes) for node in program.graph.nodes]
         for node in nodes:
             check_deadline()
@@ -217,22 +237,30 @@ class CostModel:
                 link = self.stage_link(program.mesh, *stages)
                 seconds = link.latency + self._bytes(node.outputs) / link.bandwidth
             else:
-                seconds = self._kernel(node, sizes)
+                seconds = self.kernel(node, sizes)
             costs.append(NodeCost(kind, key, seconds * crowding, job.repeats(node)))
-        return self._on_gpus(job, nodes, costs) if self.hardware.gpu else costs
+        return (
+            self._on_gpus(job, nodes, costs) if self.hardware.gpu else (costs, [0.0] * len(costs))
+        )
 
-    def _on_gpus(self, job: Job, nodes: Sequence[Node], alone: list[NodeCost]) -> list[NodeCost]:
+    def _on_gpus(
+        self, job: Job, nodes: Sequence[Node], alone: list[NodeCost]
+    ) -> tuple[list[NodeCost], list[float]]:
         """The costs of the job's bound `nodes` beside each other, given what each takes alone."""
         costs: list[NodeCost] = []
+        launching: list[float] = []
         for stage in job.stages:
             graph = stage.program.graph
             own = slice(len(costs), len(costs) + len(graph.nodes))
-            seconds = in_context(self.hardware, graph, nodes[own], [c.modelled for c in alone[own]])
+            seconds, host = in_context(
+                self.hardware, graph, nodes[own], [c.modelled for c in alone[own]]
+            )
+            launching += host
             costs += (
                 NodeCost(cost.kind, cost.key, each, cost.repeats)
                 for cost, each in zip(alone[own], seconds, strict=True)
             )
-        return costs
+        return costs, launching
 
     def stage_link(self, mesh: Mesh, *stages: int) -> LinkSpeed:
         """The slowest link between the ranks of these stages or, by default, of any."""
@@ -255,13 +283,15 @@ class CostModel:
         have, want = (share * self._bytes(side) for side in (node.inputs, node.outputs))
         return have, want, want * _kept_share(node, mesh, sizes) if node.op is ALL_TO_ALL_V else 0
 
-    def _crowding(self, mesh: Mesh) -> float:
+    def crowding(self, mesh: Mesh) -> float:
+        """How many times as long work takes if these devices take turns on the cores."""
         return max(1.0, self.hardware.devices_per_core * prod(mesh) / self.hardware.devices)
 
     def _bytes(self, values: Sequence[Value]) -> float:
         return sum(map(nbytes, values))
 
-    def _kernel(self, node: Node, sizes: Mapping[str, int]) -> float:
+    def kernel(self, node: Node, sizes: Mapping[str, int]) -> float:
+        """The modelled seconds of a node whose shapes are local and bound."""
         if (key := _key(node)) not in self._modelled:
             self._modelled[key] = self._model_kernel(node, sizes)
         return self._modelled[key]

@@ -13,13 +13,14 @@ more micro-batches cost little.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 from opgraph.deadline import check_deadline
 from opgraph.ir.graph import Node
-from opgraph.ir.job import Action, Job, Stage
+from opgraph.ir.job import Action, Job
 from opgraph.ops.collectives import (
     COLLECTIVES,
     STAGE_RECEIVE,
@@ -29,11 +30,9 @@ from opgraph.ops.collectives import (
 )
 from strategy.cost.collectives import widest_group
 from strategy.cost.hardware import Hardware
-from strategy.cost.unfolding import unfolded
-from strategy.layouts.layout import Axes
+from strategy.layouts.layout import Axes, Mesh
 
 _COLLECTIVES = frozenset(COLLECTIVES)
-_COMMUNICATING = _COLLECTIVES | {STAGE_SEND}
 _NETWORK = "network"
 _FREE = 0.0, 0.0
 """The state of a stream that has had no collective."""
@@ -67,14 +66,24 @@ class Simulation:
     """Spent in collectives while computing, on the stage where that is longest."""
 
 
-class _Run(NamedTuple):
+class Transfer(NamedTuple):
+    """One end of the messages on a channel between two stages."""
+
+    channel: Hashable
+    target: int | None = None
+    """The stage to which they are sent. None at the end that receives them."""
+    seconds: float = 0.0
+    """For how long each is under way."""
+
+
+class Run(NamedTuple):
     """The nodes of a section up to a transfer between stages, or up to the section's end."""
 
     seconds: float
     comm: float
     hidden: float
     is_empty: bool
-    transfer: Node | None = None
+    transfer: Transfer | None = None
 
 
 def simulate(
@@ -89,17 +98,34 @@ def simulate(
         node: total / job.repeats(node)
         for node, total in zip(job.program.graph.nodes, node_seconds, strict=True)
     }
-    network = _Network(seconds)
+    flights = {n.attrs["channel"]: seconds[n] for n in seconds if n.op is STAGE_RECEIVE}
     hardware = hardware or Hardware(devices_per_host=job.devices)
-    players = [
-        _Player(stage, _Streams(job, seconds, hardware), network, hardware.overlaps)
-        for stage in job.stages
-    ]
-    playing = [player.play() for player in players]
+    streams = Streams(job.stages[0].program.mesh, job.devices, hardware)
+    sections: dict[int, list[Run]] = {}
+
+    def runs(stage: int, action: Action) -> list[Run]:
+        nodes = job.stages[stage].nodes(action)
+        if id(nodes) not in sections:
+            sections[id(nodes)] = list(_runs(streams, nodes, seconds, flights))
+        return sections[id(nodes)]
+
+    return play([stage.actions for stage in job.stages], runs, hardware.overlaps)
+
+
+def play(
+    actions: Sequence[Sequence[Action]],
+    runs: Callable[[int, Action], Sequence[Run]],
+    overlaps: bool,
+) -> Simulation:
+    """The step in which each stage goes through its `actions`, given what each consists of."""
+    arrivals: dict[Hashable, float] = {}
+    players = [_Player(arrivals, overlaps) for _ in actions]
+    playing = [each.play(actions[n], partial(runs, n)) for n, each in enumerate(players)]
     while playing:
-        sent = len(network.arrivals)
+        check_deadline()
+        sent = len(arrivals)
         waiting = [each for each in playing if next(each, False)]
-        if len(waiting) == len(playing) and len(network.arrivals) == sent:
+        if len(waiting) == len(playing) and len(arrivals) == sent:
             raise Deadlock(f"{len(waiting)} stages wait for messages that are never sent")
         playing = waiting
     step, busy = max(each.now for each in players), tuple(each.busy for each in players)
@@ -113,86 +139,62 @@ def simulate(
     )
 
 
-class _Network:
-    """The messages between stages. One is known by its channel and its micro-batch."""
-
-    def __init__(self, seconds: Mapping[Node, float]) -> None:
-        self._flights = {n.attrs["channel"]: seconds[n] for n in seconds if n.op is STAGE_RECEIVE}
-        self._link_free: dict[tuple[Stage, int], float] = defaultdict(float)
-        self.arrivals: dict[tuple[int, int], float] = {}
-
-    def send(self, stage: Stage, node: Node, micro_batch: int, now: float) -> float:
-        """Returns when the message arrives."""
-        link, channel = (stage, node.attrs["peer"]), node.attrs["channel"]
-        self._link_free[link] = max(now, self._link_free[link]) + self._flights[channel]
-        self.arrivals[channel, micro_batch] = self._link_free[link]
-        return self._link_free[link]
-
-
-class _Streams:
-    """Plays the sections of one stage.
+class Streams:
+    """Plays the kernels and collectives of a section.
 
     Overlapping work is slowed alike on both sides, so the order of events is that of a clock
     without contention. The real time is longer by `contention` times the overlap: a collective is
     charged for all of its length when it starts, and the time spent waiting for it is refunded.
     """
 
-    def __init__(self, job: Job, seconds: Mapping[Node, float], hardware: Hardware) -> None:
-        self._job, self._seconds, self._hardware = job, seconds, hardware
+    def __init__(self, mesh: Mesh, devices: int, hardware: Hardware) -> None:
+        self.hardware, self._mesh, self._devices = hardware, mesh, devices
+        self._streams = cache(self._streams_of)
         self._clock = 0.0
         self._latest: dict[Hashable, tuple[float, float]] = {}
         """For each stream, when its latest collective ends, and that collective's contention."""
+        self._under_way: dict[Hashable, tuple[float, float]] = {}
         self._real = self._comm = self._hidden = 0.0
 
-    def runs(self, nodes: Sequence[Node]) -> Iterator[_Run]:
-        background = awaited(nodes) if self._hardware.overlaps else set()
-        ends: dict[str, tuple[float, float]] = {}
-        is_empty = True
-        for node in nodes:
-            op, seconds = node.op, self._seconds[node]
-            if op is STAGE_RECEIVE:
-                yield self._run(is_empty, node)
-                is_empty = True
-                continue
-            is_empty = False
-            if op in _COLLECTIVES and node.outputs[0].name in background:
-                ends[node.outputs[0].name] = self._start(node.attrs["axes"], seconds)
-                continue
-            if op in _COLLECTIVES and background:
-                for stream in self._streams(node.attrs["axes"]):
-                    self._wait(*self._latest.get(stream, _FREE))
-            elif op is WAIT and background:
-                self._wait(*ends.get(node.inputs[0].name, _FREE))
-            self._clock += seconds
-            self._real += seconds
-            if op in _COMMUNICATING:
-                self._comm += seconds
-            if op is STAGE_SEND:
-                yield self._run(is_empty, node)
-                is_empty = True
-        yield self._run(is_empty, None)
+    def compute(self, seconds: float) -> None:
+        self._clock += seconds
+        self._real += seconds
 
-    def _run(self, is_empty: bool, transfer: Node | None) -> _Run:
-        run = _Run(self._real, self._comm, self._hidden, is_empty, transfer)
+    def communicate(self, axes: Axes, seconds: float) -> None:
+        """A collective that holds up the computation."""
+        for stream in self._streams(axes):
+            self._wait_until(*self._latest.get(stream, _FREE))
+        self.compute(seconds)
+        self._comm += seconds
+
+    def start(self, name: Hashable, axes: Axes, seconds: float) -> None:
+        """A collective in the background, until `wait` is called with its name."""
+        if not self.hardware.overlaps:
+            self.communicate(axes, seconds)
+            return
+        streams = self._streams(axes)
+        start = max(self._clock, *(self._latest.get(each, _FREE)[0] for each in streams))
+        contention = self.hardware.contention(_NETWORK in streams)
+        self._under_way[name] = start + seconds, contention
+        self._latest |= dict.fromkeys(streams, self._under_way[name])
+        self._real += contention * seconds
+        self._hidden += seconds
+
+    def wait(self, name: Hashable) -> None:
+        self._wait_until(*self._under_way.pop(name, _FREE))
+
+    def run(self, is_empty: bool, transfer: Transfer | None = None) -> Run:
+        """What was played since the last call."""
+        run = Run(self._real, self._comm, self._hidden, is_empty, transfer)
         self._real = self._comm = self._hidden = 0.0
         return run
 
-    def _streams(self, axes: Axes) -> tuple[Hashable, ...]:
+    def _streams_of(self, axes: Axes) -> tuple[Hashable, ...]:
         """Collectives between hosts share the network, whatever their axes."""
-        mesh, per_host = self._job.stages[0].program.mesh, self._hardware.devices_per_host
-        is_far = widest_group(mesh, axes, self._job.devices, per_host).hosts > 1
-        return (*axes, _NETWORK) if is_far else axes
+        group = widest_group(self._mesh, axes, self._devices, self.hardware.devices_per_host)
+        return (*axes, _NETWORK) if group.hosts > 1 else axes
 
-    def _start(self, axes: Axes, seconds: float) -> tuple[float, float]:
-        streams = self._streams(axes)
-        start = max(self._clock, *(self._latest.get(each, _FREE)[0] for each in streams))
-        contention = self._hardware.contention(_NETWORK in streams)
-        self._latest |= dict.fromkeys(streams, (start + seconds, contention))
-        self._real += contention * seconds
-        self._hidden += seconds
-        return start + seconds, contention
-
-    def _wait(self, end: float, contention: float) -> None:
+    def _wait_until(self, end: float, contention: float) -> None:
         if (blocked := end - self._clock) > 0:
             self._clock = end
             self._real += (1 - contention) * blocked
@@ -200,40 +202,64 @@ class _Streams:
             self._hidden -= blocked
 
 
+def _runs(
+    streams: Streams,
+    nodes: Sequence[Node],
+    seconds: Mapping[Node, float],
+    flights: Mapping[int, float],
+) -> Iterator[Run]:
+    background, is_empty = awaited(nodes), True
+    for node in nodes:
+        if node.op is STAGE_RECEIVE:
+            yield streams.run(is_empty, Transfer(node.attrs["channel"]))
+        elif node.op is STAGE_SEND:
+            streams.communicate((), seconds[node])
+            channel = node.attrs["channel"]
+            yield streams.run(False, Transfer(channel, node.attrs["peer"], flights[channel]))
+        elif node.op in _COLLECTIVES and node.outputs[0].name in background:
+            streams.start(node.outputs[0].name, node.attrs["axes"], seconds[node])
+        elif node.op in _COLLECTIVES:
+            streams.communicate(node.attrs["axes"], seconds[node])
+        else:
+            if node.op is WAIT:
+                streams.wait(node.inputs[0].name)
+            streams.compute(seconds[node])
+        is_empty = node.op in (STAGE_RECEIVE, STAGE_SEND)
+    yield streams.run(is_empty)
+
+
 class _Player:
     """One stage's progress through its actions."""
 
-    def __init__(self, stage: Stage, streams: _Streams, network: _Network, overlaps: bool) -> None:
-        self._stage, self._streams, self._network = stage, streams, network
-        self._overlaps = overlaps
+    def __init__(self, arrivals: dict[Hashable, float], overlaps: bool) -> None:
+        """`arrivals` has the messages of all stages, by their channel and their micro-batch."""
+        self._arrivals, self._overlaps = arrivals, overlaps
+        self._link_free: dict[int, float] = defaultdict(float)
         self.now = self.busy = self.comm = self.hidden = 0.0
         self.timeline: list[Interval] = []
 
-    def play(self) -> Iterator[bool]:
+    def play(
+        self, actions: Sequence[Action], runs: Callable[[Action], Sequence[Run]]
+    ) -> Iterator[bool]:
         """Yields True whenever it needs a message that has not been sent yet."""
-        sections: dict[int, list[_Run]] = {}
-        for action in self._stage.actions:
-            check_deadline()
-            if id(nodes := self._stage.nodes(action)) not in sections:
-                sections[id(nodes)] = list(self._streams.runs(unfolded(nodes)))
+        for action in actions:
             start = None
-            for seconds, comm, hidden, is_empty, transfer in sections[id(nodes)]:
+            for seconds, comm, hidden, is_empty, transfer in runs(action):
                 start = self.now if start is None and not is_empty else start
                 self._spend(seconds, comm)
                 self.hidden += hidden
                 if transfer is None:
                     continue
-                if transfer.op is STAGE_SEND:
-                    arrival = self._network.send(
-                        self._stage, transfer, action.micro_batch, self.now
-                    )
-                    if not self._overlaps:
-                        self._spend(arrival - self.now, arrival - self.now)
+                message = transfer.channel, action.micro_batch
+                if transfer.target is None:
+                    while message not in self._arrivals:
+                        yield True
+                    self.now = max(self.now, self._arrivals[message])
                     continue
-                message = transfer.attrs["channel"], action.micro_batch
-                while message not in self._network.arrivals:
-                    yield True
-                self.now = max(self.now, self._network.arrivals[message])
+                arrival = max(self.now, self._link_free[transfer.target]) + transfer.seconds
+                self._arrivals[message] = self._link_free[transfer.target] = arrival
+                if not self._overlaps:
+                    self._spend(arrival - self.now, arrival - self.now)
             if start is not None:
                 self.timeline.append(Interval(action, start, self.now))
 

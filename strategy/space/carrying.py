@@ -32,9 +32,18 @@ class _UntiedSpace(Space):
         return False
 
 
-def carried_over(plan: Plan, step: Graph, rewrites: Rewrites, cost: CostModel) -> Plan:
-    """A plan for `step` on the same mesh. The cuts in `rewrites` name nodes of the old graph."""
-    pairs = dict(_counterparts(plan.graph, step))
+def carried_over(
+    plan: Plan,
+    step: Graph,
+    rewrites: Rewrites,
+    cost: CostModel,
+    pairs: dict[Node, Node] | None = None,
+) -> Plan:
+    """A plan for `step` on the same mesh. The cuts in `rewrites` name nodes of the old graph.
+
+    `pairs` has the old counterparts of new nodes, if they are known.
+    """
+    pairs = pairs or dict(_counterparts(plan.graph, step))
     shardings = dict(zip(plan.graph.nodes, plan.shardings, strict=True))
     factored = FactoredGraph.of(step)
     limits = [

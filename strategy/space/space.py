@@ -19,12 +19,10 @@ from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ops.matmul import MATMUL
 from opgraph.ops.micro_batches import is_repeated
 from opgraph.structure.chunks import in_chunks
-from opgraph.training.recompute import (
-    Recomputation,
-    recomputable_layers,
-)
+from opgraph.structure.repeats import Repeats
+from opgraph.training.recompute import Recomputation, recomputable_layers
 from strategy.cost.model import CostModel
-from strategy.layouts.factoring import FactoredGraph
+from strategy.layouts.factoring import FactoredGraph, Factoring
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.redistribution import is_local
 from strategy.layouts.sharding import Sharding, candidates
@@ -97,6 +95,23 @@ class Solved(NamedTuple):
     """0 unless memory was tracked."""
 
 
+def choices_within(
+    factoring: Factoring,
+    mesh: Mesh,
+    may_be_pending: Sequence[bool],
+    limit: Limit,
+    expressible: Callable[[Layout], bool] | None = None,
+) -> list[Sharding]:
+    """The shardings of one node that a limit leaves."""
+    found = candidates(factoring, mesh, may_be_pending, limit.axes)
+    if expressible:
+        found = [each for each in found if all(map(expressible, each.inputs + each.outputs))]
+    if limit.merit:
+        most = max(map(limit.merit, found))
+        found = [each for each in found if limit.merit(each) == most]
+    return found
+
+
 class Space:
     """Every way to shard one graph on one mesh, with the modelled cost of each choice."""
 
@@ -108,8 +123,14 @@ class Space:
         expressible: Callable[[Layout], bool] | None = None,
         micro_batches: int = 1,
         limits: Sequence[Limit] | None = None,
+        repeats: Repeats | None = None,
     ) -> None:
-        """`limits` narrows each node's choices. By default only a third mesh axis does that."""
+        """`limits` narrows each node's choices. By default only a third mesh axis does that.
+
+        In a shortened graph, a layer costs as much as all those for which it stands.
+        """
+        self.repeats = repeats or Repeats()
+        self._counts = {node: self.repeats.count(node) for node in factored.graph.nodes}
         self.factored, self.graph, self.mesh, self.cost = factored, factored.graph, mesh, cost
         self.choices: list[Sequence[Sharding]] = []
         """Per node. Variable i is node i."""
@@ -187,34 +208,17 @@ class Space:
         shardings = {node.name: choices[pick] for node, choices, pick in chosen}
         held = {name: end.port.layouts[picks[end.variable]] for name, end in self.held.items()}
         graph, recomputed = self.in_chunks(rewrites), self.recomputed(rewrites)
-        return recomputing(graph, recomputed, self.mesh, shardings, held, rewrites)
-
-    def node_seconds(self, picks: Sequence[int]) -> list[float]:
-        """Each node's time in one micro-batch, with the redistributions that it causes.
-
-        What runs once a step counts with its share.
-        """
-        costs = self._variable_costs(Recomputation())
-        seconds = [costs[variable][picks[variable]] for variable in range(len(self.choices))]
-        for route in self.routes:
-            check_deadline()
-            source, target = route.source.variable, route.target.variable
-            if (node := min(source, target)) < len(seconds):
-                price = self._table(route, local_only=False)[picks[source], picks[target]]
-                seconds[node] += price * route.repeats
-        return [each / self._micro_batches for each in seconds]
+        plan = recomputing(graph, recomputed, self.mesh, shardings, held, rewrites)
+        return replace(plan, repeats=self.repeats)
 
     @property
     def _ties_layers(self) -> bool:
-        return len(self.choice_counts) > _TIED_ABOVE
+        return bool(self.repeats) or len(self.choice_counts) > _TIED_ABOVE
 
     def _usage(self, rewrites: Rewrites) -> Usage:
         if (key := replace(rewrites, passes=(), bucket_bytes=0)) not in self._usages:
-            self._usages[key] = self._usage_anew(rewrites)
+            self._usages[key] = usage(self, rewrites)
         return self._usages[key]
-
-    def _usage_anew(self, rewrites: Rewrites) -> Usage:
-        return usage(self, rewrites)
 
     def _stage_roles(self, rewrites: Rewrites) -> list[Hashable]:
         """Layers are tied only within a stage, so that each stage can have its own sharding."""
@@ -232,7 +236,7 @@ class Space:
         costs = [np.zeros(count) for count in self.choice_counts[len(self.choices) :]]
         runs = (
             self._repeats(node.origin.section.is_repeated)
-            * node.origin.copies
+            * self._counts[node]
             * (1 + (node.name in recomputed.nodes))
             for node in self.graph.nodes
         )
@@ -293,12 +297,7 @@ class Space:
             arrives_pending = tuple(value.name in pending for value in node.inputs)
             key = self.factored.factorings[variable], arrives_pending, limit
             if key not in known:
-                found = candidates(key[0], self.mesh, arrives_pending, limit.axes)
-                if self._expressible:
-                    found = [c for c in found if all(map(self._expressible, c.inputs + c.outputs))]
-                if limit.merit:
-                    most = max(map(limit.merit, found))
-                    found = [choice for choice in found if limit.merit(choice) == most]
+                found = choices_within(key[0], self.mesh, arrives_pending, limit, self._expressible)
                 inputs = [self._port(each) for each in zip(*(c.inputs for c in found), strict=True)]
                 outputs = [
                     self._port(each) for each in zip(*(c.outputs for c in found), strict=True)
@@ -369,7 +368,11 @@ class Space:
         ends = [self.graph.producers.get(value.name), *map(self._node_of, readers)]
         names = frozenset(node.name if node else "" for node in ends)
         is_state = self.graph.is_state(value.name)
-        copies = ends[-1].origin.copies if ends[-1] else self.graph.copies(value.name)
+        copies = (
+            self._counts[ends[-1]]
+            if ends[-1]
+            else self.repeats.count_of_value(self.graph, value.name)
+        )
         count = self._repeats(repeated) * copies
         dtype = min(value.dtype, self.graph.at_rest(value.name).dtype, key=lambda x: x.itemsize)
         self.routes.append(Route(source, target, dtype, is_state, count, names))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -45,10 +45,12 @@ def tie(problem: Problem, roles: Sequence[Hashable], window: int = 0) -> tuple[P
     """
     numbers: dict[Hashable, int] = {}
     pairs = zip(roles, problem.costs, strict=True)
-    shared = [numbers.setdefault((role, cost.tobytes()), len(numbers)) for role, cost in pairs]
-    first = {new: old for old, new in reversed(list(enumerate(shared)))}
-    counts = Counter(shared)
-    costs = [problem.costs[first[new]] * counts[new] for new in range(len(numbers))]
+    shared = [
+        numbers.setdefault((role, np.isinf(cost).tobytes()), len(numbers)) for role, cost in pairs
+    ]
+    costs: list[Any] = [0] * len(numbers)
+    for new, cost in zip(shared, problem.costs, strict=True):
+        costs[new] = costs[new] + cost
     tables = {id(table): table for *_, table in problem.edges}
     edges = []
     for (a, b, table), count in Counter(

@@ -86,16 +86,17 @@ def outlives_layer(graph: Graph, name: str, span: Span) -> bool:
     return name in graph.weights or is_saved or first.origin.section != last.origin.section
 
 
-def usage(space: Space, rewrites: Rewrites, shares: tuple[float, float] = (1.0, 1.0)) -> Usage:
+def usage(space: Space, rewrites: Rewrites) -> Usage:
     """A value that is recomputed counts while its copy lives, since the peak comes then.
 
     The stages of a pipeline have their times one after another, so that one limit serves them all.
-    What a stage saves for the backward pass counts once for each micro-batch in flight. A folded
-    layer counts for `shares` of those for which it stands: one for state, one for activations.
+    What a stage saves for the backward pass counts once for each micro-batch in flight. If a
+    pipeline has no cuts yet, the first stage stands for all, with an equal share of the model.
     """
     graph, recomputed = space.in_chunks(rewrites), space.recomputed(rewrites)
     whole = with_recomputation(graph, recomputed)
     lives, window, in_flight = lifetimes(whole), len(whole.nodes) + 1, rewrites.in_flight
+    share = 1 if rewrites.cuts else 1 / rewrites.stages
     elements: dict[Port, np.ndarray] = {}
 
     def span(name: str) -> Span | None:
@@ -117,9 +118,8 @@ def usage(space: Space, rewrites: Rewrites, shares: tuple[float, float] = (1.0, 
             is_saved = is_repeated(first) and first.origin.section != last.origin.section
             copies = in_flight[stage] if is_saved and name in graph.producers else 1
             is_kept = name not in recomputed.values and outlives_layer(whole, name, life)
-            if is_kept and (count := graph.copies(name)) > 1:
-                is_activation = name in graph.producers and is_repeated(graph.producers[name])
-                copies *= count * shares[is_activation]
+            if is_kept:
+                copies *= space.repeats.count_of_value(graph, name) * share
             sizes[variable] = sizes[variable] + (size(name, port) * copies).astype(np.int64)
             life = stage * window + life[0], stage * window + life[1]
             if variable in counted:  # another result of the same node

@@ -14,7 +14,6 @@ from opgraph.frontends.onnx.importer import import_onnx
 from passes.compile import compile_plan
 from passes.variants import StepVariants
 from runtime.group import DeviceGroup, assemble
-from shardtune.planner.stages import with_cuts
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.plan import Rewrites
@@ -65,7 +64,11 @@ def variant_plan(model, training, mesh, seed=None, dtype="float32", **choices):
     cost = CostModel(Hardware(devices_per_host=int(np.prod(mesh))))
     space = Space(FactoredGraph.of(graph), mesh, cost, micro_batches=rewrites.micro_batches)
     if seed is None:
-        return space.complete(with_cuts(space, Request(rewrites=rewrites), None))
+        places = cut_places(graph)
+        cuts = (places[len(places) * n // rewrites.chunks].name for n in range(1, rewrites.chunks))
+        return space.complete(
+            Request(rewrites=replace(rewrites, cuts=rewrites.cuts or tuple(cuts)))
+        )
     rng = random.Random(seed)
     if rewrites.is_pipelined:
         cuts = rng.sample([node.name for node in cut_places(graph)[1:]], rewrites.chunks - 1)

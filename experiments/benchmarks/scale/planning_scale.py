@@ -1,67 +1,95 @@
-"""Plans training steps of large models for absent GPUs, and times each whole command.
+"""The processor time of whole predicted searches, beside another checkout's and over depth.
 
-    python experiments/benchmarks/scale/planning_scale.py [CASE ...]
+    python experiments/benchmarks/scale/planning_scale.py [--old CHECKOUT] [--only REGEX]
 
-Every case is `shardtune search --train --optimizer adamw --dtype bfloat16 --predict-only`, with the
-options in CASES. The time includes the command's imports and its report.
+The old search is stopped once it has taken so long that the target is met, so its time is then a
+lower bound. That keeps the whole benchmark to about six minutes.
 """
 
 import argparse
+import json
 import os
+import re
+import resource
 import subprocess
 import sys
 import tempfile
-import time
+from math import ceil
 from pathlib import Path
 
-import shardtune
-
-FILE = Path(__file__).parents[3] / "examples" / "clusters" / "h100-8x8.toml"
-LARGER = FILE.with_name("h100-32x8.toml")
-RECIPE_70B = "--recipe=dp=8,tp=4,pp=4,cp=2,virtual=5,zero=1,sp=on,micro_batch=1 --trials=1"
-CASES = {
-    "70b-recipe": f"llama3-70b --cluster={LARGER} --dim=batch=512 {RECIPE_70B}",
-    "8b-64": f"llama3-8b --cluster={FILE} --dim=batch=128",
-    # Memory grows with the layers, so that the problem stays the same.
-    "8b-64-deep": f"llama3-8b --cluster={FILE} --dim=batch=128 --dim=layers=320 "
-    "--memory-limit=790GiB",
-    "405b-16384": "llama3-405b --cluster=h100:2048x8 --dim=batch=2048",
-    "8b-64-long": f"llama3-8b --cluster={FILE} --dim=batch=8 --dim=sequence=131072",
-    "70b-64": f"llama3-70b --cluster={FILE} --dim=batch=64",
-    "8b-8": f"llama3-8b --cluster={FILE} --devices=8 --dim=batch=128",
-    "8b-8-recipe": f"llama3-8b --cluster={FILE} --devices=8 --dim=batch=128 "
-    "--recipe=dp=4,cp=2,zero=1,micro_batch=1 --trials=1",
-    "70b-256": f"llama3-70b --cluster={LARGER} --dim=batch=512",
+CHECKOUT = Path(__file__).parents[3]
+_TRAINING = "--train --optimizer adamw --dtype bfloat16 --predict-only"
+_LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14_336}
+_LLAMA |= {"num_attention_heads": 32, "num_hidden_layers": 32, "vocab_size": 128_256}
+_QWEN = {"model_type": "qwen3", "hidden_size": 5120, "intermediate_size": 25_600, "head_dim": 128}
+_QWEN |= {"num_attention_heads": 64, "num_hidden_layers": 64, "vocab_size": 151_936}
+CONFIGS = {"8b": _LLAMA, "32b": _QWEN, "8b-deep": _LLAMA | {"num_hidden_layers": 320}}
+_HF_8B = "--cluster h100:1x8 --dim batch=128 --dim sequence=8192"
+AGAINST_OLD = {
+    "llama3-8b --cluster h100:8x8": 0.2,
+    "llama3-405b --cluster h100:2048x8": 0.15,
+    f"hf:8b {_HF_8B}": 0.3,
+    "hf:32b --cluster h100:4x8 --dim batch=256 --dim sequence=4096": 0.3,
 }
-COMMON = "--train --optimizer=adamw --dtype=bfloat16 --predict-only --dim=sequence=8192"
+"""Each search, with the most that it may take of the old one's time."""
+_ROOM = "--memory-limit 711GiB"
+TEN_TIMES_THE_LAYERS = {
+    "llama3-8b --cluster h100:8x8": f"llama3-8b --cluster h100:8x8 --dim layers=320 {_ROOM}",
+    f"hf:8b {_HF_8B}": f"hf:8b-deep {_HF_8B} {_ROOM}",
+}
+"""The deeper model gets ten times the memory too, so that the two searches are alike."""
+_MOST_FOR_DEPTH = 1.5
 
 
-def plan(name: str, out: str) -> None:
-    command = [sys.executable, "-m", "shardtune", "search", *COMMON.split(), *CASES[name].split()]
-    start = time.perf_counter()
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    search = subprocess.Popen([*command, f"--out={out}"], text=True, **pipes)
-    printed = search.stdout.read()
-    _, status, usage = os.wait4(search.pid, 0)
-    seconds = time.perf_counter() - start
-    assert status == 0, printed
-    results = shardtune.load(out).results
-    fitting = results[results["status"] == "predicted"].sort_values("predicted_ms")
-    best, recipes = fitting.iloc[0], fitting[fitting["recipe"] != ""]
-    print(
-        f"{name}: {len(results)} trials in {seconds:.1f} s and {usage.ru_maxrss / 1e6:.2f} GB. "
-        f"Predicted: {best['predicted_ms'] / 1e3:.3f} s and "
-        f"{best['predicted_peak_bytes'] / 2**30:.1f} GiB; the best recipe "
-        f"{recipes['predicted_ms'].min() / 1e3:.3f} s.",
-        *(line for line in printed.splitlines() if line.startswith("The best")),
-        sep="\n    ",
-        flush=True,
+def seconds_of(search: str, checkout: Path, folder: Path, most: float = 3600) -> tuple[float, bool]:
+    """User and system time, and whether the search was stopped at `most`."""
+
+    def limit() -> None:
+        resource.setrlimit(resource.RLIMIT_CPU, (ceil(most), ceil(most)))
+
+    out = tempfile.mkdtemp(dir=folder)
+    command = [sys.executable, "-m", "shardtune", "search", *f"{search} {_TRAINING}".split()]
+    environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
+    before = os.times()
+    ended = subprocess.run(
+        [*command, "--out", out], cwd=folder, env=environment, preexec_fn=limit, capture_output=True
     )
+    if ended.returncode > 0:
+        sys.exit(f"{search} failed in {checkout}:\n{ended.stderr.decode()}")
+    after = os.times()
+    spent = after.children_user - before.children_user
+    return spent + after.children_system - before.children_system, ended.returncode < 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--old", type=Path, help="a checkout of the release to compare with")
+    parser.add_argument("--only", default="", help="a regular expression for the searches")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for model, config in CONFIGS.items():
+            (folder / model).mkdir()
+            shared = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
+            (folder / model / "config.json").write_text(json.dumps(config | shared))
+        for search, target in AGAINST_OLD.items():
+            if not re.search(arguments.only, search):
+                continue
+            own, _ = seconds_of(search, CHECKOUT, folder)
+            print(f"{search}: {own:.1f} s", flush=True)
+            if arguments.old:
+                old, is_cut = seconds_of(
+                    search, arguments.old.absolute(), folder, 1.02 * own / target
+                )
+                ratio = f"{'at most ' if is_cut else ''}{own / old:.2f}"
+                print(f"    {ratio} of the old {old:.0f} s (target {target})", flush=True)
+            if search in TEN_TIMES_THE_LAYERS:
+                deep, _ = seconds_of(TEN_TIMES_THE_LAYERS[search], CHECKOUT, folder)
+                print(
+                    f"    {deep / own:.2f} for ten times the layers (target {_MOST_FOR_DEPTH})",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES, help=f"of {', '.join(CASES)}")
-    for case in parser.parse_args().cases:
-        with tempfile.TemporaryDirectory() as folder:
-            plan(case, folder)
+    main()

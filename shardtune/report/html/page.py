@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import pairwise
 
 import pandas as pd
@@ -35,6 +36,8 @@ def _counts(graphs: Iterable[Graph]) -> tuple[int, int]:
 
 def _pass_rows(plan: Plan) -> list[dict[str, str]]:
     """The counts are over all stages."""
+    if plan.repeats:
+        plan = replace(plan, rewrites=plan.rewrites.in_one_piece)
     passes = list(zip(*by_stage(compile_plan(plan).history), strict=True))
     graphs = [[plan.graph], *([result.graph for result in results] for results in passes)]
     return [
@@ -53,7 +56,8 @@ def _passes(plan: Plan) -> tuple[list[dict[str, str]], str]:
     if len(plan.graph.nodes) > _LARGEST_COMPILED:
         return [], "For a plan of this size, `shardtune show --ir` prints that."
     try:
-        return _pass_rows(plan), "To the best plan, in order."
+        what = "the best plan's shortened graph" if plan.repeats else "the best plan"
+        return _pass_rows(plan), f"To {what}, in order."
     except RunError as error:  # the plan needs a plugin that was not given
         return [], str(error)
 

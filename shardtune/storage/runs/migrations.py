@@ -12,6 +12,7 @@ import sqlite3
 from collections.abc import Callable
 from typing import Any
 
+from shardtune.storage.runs.folded_plans import list_repeated_layers
 from shardtune.storage.runs.unsafe_sums import reduce_unsafe_sums
 
 _TABLES_OF_FORMAT_2 = (
@@ -79,7 +80,12 @@ def _own_tables(db: sqlite3.Connection) -> None:
     db.execute("UPDATE shardtune_notes SET name = 'retiming' WHERE name = 'contest'")
 
 
-_STEPS: tuple[Callable[[sqlite3.Connection], None], ...] = (_own_tables, reduce_unsafe_sums)
+def _corrected_plans(db: sqlite3.Connection) -> None:
+    reduce_unsafe_sums(db)
+    list_repeated_layers(db)
+
+
+_STEPS: tuple[Callable[[sqlite3.Connection], None], ...] = (_own_tables, _corrected_plans)
 """The first upgrades format 1 to format 2, and so on."""
 
 FORMAT = len(_STEPS) + 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import ceil
 
 import pandas as pd
 
@@ -36,6 +35,15 @@ def nothing_fits(results: pd.DataFrame, settings: Json, limit: int | None) -> st
     peaks = heavy["peak_bytes"].fillna(heavy["predicted_peak_bytes"])
     least, row = int(peaks.min()), heavy.iloc[peaks.argmin()]
     how = "predicted" if pd.isna(row["peak_bytes"]) else "measured"
+    broken = results[results["status"].isin(("mismatch", "failed"))]
+    fitting = broken[broken["predicted_peak_bytes"].le(limit or 0).fillna(False)]
+    if not fitting.empty:
+        first = fitting.iloc[0]
+        outcome = "gave wrong results" if first["status"] == "mismatch" else "failed"
+        return (
+            f"no plan both fits the memory limit and works. Trial {first['trial']} fits, but it "
+            f"{outcome}: {str(first['error']).rstrip('.')}. Raise --trials, to try other plans."
+        )
     if results["origin"].isin(_BASELINES).all() and settings["devices"] > 1:
         return (
             "only the baselines were tried, and they are over the memory limit: they take "
@@ -62,8 +70,7 @@ def _for_state(parts: dict[Use, int], settings: Json, limit: int | None) -> Iter
         yield "Leave out --without-pass shard-optimizer, so that the state can be sharded."
     elif limit and state > limit:
         what = "Weights and their state" if training else "The weights"
-        devices = ceil(settings["devices"] * state / limit)
-        yield f"{what} alone are over the limit. Shared out as now, they need {devices:,} devices."
+        yield f"{what} alone are over the limit, as this plan shards them. Use more devices."
     if parts.get(Use.OPTIMIZER, 0) > _NOTABLE * sum(parts.values()):
         yield "--freeze weights, or choose an --optimizer with less state."
     if not training and settings["dtype"] == "float32":

@@ -6,6 +6,7 @@ import json
 import shutil
 import tempfile
 import weakref
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
@@ -14,9 +15,8 @@ import pandas as pd
 from opgraph.errors import RunError
 from opgraph.redaction import shown_uri
 from opgraph.serialize import Json, graph_from_json
-from opgraph.structure.folding import Stack
 from opgraph.training.step import Training
-from passes.depths import DeepModel
+from passes.variants import StepVariants
 from shardtune.common.files import PathLike, is_uri, user_path
 from shardtune.common.plugin_code import changed_plugins
 from shardtune.options.values import whole
@@ -29,7 +29,9 @@ from shardtune.storage.runs.results import adding_up, ranked, results_frame, wit
 from shardtune.storage.runs.trials import RETIMED, RETIMING, WHOLE_MODEL, History, Record
 from shardtune.storage.runs.unstated import with_every_setting
 from shardtune.storage.runs.working_copy import DESCRIPTION, STUDY, download
-from strategy.plan import Plan
+from strategy.plan import Plan, Variant
+from strategy.space.pins import resolve_pins
+from strategy.space.repeating import counterparts, for_all_layers
 
 RESULTS, BEST_PLAN = "results.parquet", "best.plan.json"
 _FILES = (DESCRIPTION, STUDY, RESULTS, BEST_PLAN)
@@ -61,7 +63,7 @@ class RunFolder:
         self.identity: Json = self.description["identity"]
         """The hashes of the model and the inputs, and every setting."""
         self._plans: dict[int, Plan] = {}
-        self._unfolded: dict[int, Plan] = {}
+        self._extended: dict[int, Plan] = {}
 
     def _read_description(self) -> None:
         path, where = self.path, self.location
@@ -100,10 +102,10 @@ class RunFolder:
     @property
     def memory_limit(self) -> int | None:
         """Bytes per device. By default it is what the devices had or, if plans are only predicted,
-        what those of the cluster file have."""
+        most of what those of the cluster have. Runs of format 2 filled all of that."""
         cluster = self.identity["cluster"] if self.identity["predict_only"] else None
         found = self.description.get("hardware", {}).get("memory_limit")
-        return self.identity["memory_limit"] or (cluster["memory"] if cluster else found)
+        return self.identity["memory_limit"] or found or (cluster and cluster["memory"])
 
     def trial(self, trial: int | None) -> int:
         """The number of a trial that exists; by default, of the best."""
@@ -136,7 +138,7 @@ class RunFolder:
         return number
 
     def priced_plan(self, trial: int) -> Plan:
-        """The plan as it was stored. That of a deep model may be folded, and then cannot run."""
+        """The plan as it was stored. That of a deep model may be shortened, and then cannot run."""
         if trial not in self._plans:
             self._plans = {trial: self.history.plan(trial)}
         return self._plans[trial]
@@ -144,26 +146,35 @@ class RunFolder:
     def plan(self, trial: int) -> Plan:
         """The plan for all of the model's layers."""
         plan = self.priced_plan(trial)
-        if plan.is_folded and trial not in self._unfolded:
-            self._unfolded = {trial: self._deep_model.unfolded(plan)}
-        return self._unfolded.get(trial, plan)
+        if plan.repeats and trial not in self._extended:
+            variants, pins = self._whole_model, self.identity["pins"]
+            pinned = resolve_pins(variants.graph(Variant()), pins) if pins else ()
+            whole = variants.graph(plan.rewrites.variant, pinned)
+            self._extended = {trial: for_all_layers(plan, whole)}
+        return self._extended.get(trial, plan)
 
     def operators(self, trial: int) -> Json:
-        """The times of the nodes of `plan`. A folded node's time is shared among its copies."""
+        """The times of the nodes of `plan`. Nodes share the time of one that stands for them."""
         times, priced = self.history.operators(trial), self.priced_plan(trial)
         if "profiled_steps" in times:  # Older trials keep the times that they were stored with.
             times["measured"] = adding_up(times["measured"], self.results["step_ms"][trial])
-        if not priced.is_folded:
+        if not priced.repeats:
             return times
-        places = self._deep_model.counterparts(priced.graph, self.plan(trial).graph)
-        copies = [node.origin.copies for node in priced.graph.nodes]
-        parts = times["predicted"].items()
-        return times | {"predicted": {k: [ms[at] / copies[at] for at in places] for k, ms in parts}}
+        whole, places = self.plan(trial).graph, {n: at for at, n in enumerate(priced.graph.nodes)}
+        pairs = counterparts(priced, whole)
+        counts = Counter(pairs.values())
+        shared = {
+            part: [
+                ms[places[pairs[n]]] / counts[pairs[n]] if n in pairs else 0.0 for n in whole.nodes
+            ]
+            for part, ms in times["predicted"].items()
+        }
+        return times | {"predicted": shared}
 
     @cached_property
-    def _deep_model(self) -> DeepModel:
-        stack = Stack(graph_from_json(self.history.note(WHOLE_MODEL)))
-        return DeepModel(stack, self.training, self.identity["dtype"])
+    def _whole_model(self) -> StepVariants:
+        model = graph_from_json(self.history.note(WHOLE_MODEL))
+        return StepVariants(model, self.training, self.identity["dtype"])
 
 
 def frame_of(records: list[Record], history: History) -> pd.DataFrame:

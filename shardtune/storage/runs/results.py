@@ -15,6 +15,7 @@ from strategy.cost.memory import Use
 from strategy.layouts.layout import Layout
 from strategy.layouts.sharding import format_strategy
 from strategy.plan import Plan
+from strategy.recipe import RECIPE_MARGIN, Recipe
 
 COLLECTIVE_COLUMNS = {
     "AllReduce": "all_reduce",
@@ -116,15 +117,25 @@ def complexity(row: pd.Series) -> tuple[int, ...]:
     """Of two tied plans, the one for which this is less wins: the simpler, and then the smaller."""
     techniques = row[["stages", "micro_batches", "recomputed_layers"]]
     passes = len(list(filter(None, row["passes"].split(","))))
-    return row["mesh"] != "1" or row["stages"] > 1, *techniques, passes, row["peak_bytes"]
+    return (
+        row["mesh"] != "1" or row["stages"] > 1,
+        not row["recipe"],
+        *techniques,
+        passes,
+        row["peak_bytes"],
+    )
 
 
 def ranked(results: pd.DataFrame) -> pd.DataFrame:
-    """The trials that may be chosen: the best, those tied with it, and the rest by their times."""
+    """The trials that may be chosen: the best, those tied with it, and the rest by their times.
+
+    A predicted plan must gain `RECIPE_MARGIN` to come before a recipe.
+    """
     predicted = results["status"].eq("predicted")
     if predicted.any():
         board = results[predicted]  # `parallelize` may have raced some, and named a winner.
-        return board.iloc[np.lexsort((board["predicted_ms"], board["standing"].ne("best")))]
+        times = board["predicted_ms"] * np.where(board["recipe"].ne(""), 1 - RECIPE_MARGIN, 1)
+        return board.iloc[np.lexsort((times, board["standing"].ne("best")))]
     ran = results[results["status"].eq("ok")]
     places = ran["standing"].ne("best").astype(int) + ran["standing"].eq("").astype(int)
     return ran.iloc[np.lexsort((quiet_ms(ran), places))]
@@ -160,6 +171,13 @@ def best_recipe(results: pd.DataFrame) -> int | None:
     """The best of the trials that may be chosen and that follow a recipe."""
     board = ranked(results)
     return next(map(int, board["trial"][board["recipe"].ne("")]), None)
+
+
+def best_fsdp(results: pd.DataFrame) -> int | None:
+    """The same among the recipes of plain FSDP."""
+    board = ranked(results)
+    pairs = zip(board["trial"], board["recipe"], strict=True)
+    return next((int(n) for n, text in pairs if text and Recipe.parse(text).is_fsdp()), None)
 
 
 def operators_frame(trial: int, plan: Plan, times: Json) -> pd.DataFrame:

@@ -23,7 +23,7 @@ from strategy.plan import Plan, plan_from_json, plan_to_json
 RETIMED = "retimed"
 """The note with the columns that replace those of a trial's row, by its number as text."""
 WHOLE_MODEL = "whole-model"
-"""The note with the graph of the model as it was imported, if the run's plans are folded."""
+"""The note with the graph of the model as it was imported, if the run's plans are shortened."""
 RETIMING = "retiming"
 """The note that says how many `trials` there were at the last race, its `winner`, the trials
 that were `tied` with it, and any cause for `doubt`. Runs of format 1 lack the last two."""

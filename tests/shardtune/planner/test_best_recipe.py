@@ -1,9 +1,11 @@
 import json
-from itertools import product
 
 import pytest
 
 import shardtune
+from shardtune.report.summary import limit_words, speed_ups
+from shardtune.storage.runs.reader import RunFolder
+from shardtune.storage.runs.results import ranked, results_frame
 from tests.support.cli import invoke, refusal
 
 pytestmark = pytest.mark.report
@@ -12,11 +14,12 @@ LLAMA = {"batch": 16, "sequence": 2048, "width": 2048, "heads": 16, "kv_heads": 
 LLAMA |= {"hidden": 5632, "vocab": 32_000}
 OPTIONS = {"train": True, "optimizer": "adamw", "dtype": "bfloat16", "predict_only": True}
 OPTIONS |= {"dims": LLAMA, "cluster": "h100:2x2", "memory_limit": "6GiB"}
+TWO = OPTIONS | {"dims": LLAMA | {"batch": 2}, "cluster": "h100:1x2", "memory_limit": "7GiB"}
 
 
 @pytest.fixture(scope="module")
 def searched(tmp_path_factory):
-    return shardtune.search("llama", out=tmp_path_factory.mktemp("run"), trials=6, **OPTIONS)
+    return shardtune.search("llama", out=tmp_path_factory.mktemp("run"), **TWO)
 
 
 def exported(run, tmp_path, trial):
@@ -24,41 +27,55 @@ def exported(run, tmp_path, trial):
     return json.loads((tmp_path / "m").read_text())
 
 
-def test_the_best_recipe_is_a_baseline_that_no_plain_recipe_beats(searched, tmp_path):
-    results = searched.results
-    assert list(results["origin"][:4]) == ["single", "data_parallel", "recipe", "solver"]
-    assert list(results["status"][:3]) == ["over_memory", "over_memory", "predicted"]
-    degrees = ("tp=1", "tp=2,sp=on", "tp=4,sp=on", "pp=2", "pp=4")
-    recipes = [f"{a},zero={z},micro_batch=1" for a, z in product(degrees, (1, 3))]
-    others = shardtune.search("llama", out=tmp_path, recipes=recipes, trials=10, **OPTIONS).results
-    fastest = others["predicted_ms"][others["status"].eq("predicted")].min()
-    assert results["predicted_ms"][2] <= 1.01 * fastest
+def solvers_trial(run):
+    return int(run.results["origin"].eq("solver").idxmax())
+
+
+def test_the_summary_compares_only_with_plans_that_fit(searched):
+    folder = RunFolder(searched.path)
+    rows = speed_ups(folder)
+    assert [row["plan"] for row in rows] == ["best predicted", "FSDP", "best recipe"]
+    assert {row["status"] for row in rows} == {"predicted"}
+    assert rows[1]["speed-up over FSDP"] == "1.00x"
+    assert "which is 9% of its 79 GiB" in limit_words(folder)
 
 
 def test_show_says_what_a_plan_gains_over_the_best_recipe(searched):
-    results = searched.results
+    results, trial = searched.results, solvers_trial(searched)
     recipe = results[results["status"].eq("predicted") & results["recipe"].ne("")]
     recipe = recipe.sort_values("predicted_ms").iloc[0]
-    gain = abs(1 - results["predicted_ms"][3] / recipe["predicted_ms"])
-    shown = " ".join(invoke("show", searched.path, "--trial", 3).stdout.split())
+    gain = abs(1 - results["predicted_ms"][trial] / recipe["predicted_ms"])
+    shown = " ".join(invoke("show", searched.path, "--trial", trial).stdout.split())
     assert f"Best recipe (trial {recipe['trial']}): {recipe['recipe']}, at" in shown
     assert f"This plan takes {gain:.1%}" in shown and "Unlike that recipe, it" in shown
-    assert "best recipe" in (searched.path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("milliseconds", "best"), [(99.2, 0), (98.9, 1)])
+def test_a_plan_must_gain_a_hundredth_to_be_chosen_over_a_recipe(milliseconds, best):
+    rows = [{"recipe": "dp=2", "predicted_ms": 100}, {"predicted_ms": milliseconds}]
+    rows = [row | {"trial": n, "status": "predicted"} for n, row in enumerate(rows)]
+    assert ranked(results_frame(rows, [{}, {}]))["trial"].iloc[0] == best
+
+
+def test_a_tenth_of_a_gpus_memory_stays_free_by_default(tmp_path):
+    options = {"cluster": "h100:1x2", "predict_only": True, "trials": 1}
+    shardtune.search("mlp", out=tmp_path, **options)
+    assert limit_words(RunFolder(tmp_path)) == "71.1 GiB per device, which is 90% of its 79 GiB"
 
 
 def test_a_plan_that_is_no_recipe_is_not_exported_to_megatron(searched, tmp_path):
-    options = "--to", "megatron", "--trial", 3, "--output", tmp_path / "m"
+    options = "--to", "megatron", "--trial", solvers_trial(searched), "--output", tmp_path / "m"
     message = refusal("export", searched.path, *options)
     assert "not a recipe. The best recipe is --trial" in message and "--for megatron" in message
     assert not (tmp_path / "m").exists()
 
 
 def test_a_search_for_megatron_tries_only_what_it_can_export(tmp_path):
-    run = shardtune.search("llama", out=tmp_path / "run", trials=5, for_="megatron", **OPTIONS)
-    assert set(run.results["origin"]) == {"recipe"} and run.results["recipe"].nunique() == 5
+    run = shardtune.search("llama", out=tmp_path / "run", trials=3, for_="megatron", **TWO)
+    assert set(run.results["origin"]) == {"recipe"} and run.results["recipe"].nunique() == 3
     for trial, recipe in enumerate(run.results["recipe"]):
         document = exported(run, tmp_path, trial)
-        assert document["recipe"] == recipe and "--global-batch-size 16" in document["command_line"]
+        assert document["recipe"] == recipe and "--global-batch-size 2" in document["command_line"]
 
 
 FLAGS = {

@@ -95,7 +95,7 @@ def test_the_solver_finds_sequence_parallelism():
 def test_a_plan_that_cannot_be_compiled_is_worse_than_one_over_the_limit(monkeypatch):
     over = solved(make_planner(1, layers=1))
     predictor = Predictor(CostModel(Hardware()), memory_limit=1)
-    monkeypatch.setattr("shardtune.planner.predict.compile_plan", lambda plan: 1 / 0)
+    monkeypatch.setattr("shardtune.planner.predict.compile_plan", lambda *_: 1 / 0)
     assert predictor.rating(predictor.assess(over.plan)) > predictor.rating(over)
 
 

@@ -58,7 +58,8 @@ def test_predictions_load_no_weights_and_are_labelled(tmp_path, cluster, monkeyp
     run = shardtune.load(tmp_path / "run")
     assert set(run.results["status"]) == {"predicted"}
     assert run.results[["step_ms", "peak_bytes", "max_error"]].isna().all(axis=None)
-    assert run.best.trial == run.results["predicted_ms"].idxmin()
+    times = run.results["predicted_ms"]
+    assert 0.99 * times[run.best.trial] <= times.min()
     assert run.best.step_ms is None
     assert "predicted" in result.stdout
     assert "step ms" not in result.stdout

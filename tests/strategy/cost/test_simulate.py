@@ -1,5 +1,5 @@
 from dataclasses import replace
-from itertools import combinations, pairwise
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ from opgraph.ir.job import Job
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from strategy.cost.simulate import Deadlock, simulate
-from strategy.space.cutting import Pieces, best_cuts
+from strategy.space.cutting import balanced_cuts
 from tests.support.plans import variant_plan
 
 
@@ -49,18 +49,14 @@ def test_a_schedule_that_waits_for_ever_is_found():
         simulate(job, [0] * len(job.program.graph.nodes))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_cuts_equal_exhaustive_search(seed):
-    rng = np.random.default_rng(seed)
-    count, chunks = rng.integers(5, 11), rng.integers(2, 5)
-    seconds, state, saved = rng.uniform(0, 1, (3, count))
-    pieces = Pieces(seconds, state, saved, np.array([0, *rng.uniform(0, 0.5, count - 1), 0]))
-    in_flight, limit = range(chunks, 0, -1), rng.choice([np.inf, 3])
+@pytest.mark.parametrize("seed", range(5))
+def test_balanced_cuts_make_the_slowest_chunk_nearly_as_fast_as_it_can_be(seed):
+    rng, slowdowns = np.random.default_rng(seed), [1.3, 1.0, 1.0]
+    seconds, crossing = rng.uniform(0.1, 2, 10), [0, *rng.uniform(0, 0.5, 9), 0]
 
-    def rating(cuts):
-        ends = zip(pairwise([0, *cuts, count]), in_flight, strict=True)
-        times = [pieces.costs(held, limit)[span] for span, held in ends]
-        return max(times), sum(times)
+    def slowest(cuts):
+        chunks = zip((0, *cuts), (*cuts, 10), slowdowns, strict=True)
+        return max(seconds[a:b].sum() * each + crossing[a] + crossing[b] for a, b, each in chunks)
 
-    best = min(map(rating, combinations(range(1, count), chunks - 1)))
-    assert rating(best_cuts(pieces, in_flight, limit)) == pytest.approx(best)
+    best = min(map(slowest, combinations(range(1, 10), 2)))
+    assert slowest(balanced_cuts(seconds, crossing[:-1], slowdowns)) <= 1.05 * best

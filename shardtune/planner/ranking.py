@@ -1,0 +1,62 @@
+"""The planner as a pure function: from a model, a cluster and bounds to ranked plans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from math import inf
+
+from opgraph.errors import StrategyError
+from shardtune.planner.planner import Planner
+from shardtune.planner.predict import Candidate
+from shardtune.planner.recipe_search import RecipeSearch
+from strategy.recipe import RECIPE_MARGIN, Recipe
+from strategy.space.space import Request
+
+
+def ranked_plans(planner: Planner) -> list[Candidate]:
+    """The user's recipes and the planner's own plans, from the best on. Those that fit come first.
+
+    The first is not slower than any recipe that fits. A plan that gains less than `RECIPE_MARGIN`
+    comes after the recipe, which other frameworks can follow.
+    """
+    search = RecipeSearch(planner)
+    found = [*map(search.recipes.follow, planner.bounds.recipes)]
+    found += (candidate for _, candidate in leading_recipes(planner, search))
+    if not planner.bounds.recipes_only:
+        with suppress(StrategyError):
+            found.append(solved_near(planner, min(found, key=planner.rating, default=None)))
+
+    def preference(candidate: Candidate) -> tuple[float, float]:
+        excess, seconds = planner.rating(candidate)
+        return excess, seconds * (1 - RECIPE_MARGIN if candidate.plan.rewrites.recipe else 1)
+
+    return sorted({each.key: each for each in reversed(found)}.values(), key=preference)
+
+
+def leading_recipes(planner: Planner, search: RecipeSearch) -> Iterator[tuple[str, Candidate]]:
+    """With their origins: the best recipe, a pipeline that beats it with stages that differ, and
+    plain FSDP. If no recipe fits, the smallest stands in for the best."""
+    best = next(search.ranked(), None)
+    seconds = planner.rating(best)[1] if best else inf
+    best = best or search.smallest()
+    if best:
+        yield "recipe", best
+    if not planner.bounds.recipes_only:
+        for candidate in islice(search.balanced(seconds * (1 - RECIPE_MARGIN)), 1):
+            yield "balanced", candidate
+    if planner.is_training and planner.bounds.memory_limit:
+        for candidate in islice(search.ranked(Recipe.is_fsdp), 1):
+            yield "recipe", candidate
+
+
+def solved_near(planner: Planner, start: Candidate | None) -> Candidate:
+    """The solver's plan on the mesh and with the pipeline of `start`, with every layout free."""
+    if start is None:
+        rewrites, mesh = planner.usual_rewrites("shard-optimizer"), planner.meshes[0]
+        rewrites = replace(rewrites, micro_batches=planner.micro_batches(rewrites, mesh))
+    else:
+        rewrites, mesh = planner.near(start.plan, *start.plan.rewrites.passes), start.plan.mesh
+    return planner.solve(planner.space_for(rewrites, mesh), Request(rewrites=rewrites))

@@ -1,0 +1,71 @@
+"""The planner as a pure function. Pricing every recipe is the oracle."""
+
+import random
+
+import pytest
+
+from experiments.benchmarks.scale.every_recipe import (
+    brute_force,
+    every_sharding,
+    planner_for,
+    with_lora,
+)
+from opgraph.frontends.builtin import llama
+from shardtune.planner.ranking import leading_recipes, ranked_plans
+from shardtune.planner.recipe_search import RecipeSearch
+from shardtune.planner.recipes import RecipePlanner
+from tests.support.planners import LLAMA, two_kinds
+
+HOSTS = 'device = "a100-40gb"\nhosts = {}\ndevices_per_host = {}\nport = "{} Gb/s"\n'
+
+
+def hosts(tmp_path, *figures):
+    (path := tmp_path / "hosts.toml").write_text(HOSTS.format(*figures))
+    return path
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_recipe_beats_the_planner(seed, tmp_path):
+    rng = random.Random(seed)
+    dims = {"layers": rng.choice([7, 10]), "batch": 4, "width": 4096, "hidden": 8192}
+    options = {"cluster": hosts(tmp_path, 2, 1, rng.choice([10, 200, 3000])), "dims": dims}
+    state = dims["layers"] * 2 * 4096 * 8192 * 18
+    _, planner = planner_for("mlp", memory_limit=int(state * rng.uniform(0.65, 1.2)), **options)
+    excess, seconds = planner.rating(ranked_plans(planner)[0])
+    assert not excess and seconds <= 1.005 * brute_force(planner)[0]
+
+
+def test_no_recipe_beats_the_planner_for_a_transformer_that_must_recompute():
+    dims = LLAMA | {"batch": 2, "sequence": 16_384}
+    _, planner = planner_for("llama", cluster="h100:1x2", dims=dims, memory_limit="12GiB")
+    _, best = next(leading_recipes(planner, RecipeSearch(planner)))
+    assert any(best.plan.rewrites.recomputed_layers) and best.peak_bytes <= 12 << 30
+    assert planner.rating(best)[1] <= 1.005 * brute_force(planner)[0]
+
+
+def test_lower_bounds_are_under_the_prices_with_lora():
+    model, dims = with_lora(llama(**LLAMA), 16), {"batch": 16, "sequence": 2048}
+    _, planner = planner_for(model, cluster="a100-40gb:2x4", dims=dims, loss="causal-lm")
+    recipes = RecipePlanner(planner)
+    for recipe in random.Random(0).sample(list(every_sharding(planner)), 2):
+        bound, estimate = recipes.lower_bounds.of(recipe), recipes.estimate(recipe)
+        assert bound.seconds <= estimate.least_seconds <= 1.001 * estimate.simulation.step, recipe
+        assert bound.peak <= estimate.peak_bytes, recipe
+
+
+def test_a_heavy_head_gets_a_stage_with_fewer_layers(tmp_path):
+    dims, cluster = LLAMA | {"vocab": 128_000}, hosts(tmp_path, 2, 1, 10)
+    options = {"dims": dims, "stages": 2, "micro_batches": 16, "schedule": "1f1b"}
+    _, planner = planner_for("llama", cluster=cluster, **options)
+    found = dict(leading_recipes(planner, RecipeSearch(planner)))
+    assert found["balanced"].plan.rewrites.layer_cuts > found["recipe"].plan.rewrites.layer_cuts
+    assert planner.rating(found["balanced"])[1] < 0.9 * planner.rating(found["recipe"])[1]
+
+
+def test_the_best_recipe_keeps_the_pins():
+    options = {"cluster": "h100:1x2", "loss": "mse", "pins": {"layers.5.MatMul": "((1,1),(1,2))"}}
+    _, planner = planner_for(two_kinds(12), **options)
+    plan = next(RecipeSearch(planner).ranked()).plan
+    assert "tp=2" in plan.rewrites.recipe
+    strategies = {n.name: s.strategy for n, s in zip(plan.graph.nodes, plan.shardings, strict=True)}
+    assert strategies["layers.5.MatMul"] == ((1, 1), (1, 2))
