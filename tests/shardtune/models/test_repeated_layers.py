@@ -1,11 +1,13 @@
 """A predicted `hf:` model is imported without tracing most layers. Tracing all is the oracle."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
+from opgraph.structure.repeats import Layers  # noqa: E402
 from opgraph.training.step import Training  # noqa: E402
 from shardtune.models.graph_differences import structural_difference  # noqa: E402
 from shardtune.models.model_kinds import open_model  # noqa: E402
@@ -23,12 +25,14 @@ def test_unlike_layers_come_out_as_if_all_were_traced(tmp_path, monkeypatch):
         layer_types=kinds, use_sliding_window=True, sliding_window=4, **sizes
     ).save_pretrained(tmp_path)
     model = open_model(f"hf:{tmp_path}", {}, predict_only=True).called_with(None, Training())[0]
-    whole, traced = ModuleModel.graph(model, SIZES, {}), set()
-    layer = type(model.module.model.layers[0])
-    forward = layer.forward
-    monkeypatch.setattr(layer, "forward", lambda x, *a, **k: traced.add(x) or forward(x, *a, **k))
+    whole, traced, lengthened = ModuleModel.graph(model, SIZES, {}), [], Layers.lengthened
+    monkeypatch.setattr(
+        Layers, "lengthened", lambda *a: traced.append(a[0].names) or lengthened(*a)
+    )
+    monkeypatch.setattr(ModuleModel, "graph", Mock(wraps=partial(ModuleModel.graph, model)))
     quick = model.graph(SIZES, {})
-    assert len(traced) == 4
+    assert traced == [[f"model.layers.{number}" for number in (0, 1, 2, 8)]]
+    assert ModuleModel.graph.call_count == 1
     assert structural_difference(quick, whole) is None
     assert quick.weights == whole.weights and quick.roles == whole.roles
     assert [node.name for node in quick.nodes] == [node.name for node in whole.nodes]
