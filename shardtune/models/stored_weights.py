@@ -185,8 +185,7 @@ def _counts_classes(name: str, stored: Shape, wanted: Shape) -> bool:
 def _is_left_to_the_module(name: str, owned: OwnedTensors, stored: StoredTensors) -> bool:
     """A checkpoint leaves out what training did not change."""
     aliases = (alias for alias, each in owned.items() if each.name == name)
-    is_listed = any(alias in stored.contents.base for alias in aliases)
-    return is_listed or (stored.contents.history is not None and not owned[name].trainable)
+    return any(stored.contents.leaves_out(alias, owned[name].trainable) for alias in aliases)
 
 
 def _check_depth(owned: OwnedTensors, unused: list[str], stored: StoredTensors) -> None:

@@ -24,7 +24,7 @@ from opgraph.evaluation.inputs import size_names
 from opgraph.ir.region import Region
 from opgraph.names import some_of
 from opgraph.training.step import Training
-from shardtune.common.files import PathLike
+from shardtune.common.files import PathLike, user_path
 from shardtune.options.values import whole
 from shardtune.pytorch import saving
 from shardtune.pytorch.engine import Engine
@@ -221,11 +221,14 @@ class Parallelized:
                 gathered[name] = x.to("cpu", copy=True) if isinstance(x, torch.Tensor) else x
         return gathered if rank in (None, world.rank) else {}
 
-    def save_pretrained(self, *args: Any, state_dict: Any = None, **kwargs: Any) -> None:
+    def save_pretrained(
+        self, save_directory: PathLike, *args: Any, state_dict: Any = None, **kwargs: Any
+    ) -> None:
         """Gather the weights on rank 0, which writes them with the module's own method."""
+        folder = str(user_path(save_directory))
         with self.gathered_for_saving(state_dict) as state:
             if state is not None:
-                self._module.save_pretrained(*args, state_dict=state, **kwargs)  # type: ignore[operator]
+                self._module.save_pretrained(folder, *args, state_dict=state, **kwargs)  # type: ignore[operator]
 
     @contextmanager
     def gathered_for_saving(self, state: Mapping[str, Any] | None) -> Iterator[Any]:
@@ -238,6 +241,7 @@ class Parallelized:
         with self._world.calling("save_pretrained"):
             state = self._gathered(state, 0)
             with self._world.together(is_slow=True), self._as_given():
+                saving.check_finite(self._module, state, self.beginning)
                 yield state if self._world.rank == 0 else None
 
     def save(

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from opgraph.errors import DivergedError
 from opgraph.frontends.torch.tensors import named_tensors
 from opgraph.ir.region import Region
 from runtime.torch_backend.tensors import numpy_dtype, to_numpy
@@ -19,7 +20,7 @@ from shardtune.common.files import PathLike
 from shardtune.pytorch.initial import read_part, stored_name
 from shardtune.pytorch.optimizer_state import Tensors, read_state, take_apart
 from shardtune.pytorch.placement import Placement
-from shardtune.pytorch.shards import Shard
+from shardtune.pytorch.shards import Shard, tensors_of
 from shardtune.pytorch.tensors.parameters import like, local, placement_of
 from shardtune.pytorch.tensors.sharded import ShardedView
 from shardtune.pytorch.world import World
@@ -117,6 +118,13 @@ def save(
                 writer.commit(Manifest(draft, pieces, dict(enumerate(written.of_ranks)), contents))
 
 
+def check_finite(module: nn.Module, state: Mapping[str, Any], beginning: Beginning) -> None:
+    """Refuse a gathered state dict of a training that has failed, before it replaces any file."""
+    for name in tensors_of(module).keys() & state.keys() - set(beginning.not_finite):
+        if not state[name].isfinite().all():
+            raise DivergedError(f"'{name}' is no longer finite, so nothing was saved.")
+
+
 def _left_out(
     beginning: Beginning, parts: _Parts, tensors: Tensors, replaced: Collection[str], world: World
 ) -> dict[str, int]:
@@ -157,7 +165,11 @@ def load(
     parts, owners = _parts(shards, tensors, world), _with_extra_state(module)
     with world.together():
         stored = StoredTensors.of_checkpoint(where)
-    needed = [name for name, shard in shards.items() if shard.in_state_dict]
+    needed = [
+        name
+        for name, shard in shards.items()
+        if shard.in_state_dict and not stored.contents.leaves_out(name, tensors[name].requires_grad)
+    ]
     _check_model(stored, shards, parts, world, needed)
     with world.together():
         found = {name: stored_name(stored, shard) for name, shard in shards.items()}

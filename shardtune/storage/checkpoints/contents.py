@@ -87,6 +87,14 @@ class Contents:
     history: History | None = None
     model: Json | None = None
     """What identifies the model of the run that trained it."""
+    has_unlisted_base: bool = False
+
+    def leaves_out(self, name: str, is_trained: bool) -> bool:
+        """Whether the model itself is meant to have this tensor's values.
+
+        In format 1, `Run.train` left out all that is not trained, and listed none of it.
+        """
+        return name in self.base or (self.has_unlisted_base and not is_trained)
 
     @classmethod
     def from_json(cls, data: Json) -> Contents:
@@ -151,7 +159,8 @@ def from_format_1(data: Json, names: Collection[str]) -> tuple[Contents, dict[st
     losses = [float(loss) for loss in training["losses"]]
     history = History(losses, [training["first_batch"], *[None] * (len(losses) - 1)])
     optimizer = OptimizerState.of_devices(training["optimizer"], tensors, len(losses), {})
-    return Contents(optimizer, history=history, model=training["model"]), renamed
+    contents = Contents(optimizer, history=history, model=training["model"], has_unlisted_base=True)
+    return contents, renamed
 
 
 def _with_milestones(data: Any) -> Any:

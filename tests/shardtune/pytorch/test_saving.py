@@ -91,6 +91,31 @@ def test_a_save_that_is_refused_leaves_the_checkpoint(tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_save_pretrained_refuses_a_uri_and_weights_that_are_not_finite(tmp_path):
+    model, saved = build(), []
+    type(model).save_pretrained = lambda _, folder, state_dict: saved.append(folder)
+    model.register_buffer("mask", torch.tensor(-torch.inf))
+    shard(model).save_pretrained(tmp_path)
+    with pytest.raises(OptionError, match="not a path on this machine"):
+        model.save_pretrained("s3://bucket/model")
+    model.table.weight.detach().mul_(float("nan"))
+    with pytest.raises(DivergedError, match=r"'table\.weight' is no longer finite"):
+        model.save_pretrained(tmp_path)
+    assert saved == [str(tmp_path)]
+
+
+def test_a_format_1_checkpoint_of_our_devices_continues_in_pytorch():
+    """It has neither the frozen layer nor a fingerprint of it."""
+    sharded = shard()
+    optimizer = torch.optim.AdamW(sharded.parameters(), 0.01)
+    sharded.load(FIXTURES / "checkpoint-train", optimizer)
+    losses = take_steps(sharded, optimizer, BATCHES[3:])
+    np.testing.assert_allclose(losses, DATA["train"][3:], rtol=1e-4)
+    sharded.frozen.requires_grad_(True)
+    with pytest.raises(RunError, match=r"it lacks 'frozen\.weight'"):
+        sharded.load(FIXTURES / "checkpoint-train")
+
+
 def test_names_must_match_both_ways(tmp_path):
     model = build()
     model.register_buffer("more", torch.ones(2))
