@@ -115,6 +115,7 @@ def assert_right_at_all_sizes(pool, name, recipe, shapes):
 RECIPES = ["dp=2,cp=2,zero=3,micro_batch=2", "tp=2,sp=on,pp=2,micro_batch=2"]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_gives_pytorchs_gradients_at_every_size(ranks, recipe):
     """One row is fewer than there are ranks or micro-batches, and no split divides 5 or 7."""

@@ -36,6 +36,7 @@ def from_folder(name, run, folder):
         return loss, sharded(**other).logits, sharded.full_state_dict(rank=1)
 
 
+@pytest.mark.sample(0, "llama")
 @pytest.mark.parametrize("name", ["llama", "vit"])
 def test_a_model_on_the_meta_device_takes_a_hugging_face_folder(ranks, tmp_path, name):
     """ViT's files have other names than its module, and Llama has a buffer that no file holds."""

@@ -41,6 +41,7 @@ def run(tmp_path_factory):
     return run
 
 
+@pytest.mark.sample(0, "False")
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_rank_holds_only_its_stages_and_a_tied_weight_counts_once(ranks, run, compile):
     results = ranks.run(2, accumulate_sharded, run, None, {"compile": compile})

@@ -38,7 +38,7 @@ def mlp_batch():
     return {name: rng.standard_normal((6, 10), np.float32) for name in ("x", "labels")}
 
 
-@pytest.mark.sample(0, "vit-4")
+@pytest.mark.sample(0, "bert-2")
 @pytest.mark.parametrize(
     ("name", "devices"), [("vit", 1), ("vit", 4), ("llama", 3), ("bert", 2), ("bert", 4)]
 )
