@@ -90,6 +90,7 @@ def test_no_cell_of_a_csv_is_a_formula_or_a_control_code():
     assert written == ["'=1+1", "' +1", "'-1", "'@A1", r"\t=1", "a=1", r"\x1b[2J", ""]
 
 
+@pytest.mark.report
 def test_a_path_with_accents_and_inputs_of_another_width(tmp_path):
     x = np.random.default_rng(0).normal(size=(4, 4))
     np.savez(tmp_path / "entrée 1.npz", x=x)
