@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from opgraph.deadline import check_deadline
 from opgraph.ir.graph import Section
+from opgraph.ops import OPERATORS
 from opgraph.serialize import Json
 from shardtune.report.html.timeline import Span, spans
 from shardtune.storage.runs.over_memory import USE_WORDS
@@ -138,7 +139,7 @@ def accuracy(board: pd.DataFrame) -> str:
 
 def _activity(span: Span) -> str:
     products, other, communication = _ACTIVITIES
-    multiplies = "MatMul" in span.op or "Conv" in span.op
+    multiplies = any(op.product and name in span.op for name, op in OPERATORS.items())
     return communication if span.communicates else products if multiplies else other
 
 
