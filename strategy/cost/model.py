@@ -62,11 +62,6 @@ _FAR = " between hosts"
 """Such collectives are corrected apart from those within a host."""
 
 
-def _bound(node: Node, sizes: Mapping[str, int]) -> Node:
-    inputs, outputs = (tuple(v.at(sizes) for v in side) for side in (node.inputs, node.outputs))
-    return replace(node, inputs=inputs, outputs=outputs)
-
-
 def _kind(node: Node) -> str:
     return node.attrs.get("kernel", node.op.name) if node.op is FUSED else node.op.name
 
@@ -220,7 +215,7 @@ class CostModel:
         sizes = {**program.graph.sizes, **coordinates(program.mesh, 0)}
         costs = []
         crowding = self.crowding((job.devices,))
-        nodes = [_bound(node, sizes) for node in program.graph.nodes]
+        nodes = [node.at(sizes) for node in program.graph.nodes]
         for node in nodes:
             check_deadline()
             if node.op is SEND or node.origin.once or (node.op.view and self.hardware.gpu):
@@ -272,7 +267,7 @@ class CostModel:
     def traffic(self, node: Node, mesh: Mesh, sizes: Mapping[str, int]) -> Traffic:
         """The bytes for which a collective of a lowered program is charged."""
         sizes = {**sizes, **coordinates(mesh, 0)}
-        amounts = self._amounts(_bound(node, sizes), mesh, sizes)
+        amounts = self._amounts(node.at(sizes), mesh, sizes)
         return traffic(node.op.name, self._group(mesh, node.attrs["axes"]), *amounts)
 
     def _amounts(
@@ -318,7 +313,7 @@ class CostModel:
         seconds = self._bytes(node.inputs + node.outputs) / hardware.memory_bandwidth
         if not hardware.cache_bandwidth:
             return seconds + hardware.kernel_overhead
-        inner = [_bound(each, sizes) for each in body_of(node).nodes if each.op.kernel]
+        inner = [each.at(sizes) for each in body_of(node).nodes if each.op.kernel]
         streamed = sum(each.op.work(each).streamed for each in inner)
         cached = max(streamed - self._bytes(node.inputs + node.outputs), 0)
         return seconds + len(inner) * hardware.kernel_overhead + cached / hardware.cache_bandwidth
