@@ -50,7 +50,7 @@ def _identity(value: Any) -> Hashable:
     return repr(value) if isinstance(value, _PLAIN) else id(value)
 
 
-def _kind(path: str, layer: nn.Module, owned: Mapping[str, OwnedTensor]) -> Iterator[Hashable]:
+def _kind(path: str, layer: nn.Module, owned: Mapping[str, OwnedTensor]) -> Iterator[object]:
     for name, owner in layer.named_modules(remove_duplicate=False):
         yield (
             name,

@@ -206,8 +206,8 @@ def shortened(
         return repeats, None
     short = layers.shortened(repeats)
     if training:  # The patterns may match only layers that are gone.
-        weights = {k: replace(w, trainable=k in trained) for k, w in short.weights.items()}
-        short, training = replace(short, weights=weights), replace(training, freeze=(), unfreeze=())
+        kept = {k: replace(w, trainable=k in trained) for k, w in short.weights.items()}
+        short, training = replace(short, weights=kept), replace(training, freeze=(), unfreeze=())
     return repeats, StepVariants(short, training, settings.dtype)
 
 

@@ -114,11 +114,11 @@ class LowerBounds:
                 self._add(self._work, block, name, max(0, seconds - overhead))
                 self._fixed[part] += count * min(seconds, overhead)
         self._launching, each = np.zeros(3), np.zeros(len(row.blocks))
-        for block in row.blocks:
-            calls = [Call(*block.calls[s].table.T) for s in (Section.FORWARD, Section.BACKWARD)]
+        for costs in row.blocks:
+            calls = [Call(*costs.calls[s].table.T) for s in (Section.FORWARD, Section.BACKWARD)]
             launching = sum(part.launch[part.is_main > 0].sum() for part in calls)
-            self._launching[self._part[block.number]] += self._counts[block.number] * launching
-            each[block.number] = sum(part.seconds.sum() for part in calls)
+            self._launching[self._part[costs.number]] += self._counts[costs.number] * launching
+            each[costs.number] = sum(part.seconds.sum() for part in calls)
         blocks = self._table.blocks
         total, ends = (
             np.cumsum([0, *each[blocks.sequence]]),
@@ -238,7 +238,7 @@ class LowerBounds:
     ) -> _OfWeights:
         (dp, cp, tp), software = degrees, self._cost.hardware.software
         shards = np.array([dp * cp * tp if zero >= level else tp for level in range(4)])
-        found = _OfWeights(*np.zeros((4, 3)), self._update / shards[1], *np.zeros((2, 3)))
+        found = _OfWeights._make([*np.zeros((4, 3)), self._update / shards[1], *np.zeros((2, 3))])
         for (part, size, width, is_trained, reads), count in self._tensors.items():
 
             def seconds(op: str, itemsize: int, size: int = size, count: int = count) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -77,7 +77,7 @@ class Candidate:
     @cached_property
     def collectives(self) -> Counter[str]:
         """How often each collective runs in one step. Transfers between stages are sends too."""
-        counts: dict[str, float] = Counter()
+        counts: dict[str, float] = defaultdict(float)
         for node, calls in self.calls:
             if node.op in COMMUNICATION:
                 counts[node.op.name.removeprefix("Stage")] += calls

@@ -230,8 +230,8 @@ class Row:
                 for block, share in places.shares[index].items():
                     times = share * self.seconds[index], share * launching[index]
                     places.add(index, block, kind, *times, axes, number, *flags)
-        for block in self.blocks:
-            block.calls = places.events(block.number, len(Call._fields))
+        for owner in self.blocks:
+            owner.calls = places.events(owner.number, len(Call._fields))
 
     def _add_crossings(self, node: Node, index: int, numbers: Mapping[str, int]) -> bool:
         """Returns whether another block reads one of the node's results."""
@@ -268,8 +268,8 @@ class Row:
                 if each.column == COLUMN[Use.GRADIENTS]:
                     owner = self.blocks[block]
                     owner.gradient_bytes = max(owner.gradient_bytes, amount)
-        for block in self.blocks:
-            block.changes = places.events(block.number, 4)
+        for owner in self.blocks:
+            owner.changes = places.events(owner.number, 4)
 
     def _left_out(self, places: _Places, block: int, index: int) -> float:
         """A value may outlive all layers, as the head's term of a tied gradient does. In the whole

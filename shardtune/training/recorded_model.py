@@ -130,7 +130,7 @@ def continuing(folder: RunFolder, model: Model, workload: Workload, settings: Se
         imported = graph_from_json(whole)
         repeats, short = shortened(imported, workload.training, settings)
         variants = short or StepVariants(imported, workload.training, settings.dtype)
-        changes = {"variants": variants, "repeats": repeats, "shortened": short}
+        changes: dict[str, Any] = {"variants": variants, "repeats": repeats, "shortened": short}
         return replace(workload, imported=imported, step=variants.graph(Variant()), **changes)
     if isinstance(model, OnnxModel) and set(fresh.step.gradients) != set(workload.step.gradients):
         return replace(fresh, inputs=workload.inputs, inputs_digest=workload.inputs_digest)

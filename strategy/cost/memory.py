@@ -257,7 +257,7 @@ def replay(
     level: np.ndarray, actions: Sequence[Action], changes: Callable[[Section, int], Changes]
 ) -> Footprint:
     """`level` has the bytes for each use at the start, and `changes` takes section and chunk."""
-    turns = [(changes(section, chunk), *turn) for section, chunk, *turn in turns_of(actions)]
+    turns = [(changes(kind, chunk), first, last) for kind, chunk, first, last in turns_of(actions)]
     stride = max(1, sum(len(each) for each, *_ in turns) // _CURVE_POINTS)
     levels_of = cache(Changes.levels)
     rows, moments, done = [level[None]], [np.zeros(1)], 0

@@ -79,7 +79,7 @@ def carried_over(
 def _counterparts(old: Graph, new: Graph) -> Iterator[tuple[Node, Node]]:
     """Pairs of a new and an old node, found module by module from their sequences of operators."""
     old_groups, new_groups = _groups(old), _groups(new)
-    forward: dict[str, str] = {}
+    forward: dict[str | None, str] = {}
     for key, nodes in new_groups.items():
         if key[0] == Phase.FORWARD:
             for node, other in _aligned(nodes, old_groups.get(key, []), old, new):

@@ -35,7 +35,7 @@ def list_repeated_layers(db: sqlite3.Connection) -> None:
 
 def _repeats(scopes: dict[tuple[int, int], str]) -> dict[str, str]:
     """`scopes` has a module of each group of layers. Empty if every layer stood for itself."""
-    found = {}
+    found: dict[str, str] = {}
     for (_, count), scope in sorted(scopes.items()):
         layer = _layer_of(scope, list(scopes.values()))
         before, number, after = re.split(r"(\d+)(?=\D*$)", layer)
