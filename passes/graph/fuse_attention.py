@@ -7,6 +7,7 @@ window become attributes, padding becomes a [batch, keys] operand, and the nodes
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 from opgraph.build.rewrite import Replacement, Rewriter, rewrite
@@ -81,6 +82,13 @@ def is_striped(queries: Dim) -> bool:
     return isinstance(queries, int) and queries >= _STRIPED_FROM and queries % _STRIPES == 0
 
 
+def _nan_if_nothing_is_seen(logsumexp: Tensor) -> Tensor:
+    """A factor for each query. The operator gives zeros where a plain softmax gives NaNs."""
+    nan, one = (logsumexp.builder.constant(x, logsumexp.dtype) for x in (math.nan, 1.0))
+    factor = logsumexp.apply("Equal", -math.inf).apply("Where", nan, one)
+    return factor.reshape((*factor.shape, 1))
+
+
 def _attention(masks: Masks, found: WrittenOut) -> Tensor:
     b, product, mixing = masks.b, found.product, found.mixing
     shape = found.scores_shape(b)
@@ -103,5 +111,9 @@ def _attention(masks: Masks, found: WrittenOut) -> Tensor:
     if attrs.get("causal") and not attrs["window"] and is_striped(shape[2]):
         attrs["stripes"] = _STRIPES
     scale = changes.scale * q_scale * k_scale
-    y, _ = q.apply("Attention", k, v, *extras.values(), operands=extras, scale=scale, **attrs)
+    y, logsumexp = q.apply(
+        "Attention", k, v, *extras.values(), operands=extras, scale=scale, **attrs
+    )
+    if not found.has_guard and changes.may_hide_a_row():
+        y = y * _nan_if_nothing_is_seen(logsumexp).cast(y.dtype)
     return y.reshape(mixing.outputs[0].shape)

@@ -39,6 +39,8 @@ class WrittenOut:
     dropout: Node | None
     mixing: Node
     """The MatMul of the weights and the values."""
+    has_guard: bool
+    """Whether the NaNs of a query that sees no key are replaced with zeros."""
 
     def scores_shape(self, b: Rewriter) -> Shape:
         """[batch, heads, queries, keys]. A model may fold its heads into the batch for some of the
@@ -64,6 +66,7 @@ def find_attention(b: Rewriter, mixing: Node) -> WrittenOut | None:
     if weights.size == 0 or mixing.outputs[0].shape[:-2] != weights.shape[:-2]:
         return None
     inner, dropout, biases = [mixing], None, set()
+    has_guard = False
     while (node := b.producer(value)) and node.op.name != "Softmax":
         inner.append(node)
         if _keeps_order(node):
@@ -72,12 +75,12 @@ def find_attention(b: Rewriter, mixing: Node) -> WrittenOut | None:
             return None
         elif test := _nan_test(b, node):
             inner.append(test)
-            value = node.inputs[2]
+            value, has_guard = node.inputs[2], True
         elif bias := _tested_bias(b, node):
             biases.add(bias)
-            value = node.inputs[2]
+            value, has_guard = node.inputs[2], True
         elif node.op.name == "PositivePart":
-            value = node.inputs[0]
+            value, has_guard = node.inputs[0], True
         elif node.op.name == "Dropout" and not dropout and _has_plain_seeds(node):
             dropout, value = node, node.inputs[0]
         else:
@@ -92,7 +95,7 @@ def find_attention(b: Rewriter, mixing: Node) -> WrittenOut | None:
     if any(each.origin.basic for each in inner) or not _is_private(b, inner):
         return None
     steps = tuple(step for step in path[1:] if not _keeps_order(step.node))
-    return WrittenOut(path[0].node, steps, node, dropout, mixing)
+    return WrittenOut(path[0].node, steps, node, dropout, mixing, has_guard)
 
 
 def _keeps_order(node: Node) -> bool:

@@ -123,6 +123,14 @@ class ScoreChanges:
             attrs |= {"fill": hiding.fill, "masking": replacing if hiding.replaces else "add"}
         return operands, attrs
 
+    def may_hide_a_row(self) -> bool:
+        """Whether all of a query's scores may be minus infinity."""
+        hiding, before, after = self._merged()
+        if hiding.fill > -math.inf:
+            return False
+        visible = hiding.visible
+        return bool(before or after or visible.tests) or not self._all_see_a_key(visible)
+
     def _merged(self) -> tuple[_Hiding, list[Tensor], list[Tensor]]:
         """One mask, and the biases that come before it and after it.
 

@@ -103,6 +103,23 @@ def test_a_long_causal_sequence_is_split_in_stripes(monkeypatch):
     assert_matches_whole(plan, inputs)
 
 
+def test_a_query_that_sees_no_key_gives_nan_if_the_model_does():
+    b = Builder()
+    x = b.input("x", (2, 3, 5, 4)) * b.weight("w", (4,))
+    keep = b.input("keep", (2, 1, 1, 5), "bool")
+    scores = keep.apply("Where", x.apply("MatMul", x, transpose_b=True), -np.inf)
+    model = b.finish({"y": scores.apply("Softmax") @ x})
+    graph = fused(model)
+    assert attention_nodes(graph)
+    inputs = {"x": np.random.default_rng(0).normal(size=x.shape), "keep": np.ones(keep.shape, bool)}
+    assert_same_step(model, graph, inputs)
+    step = clean_up(training_step(graph, Training("mse")))
+    assert_matches_whole(random_plan(make_space(step, (2,)), 0), {**inputs, "labels": inputs["x"]})
+    inputs["keep"][1] = False
+    y = evaluate(graph, inputs).outputs["y"]
+    assert np.isfinite(y[0]).all() and np.isnan(y[1]).all()
+
+
 def test_an_untrained_bias_gets_no_gradient():
     b = Builder()
     x = b.input("x", (2, 3, 5, 4)) * b.weight("w", (4,))
