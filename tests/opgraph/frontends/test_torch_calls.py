@@ -5,12 +5,15 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from opgraph.errors import InputError, ModelError
 from opgraph.frontends.torch import lookup
+from opgraph.frontends.torch.calls import splitting
+from opgraph.ir.graph import Type
 from opgraph.ops.torch_kernel import operator_named
 from opgraph.serialize import graph_from_json, graph_to_json
 from opgraph.training.autodiff import is_linear_in_cotangent
@@ -87,6 +90,15 @@ def test_calls_that_mix_rows_stay_whole():
     assert_trains_alike(graph, model, rows())
     with pytest.raises(MixesRows):
         StepVariants(graph, Training()).graph(Variant(micro_batches=2))
+
+
+@pytest.mark.parametrize("name", ["lu_unpack", "native_batch_norm", "ormqr", "_reshape_alias"])
+def test_a_kernel_that_may_trust_its_operands_is_not_run_on_made_up_ones(name, monkeypatch):
+    tried = []
+    monkeypatch.setattr(splitting, "call", lambda *arguments: tried.append(arguments))
+    attrs = ("target", f"aten.{name}.default"), ("args", ()), ("keywords", ())
+    types = (Type(np.dtype("float32"), (4, 4)),)
+    assert splitting.find_labels(attrs, types, types, ()) == ((None, None),) * 2 and not tried
 
 
 def test_a_converter_may_leave_a_call_to_pytorch(monkeypatch):

@@ -31,11 +31,18 @@ _ELEMENTS = 1 << 16
 """A call with more elements than this is tried with its long axes shortened."""
 _CANDIDATES = 64
 _AXIS_ARGUMENTS = ("dim", "dims", "dim0", "dim1", "dim2", "dimension", "axis")
-_NEVER_SPLIT = (
-    # These do not check their indices or their sizes, so made-up ones could crash the process.
-    *("_unsafe", "_backward", "as_strided", "batch_norm", "ldl_", ".lu_", "_lu_"),
-    "aten.embedding",  # with `scale_grad_by_freq`, its gradient mixes the rows
-)
+_CHECK_THEIR_OPERANDS = {
+    *("gather", "index", "index_put", "index_reduce", "masked_scatter", "searchsorted"),
+    *("scatter", "scatter_add", "scatter_reduce", "max_unpool2d", "max_unpool3d"),
+    *("addbmm", "bmm", "mm", "convolution", "conv_tbc", "_cdist_forward", "cdist"),
+    *("grid_sampler", "grid_sampler_2d", "grid_sampler_3d", "ctc_loss", "_ctc_loss"),
+    *("cholesky_solve", "linalg_solve", "linalg_solve_triangular", "triangular_solve"),
+    *("_linalg_det", "_linalg_eigh", "_linalg_slogdet", "_linalg_solve_ex", "_linalg_svd"),
+    *("_fft_c2c", "_fft_c2r", "_fft_r2c", "_logcumsumexp", "_log_softmax", "_softmax"),
+    *("_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
+    *("_upsample_bicubic2d_aa", "_upsample_bilinear2d_aa"),
+}
+"""Operators that `_is_safe_to_try` although they are internal, or take several tensors."""
 _CPU = torch.device("cpu")
 
 Axes = Sequence[int | None]
@@ -54,7 +61,7 @@ def find_labels(
     if torch.Tag.pointwise in operator_named(target).tags and not is_users_call(target) and inputs:
         return tuple(tuple(broadcast_labels(x.shape, results[0].shape)) for x in types)
     labels: list[list[int | None]] = [[None] * len(x.shape) for x in types]
-    if not any(word in target for word in _NEVER_SPLIT):
+    if _is_safe_to_try(target):
         experiment = _Experiment(dict(attrs), inputs, results, dict(sizes))
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             experiment.check_repeatable()
@@ -65,6 +72,25 @@ def find_labels(
                     if axis is not None:
                         own[axis] = label
     return tuple(map(tuple, labels))
+
+
+def _is_safe_to_try(target: str) -> bool:
+    """Whether the operator raises an error for operands that do not fit.
+
+    Some of ATen's kernels trust their indices and shapes, and made-up ones would corrupt the
+    process's memory. A public operator of one tensor has no second one to disagree with it.
+    """
+    namespace, name, _ = target.split(".")
+    if is_users_call(target):  # Only a kernel that is written in Python is tried.
+        path = f"{namespace}/{target.partition('.')[2].removesuffix('.default')}"
+        keys = ("CPU", "CompositeExplicitAutograd")
+        return any(f"{path}/{key}" in torch.library._impls for key in keys)
+    if name in _CHECK_THEIR_OPERANDS:
+        return True
+    tensors = [x for x in operator_named(target)._schema.arguments if "Tensor" in str(x.type)]
+    is_public = not name.startswith("_") and "_backward" not in name
+    takes_strides = "as_strided" in name  # These would be the whole's, and not the part's.
+    return is_public and len(tensors) == 1 and not takes_strides
 
 
 class _Experiment:
