@@ -79,7 +79,8 @@ class RunWriter:
                 f"'{self.name}' holds another search: {'; '.join(changes)}. "
                 "Choose another --out, or repeat the earlier options to continue it."
             )
-        self.description = stored.description | {"model": self.description["model"]}
+        model = stored.description["model"] | self.description["model"]
+        self.description = stored.description | {"model": model}
         self.history = stored.history
         self.history.database.check()
         self.records, self._retimed = self.history.records(), self.history.note(RETIMED) or {}

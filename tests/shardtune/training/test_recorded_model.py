@@ -1,6 +1,7 @@
 """A run never runs a file that it did not record, nor a graph that is not its model's."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -152,6 +153,17 @@ def test_a_stored_run_of_release_2_refuses_an_edited_model(old, new, difference)
     }
     with pytest.raises(shardtune.RunError, match=difference):
         executed(batch=batch)
+
+
+def test_continuing_a_run_of_release_2_keeps_its_record_of_the_module():
+    shutil.copytree(FIXTURES / "format-2/pytorch", "run")
+    arrays = np.load(FIXTURES / "format-2/pytorch.npz")
+    batch = {name: arrays[name][0] for name in ("ids", "labels")}
+    model = runpy.run_path(FIXTURES / "format-2/model.py")["build"]()
+    shardtune.search(model, 2, inputs=batch, train=True, trials=1, out="run")
+    model.norm.eps = 2e-5
+    with pytest.raises(shardtune.RunError, match=r"'norm\.eps' is 2e-05"):
+        executed(model, batch)
 
 
 def test_made_up_values_are_never_executed():
