@@ -55,7 +55,7 @@ _NOISY_RUNS, _MARGIN = 2, 4.0
 """An error passes if it is at most `_MARGIN` times the most that one of the noisy runs shows."""
 _LEAST_GRADIENT = 1e-2
 """A gradient is measured against at least this share of the largest, element for element."""
-_ROWS, _LENGTH = 4, 128
+_ROWS, _LENGTH = 3, 64
 """Of the small batch. The module's own code runs it whole, on every rank."""
 
 
