@@ -21,18 +21,20 @@ search: install
 
 # The tests fill the cores with processes, and start Python many times.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
-# The tests that start Ray run alone, since Ray gives up starting on a busy machine. The others run
-# side by side, with each file in one process so that its fixtures are set up once.
+# The tests of clusters run alone, since Ray gives up starting on a busy machine. These start no Ray.
+WITHOUT_RAY := $(patsubst %,tests/cluster/test_%.py,hierarchical remote run_folder stored_runs uris)
+ALONE := $(filter-out $(WITHOUT_RAY),$(sort $(wildcard tests/cluster/test_*.py)))
+# The others run side by side, with each file in one process so that its fixtures are set up once.
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder \
-	--ignore tests/cluster --ignore tests/slow
+	$(addprefix --ignore=,$(ALONE) tests/slow)
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow" $(SIDE_BY_SIDE)
-	$(PYTEST) -m "not slow" tests/cluster
+	$(PYTEST) -m "not slow" $(ALONE)
 
 test-all: test
 	$(PYTEST) -m slow $(SIDE_BY_SIDE)
-	$(PYTEST) -m slow tests/cluster tests/slow
+	$(PYTEST) -m slow $(ALONE) tests/slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -55,7 +55,6 @@ def test_a_search_continues(stored):
 @pytest.fixture
 def release_2(tmp_path, on_threads, monkeypatch):
     """Works in a copy of the second release's fixtures."""
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
     monkeypatch.chdir(shutil.copytree(TESTS / "fixtures/format-2", tmp_path / "copy"))
 
 

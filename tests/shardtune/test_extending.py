@@ -50,7 +50,6 @@ Y = 0.5 * X @ W / (1 + np.exp(-0.5 * X @ W))
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardtune.api.write_report", lambda folder: None)
     (tmp_path / "plugin.py").write_text(PLUGIN)
     text = """(float[5,7] x) => (float[5,3] y) {
         p = local.Project<gain=0.5>(x, w)  s = Sigmoid(p)  y = Mul(p, s) }"""
@@ -243,8 +242,7 @@ shardtune.add_operator("acme.Scale", lambda x: scaled(x), "...->...", gradient=l
 
 
 @pytest.mark.parametrize("edit", [("2.0", "3.0"), ("x * SCALE", "x + SCALE"), (": g)", ": -g)")])
-def test_a_run_notices_that_a_plugin_changed(edit, monkeypatch):
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
+def test_a_run_notices_that_a_plugin_changed(edit):
     exec(SCALING, {})
     b = shardtune.Builder()
     graph = b.finish({"y": b.input("x", (4, 4)).apply("acme.Scale")})

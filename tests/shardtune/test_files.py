@@ -21,7 +21,6 @@ RUN = ("run", "run", "--inputs", "batch.npz")
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
 
 
 def predict(model="mlp", out="run", **options):

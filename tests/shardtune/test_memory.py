@@ -25,7 +25,6 @@ def test_a_failed_allocation_in_a_search_gets_a_message(tmp_path, monkeypatch, n
 
 
 def test_a_failed_allocation_elsewhere_gets_a_message(tmp_path, monkeypatch, on_threads):
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
     run = shardtune.search("mlp", 2, out=tmp_path, dims=SMALL, predict_only=True, trials=1)
     monkeypatch.setattr("shardtune.storage.runs.reader.RunFolder.plan", exhaust)
     with pytest.raises(shardtune.Error, match="ran out of memory"):

@@ -219,8 +219,7 @@ def test_a_peft_model_on_the_meta_device_loads_its_base(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_search_on_the_meta_device_serves_parallelize(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
+def test_a_search_on_the_meta_device_serves_parallelize(tmp_path):
     model, ids = saved(tmp_path / "base"), torch.randint(17, (2, 5))
     batch, lora = {"input_ids": ids, "labels": ids}, peft.LoraConfig(target_modules=["q_proj"])
     with torch.device("meta"):

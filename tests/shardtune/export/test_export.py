@@ -26,11 +26,6 @@ pytestmark = pytest.mark.usefixtures("no_devices")
 TARGETS = ["jax", "dtensor", "mindspore"]
 
 
-@pytest.fixture(autouse=True)
-def no_report(monkeypatch):
-    monkeypatch.setattr("shardtune.api.write_report", lambda folder: None)
-
-
 def export(run, target, *options):
     invoke("export", run, "--to", target, "--output", run / "export.json", *options)
     return json.loads((run / "export.json").read_text())

@@ -39,7 +39,6 @@ def test_earlier_values_that_are_still_valid_steer_the_search():
 
 
 def test_a_search_continues_after_its_meshes_have_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
     dims = {"batch": 8, "width": 16, "hidden": 32, "layers": 1}
     options = {"dims": dims, "out": tmp_path, "predict_only": True, "train": True}
     add, gone = RunWriter.add, {"mesh": CategoricalDistribution(["gone"])}

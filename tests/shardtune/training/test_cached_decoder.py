@@ -22,8 +22,7 @@ def batch(b, s, p, t=None):
 
 
 @pytest.fixture
-def search(tmp_path, monkeypatch, on_threads):
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
+def search(tmp_path, on_threads):
     onnx.save(MODEL, path := tmp_path / "decoder.onnx")
     return lambda **options: shardtune.search(
         path, 2, out=tmp_path / "run", trials=5, sampler="random", **options

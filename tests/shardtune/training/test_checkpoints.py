@@ -42,17 +42,15 @@ def search(tmp_path_factory):
     def make(devices=2, hidden=9, **options):
         options = {"optimizer": "adamw", "trials": 1, "sampler": "random", **options}
         out = tmp_path_factory.mktemp("run")
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("shardtune.api.write_report", lambda *_: None)
-            return shardtune.search(
-                model(hidden),
-                devices,
-                out=out,
-                train=True,
-                loss="mse",
-                predict_only=True,
-                **options,
-            )
+        return shardtune.search(
+            model(hidden),
+            devices,
+            out=out,
+            train=True,
+            loss="mse",
+            predict_only=True,
+            **options,
+        )
 
     return make
 
@@ -339,7 +337,6 @@ def test_evaluate_sees_the_current_weights_and_execute_the_models(run, tmp_path)
 
 def test_the_same_command_continues(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
     dims = {"batch": 6, "width": 5, "hidden": 8, "layers": 1}
     shardtune.search("mlp", 2, out="run", dims=dims, train=True, trials=1, predict_only=True)
     np.savez("x.npz", **BATCHES[0])

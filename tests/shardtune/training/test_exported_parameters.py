@@ -17,7 +17,6 @@ X, LABELS = normal(5, 4, 4), normal(5, 2, seed=1)
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, on_threads, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
 
 
 class Fresh(nn.Module):

@@ -32,7 +32,6 @@ def build(): return Net(3, 2)
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, on_threads, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
 
 
 def search(model, trials=1, **options):

@@ -15,7 +15,6 @@ SMALL = {"batch": 4, "width": 4, "hidden": 8, "layers": 1}
 @pytest.fixture
 def predict(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
 
     def search(model="mlp", **options):
         options = {"dims": SMALL, "trials": 1} | options

@@ -14,9 +14,8 @@ pytestmark = pytest.mark.usefixtures("on_threads")
 
 
 @pytest.fixture
-def split_trial(tmp_path, monkeypatch):
+def split_trial(tmp_path):
     """The row of a graph's data-parallel plan on two devices."""
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
 
     def search(graph, inputs, **options):
         run = shardtune.search(graph, 2, out=tmp_path, inputs=inputs, trials=2, **options)

@@ -46,7 +46,6 @@ def model(tmp_path):
 @pytest.fixture
 def search(model, tmp_path, monkeypatch, on_threads):
     """On 4 devices, none of which has room for the weights."""
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
     monkeypatch.setattr("shardtune.trials.reference._WORKING_BYTES", 0)
     monkeypatch.setattr("shardtune.trials.comparing._BLOCK_ELEMENTS", 1 << 14)
     monkeypatch.setattr(spool.Spool.__init__, "__defaults__", (0,))

@@ -67,7 +67,6 @@ def test_a_sum_passes_a_bounded_factor(scale, t):
 def test_every_plan_is_right_at_temperature_zero(
     stored_by_an_earlier_version, tmp_path, on_threads, monkeypatch
 ):
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
     options = {"pins": {"MatMul*": "((1,2),(2,1))"}, "sampler": "random", "predict_only": True}
     with monkeypatch.context() as patch:
         if stored_by_an_earlier_version:

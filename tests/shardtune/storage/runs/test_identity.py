@@ -36,7 +36,6 @@ OF_FORMAT_1 = set(KEYS.split())
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("shardtune.api.write_report", lambda *_: None)
     Path("c.toml").write_text(CLUSTER)
 
 
