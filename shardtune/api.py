@@ -44,7 +44,7 @@ from shardtune.storage.runs.reader import RunFolder
 from shardtune.storage.runs.trials import WHOLE_MODEL
 from shardtune.storage.runs.writer import RunWriter, writing
 from shardtune.training import devices as device_groups
-from shardtune.training.recorded_model import continuing
+from shardtune.training.reimporting import continuing
 from shardtune.trials.calibration import calibrate_cached
 from shardtune.trials.check import Checker
 from shardtune.trials.loop import Loop

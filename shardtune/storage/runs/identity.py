@@ -109,7 +109,7 @@ def _flatten(data: Json, prefix: str = "") -> Json:
 def differences(stored: Json, wanted: Json) -> list[str]:
     """How two identities differ, in words.
 
-    The hashes of graphs from different importers say nothing. `training/recorded_model.py`
+    The hashes of graphs from different importers say nothing. `training/reimporting.py`
     compares such graphs.
     """
     old, new = (_flatten(as_json(each | {PLUGIN_CODE: {}})) for each in (stored, wanted))
