@@ -86,7 +86,9 @@ class _Weights:
 
     @cached_property
     def _stored(self) -> StoredTensors:
-        return StoredTensors.open(self.folder)
+        """The folder may hold a checkpoint of ours too, which transformers would not read."""
+        single = self.folder / _WEIGHTS
+        return StoredTensors.open(single if single.exists() else self.folder / _INDEX)
 
     @cached_property
     def _matched(self) -> Matched:

@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,6 +27,7 @@ from shardtune.pytorch.world import World
 from shardtune.storage.checkpoints import hugging_face_names
 from shardtune.storage.checkpoints.reader import StoredTensors
 
+CHECKPOINT = Path(__file__).parents[1] / "fixtures/format-2/checkpoint-train"
 SIZES = {"vocab_size": 17, "hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4}
 
@@ -230,3 +233,10 @@ def test_a_search_on_the_meta_device_serves_parallelize(tmp_path):
         run.train([batch])
     shardtune.parallelize(module, run, weights=tmp_path / "base")
     torch.testing.assert_close(module(**batch).loss, model(**batch).loss)  # LoRA's B starts at 0.
+
+
+def test_hf_reads_the_models_files_and_not_a_checkpoint_beside_them(tmp_path):
+    weight = saved(tmp_path).lm_head.weight.detach()
+    shutil.copytree(CHECKPOINT, tmp_path, dirs_exist_ok=True)
+    source = open_model(f"hf:{tmp_path}", {}).sources()["lm_head.weight"]
+    np.testing.assert_array_equal(source.load(tuple(weight.shape)), weight)
