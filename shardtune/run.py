@@ -173,7 +173,8 @@ class Run:
         """
         self._training()
         progress = switch("progress", progress)
-        if isinstance(batches, Mapping):
+        is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+        if isinstance(batches, Mapping) or not is_iterable:
             raise InputError("`train` takes an iterable of batches. For one, pass [batch].")
         loop_options = LoopOptions(
             lr, weight_decay, clip_norm, checkpoint_every, callback, checkpoint is not None

@@ -30,6 +30,10 @@ def is_uri(location: PathLike) -> bool:
 
 def user_path(path: PathLike) -> Path:
     """A path on this machine, with `~` expanded. As in a shell, `~nobody` stays as it is."""
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"a path is a string or a Path, and not of type {type(path).__name__}.")
+    if "\0" in str(path):
+        raise OptionError("a path cannot hold a null character.")
     if is_uri(path) or _URI_AS_PATH.match(str(path)):
         raise OptionError(
             f"'{shown_uri(str(path))}' is not a path on this machine. Only a run or a checkpoint "

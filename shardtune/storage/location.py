@@ -80,8 +80,8 @@ class Location(File, Protocol):
 def locate(where: PathLike | Location) -> Location:
     if isinstance(where, Local | Remote):
         return where
-    if not isinstance(where, str | os.PathLike):
-        raise OptionError(f"a location is a path or a URI, not a {type(where).__name__}.")
+    if where == "":
+        raise OptionError("the path is empty. For the current folder, give '.'.")
     if not is_uri(where):
         return Local(user_path(where).absolute())
     remote = Remote(str(where))

@@ -157,6 +157,9 @@ class Session:
         training, last = self._folder.training, self.trainer
         assert training
         origin = progress.origin(writer.folder)
+        if last and origin == last.origin and last.has_lost_checkpoint:
+            last.save(writer)
+            origin = progress.checkpoint = last.origin
         step = trial, options.changes_the_update, options.weight_decay, options.clip_norm
         if last and last.is_loaded and last.is_at(origin):
             if step == self._trained_step:

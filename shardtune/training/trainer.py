@@ -76,6 +76,11 @@ class Trainer:
             return folder == self.origin
         return has_manifest(folder) and read_manifest(folder).parts == self.parts
 
+    @property
+    def has_lost_checkpoint(self) -> bool:
+        """Whether the last checkpoint was moved or deleted, while the devices hold its state."""
+        return self.is_loaded and self.origin is not None and not has_manifest(self.origin)
+
     def _read(self) -> Saved:
         if not self.origin:
             return Saved({}, {}, History(), Contents())
@@ -129,7 +134,7 @@ class Trainer:
             state = self._with_step(group), self.graph, saved, self._settings
             return self._checkpoints.write(writer, *state)
 
-        if self.saved_steps < len(self.losses):
+        if self.saved_steps < len(self.losses) or self.has_lost_checkpoint:
             with self.interrupts.deferred():
                 self.parts = self._surviving(write, changes=False)
                 self.origin, self._saved = writer.folder, None

@@ -100,7 +100,7 @@ def read_manifest(folder: Location) -> Manifest:
                 f"reads up to version {VERSION}. Upgrade shardtune."
             )
         return _manifest(content)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise RunError(f"{MANIFEST} in '{folder}' is damaged, or is not shardtune's.") from error
 
 

@@ -50,7 +50,7 @@ def read_entries(file: Location) -> dict[str, Entry]:
         header = json.loads(file.read(8, length))
         header.pop(_METADATA, None)
         return {name: _entry(file, 8 + length, size, **each) for name, each in header.items()}
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
         raise RunError(f"cannot read '{file}' as a safetensors file: {error}.") from error
 
 

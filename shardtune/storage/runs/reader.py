@@ -73,7 +73,7 @@ class RunFolder:
             version = self.description["format"]
         except OSError as error:
             raise RunError(f"'{where}' is not a run folder: it has no {DESCRIPTION}.") from error
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise damaged from error
         if type(version) is not int or version < 1:
             raise damaged

@@ -351,3 +351,23 @@ def test_the_same_command_continues(tmp_path, monkeypatch):
     assert "taken 5 steps already" in refusal(*command, "y.npz", "--steps", 2, "--checkpoint", "ck")
     assert "cannot write the checkpoint" in refusal(*command, "y.npz", "--checkpoint", "x.npz")
     assert "--weight-decay must be" in refusal(*command, "y.npz", "--weight-decay", "nan")
+
+
+def test_training_goes_on_after_its_checkpoint_is_moved_away(search, tmp_path):
+    with search() as run, shardtune.load(run.location, model=model()) as other:
+        unbroken = other.train(BATCHES)
+        losses = list(run.train(BATCHES[:3], checkpoint=tmp_path / "last"))
+        (tmp_path / "last").rename(tmp_path / "epoch-1")
+        losses += list(run.train(BATCHES[3:], checkpoint=tmp_path / "last"))
+    np.testing.assert_array_equal(losses, unbroken)
+    assert read_manifest(locate(tmp_path / "last")).contents.history.losses == losses
+
+
+def test_arguments_of_the_wrong_kind_are_refused(search, tmp_path):
+    (tmp_path / "checkpoint.json").write_text("[" * 100_000)
+    with search() as run:
+        for checkpoint in (True, "", "a\0", tmp_path):
+            with pytest.raises(shardtune.Error, match=r"path|damaged"):
+                run.train(BATCHES, checkpoint=checkpoint)
+        with pytest.raises(shardtune.InputError, match="iterable of batches"):
+            run.train(None)
