@@ -69,7 +69,9 @@ def _rule_of(func: Any) -> Callable[..., Any]:
     if name in _FUSED or (name.startswith("_foreach_") and _is_elementwise(name[9:])):
         return _for_each
     is_random = torch.Tag.nondeterministic_seeded in func.tags
-    return _elementwise if _is_elementwise(name) and not is_random else _on_wholes
+    # PyTorch tags `equal` as pointwise too, but it gives one truth value.
+    gives_tensor = [each.type.kind() for each in func._schema.returns] == ["TensorType"]
+    return _elementwise if _is_elementwise(name) and gives_tensor and not is_random else _on_wholes
 
 
 def _is_elementwise(name: str) -> bool:
@@ -140,7 +142,7 @@ def _on_parts(operands: Sequence[Any], targets: Sequence[Any]) -> tuple[Part, li
 def _elementwise(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     targets = _targets(func, args, kwargs)
     found = _on_parts([*args, *kwargs.values()], targets)
-    if found is None or len(func._schema.returns) != 1 or (_READS_WHOLE.get() and not targets):
+    if found is None or (_READS_WHOLE.get() and not targets):
         return NotImplemented
     leader, parts = found
     if kwargs.get("device") not in (None, leader.values.device):
@@ -227,9 +229,14 @@ def _on_wholes(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
     args, kwargs = tree_map_only(Distributed, read, (args, kwargs))
     results = func(*args, **kwargs)
+    world = next(iter(wholes)).world
+    is_random = torch.Tag.nondeterministic_seeded in func.tags and world.size > 1
+    if is_random and func.overloadpacket.__name__.endswith("_like") and not _READS_WHOLE.get():
+        world.meet(f"{func} of a sharded tensor")
+        broadcast(results, 0)  # Such noise is for that tensor, whose copies must stay equal.
     for part in dict.fromkeys(target.part for target in written):
-        if torch.Tag.nondeterministic_seeded in func.tags and part.world.size > 1:
-            part.world.meet(f"{func} on a sharded tensor")
+        if is_random:
+            world.meet(f"{func} on a sharded tensor")
             broadcast(wholes[part], 0)  # The ranks' generators may differ.
         if wholes[part] is not part.values:
             part.values.copy_(part.cut(wholes[part]))
