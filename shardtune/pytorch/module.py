@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any
@@ -33,7 +33,7 @@ from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.shards import Shard, shards_of, tensors_of
 from shardtune.pytorch.steps.randomness import StepCounter
 from shardtune.pytorch.tensors.moving import Move, move
-from shardtune.pytorch.tensors.parameters import lending_whole, placement_of
+from shardtune.pytorch.tensors.parameters import lending_whole, placement_of, unshard
 from shardtune.pytorch.tensors.rules import reading_whole
 from shardtune.pytorch.tensors.sharded import ShardedTensor, serving
 from shardtune.pytorch.trainers import accelerate
@@ -42,9 +42,9 @@ from shardtune.pytorch.world import World
 
 HANDLE = "shardtune"
 """The attribute of a parallelized module that holds its `Parallelized`."""
-_ADDED = ("train_step", "clip_grad_norm_", "full_state_dict", "rows", "save", "load")
+_ADDED = ("train_step", "clip_grad_norm_", "full_state_dict", "rows", "save", "load", "no_sync")
 """The module gets each of these methods unless it has an attribute of that name."""
-_REPLACED = ("forward", "generate", "save_pretrained")
+_REPLACED = ("forward", "generate", "save_pretrained", "merge_and_unload", "unload")
 """These take the place of the module's own, if it has them."""
 _ABSENT = ...
 """Stands for an attribute that an instance does not have. A deep copy leaves it as it is."""
@@ -136,6 +136,20 @@ class Parallelized:
         """Each rank generates for its own rows, and may stop when it likes."""
         return self._own_code(self._module, "generate", args, kwargs)
 
+    def merge_and_unload(self, *args: Any, **kwargs: Any) -> Any:
+        """peft returns the base model, which no plan serves. So every rank gets it whole."""
+        return self._made_plain("merge_and_unload")(*args, **kwargs)
+
+    def unload(self) -> Any:
+        return self._made_plain("unload")()
+
+    def _made_plain(self, method: str) -> Any:
+        with self._world.calling(method):
+            self._world.gather(None)
+            self.uninstall()
+            unshard(self._module)
+        return getattr(self._module, method)
+
     def _own_code(self, owner: nn.Module, method: str, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Runs the module's code on this rank's rows. Each weight is gathered when it is read."""
         parts = {}
@@ -191,6 +205,10 @@ class Parallelized:
         """The same as `torch.nn.utils.clip_grad_norm_` on all of the module's parameters."""
         parameters = self._module.parameters()
         return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, foreach=True)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """For loops that were written for DDP. Every backward pass reduces its gradients anyway."""
+        return nullcontext()
 
     @property
     def predicted_peak_bytes(self) -> int:
