@@ -231,7 +231,10 @@ def _made_up_step(parallelized: Parallelized, folder: RunFolder) -> Step | None:
     with suppress(InputError):
         if training and training.loss and not args:
             return engine.step_for((), kwargs | {LABELS: made_up[LABELS]}, {})
-        return engine.step_for(args, kwargs)
+        if engine.world.rank:  # Rank 0 brings all rows, so that the batch has the searched size.
+            rows = next((x.shape[:1] for x in made_up.values() if x.ndim), None)
+            made_up = {name: x[:0] if x.shape[:1] == rows else x for name, x in made_up.items()}
+        return engine.step_for(*arguments.call(made_up))
     return None
 
 

@@ -29,12 +29,13 @@ from shardtune.pytorch.shards import tensors_of
 from shardtune.pytorch.steps import batches
 from shardtune.pytorch.steps.batches import Batch
 from shardtune.pytorch.steps.captures import ROOT_HOOKS, Capture, Guards, capture, state_of
-from shardtune.pytorch.steps.checking import check_padding, check_step
+from shardtune.pytorch.steps.checking import check_batch_first, check_padding, check_step
 from shardtune.pytorch.steps.decisions import Decisions, Goal
 from shardtune.pytorch.steps.left_out import LeftOut
 from shardtune.pytorch.steps.randomness import StepCounter
 from shardtune.pytorch.steps.step import Step, with_autograd
 from shardtune.pytorch.tensors.parameters import adopt
+from shardtune.pytorch.trainers.transformers import pad_token, without_kernel_hints
 from shardtune.pytorch.world import World
 
 _KEPT_CAPTURES = 8
@@ -63,6 +64,8 @@ class Engine:
     """The tensors that `forward` has been seen to change."""
     _varying: set[str] = field(default_factory=set)
     """Small buffers that the user has changed, and that are therefore not built into graphs."""
+    _shared: set[str] = field(default_factory=set)
+    """The inputs that have been seen to have no rows."""
     _made: int = 0
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -109,7 +112,9 @@ class Engine:
             report.own = offers, stale, [name for name, x in given.items() if x.requires_grad]
         of_ranks, stale_on_ranks, needing = zip(*report.of_ranks, strict=True)
         if read is None:
-            batch = batches.from_own_rows(given, of_ranks, rank)
+            token = pad_token(self.module)
+            batch = batches.from_own_rows(given, of_ranks, self._shared, token, self.world)
+            self._shared |= batch.shared
         else:
             batch = batches.from_whole_batch(given, of_ranks, read, rank)
         self._varying.update(n for each in stale_on_ranks for names in each.values() for n in names)
@@ -127,16 +132,14 @@ class Engine:
         with torch.autocast(self.device.type, enabled=False):
             if step.goal not in found.checked and self.check(step):
                 found.checked.add(step.goal)
-            if step.batch.padded and step.batch.padded not in found.checked:
-                with self.as_given():
-                    if check_padding(self.module, step):
-                        found.checked.add(step.batch.padded)
+            if len(step.batch.rank_shapes) > 1 and step.batch.padded not in found.checked:
+                self._check_joining(step)
             if STEP_COUNTER in found.graph.weights:
                 step.counter = self.counter.next(self.world)
             outputs = with_autograd(step)
         for name, (dtype, _) in found.outputs.items():
             if name not in outputs:
-                shape = found.returned(name, step.batch, step.sizes, self.world.size)
+                shape = found.rows.placement(name, step.batch, step.sizes, self.world.size)
                 outputs[name] = LeftOut(
                     name, shape.local_shape(self.world.rank), dtype, self.device
                 )
@@ -146,6 +149,14 @@ class Engine:
         adopt(self.module, self.world)
         with self.as_given(), torch.inference_mode(False):
             return check_step(self.module, step)
+
+    def _check_joining(self, step: Step) -> None:
+        """Refuse a batch whose ranks' parts mean something else once they are joined."""
+        padded, token = step.batch.padded, pad_token(self.module)
+        with self.as_given(), torch.inference_mode(False):
+            check_batch_first(self.module, step)
+            if not padded or check_padding(self.module, step, token):
+                step.capture.checked.add(padded)
 
     def job_for(self, found: Capture, goal: Goal) -> RankJob:
         if goal not in found.jobs:
@@ -161,6 +172,7 @@ class Engine:
         training = self.training
         loss = training if is_whole and training and training.loss else None
         labels = {LABELS: kwargs[LABELS]} if loss and LABELS in kwargs else {}
+        kwargs = kwargs if is_whole else without_kernel_hints(kwargs)
         with self.as_given():
             given, form = flatten_call(
                 self.module, args, {name: x for name, x in kwargs.items() if name not in labels}

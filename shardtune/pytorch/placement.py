@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from math import prod
 
 import torch
@@ -42,14 +43,11 @@ class Placement:
         return Placement(tuple(box if on is None or rank in on else None for rank in range(ranks)))
 
     @classmethod
-    def stacked(cls, shape: Sequence[int], axis: int, parts: Sequence[Sequence[int]]) -> Placement:
-        """Parts of these shapes follow each other along `axis`, and start at 0 on other axes."""
-        factors, boxes, start = whole_box(shape).factors, [], 0
-        for extents in parts:
-            starts = tuple(start if each == axis else 0 for each in range(len(shape)))
-            boxes.append(Box(factors, starts, tuple(extents)))
-            start += extents[axis]
-        return cls(tuple(boxes))
+    def stacked(cls, counts: Sequence[int], row: Sequence[int]) -> Placement:
+        """The ranks have so many rows of this shape, one after another."""
+        factors = whole_box((sum(counts), *row)).factors
+        runs = zip(accumulate(counts, initial=0), counts, strict=False)
+        return cls(tuple(Box(factors, (at, *[0] * len(row)), (n, *row)) for at, n in runs))
 
     @classmethod
     def spread(cls, shape: Sequence[int], ranks: int) -> Placement:

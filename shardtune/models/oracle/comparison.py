@@ -12,7 +12,7 @@ in theory.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, isfinite, sqrt
 from typing import NamedTuple, Protocol
 
@@ -41,6 +41,8 @@ Sizes = Mapping[str, int]
 Planned = Callable[[Tensors, Tensors, int, Tensors], tuple[Tensors, Tensors]]
 """Takes a step of the graph, given the module's tensors, the inputs, dropout's counter and the
 cotangents. It gives the outputs and the gradients, and changes the tensors as the step does."""
+_Other = Callable[[Tensors, int, Tensors], tuple[Tensors, Tensors]]
+"""The same for given inputs."""
 
 
 class Precision(NamedTuple):
@@ -109,6 +111,7 @@ class Oracle:
     precision: Precision
     export: Callable[[], object]
     """Captures the module once more. It serves only to find the line of a difference."""
+    steps: int = len(_COTANGENTS)
 
     def check(self, planned: Planned, batch: Tensors, differentiated: Sequence[str]) -> bool:
         """Raises a ModelError if the graph differs from the module. It returns False if the batch
@@ -133,6 +136,25 @@ class Oracle:
             except _Unusable:
                 return None
 
+    def changed_by(
+        self, forward: Forward, others: Tensors, inputs: Tensors, differentiated: Sequence[str]
+    ) -> list[str] | None:
+        """The results of one step on `inputs` that differ from those of `forward` on `others`.
+        None if the inputs show nothing."""
+
+        def other(state: Tensors, step: int, _: Tensors) -> tuple[Tensors, Tensors]:
+            try:
+                twin = replace(self, forward=forward)
+                return twin._own_step(state, others, step, differentiated)[:2]
+            except _Unusable:  # No output has this shape, so all of them count as changed.
+                return dict.fromkeys(self.imported.kinds, torch.empty(0, 0, 0)), {}
+
+        try:
+            faults = replace(self, steps=1)._faults(inputs, differentiated, other)
+        except _Unusable:
+            return None
+        return [what for _, what in faults]
+
     def _sizes(self, inputs: Tensors) -> dict[str, int]:
         return bind_sizes(self.graph.inputs, inputs)  # type: ignore[arg-type]
 
@@ -140,12 +162,7 @@ class Oracle:
         def by_graph(state: Tensors, step: int, cotangents: Tensors) -> tuple[Tensors, Tensors]:
             return planned(state, inputs, step, cotangents)
 
-        errors = self._errors(inputs, differentiated, by_graph)
-        tolerance = self.precision.tolerance
-        faults = {name: error for name, error in errors.items() if not error <= tolerance}
-        for seed in range(_NOISY_RUNS if faults else 0):
-            spread = self._errors(inputs, differentiated, None, seed)
-            faults = {n: x for n, x in faults.items() if not x <= _MARGIN * spread.get(n, 0)}
+        faults = self._faults(inputs, differentiated, by_graph)
         if faults:
             (step, what), error = next(iter(faults.items()))
             more = f" {len(faults) - 1} more results differ." if len(faults) > 1 else ""
@@ -157,11 +174,22 @@ class Oracle:
                 + "`forward` must compute the same while torch.export traces it as when it runs."
             )
 
+    def _faults(
+        self, inputs: Tensors, differentiated: Sequence[str], other: _Other
+    ) -> dict[tuple[int, str], float]:
+        """The errors that are larger than rounding can explain."""
+        errors = self._errors(inputs, differentiated, other)
+        faults = {name: x for name, x in errors.items() if not x <= self.precision.tolerance}
+        for seed in range(_NOISY_RUNS if faults else 0):
+            spread = self._errors(inputs, differentiated, None, seed)
+            faults = {n: x for n, x in faults.items() if not x <= _MARGIN * spread.get(n, 0)}
+        return faults
+
     def _errors(
         self,
         inputs: Tensors,
         differentiated: Sequence[str],
-        other: Callable[[Tensors, int, Tensors], tuple[Tensors, Tensors]] | None,
+        other: _Other | None,
         seed: int = 0,
     ) -> dict[tuple[int, str], float]:
         """Of each result of each step of `other`, or else of the module's code with noise."""
@@ -169,7 +197,7 @@ class Oracle:
         theirs, ours = self.holder.copies(0, 0), self.holder.copies(noise, seed)
         errors: dict[tuple[int, str], float] = {}
         with left_as_it_was(self.module):
-            for step in range(len(_COTANGENTS)):
+            for step in range(self.steps):
                 if not other:  # Both runs of a step must start from the same Python state.
                     with left_as_it_was(self.module):
                         found = self._own_step(ours, inputs, step, differentiated)[:2]
@@ -224,7 +252,7 @@ class Oracle:
             # Rounding to half precision may fairly change a choice, and a metric that counts those.
             is_metric = not ours.is_floating_point() or not (ours.ndim or name in differentiated)
             if self.precision is FULL or not is_metric or "loss" in name:
-                yield what, *distance(ours, theirs)
+                yield what, *_distance(ours, theirs)
 
     def _gradient_rows(self, found: Tensors, wanted: Tensors) -> list[tuple[str, float, float]]:
         """A gradient that one side lacks counts as zeros."""
@@ -293,7 +321,7 @@ def _norms(tensors: list[torch.Tensor]) -> list[float]:
     return [float(norm) for norm in torch._foreach_norm(tensors)] if tensors else []
 
 
-def distance(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[float, float]:
+def _distance(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[float, float]:
     """The lengths of the difference and of `theirs`, without what a mask has set to its extreme."""
     ours, theirs = _wide(ours).to(theirs.device), _wide(theirs)
     is_masked = ~(theirs.abs() < 1e30) & ~(ours.abs() < 1e30) & (ours.isnan() == theirs.isnan())

@@ -2,13 +2,14 @@
 
 An input *has rows* if its first size is that of the first input on every rank. Such inputs are
 stacked in the order of the ranks, and padded at the end to the longest. Any other input is shared,
-and must be the same on all ranks.
+and must be the same on all ranks. An input that was shared before, such as a weight for each of 8
+classes, stays so in a batch that happens to have 8 rows.
 """
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from opgraph.ops.losses import IGNORED
 from runtime.torch_backend.tensors import to_numpy
 from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.tensors.moving import Move, move
+from shardtune.pytorch.world import World
 
 Shapes = Mapping[str, tuple[int, ...]]
 _SAME_BATCH = (
@@ -32,8 +34,8 @@ class Offer(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: str
-    checksum: int | None
-    """Of the values that other ranks must have too, if there are any."""
+    checksum: int | None = None
+    """Of the values that it reads of a whole batch."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Batch:
     rank_shapes: Sequence[Shapes] = ()
     """The shapes that each rank passed. Empty if all ranks work on the whole batch."""
     padded: frozenset[str] = field(default_factory=frozenset)
+    shared: frozenset[str] = field(default_factory=frozenset)
+    """The inputs without rows."""
 
     @property
     def shapes(self) -> Shapes:
@@ -68,56 +72,80 @@ def checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(to_numpy(tensor).tobytes())
 
 
-def _rows(shapes: Shapes) -> int | None:
-    return next((shape[0] for shape in shapes.values() if shape), None)
-
-
 def offers_of_own_rows(tensors: Mapping[str, torch.Tensor]) -> dict[str, Offer]:
-    rows = _rows({name: tuple(x.shape) for name, x in tensors.items()})
-    return {
-        name: Offer(tuple(x.shape), str(x.dtype), None if x.shape[:1] == (rows,) else checksum(x))
-        for name, x in tensors.items()
-    }
+    return {name: Offer(tuple(x.shape), str(x.dtype)) for name, x in tensors.items()}
 
 
 def from_own_rows(
-    tensors: Mapping[str, torch.Tensor], offers: Sequence[Mapping[str, Offer]], rank: int
+    tensors: Mapping[str, torch.Tensor],
+    offers: Sequence[Mapping[str, Offer]],
+    shared_before: Collection[str],
+    pad_token: int,
+    world: World,
 ) -> Batch:
     """The batch that the ranks' rows make together. Its inputs are in the order of rank 0's."""
     _check_kinds(offers)
+    rank_shapes = [{name: each[name].shape for name in offers[0]} for each in offers]
+    shared = _shared(tensors, rank_shapes, shared_before, world)
     parts, placements, padded = {}, {}, set()
-    for name, first in offers[0].items():
-        of_ranks, part = [each[name] for each in offers], tensors[name]
-        if any(offer.checksum is not None for offer in of_ranks):
-            _check_shared(name, of_ranks)
-            parts[name], placements[name] = part, Placement.whole(first.shape, len(offers))
+    for name in offers[0]:
+        shapes, part = [each[name] for each in rank_shapes], tensors[name]
+        if name in shared:
+            parts[name], placements[name] = part, Placement.whole(shapes[0], world.size)
             continue
-        longest = tuple(map(max, zip(*(offer.shape[1:] for offer in of_ranks), strict=True)))
-        if any(offer.shape[1:] != longest for offer in of_ranks):
+        longest = tuple(map(max, zip(*(shape[1:] for shape in shapes), strict=True)))
+        if any(shape[1:] != longest for shape in shapes):
             padded.add(name)
-        shapes = [(offer.shape[0], *longest) for offer in of_ranks]
-        parts[name] = padded_to(name, part, shapes[rank])
-        total = sum(shape[0] for shape in shapes), *longest
-        placements[name] = Placement.stacked(total, 0, shapes)
-    rank_shapes = [{name: offer.shape for name, offer in each.items()} for each in offers]
-    return Batch(parts, placements, rank_shapes, frozenset(padded))
+        parts[name] = padded_to(name, part, (len(part), *longest), pad_token)
+        placements[name] = Placement.stacked([shape[0] for shape in shapes], longest)
+    return Batch(parts, placements, rank_shapes, frozenset(padded), shared)
 
 
-def padded_to(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """Labels are padded with the value that losses ignore, positions go on counting, and all else
-    is padded with zeros. The check then shows whether that is harmless for the model."""
-    if tuple(shape) == tensor.shape:
-        return tensor
-    is_signed_integer = not tensor.is_floating_point() and tensor.dtype.is_signed
-    is_label = is_signed_integer and any(word in name.lower() for word in ("label", "target"))
-    widths = [
-        n for new, old in zip(shape[::-1], tensor.shape[::-1], strict=True) for n in (0, new - old)
+def _shared(
+    tensors: Mapping[str, torch.Tensor],
+    rank_shapes: Sequence[Shapes],
+    before: Collection[str],
+    world: World,
+) -> frozenset[str]:
+    """The inputs that are the same on all ranks, and are not to be stacked."""
+    first = next((name for name, shape in rank_shapes[0].items() if shape), None)
+    with_rows = [
+        name
+        for name, shape in rank_shapes[0].items()
+        if first and shape and all(each[name][0] == each[first][0] for each in rank_shapes)
     ]
-    padded = torch.nn.functional.pad(tensor, widths, value=IGNORED if is_label else 0)
-    if name.endswith("position_ids") and tensor.ndim == 2 and tensor.numel():
-        following = torch.arange(1, shape[1] - tensor.shape[1] + 1, device=tensor.device)
-        padded[:, tensor.shape[1] :] = tensor[:, -1:] + following
-    return padded
+    names = [n for n in rank_shapes[0] if n not in with_rows or (n in before and n != first)]
+    if not names or world.size == 1:
+        return frozenset(names)
+    of_ranks = world.gather({n: (tensors[n].shape, checksum(tensors[n])) for n in names})
+    differing = {
+        n: rank for n in names for rank, x in enumerate(of_ranks) if x[n] != of_ranks[0][n]
+    }
+    for name, rank in differing.items():
+        if name not in with_rows:
+            raise InputError(
+                f"input '{name}' differs between ranks 0 and {rank}, but it has no row for each of "
+                "the batch's, so the ranks' values cannot be joined. Give it the batch as its "
+                "first dimension, or the same value on every rank, such as a count over all ranks."
+            )
+    return frozenset(name for name in names if name not in differing)
+
+
+def padded_to(name: str, x: torch.Tensor, shape: Sequence[int], pad_token: int) -> torch.Tensor:
+    """Labels are padded with the value that losses ignore, token ids with the model's own token,
+    and all else with zeros. The check then shows whether that is harmless for the model."""
+    if tuple(shape) == x.shape:
+        return x
+    value, words = 0, name.lower()
+    if not x.is_floating_point() and x.dtype.is_signed and "mask" not in words:
+        if "label" in words or "target" in words:
+            value = IGNORED
+        elif words.endswith("input_ids"):
+            value = pad_token
+    widths = [
+        n for new, old in zip(shape[::-1], x.shape[::-1], strict=True) for n in (0, new - old)
+    ]
+    return torch.nn.functional.pad(x, widths, value=value)
 
 
 def _check_kinds(offers: Sequence[Mapping[str, Offer]]) -> None:
@@ -128,16 +156,6 @@ def _check_kinds(offers: Sequence[Mapping[str, Offer]]) -> None:
     for rank in range(1, len(offers)):
         if kinds(rank) != kinds(0):
             raise InputError(f"rank 0 passes {kinds(0)}, but rank {rank} passes {kinds(rank)}.")
-
-
-def _check_shared(name: str, offers: Sequence[Offer]) -> None:
-    for rank, offer in enumerate(offers):
-        if offer != offers[0]:
-            raise InputError(
-                f"input '{name}' differs between ranks 0 and {rank}, but it has no row for each of "
-                "the batch's, so the ranks' values cannot be joined. Give it the batch as its "
-                "first dimension, or the same value on every rank, such as a count over all ranks."
-            )
 
 
 def offers_of_whole_batch(

@@ -15,24 +15,22 @@ import torch
 from torch import nn
 
 from opgraph.errors import InputError
-from opgraph.evaluation.inputs import bind_sizes, size_names
+from opgraph.evaluation.inputs import bind_sizes
 from opgraph.frontends.dynamic_first import prefer_dynamic
-from opgraph.frontends.torch.arguments import BATCH, Arguments, Form, named_inputs
+from opgraph.frontends.torch.arguments import Arguments, Form, named_inputs
 from opgraph.frontends.torch.state import snapshot
 from opgraph.frontends.torch.tensors import compute_dtype, named_tensors, owned_tensors
 from opgraph.frontends.torch.tracing import Imported, float_dtype, import_module
-from opgraph.ir.dims import Expr, concrete, evaluate, symbol
+from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import check_guards
 from opgraph.serialize import graph_to_json
 from opgraph.training.step import LABELS, LOSS, Training, with_loss
 from shardtune.models.oracle.own_code import Forward, forward_of
 from shardtune.pytorch.jobs import RankJob
-from shardtune.pytorch.placement import Placement
-from shardtune.pytorch.steps.batches import Batch, Shapes
+from shardtune.pytorch.steps.batches import Shapes
 from shardtune.pytorch.steps.decisions import Goal
-from strategy.layouts.batch import batched_inputs, linked_places
-from strategy.layouts.factoring import FactoredGraph
+from shardtune.pytorch.steps.output_rows import OutputRows
 
 Sizes = Mapping[str, int]
 WRITTEN = "written/"
@@ -125,65 +123,9 @@ class Capture:
     def rebuild(self, outputs: Mapping[str, torch.Tensor]) -> Any:
         return outputs[LOSS] if self.guards.loss else self.imported.rebuild(outputs)
 
-    def returned(self, name: str, batch: Batch, sizes: Sizes, ranks: int) -> Placement:
-        """Which part of an output each rank gets: its own rows, without the padding, or all."""
-        shape, axis = self.graph.outputs[name].shape, self.row_axes.get(name)
-        whole = concrete(shape, sizes)
-        if axis is None or not batch.rank_shapes:
-            return Placement.whole(whole, ranks)
-        first = next(iter(batched_inputs(self.graph))).name
-        parts = []
-        for shapes in batch.rank_shapes:
-            part = list(concrete(shape, {**sizes, **self._own_lengths(shapes)}))
-            part[axis] = whole[axis] // batch.shapes[first][0] * shapes[first][0]
-            parts.append(part)
-        return Placement.stacked(whole, axis, parts)
-
-    def _own_lengths(self, shapes: Shapes) -> dict[str, int]:
-        return {
-            name: size
-            for value in self.graph.inputs
-            for dim, size in zip(value.shape, shapes[value.name], strict=True)
-            for name in size_names([value])
-            if dim == symbol(name) and name != BATCH
-        }
-
     @cached_property
-    def row_axes(self) -> dict[str, int]:
-        """For each output that has the batch's rows, the first axis that does."""
-        graph = self.graph
-        if BATCH in graph.sizes:
-            doubled = {**graph.sizes, BATCH: 2 * graph.sizes[BATCH]}
-            axes = {
-                name: [
-                    axis
-                    for axis, dim in enumerate(value.shape)
-                    if isinstance(dim, Expr)
-                    and evaluate(dim, doubled) == 2 * evaluate(dim, graph.sizes)
-                ]
-                for name, value in graph.outputs.items()
-            }
-        else:
-            axes = _axes_linked_to_rows(graph)
-        return {name: found[0] for name, found in axes.items() if found}
-
-
-def _axes_linked_to_rows(graph: Graph) -> dict[str, list[int]]:
-    """With a static batch, the factor rules show where the rows go. Where an operator hides that,
-    a first axis of the batch's size is taken to hold them, as is the convention."""
-    inputs, factored = batched_inputs(graph), FactoredGraph.of(graph)
-    linked = linked_places(factored, [(value.name, 0) for value in inputs])
-    axes: dict[str, list[int]] = {}
-    for name, value in graph.outputs.items():
-        counts = [len(factors) for factors in factored.shapes[value.name]]
-        axes[name] = [
-            axis
-            for axis, count in enumerate(counts)
-            if count and (value.name, sum(counts[:axis])) in linked
-        ]
-        if not axes[name] and inputs and value.shape[:1] == inputs[0].shape[:1]:
-            axes[name] = [0]
-    return axes
+    def rows(self) -> OutputRows:
+        return OutputRows(self.graph)
 
 
 def _empty(shape: Sequence[int], dtype: Any = bool) -> np.ndarray:

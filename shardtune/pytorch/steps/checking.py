@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from opgraph.errors import InputError
+from opgraph.errors import Error, InputError
+from opgraph.evaluation.inputs import size_names
 from opgraph.frontends.torch.arguments import BATCH
 from opgraph.ir.dims import Expr
 from opgraph.names import some_of
-from shardtune.models.oracle.comparison import FULL, HALF, Oracle, cut_to, distance, with_noise
-from shardtune.models.oracle.own_code import Tensors
-from shardtune.pytorch.steps.batches import Batch, padded_to
+from runtime.torch_backend.tensors import take
+from shardtune.models.oracle.comparison import FULL, HALF, Oracle, cut_to, with_noise
+from shardtune.models.oracle.own_code import Forward, Tensors, holding, left_as_it_was
+from shardtune.pytorch.steps.batches import Batch, Shapes, padded_to
+from shardtune.pytorch.steps.captures import Capture
 from shardtune.pytorch.steps.step import Step
 from shardtune.pytorch.tensors.parameters import keep_gradient_sharded, local
 from shardtune.pytorch.tensors.rules import reading_whole
 from shardtune.pytorch.tensors.sharded import ShardedTensor
 from shardtune.pytorch.world import World
-
-_PADDING = 3
-"""Positions that are added to see whether padding changes anything."""
 
 
 @dataclass
@@ -60,27 +62,72 @@ class _Parts:
         return self.world.gather(numbers)[0]
 
 
-def _oracle(module: nn.Module, step: Step) -> Oracle:
+def _oracle(module: nn.Module, step: Step, is_mixed: bool) -> Oracle:
     capture, halves = step.capture, (torch.bfloat16, torch.float16)
-    is_half = step.goal.dtype != "float32" or any(x.dtype in halves for x in step.tensors.values())
+    is_half = is_mixed or any(x.dtype in halves for x in step.tensors.values())
     holder, precision = _Parts(step.tensors, step.world), HALF if is_half else FULL
     return Oracle(
         module, capture.imported, capture.graph, capture.forward, holder, precision, capture.export
     )
 
 
-def _whole_batch(step: Step) -> Tensors:
-    whole = step.batch.whole(step.world.rank)
-    return {name: x.requires_grad_(name in step.goal.input_gradients) for name, x in whole.items()}
+def _oracles(module: nn.Module, step: Step, is_mixed: bool) -> Iterator[Oracle]:
+    """Code that mixes dtypes, as a float32 head on a bfloat16 base does, runs only in autocast."""
+    yield _oracle(module, step, is_mixed)
+    if step.goal.dtype != "float32":
+        forward = torch.autocast(step.device.type, torch.bfloat16)(step.capture.forward)
+        yield replace(_oracle(module, step, True), forward=forward)
 
 
 def check_step(module: nn.Module, step: Step) -> bool:
     """Raises a ModelError if the step's job is not the module. False if its batch shows nothing."""
-    differentiated = step.goal.differentiated
+    whole, goal = step.batch.whole(step.world.rank), step.goal
+    # A part may be a tensor of inference mode, which takes no `requires_grad`.
+    whole = {
+        name: x.clone().requires_grad_(name in goal.input_gradients) for name, x in whole.items()
+    }
     with reading_whole(), torch.set_grad_enabled(step.capture.guards.has_gradients):
-        return _oracle(module, step).check(
-            partial(_planned, step), _whole_batch(step), differentiated
+        return any(
+            oracle.check(partial(_planned, step), whole, goal.differentiated)
+            for oracle in _oracles(module, step, goal.dtype != "float32")
         )
+
+
+def check_batch_first(module: nn.Module, step: Step) -> None:
+    """PyTorch's sequence layers take (time, batch, ...) by default. Joining such inputs along their
+    first axis would make one rank's sequences the continuation of another's."""
+    kinds = nn.RNNBase | nn.MultiheadAttention
+    layers = {name: x for name, x in module.named_modules() if isinstance(x, kinds)}
+    with_rows = [name for name in step.batch.parts if name not in step.batch.shared]
+    if not (layers and with_rows and step.batch.parts[with_rows[0]].ndim > 1):
+        return
+    whole = step.batch.whole(step.world.rank)
+    width = whole[with_rows[0]].shape[1]
+
+    def watch(name: str, layer: Any, args: Any, kwargs: Any) -> None:
+        x = (*args, *kwargs.values())[int(isinstance(layer, nn.MultiheadAttention))]
+        sizes = tuple(x.shape[:2]) if isinstance(x, torch.Tensor) and x.ndim == 3 else ()
+        if width > 1 and sizes == ((width, 1) if layer.batch_first else (1, width)):
+            raise InputError(
+                f"the layer '{name}' reads the first axis of the input '{with_rows[0]}' as time, "
+                "but the ranks' batches are joined along that axis. Pass the batch first, and "
+                "transpose it in `forward` or give the layer batch_first=True."
+            )
+
+    one_row = whole | {name: whole[name][:1] for name in with_rows}
+    with ExitStack() as stack, reading_whole(), torch.no_grad():
+        stack.enter_context(left_as_it_was(module))
+        stack.enter_context(holding(module, _Parts(step.tensors, step.world).copies(0, 0)))
+        for name, layer in layers.items():
+            stack.enter_context(
+                layer.register_forward_pre_hook(partial(watch, name), with_kwargs=True)
+            )
+        try:
+            step.capture.forward(module, one_row)
+        except Error:
+            raise
+        except Exception:  # One row may be too few for the module, which then shows nothing.
+            return
 
 
 def _planned(
@@ -97,9 +144,9 @@ def _planned(
     return outputs, gradients
 
 
-def check_padding(module: nn.Module, step: Step) -> bool:
-    """Raises an InputError if the model's outputs change when its inputs are padded. False if
-    the batch shows nothing."""
+def check_padding(module: nn.Module, step: Step, pad_token: int) -> bool:
+    """Raises an InputError if padding the inputs changes the model's outputs or gradients. False
+    if the batch shows nothing."""
     graph, padded = step.capture.graph, step.batch.padded
     refusal = f"the ranks pass {some_of(sorted(padded))} with different lengths, and "
     advice = " Pad every rank's batch to the same length."
@@ -109,37 +156,47 @@ def check_padding(module: nn.Module, step: Step) -> bool:
             is_uneven = axis and len({each[value.name][axis] for each in shapes}) > 1
             if is_uneven and not isinstance(dim, Expr):
                 raise InputError(f"{refusal}the model takes only one length at a time.{advice}")
-    oracle = _oracle(module, step)
-    with reading_whole():
-        for long in oracle.small_batches(_whole_batch(step)):
-            # The batch may be as long as the model allows, so it is cut first and padded back.
-            sizes = step.capture.sizes_for({name: tuple(x.shape) for name, x in long.items()}) or {}
-            sizes = {
-                n: s if n == BATCH else max(s - _PADDING, (s + 1) // 2) for n, s in sizes.items()
-            }
-            short = cut_to(graph, long, sizes)
-            long = {name: padded_to(name, x, long[name].shape) for name, x in short.items()}
-            if (changed := _changed_outputs(oracle, short, long)) is None:
-                continue
-            if changed:
-                raise InputError(
-                    f"{refusal}padding them changes {some_of(changed)}.{advice} A "
-                    "model of text needs an attention mask, and a loss that ignores the label -100."
-                )
-            return True
+    whole = step.batch.whole(step.world.rank)
+    with reading_whole(), torch.set_grad_enabled(step.capture.guards.has_gradients):
+        for oracle in _oracles(module, step, is_mixed=False):
+            for short, long in _short_and_padded(oracle, step, whole, pad_token):
+                forward = partial(_without_padding, oracle.forward, step.capture, _shapes(short))
+                changed = oracle.changed_by(forward, long, short, step.goal.differentiated)
+                if changed:
+                    raise InputError(
+                        f"{refusal}padding them changes {changed[0]}.{advice} A model of text "
+                        "needs an attention mask, and a loss that ignores the label -100."
+                    )
+                if changed is not None:
+                    return True
     return False
 
 
-def _changed_outputs(oracle: Oracle, short: Tensors, long: Tensors) -> list[str] | None:
-    """The outputs that differ between the two batches, or None if the short one shows nothing."""
-    wanted, found = oracle.outputs(short), oracle.outputs(long)
-    if wanted is None or not all(x.isfinite() for x in wanted.values() if not x.ndim):
-        return None
-    if found is None:
-        return list(wanted)
-    errors = []
-    for name, theirs in wanted.items():
-        error, size = distance(found[name][tuple(map(slice, theirs.shape))], theirs)
-        errors.append(error / (size or 1))
-    verdicts = zip(wanted, oracle.holder.agree(errors), strict=True)
-    return [name for name, error in verdicts if not error <= oracle.precision.tolerance]
+def _shapes(tensors: Tensors) -> Shapes:
+    return {name: tuple(x.shape) for name, x in tensors.items()}
+
+
+def _short_and_padded(
+    oracle: Oracle, step: Step, whole: Tensors, pad_token: int
+) -> Iterator[tuple[Tensors, Tensors]]:
+    """A batch may be as long as the model allows, so it is cut first and then padded back. Much
+    padding shows the most, but a cut in the middle may leave no label."""
+    graph = step.capture.graph
+    uneven = size_names([value for value in graph.inputs if value.name in step.batch.padded])
+    for long in oracle.small_batches(whole):
+        sizes = step.capture.sizes_for(_shapes(long)) or {}
+        for share in (0.5, 0.95):
+            lengths = {n: max(1, int(share * sizes[n])) for n in uneven if n != BATCH}
+            short = cut_to(graph, long, sizes | lengths)
+            yield short, {n: padded_to(n, x, long[n].shape, pad_token) for n, x in short.items()}
+
+
+def _without_padding(
+    forward: Forward, capture: Capture, short: Shapes, module: nn.Module, inputs: Tensors
+) -> Tensors:
+    """The outputs for padded inputs, as a rank would get them that had passed these shapes."""
+    sizes = capture.sizes_for(_shapes(inputs)) or {}
+    return {
+        name: take(y, capture.rows.box(name, sizes, short, 0)) if name in capture.rows else y
+        for name, y in forward(module, inputs).items()
+    }

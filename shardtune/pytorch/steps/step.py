@@ -119,7 +119,7 @@ class Step:
         return self._gradients(job, found, 1.0)
 
     def _returned(self, name: str) -> Placement:
-        return self.capture.returned(name, self.batch, self.sizes, self.world.size)
+        return self.capture.rows.placement(name, self.batch, self.sizes, self.world.size)
 
     def _run(self, job: RankJob, late: Tensors) -> StepResults:
         moves = {}
@@ -208,7 +208,7 @@ class Step:
             part = part.to(job.dtype(key))
             if self.batch.rank_shapes and self.world.size > 1 and name not in scalars:
                 part = part.div(self.world.size).contiguous()
-                if name not in self.capture.row_axes:
+                if name not in self.capture.rows:
                     dist.all_reduce(part)
             moves[key] = Move(part, have, wanted[key])
         return {name: x.contiguous() for name, x in move(moves, self.world.rank).items()}

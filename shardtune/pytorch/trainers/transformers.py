@@ -7,8 +7,9 @@ losses what one process would log. Importing this file does not import transform
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import FrameType
@@ -17,10 +18,12 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from opgraph.errors import OptionError
+from opgraph.ops.losses import IGNORED
 from opgraph.training.step import LABELS, LOSS
-from shardtune.pytorch.trainers.accelerate import without_repeated_rows
+from shardtune.pytorch.trainers.accelerate import new_rows
 
 if TYPE_CHECKING:
     from shardtune.pytorch.module import Parallelized
@@ -38,6 +41,29 @@ _CHECKPOINT = "shardtune"
 _COUNT = "num_items_in_batch"
 _SAMPLED_BATCHES = 32
 """The largest of so many batches is the one for which memory is planned."""
+_KERNEL_HINTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+"""With packing, these tell flash attention what `position_ids` say of one rank's documents."""
+
+
+class HintThatRanksCannotJoin(str):
+    """Takes the place of a hint. A model that does read the hint then fails to be captured."""
+
+    __slots__ = ()
+
+
+def without_kernel_hints(kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    if kwargs.get("position_ids") is None:
+        return kwargs
+    hints = [name for name in _KERNEL_HINTS if kwargs.get(name) is not None]
+    return {**kwargs, **{name: HintThatRanksCannotJoin(name) for name in hints}}
+
+
+def pad_token(model: nn.Module) -> int:
+    """A classifier finds the end of a text by this token. Not every config has a valid one."""
+    config = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    token = getattr(config, "pad_token_id", None)
+    return token if isinstance(token, int) and 0 <= token < getattr(config, "vocab_size", 0) else 0
 
 
 def is_trainer(item: object) -> bool:
@@ -95,7 +121,8 @@ def needs_only_the_loss(trainer: Any) -> bool:
     """Whether training reads no other output of the model, so that logits can be left out."""
     stock = sys.modules["transformers.trainer"].Trainer
     has_own_loss = trainer.label_smoother is not None or trainer.compute_loss_func is not None
-    return type(trainer).compute_loss is stock.compute_loss and not has_own_loss
+    kinds = [kind for kind in type(trainer).__mro__ if kind not in (stock, _Parallelized)]
+    return not has_own_loss and not any("compute_loss" in vars(kind) for kind in kinds)
 
 
 class _Called(BaseException):
@@ -129,6 +156,14 @@ def sample_call(trainer: Any, planned: nn.Module) -> tuple[tuple[Any, ...], dict
 
 def _elements(batch: Any) -> int:
     return sum(x.numel() for x in batch.values() if torch.is_tensor(x))
+
+
+def _rows(batch: Mapping[str, Any]) -> int:
+    return next((len(x) for x in batch.values() if torch.is_tensor(x) and x.ndim), 0)
+
+
+def _with_more_rows(count: int, x: torch.Tensor) -> torch.Tensor:
+    return torch.cat([x, x.new_zeros(count, *x.shape[1:])]) if x.ndim else x
 
 
 def _as_in_training(trainer: Any) -> None:
@@ -184,7 +219,7 @@ class _Parallelized(_Base):
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         rows = self.args.train_batch_size
-        batches = (without_repeated_rows(self.accelerator, each, rows) for each in epoch_iterator)
+        batches = (self._without_repeats(each, rows) for each in epoch_iterator)
         return super().get_batch_samples(batches, *args, **kwargs)
 
     def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -194,11 +229,31 @@ class _Parallelized(_Base):
         return super().compute_loss(model, inputs, *args, **kwargs)
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = without_repeated_rows(self.accelerator, inputs, self.args.eval_batch_size)
-        loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
+        rows = self.args.eval_batch_size
+        fewer = self._without_repeats(inputs, rows)
+        loss, *rest = super().prediction_step(model, fewer, *args, **kwargs)
         if loss is not None and LABELS in inputs:
             loss = self.accelerator.reduce(loss, "mean")
+        # The trainer gathers equally many rows from all ranks, and then drops the repeated ones.
+        if missing := _rows(inputs) - _rows(fewer):
+            rest = tree_map_only(torch.Tensor, partial(_with_more_rows, missing), rest)
         return loss, *rest
+
+    def _without_repeats(self, batch: Any, rows: int) -> Any:
+        """A batch without the rows by which Accelerate has filled it up. A loss outside the model
+        may need rows on every rank, so there the tokens' labels are ignored instead."""
+        kept = new_rows(self.accelerator, rows)
+        if kept == rows or not isinstance(batch, Mapping):
+            return batch
+        if needs_only_the_loss(self) and _rows(batch) == rows:
+            return {n: x[:kept] if _rows({n: x}) == rows else x for n, x in batch.items()}
+        labels, ids = batch.get(LABELS), batch.get("input_ids")
+        if not (torch.is_tensor(labels) and torch.is_tensor(ids) and labels.shape == ids.shape):
+            return batch
+        if len(labels) == rows or not kept:  # Packing makes one row of them all.
+            labels = labels.clone()
+            labels[kept:] = IGNORED
+        return {**batch, LABELS: labels}
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         with self.parallelized.gathered_for_saving(state_dict) as state:

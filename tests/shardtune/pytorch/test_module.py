@@ -229,7 +229,7 @@ def test_what_one_rank_refuses_is_raised_on_all(ranks, run, tmp_path):
         (InputError, "index 7 is out of range for an axis of size 7"),
         (InputError, "label -1 is not a class"),
         (InputError, "input 'scale' differs between ranks 0 and 1"),
-        (OptionError, "only JSON data is saved"),
+        (OptionError, "which a checkpoint cannot hold"),
         (RunError, "was saved without an optimizer"),
     ]
     for errors, extra, loss in ranks.run(2, refusals, run, with_sharded_optimizer(run), tmp_path):

@@ -219,4 +219,6 @@ def with_own_lengths(run):
 def test_lengths_may_differ_only_where_padding_changes_nothing(ranks, tmp_path):
     search(Pooled(), tmp_path, 2, inputs={"ids": torch.ones(4, 6, dtype=torch.long)})
     for error in ranks.run(2, with_own_lengths, tmp_path):
-        assert isinstance(error, InputError) and "padding them changes 'output'" in str(error)
+        assert isinstance(error, InputError) and "padding them changes the output 'output'" in str(
+            error
+        )
