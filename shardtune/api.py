@@ -201,7 +201,7 @@ def _prepare(
     stack: ExitStack, workload: Workload, settings: Settings, address: str | None
 ) -> Checker | None:
     """Compute the reference, and report what is wrong with the input before Ray starts."""
-    if settings.pins or settings.stages or settings.recipes or settings.target == "megatron":
+    if settings.pins or settings.stages or settings.recipes or settings.is_for_recipes:
         hardware = settings.cluster or Hardware(devices_per_host=settings.devices)
         check_recipes(_planner(workload, settings, hardware, 0))
     if "shard-optimizer" in settings.with_passes and not settings.training:

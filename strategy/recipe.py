@@ -93,20 +93,3 @@ class Recipe:
     def mesh(self) -> Mesh:
         """That of one stage."""
         return tuple(degree for degree in self.degrees if degree > 1) or (1,)
-
-
-def megatron_objection(recipe: Recipe, micro_batches: int, positions: int) -> str | None:
-    """Why Megatron-LM's flags cannot say this recipe, or None if they can."""
-    if recipe.zero > 1 and recipe.pp > 1:
-        return "it shards gradients and weights only without a pipeline"
-    if recipe.recompute == "cheap":
-        return "it has no policy like recompute=cheap"
-    if recipe.recompute_layers and (recipe.recompute != "layers" or recipe.virtual > 1):
-        return "it recomputes some of a stage's layers only whole, and without interleaving"
-    if recipe.virtual > 1 and micro_batches % recipe.pp:
-        return f"it interleaves only a multiple of {recipe.pp} micro-batches, not {micro_batches}"
-    if recipe.cp > 1 and positions % (2 * recipe.cp):
-        return f"it needs twice cp={recipe.cp} to divide the {positions} positions of a row"
-    if recipe.sp and positions % (recipe.cp * recipe.tp):
-        return f"with sp=on it needs tp times cp to divide the {positions} positions of a row"
-    return None

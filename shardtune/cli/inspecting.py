@@ -86,24 +86,35 @@ def report(folder: str, output: Path | None) -> None:
 @_FOLDER
 @click.option("--to", type=_TARGET, required=True, help="The framework.")
 @_TRIAL
-@click.option("--output", type=_FILE, metavar="FILE", required=True, help="Where the JSON goes.")
+@click.option("--output", type=_FILE, metavar="FILE", required=True, help="The file to write.")
 def export(folder: str, to: str, trial: int | None, output: Path) -> None:
-    """Write a plan's placements for JAX, DTensor or MindSpore, or its flags for Megatron."""
+    """Write a plan for another framework.
+
+    JAX, DTensor and MindSpore get its placements. Megatron, Accelerate and torchtitan get the
+    settings of a recipe, and the command that starts it is printed.
+    """
     from opgraph.names import some_of
     from shardtune.common.files import write_atomically
-    from shardtune.export import export
+    from shardtune.export import LAUNCHES, export
+    from shardtune.export.launch import RecipeTrial
     from shardtune.storage.runs.reader import RunFolder
     from shardtune.training.outputs import check_output
 
     run = RunFolder(folder)
     check_output("--output", output, run)
+    if to in LAUNCHES:
+        chosen = RecipeTrial(run, run.trial(trial), to)
+        launch, status = LAUNCHES[to](chosen, output), run.results["status"][chosen.number]
+        write_atomically(output, launch.text.encode())
+        print_text(f"Wrote trial {chosen.number} ({status}), {chosen.recipe}, to {output}.")
+        print_text(launch.advice)
+        hosts = f"each of {chosen.hosts} hosts, with its NODE_RANK and host 0's MASTER_ADDR"
+        print_text(f"Run this on {hosts}:" if chosen.hosts > 1 else "Run:")
+        print_text(launch.command)
+        return
     document = export(run, to, trial)
     write_atomically(output, json.dumps(document, indent=1).encode())
     what = f"trial {document['trial']} ({document['status']})"
-    if to == "megatron":
-        print_text(f"Wrote {what}, {document['recipe']}, to {output}. Its flags are:")
-        click.echo(document["command_line"])
-        return
     print_text(f"Wrote {what} on mesh {document['mesh']['shape']} to {output}.")
     if document["micro_batches"] > 1 or document["recompute"] != "none":
         print_text(

@@ -1,4 +1,4 @@
-"""Takes a plan to JAX, DTensor, MindSpore or Megatron."""
+"""Takes a plan to another framework: as placements, or as the settings of a recipe."""
 
 from __future__ import annotations
 
@@ -6,13 +6,20 @@ from collections.abc import Callable
 from functools import cache
 
 from opgraph.serialize import Json
-from shardtune.export.document import plan_document
-from shardtune.export.megatron import megatron_document
+from shardtune.export.accelerate import accelerate_launch
+from shardtune.export.document import heading, plan_document
+from shardtune.export.megatron import megatron_launch
 from shardtune.export.targets import PLACEMENTS, Inexpressible
+from shardtune.export.torchtitan import torchtitan_launch
 from shardtune.storage.runs.reader import RunFolder
 from strategy.layouts.layout import Layout
 
-FORMAT = 1
+LAUNCHES = {
+    "megatron": megatron_launch,
+    "accelerate": accelerate_launch,
+    "torchtitan": torchtitan_launch,
+}
+"""For the frameworks that follow a recipe. Each takes a `RecipeTrial` and the file to write."""
 
 
 def expressible(target: str) -> Callable[[Layout], bool]:
@@ -31,13 +38,5 @@ def expressible(target: str) -> Callable[[Layout], bool]:
 
 def export(folder: RunFolder, target: str, trial: int | None = None) -> Json:
     number = folder.trial(trial)
-    head = {
-        "format": FORMAT,
-        "target": target,
-        "model": folder.description["model"]["name"],
-        "trial": number,
-        "status": folder.results["status"][number],
-    }
-    if target == "megatron":
-        return head | megatron_document(folder, number)
-    return head | plan_document(folder.plan(number), target, folder.identity["devices"])
+    placements = plan_document(folder.plan(number), target, folder.identity["devices"])
+    return heading(folder, target, number) | placements

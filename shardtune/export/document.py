@@ -15,10 +15,23 @@ from opgraph.serialize import Json
 from shardtune.export.mindspore import strategy_file
 from shardtune.export.targets import PLACEMENTS, Inexpressible, axis_name, cuts, layout_to_ask_for
 from shardtune.models.parameters import parameter_of
+from shardtune.storage.runs.reader import RunFolder
 from strategy.layouts.layout import Layout
 from strategy.plan import Plan
 
+FORMAT = 1
 _ORIENTATIONS = {False: "same", True: "transposed", None: "unknown"}
+
+
+def heading(folder: RunFolder, target: str, trial: int) -> Json:
+    """The keys that say what was exported."""
+    return {
+        "format": FORMAT,
+        "target": target,
+        "model": folder.description["model"]["name"],
+        "trial": trial,
+        "status": folder.results["status"][trial],
+    }
 
 
 def _written(dim: Dim) -> int | str:

@@ -2,62 +2,94 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
+from pathlib import Path
 
-from opgraph.errors import StrategyError
-from opgraph.ir.graph import Phase
-from opgraph.serialize import Json
-from shardtune.storage.runs.reader import RunFolder
-from shardtune.storage.runs.results import best_recipe
-from strategy.layouts.factoring import FactoredGraph
-from strategy.plan import Plan
-from strategy.recipe import Recipe, megatron_objection
-from strategy.space.cutting import Blocks, even_shares
-from strategy.space.recipes import position_counts
+from opgraph.frontends.builtin import BUILT_IN
+from shardtune.export.document import heading
+from shardtune.export.launch import Launch, RecipeTrial, shell_command
+from strategy.recipe import Recipe
+from strategy.space.cutting import even_shares
 
 _FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
-_ADVICE = "Search with --for megatron to get only plans that it can express."
+_SIZES = {
+    "layers": "--num-layers",
+    "width": "--hidden-size",
+    "heads": "--num-attention-heads",
+    "hidden": "--ffn-hidden-size",
+    "sequence": "--max-position-embeddings",
+    "vocab": "--vocab-size",
+}
+_LLAMA = (
+    "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope "
+    "--rotary-base 500000 --group-query-attention"
+)
 
 
-def megatron_document(folder: RunFolder, trial: int) -> Json:
-    plan = folder.priced_plan(trial)
-    rewrites = plan.rewrites
-    if not rewrites.recipe:
-        best = best_recipe(folder.results)
-        other = "" if best is None else f" The best recipe is --trial {best}."
-        raise StrategyError(
-            f"cannot export trial {trial} to megatron: its plan is not a recipe.{other} {_ADVICE}"
-        )
-    recipe = Recipe.parse(rewrites.recipe)
-    positions = max(position_counts(FactoredGraph.of(plan.graph)), default=1)
-    if cause := _objection(plan, recipe, positions):
-        raise StrategyError(f"cannot export '{recipe}' to megatron, since {cause}. {_ADVICE}")
-    first_time = tuple(node for node in plan.graph.nodes if node.origin.phase != Phase.RECOMPUTE)
-    layers = len(plan.repeats.layers or Blocks(replace(plan.graph, nodes=first_time)).layers)
+def megatron_launch(trial: RecipeTrial, output: Path) -> Launch:
+    trial.check_trains_all()
+    recipe, passes, model = trial.recipe, trial.plan.rewrites.passes, list(_model(trial))
     flags = [
-        *_parallelism(recipe, layers),
+        *_parallelism(recipe, trial.layers),
         *_recomputation(recipe),
-        *_batch(recipe, rewrites.micro_batches),
-        *_data_parallelism(recipe, "overlap" in rewrites.passes),
-        *(["--bf16"] if folder.identity["dtype"] == "bfloat16" else []),
-        *(["--use-flash-attn"] if "fuse-attention" in rewrites.passes else []),
+        *("--micro-batch-size", str(trial.rows), "--global-batch-size", str(trial.global_rows)),
+        *_data_parallelism(recipe, "overlap" in passes),
+        *(["--bf16"] if trial.is_mixed else []),
+        *(["--use-flash-attn"] if "fuse-attention" in passes else []),
+        *(["--grad-reduce-in-bf16"] if trial.reduces_in_16_bits else []),
+        *(["--tp-comm-overlap"] if recipe.sp and trial.software.get("tensor_overlap") else []),
+        *_optimizer(trial),
     ]
-    return {
-        "devices": plan.devices,
+    environment = _environment(recipe)
+    words = [*trial.torchrun(), "pretrain_gpt.py", *model, "--seq-length", str(trial.positions)]
+    command = shell_command(environment, [*words, *flags])
+    document = heading(trial.folder, "megatron", trial.number) | {
+        "devices": trial.plan.devices,
         "recipe": str(recipe),
         "flags": flags,
         "command_line": shlex.join(flags),
+        "environment": environment,
+        "command": command,
     }
+    yours = "the data" if model else "the model, the data"
+    advice = f"Add your flags for {yours}, the tokenizer and the learning rate's schedule."
+    return Launch(json.dumps(document, indent=1), command, advice)
 
 
-def _objection(plan: Plan, recipe: Recipe, positions: int) -> str | None:
-    if not plan.graph.gradients:
-        return "its flags are for training"
-    if recipe.pp > 1 and plan.rewrites.schedule == "gpipe":
-        return "it has no gpipe schedule"
-    return megatron_objection(recipe, plan.rewrites.micro_batches, positions)
+def _environment(recipe: Recipe) -> dict[str, str]:
+    """Tensor and context parallelism need one queue on the GPU, so that a collective starts before
+    the product that it overlaps. Megatron's FSDP refuses to run with only one."""
+    if recipe.zero in _FSDP_STRATEGIES:
+        return {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}
+    return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+
+
+def _model(trial: RecipeTrial) -> Iterator[str]:
+    """Only of a built-in model is it certain that these flags describe it."""
+    built_in, sizes = trial.folder.description["model"]["path"], trial.folder.identity["dims"]
+    if built_in not in BUILT_IN or "heads" not in sizes:
+        return
+    for name, flag in _SIZES.items():
+        if name in sizes:
+            yield from (flag, str(sizes[name]))
+    if "kv_heads" in sizes:
+        yield from (*_LLAMA.split(), "--num-query-groups", str(sizes["kv_heads"]))
+    if not sizes.get("tied"):
+        yield "--untie-embeddings-and-output-weights"
+    yield from ("--attention-dropout", "0", "--hidden-dropout", "0")
+
+
+def _optimizer(trial: RecipeTrial) -> Iterator[str]:
+    """Megatron's `adam` is AdamW, and so plain Adam where the decay is 0."""
+    name = trial.training.optimizer
+    yield from ("--optimizer", "adam" if name.startswith("adam") else "sgd")
+    if not name.startswith("adam"):
+        yield from ("--sgd-momentum", "0.9" if name == "momentum" else "0")
+    yield from ("--weight-decay", str(trial.training.usual_weight_decay))
+    if trial.given_lr:
+        yield from ("--lr", str(trial.given_lr))
 
 
 def _parallelism(recipe: Recipe, layers: int) -> Iterator[str]:
@@ -81,12 +113,6 @@ def _recomputation(recipe: Recipe) -> Iterator[str]:
         yield from ("--recompute-granularity", "full")
         yield from ("--recompute-method", "block" if recipe.recompute_layers else "uniform")
         yield from ("--recompute-num-layers", str(recipe.recompute_layers or 1))
-
-
-def _batch(recipe: Recipe, micro_batches: int) -> Iterator[str]:
-    rows = recipe.micro_batch or 1
-    yield from ("--micro-batch-size", str(rows))
-    yield from ("--global-batch-size", str(rows * recipe.degrees[0] * micro_batches))
 
 
 def _data_parallelism(recipe: Recipe, overlaps: bool) -> Iterator[str]:

@@ -35,6 +35,7 @@ GRACE_SECONDS = 10.0
 """How long after `--timeout` a search may take to end its devices and write its report."""
 
 
+Target = Literal["jax", "dtensor", "mindspore", "megatron", "accelerate", "torchtitan"]
 Sizes = Annotated[Mapping[str, Annotated[Index, at_most(MOST_SIZE)]], BY_NAME]
 
 
@@ -93,7 +94,7 @@ class PlanOptions:
     pins: Annotated[Mapping[str, Any], BY_NAME] = option(
         {}, "Fix these nodes' strategy, as in 'MatMul*=((2,1),(1,4))'.", "GLOB=STRATEGY", "--pin"
     )
-    target: Literal["jax", "dtensor", "mindspore", "megatron"] | None = option(
+    target: Target | None = option(
         None, "Allow only plans that this framework can express.", flag="--for", keyword="for_"
     )
     with_passes: Names = option(

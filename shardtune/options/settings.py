@@ -14,6 +14,7 @@ from shardtune.options.listing import options_of, read_options
 from shardtune.options.search import PlanOptions, SearchOptions, TrainingOptions
 from shardtune.options.values import adapter, not_among
 from strategy.cost.hardware import MAX_DEVICES, MAX_MICRO_BATCHES, MAX_STAGES, Hardware
+from strategy.frameworks import OBJECTIONS
 from strategy.recipe import Recipe
 from strategy.space.pins import parse_strategy
 
@@ -45,10 +46,10 @@ class Settings(PlanOptions):
                 f"--stages is {self.stages}, which does not divide {self.devices} devices. "
                 "Every stage needs as many devices as the others."
             )
-        if self.target == "megatron" and not self.training:
-            raise OptionError("--for megatron is for training, so it needs --train.")
-        if self.target == "megatron" and self.schedule == "gpipe":
-            raise OptionError("--for megatron cannot express the gpipe schedule.")
+        if self.is_for_recipes and not self.training:
+            raise OptionError(f"--for {self.target} is for training, so it needs --train.")
+        if self.is_for_recipes and self.schedule == "gpipe":
+            raise OptionError(f"--for {self.target} cannot express the gpipe schedule.")
         if self.is_for_placements and (self.stages or 1) > 1:
             raise OptionError(f"--for {self.target} cannot express stages. Leave --stages out.")
         if self.backend == "numpy" and self.accelerator != "cpu":
@@ -74,7 +75,12 @@ class Settings(PlanOptions):
     @property
     def is_for_placements(self) -> bool:
         """Whether the plan is for a framework that is told how to place each tensor."""
-        return self.target not in (None, "megatron")
+        return self.target is not None and not self.is_for_recipes
+
+    @property
+    def is_for_recipes(self) -> bool:
+        """Whether the plan is for a framework that follows a recipe."""
+        return self.target in OBJECTIONS
 
     def with_default_loss(self, loss: str | None) -> Settings:
         """These settings with the model's own loss, unless the user has chosen one."""

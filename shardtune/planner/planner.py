@@ -80,10 +80,15 @@ class Bounds:
     backend: str = "numpy"
     recipes: Sequence[Recipe] = ()
     """The user's, which are the first trials."""
-    recipes_only: bool = False
-    """The search is for Megatron, so all of its plans are recipes that Megatron can follow."""
+    framework: str | None = None
+    """If given, all plans are recipes that this framework can follow, with this `optimizer`."""
+    optimizer: str = ""
     is_measured: bool = False
     """Plans will be run, so their prices only say which are worth a trial."""
+
+    @property
+    def recipes_only(self) -> bool:
+        return self.framework is not None
 
 
 class Planner:

@@ -15,9 +15,16 @@ from shardtune.planner.lower_bounds import LowerBounds
 from shardtune.planner.planner import Planner, over_limit
 from shardtune.planner.predict import Candidate
 from shardtune.planner.table import CannotCompile, Table
+from strategy.frameworks import OBJECTIONS, Step
 from strategy.plan import Rewrites
-from strategy.recipe import Recipe, megatron_objection
-from strategy.space.recipes import head_counts, position_counts, recipe_holding, recipe_limits
+from strategy.recipe import Recipe
+from strategy.space.recipes import (
+    head_counts,
+    inner_sizes,
+    position_counts,
+    recipe_holding,
+    recipe_limits,
+)
 from strategy.space.space import Request, choices_within
 
 
@@ -47,6 +54,10 @@ class RecipePlanner:
     @cached_property
     def positions(self) -> int:
         return max(position_counts(self._factored), default=1)
+
+    @cached_property
+    def _inner_sizes(self) -> set[int]:
+        return inner_sizes(self._factored)
 
     @cached_property
     def lower_bounds(self) -> LowerBounds:
@@ -174,13 +185,14 @@ class RecipePlanner:
             if given not in (None, own):
                 return f"it has {own} for --{name.replace('_', '-')}, but the search has {given}"
         cause = self.objection(recipe)
-        return cause and f"Megatron cannot express it, since {cause}"
+        return cause and f"{bounds.framework} cannot express it, since {cause}"
 
     def objection(self, recipe: Recipe) -> str | None:
         """Why the framework that the search is for cannot follow a recipe, if it cannot."""
-        if not self._bounds.recipes_only:
+        if self._bounds.framework is None:
             return None
-        return megatron_objection(recipe, self.micro_batches(recipe), self.positions)
+        sizes = self.micro_batches(recipe), self.positions, self._inner_sizes
+        return OBJECTIONS[self._bounds.framework](recipe, Step(self._bounds.optimizer, *sizes))
 
     def rewrites(self, recipe: Recipe) -> Rewrites:
         passes = ["shard-optimizer"] if recipe.zero else []
@@ -235,6 +247,7 @@ def check_recipes(planner: Planner) -> None:
         bounds.recipes or (recipes.layers > 1 and any(recipes.every()))
     ):
         raise OptionError(
-            "--for megatron searches recipes, but none suits this search. A recipe needs a model "
-            "with repeated layers, and degrees that divide its batch, heads and positions."
+            f"--for {bounds.framework} searches recipes, but none suits this search. A recipe "
+            "needs a model with repeated layers, degrees that divide its batch, heads and "
+            "positions, and an --optimizer that the framework has."
         )

@@ -46,7 +46,8 @@ def make_planner(
         settings.schedule,
         backend=settings.backend,
         recipes=tuple(map(Recipe.parse, settings.recipes)),
-        recipes_only=settings.target == "megatron",
+        framework=settings.target if settings.is_for_recipes else None,
+        optimizer=settings.training.optimizer if settings.training else "",
         is_measured=not settings.predict_only,
     )
     cost = CostModel(hardware, settings.device_profile, settings.devices)

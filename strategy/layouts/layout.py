@@ -69,6 +69,17 @@ class Layout:
     def splits(self) -> tuple[int, ...]:
         return tuple(self.count(axes) for axes in self.dim_axes)
 
+    @cached_property
+    def is_strided(self) -> bool:
+        """Whether a device holds several separate ranges of some dimension."""
+        axes = iter(self.axes)
+        for sizes in self.factors:
+            counts = [self.count(each) for each in islice(axes, len(sizes))]
+            last = max((index for index, count in enumerate(counts) if count > 1), default=0)
+            if list(sizes[:last]) != counts[:last]:
+                return True
+        return False
+
     def count(self, axes: Sequence[int]) -> int:
         return prod(self.mesh[axis] for axis in axes)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opgraph.ir.graph import Graph, Phase
 from opgraph.ops.micro_batches import MICRO_BATCH
@@ -35,7 +35,7 @@ class Limit(NamedTuple):
 
     axes: tuple[Collection[Axes], ...] | None = None
     """For each factor, the mesh axes that may split it. None allows any."""
-    merit: Callable[[Sharding], int] | None = None
+    merit: Callable[[Sharding], Any] | None = None
     """If given, only the choices for which this is highest are kept."""
     frozen_axes: Axes | None = None
     """The mesh axes over which a frozen weight that the node reads whole may rest in shards. None

@@ -15,6 +15,7 @@ from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ops.attention import ATTENTION
 from opgraph.ops.micro_batches import ACCUMULATE
+from opgraph.structure.layers import layer_paths
 from strategy.layouts.factoring import FactoredGraph
 from strategy.layouts.layout import Axes
 from strategy.layouts.sharding import Sharding
@@ -41,8 +42,9 @@ class _Roles(NamedTuple):
         return self.data + self.context
 
 
-def _parts(choice: Sharding) -> int:
-    return choice.parts
+def _parts(choice: Sharding) -> tuple[int, bool]:
+    """Among equals, state is cut into plain ranges, as other frameworks cut it."""
+    return choice.parts, not choice.outputs[0].is_strided
 
 
 def _spread(choice: Sharding) -> int:
@@ -111,7 +113,9 @@ def recipe_holding(space: Space, recipe: Recipe) -> dict[int, list[int]]:
                 else 0
                 for layout in port.layouts
             ]
-            allowed[variable] = [n for n, count in enumerate(parts) if count == max(parts)]
+            most = [n for n, count in enumerate(parts) if count == max(parts)]
+            plain = [n for n in most if not port.layouts[n].is_strided]
+            allowed[variable] = plain if plain and name in graph.weights else most
     return allowed
 
 
@@ -144,3 +148,22 @@ def position_counts(factored: FactoredGraph) -> set[int]:
             pairs = zip(factoring.factors, kinds, strict=True)
             counts.add(prod(f.size for f, kind in pairs if kind is FactorKind.POSITION))
     return {evaluate(count, factored.graph.sizes) for count in counts}
+
+
+def inner_sizes(factored: FactoredGraph) -> set[int]:
+    """Of each product with a weight in a layer, the size that tensor parallelism splits."""
+    graph, found = factored.graph, set()
+    paths, of_data = layer_paths({n.origin.scope for n in graph.nodes}), _depending_on_data(graph)
+    for node, factoring, kinds in zip(
+        graph.nodes, factored.factorings, factor_kinds(factored), strict=True
+    ):
+        if (
+            node.op.product
+            and node.origin.phase == Phase.FORWARD
+            and paths[node.origin.scope].layer
+        ):
+            pairs = zip(factoring.factors, kinds, strict=True)
+            sizes = [factor.size for factor, kind in pairs if kind is FactorKind.INNER]
+            if sizes and graph.producers.get(node.inputs[1].name) not in of_data:
+                found.add(evaluate(prod(sizes), graph.sizes))
+    return found

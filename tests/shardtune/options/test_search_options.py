@@ -45,7 +45,7 @@ def test_text_that_says_false_does_not_train():
         ({"out": 3}, "--out must be a path, not of type int."),
         ({"memory_limit": 0}, "--memory-limit must be at least one byte, not 0."),
         ({"sampler": "tpee"}, "--sampler cannot be 'tpee'. It takes tpe, random, grid. Did you"),
-        ({"for_": "flax"}, "--for cannot be 'flax'. It takes jax, dtensor, mindspore, megatron."),
+        ({"for_": "flax"}, "--for cannot be 'flax'. It takes jax, dtensor, mindspore, megatron,"),
         ({"with_passes": "overlay"}, "--with-pass cannot be 'overlay'. It takes fuse-attention"),
     ],
 )
