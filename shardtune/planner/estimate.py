@@ -104,7 +104,7 @@ class Estimate:
     @cached_property
     def least_seconds(self) -> float:
         """A lower bound that plays no schedule: a stage must wait for the first micro-batch to
-        reach it, do all its work, and then finish, while the last one goes back to the first."""
+        reach it, and do all its work. Then the last one goes back, and each stage finishes."""
         count = self.rewrites.micro_batches
         firsts = [chunks[0] for chunks in self._chunks]
         filling = [0, *accumulate(self._work(chunk, _FORWARD) for chunk in firsts)]
@@ -115,10 +115,12 @@ class Estimate:
 
         begins = [once(n, Section.SETUP) for n in range(len(firsts))]
         ends = [once(n, Section.FINISH, Section.UPDATE) for n in range(len(firsts))]
+        tails = list(accumulate((end - way for end, way in zip(ends, draining, strict=False)), max))
         return max(
             max(begins[n], begins[0] + filling[n])
             + count * sum(map(self._work, chunks))
-            + max(ends[n], draining[n] + ends[0])
+            + draining[n]
+            + tails[n]
             for n, chunks in enumerate(self._chunks)
         )
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from math import inf, prod
 from typing import NamedTuple
@@ -30,7 +31,7 @@ from strategy.layouts.batch import factor_places
 from strategy.layouts.layout import Axes
 from strategy.plan import Rewrites
 from strategy.recipe import Recipe
-from strategy.space.cutting import Blocks
+from strategy.space.cutting import Blocks, even_shares
 from strategy.space.factor_kinds import FactorKind, factor_kinds
 
 _FRONT, _LAYERS, _HEAD = range(3)
@@ -77,7 +78,12 @@ class LowerBounds:
         self._find_kinds()
         self._add_work()
         self._add_memory()
-        self._known: dict[tuple, np.ndarray] = {}
+        self._state_totals = self._state.sum(axis=0).tolist()
+        self._summed = list(self._sums())
+        self._attention = [node for node in self._graph.nodes if node.op is ATTENTION]
+        self._accumulating = cache(self._accumulating_anew)
+        self._missed: dict[tuple[int, bool], dict[Recipe, np.ndarray]] = defaultdict(dict)
+        self._filling = cache(self._filling_anew)
         self._of_rows, self._of_weights = cache(self._of_rows_anew), cache(self._of_weights_anew)
         self._policy, self._collective = cache(self._policy_anew), cache(self._collective_anew)
 
@@ -212,7 +218,7 @@ class LowerBounds:
         traffic: list[tuple[Node, float]] = []
         if recipe.tp > 1:
             hiding = 1 - TENSOR_OVERLAP if self._cost.hardware.software.tensor_overlap else 1
-            for node, value in self._sums():
+            for node, value in self._summed:
                 size = self._bytes(value) * shares[0] / recipe.cp
                 whole, half = (
                     self._collective(degrees, _TENSOR, op, size)
@@ -221,14 +227,11 @@ class LowerBounds:
                 is_forward = node.origin.phase == Phase.FORWARD
                 exposed = 1 if is_forward else self._contention(degrees, _TENSOR)
                 traffic.append((node, exposed * min(whole, 2 * hiding * half)))
-        for node in self._graph.nodes if recipe.cp > 1 else ():
-            if node.op is ATTENTION:  # Keys and values are gathered twice, and reduced once.
-                size, times = (
-                    self._bytes(node.inputs[1]) * shares[_INNER],
-                    6 if self._graph.gradients else 2,
-                )
-                each = self._collective(degrees, _CONTEXT, "AllGather", size)
-                traffic.append((node, times * each * self._contention(degrees, _CONTEXT)))
+        times = 6 if self._graph.gradients else 2  # Keys and values: gathered twice, reduced once.
+        for node in self._attention if recipe.cp > 1 else ():
+            size = self._bytes(node.inputs[1]) * shares[_INNER]
+            each = self._collective(degrees, _CONTEXT, "AllGather", size)
+            traffic.append((node, times * each * self._contention(degrees, _CONTEXT)))
         for node, each in traffic:
             seconds[self._part[of_nodes[node.name]]] += self._counts[of_nodes[node.name]] * each
         return seconds, self._kept @ shares
@@ -262,7 +265,7 @@ class LowerBounds:
         state = self._state / shards
         return found._replace(state=state[:, 1] + state[:, 3], sums=state[:, 2])
 
-    def _accumulating(self, size: int, width: int) -> float:
+    def _accumulating_anew(self, size: int, width: int) -> float:
         """With fused kernels, a product adds to the sum as it writes its result."""
         hardware = self._cost.hardware
         if hardware.software.fused_kernels:
@@ -296,7 +299,8 @@ class LowerBounds:
                     * np.where(calls.kind == Kind.START, contention, 1)
                 )
                 seconds[part] += counts[block.number] * own.sum()
-        self._known[_shapes(recipe)] = seconds
+        shapes = _shapes(recipe)
+        self._missed[recipe.tp, recipe.sp][shapes] = seconds - self._of_rows(shapes)[0]
 
     def _stage(self, recipe: Recipe) -> tuple[float, float]:
         """The least share of the layers that an end of a pipeline has, and how many micro-batches
@@ -325,47 +329,71 @@ class LowerBounds:
             return inf
         return self._count(recipe) * seconds * excess / (spared * in_flight)
 
+    def _activations(self, recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
+        """`_of_rows`, raised by as much as it was too low for priced recipes. That carries over to
+        one with the same tensor parallelism, which splits the positions more and has no more."""
+        seconds, kept = self._of_rows(_shapes(recipe))
+        tokens = (recipe.micro_batch or 1) / recipe.cp
+        missed = [
+            each * (tokens * known.cp / (known.micro_batch or 1))
+            for known, each in self._missed[recipe.tp, recipe.sp].items()
+            if known.cp <= recipe.cp and tokens * known.cp <= (known.micro_batch or 1)
+        ]
+        return seconds + max(missed, key=sum, default=0), kept
+
+    def _filling_anew(self, stages: int) -> tuple[float, float]:
+        """The fewest layers that come before a pipeline's last stage: with a recipe's cuts, and
+        with chunks that are all alike."""
+        most = self._layers // stages
+        if not most:
+            return 0, 0
+        even = (
+            even_shares(self._layers, stages * each)[: stages - 1] for each in range(1, most + 1)
+        )
+        return min(map(sum, even)), (stages - 1) * self._layers / (stages * most)
+
     def of(self, recipe: Recipe) -> Bound:
         """For any `virtual`, and without recomputation."""
         count, pp, (share, in_flight) = self._count(recipe), recipe.pp, self._stage(recipe)
-        work, kept = self._of_rows(
-            Recipe(recipe.dp, recipe.tp, 1, recipe.cp, 0, recipe.sp, recipe.micro_batch)
-        )
+        work, kept = self._activations(recipe)
         weights = self._of_weights(recipe.degrees, recipe.zero, count > 1)
-        work = self._known.get(_shapes(recipe), work) + weights.accumulating
+        work = work + weights.accumulating
         contention = self._contention(recipe.degrees, _REPLICAS)
         figures = np.array([work, self._launching, *weights[1:5]])
-        bubble = (pp - 1) * self._lightest * work[_LAYERS]
-        hops = (pp - 1) * self._hop(recipe) if pp > 1 else 0.0
-        filling, draining = (1 - _BACKWARD_SHARE) * bubble + hops, _BACKWARD_SHARE * bubble
-        draining += hops if self._graph.gradients else 0
+        hop, layer = self._hop(recipe) if pp > 1 else 0.0, self._lightest * work[_LAYERS]
 
-        def stage(parts: list[float], is_first: bool) -> float:
-            """The first stage hides its reductions behind its last backward pass. The others
-            gather and reduce while the pipeline fills and drains."""
-            own, launching, repeated, reducing, gathering, updating = (figures @ parts).tolist()
+        def step(parts: list[float], before: float) -> float:
+            """If a stage has these shares of the parts, and so many layers come before it."""
+            own, launching, repeated, *_ = (figures @ parts).tolist()
+            reducing, gathering, updating = (
+                share * figures[3:, _LAYERS] if pp > 1 else figures[3:].sum(1)
+            ).tolist()
             own = max(own, launching - repeated)
-            steady = count * (
-                own + contention * repeated + (1 - contention) * max(0, repeated - own)
-            )
-            if is_first:
+            each = own + contention * repeated + (1 - contention) * max(0, repeated - own)
+            bubble = before * layer + (pp - 1) * hop * (2 if self._graph.gradients else 1)
+            if pp == 1:  # The last backward pass hides reductions, but only on a first stage.
                 reducing -= (1 - contention) * min(reducing, _BACKWARD_SHARE * own)
-                return gathering + steady + filling + draining + reducing + updating
-            return max(filling, gathering) + steady + max(draining, reducing + updating)
+            else:
+                reducing = max(0, reducing - _BACKWARD_SHARE * bubble / (pp - 1))
+            return max(gathering + count * each + bubble + reducing + updating, work.sum())
 
-        balanced = max(stage([1 / pp] * 3, is_first=True), work.sum())
-        # The sums exist from the first backward pass on, so only later forward passes meet them.
-        state = weights.state + weights.sums if count > in_flight else weights.state
-        if pp == 1:
-            return Bound(balanced, balanced, state.sum() + kept.sum())
-        last = stage([0, share * self._layers * self._lightest, 1], is_first=False)
-        first = state + in_flight * kept
-        peak = first[_FRONT] + share * first[_LAYERS] if self._layers else share * state.sum()
-        return Bound(max(balanced, last) if self._layers else balanced, balanced, peak)
+        # The sums over micro-batches exist from the first backward pass on.
+        held = [weights.state + in_flight * kept]
+        if count > 1:
+            held.append(weights.state + weights.sums + min(in_flight, count - 1) * kept)
+        first = [1, 1, 1] if pp == 1 else [1, share, 0] if self._layers else [0, 0, 0]
+        (even, balanced), average = self._filling(pp), [1 / pp] * 3
+        last = [0, share * self._layers * self._lightest, 1] if pp > 1 and self._layers else average
+        seconds = max(step(average, even), step(last, even))
+        return Bound(seconds, step(average, balanced), float((np.array(held) @ first).max()))
 
-    def may_replicate(self, limit: float) -> bool:
-        """Whether a device has room for all weights with their optimizer state."""
-        return bool(self._state[:, [1, 3]].sum() <= limit)
+    def resident(self, recipe: Recipe) -> float:
+        """The bytes of weights and optimizer state on the average device."""
+        (dp, cp, tp), (_, state, _, weights) = recipe.degrees, self._state_totals
+        state, weights = (
+            x / (dp * cp if recipe.zero >= n else 1) for x, n in ((state, 1), (weights, 3))
+        )
+        return (state + weights) / (tp * recipe.pp)
 
     def with_stages(self, stages: int) -> float:
         """The least seconds of any pipeline, with perfect balance and with no communication."""
@@ -381,6 +409,6 @@ def _parts(blocks: Blocks) -> list[int]:
     return [_FRONT if n < first else _LAYERS if n < blocks.head else _HEAD for n in numbers]
 
 
-def _shapes(recipe: Recipe) -> tuple:
-    """What decides the shapes of a device's activations."""
-    return recipe.degrees[1:], recipe.sp, recipe.micro_batch
+def _shapes(recipe: Recipe) -> Recipe:
+    """The recipe without what only concerns its weights and its stages."""
+    return replace(recipe, dp=1, pp=1, zero=0, virtual=1, recompute="none", recompute_layers=None)

@@ -98,6 +98,8 @@ class RecipeSearch:
     def _bound(self, recipe: Recipe, even: bool) -> float:
         """Infinite if no policy for recomputation can make it fit."""
         bounds = self.recipes.lower_bounds
+        if bounds.resident(recipe) > self._planner.aim:
+            return inf
         bound, policies = bounds.of(recipe), self._planner.policies()
         extra = min(bounds.recomputing(recipe, p, bound.peak - self._planner.aim) for p in policies)
         return (bound.seconds if even else bound.balanced_seconds) + extra

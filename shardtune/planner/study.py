@@ -32,6 +32,7 @@ from shardtune.planner.samplers import (
     solver_defaults,
 )
 from shardtune.storage.runs.trials import Record
+from strategy.recipe import Recipe
 
 _DRAWS = 4
 """Fresh proposals to draw for a guided trial, unless one is promising."""
@@ -212,12 +213,13 @@ class Study:
 
     def _baselines(self, search: RecipeSearch) -> Iterator[Proposal]:
         """Of a deep model that is only predicted, one that cannot fit is not worth its time."""
-        planner = self._planner
+        planner, whole = self._planner, Recipe()
         for origin, make in (("single", planner.single), ("data_parallel", planner.data_parallel)):
             if origin in self._done:
                 continue
-            if planner.prices_by_blocks and not search.recipes.lower_bounds.may_replicate(
-                planner.aim
+            if (
+                planner.prices_by_blocks
+                and search.recipes.lower_bounds.resident(whole) > planner.aim
             ):
                 continue
             candidate = self._unless_ruled_out(make)

@@ -16,7 +16,7 @@ def describe_trained(step: Graph, optimizer: str, repeats: Repeats) -> Iterator[
     roles = {name: role for name, role in roles_of(step).items() if not role.copy_of}
 
     def listed(names: Iterable[str], most: int = 8) -> str:
-        known = (roles[name].parameter or name for name in names)
+        known = (each for name in names for each in repeats.modules(roles[name].parameter or name))
         return some_of(list(dict.fromkeys(known)), most) or "none"
 
     size = sum(
