@@ -31,6 +31,8 @@ _TABLE_ERROR = 0.03
 """By this share a pipeline's compiled job may be faster than the table says."""
 _MOST_MEASURED_TABLES = 8
 """Where trials are measured, they decide, and the prices are too rough to be worth more rows."""
+_MOST_BALANCED_TABLES = 2
+"""Balancing gains a few percent, so it looks mostly at the recipes that were near the best."""
 
 _Entry = tuple[float, "Candidate | Callable[[], Iterable[_Entry]]"]
 """A lower bound in seconds, with a priced plan or with what looks at it more closely."""
@@ -67,7 +69,9 @@ class RecipeSearch:
         self, recipes: Iterable[Recipe], even: bool, below: float
     ) -> Iterator[Candidate]:
         order, queue = count(), list[tuple[float, int, object]]()
-        most_tables = len(self.recipes.tables) + _MOST_MEASURED_TABLES
+        tables = self.recipes.tables
+        most = _MOST_MEASURED_TABLES if self._planner.bounds.is_measured else inf
+        most_tables = len(tables) + (most if even else _MOST_BALANCED_TABLES)
 
         def add(entries: Iterable[_Entry], floor: float) -> None:
             for seconds, entry in entries:
@@ -78,11 +82,10 @@ class RecipeSearch:
 
         def opening(recipe: Recipe, bound: float) -> Iterator[_Entry]:
             """Recipes that were priced meanwhile may have raised its bound."""
-            is_spent = self._planner.bounds.is_measured and len(self.recipes.tables) >= most_tables
             raised = self._bound(recipe, even)
             if raised > bound:
                 yield raised, partial(opening, recipe, raised)
-            elif not is_spent and self._table_exists(recipe):
+            elif (recipe in tables or len(tables) < most_tables) and self._table_exists(recipe):
                 yield from self._pipelines(recipe, even)
 
         bounds = ((self._bound(recipe, even), recipe) for recipe in recipes)

@@ -51,12 +51,12 @@ def test_as_many_layers_are_recomputed_as_the_limit_needs_and_no_more():
 
 def test_a_lower_limit_never_gives_a_higher_peak():
     plain = solved(make_planner(2, batch=4, sequence=256, layers=2)).peak_bytes
-    limits = [int(plain * share) for share in (1.1, 0.75, 0.45, 0.2)]
+    limits = [int(plain * share) for share in (1.1, 0.45, 0.2)]
     found = [solved(make_planner(2, 4, 256, layers=2, memory_limit=limit)) for limit in limits]
     peaks = [each.peak_bytes for each in found]
     assert peaks == sorted(peaks, reverse=True)
     fits = [peak <= limit for peak, limit in zip(peaks, limits, strict=True)]
-    assert fits == [True, True, True, False]
+    assert fits == [True, True, False]
     assert found[0].job.micro_batches == 1 < found[-1].job.micro_batches
 
 

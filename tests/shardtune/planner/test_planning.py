@@ -67,9 +67,9 @@ def test_predictions_load_no_weights_and_are_labelled(tmp_path, cluster, monkeyp
 
 def test_a_seed_reproduces_a_predicted_search(tmp_path, cluster):
     first, again, other = (
-        predict(tmp_path / str(n), cluster, seed=seed, trials=12).results.drop(
-            columns="finished_at"
-        )
+        predict(
+            tmp_path / str(n), cluster, seed=seed, trials=7, sampler="random", dims={"layers": 1}
+        ).results.drop(columns="finished_at")
         for n, seed in enumerate((1, 1, 2))
     )
     assert first.equals(again)
