@@ -79,7 +79,11 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
     if not settings.predict_only:
         device_groups.check_device_count(settings.devices * parallel, address, _backend(settings))
     with keeping_generators(), ExitStack() as stack:
-        with _reading_until(deadline + _READING_SECONDS):
+        with (
+            _reading_until(deadline + _READING_SECONDS),
+            search_display(0, count, options.progress) as display,
+        ):
+            display.doing("reading the model")
             opened = open_model(model, settings.dims, settings.predict_only)
             read = partial(_read, opened, _sample(options.inputs), given)
             out, (source, settings, workload, description) = _find_run(

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from opgraph.serialize import Json
 
 _SECONDS_BETWEEN_LINES = 10.0
+_MOST_SILENT_SECONDS = 4.0
 
 
 def _bar(console: Console) -> Progress:
@@ -56,9 +57,9 @@ class _SearchLog(SearchDisplay):
         print(_line(row, self._trials), file=sys.stderr, flush=True)
 
     def report_long_work(self) -> None:
-        while not self.ended.wait(_SECONDS_BETWEEN_LINES):
+        while not self.ended.wait(_MOST_SILENT_SECONDS):
             what, since = self._work
-            if (seconds := time.monotonic() - since) >= _SECONDS_BETWEEN_LINES:
+            if (seconds := time.monotonic() - since) >= _MOST_SILENT_SECONDS / 2:
                 print(f"still {what}, after {seconds:.0f} s", file=sys.stderr, flush=True)
 
 

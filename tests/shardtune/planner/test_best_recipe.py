@@ -4,6 +4,7 @@ import pytest
 
 import shardtune
 from shardtune.report.summary import limit_words, speed_ups
+from shardtune.storage.runs.over_memory import nothing_fits
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.storage.runs.results import ranked, results_frame
 from tests.support.cli import invoke, refusal
@@ -111,3 +112,12 @@ def test_a_recipe_becomes_megatrons_flags(tmp_path):
 def test_what_megatron_cannot_do_is_refused(tmp_path, options, message):
     usual = "--devices", 4, "--predict-only", "--for", "megatron", "--out", tmp_path
     assert message in refusal("search", "llama", *usual, *options)
+
+
+def test_a_mismatch_that_fits_is_not_called_too_large():
+    rows = [
+        {"status": "over_memory", "predicted_peak_bytes": 20},
+        {"status": "mismatch", "predicted_peak_bytes": 5, "error": "output 'y' is off"},
+    ]
+    results = results_frame([row | {"trial": n} for n, row in enumerate(rows)], [{}, {}])
+    assert "Trial 1 fits, but it gave wrong results" in nothing_fits(results, {}, 10)

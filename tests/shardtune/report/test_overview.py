@@ -190,8 +190,12 @@ def test_micro_batches_are_shown_and_exported_with_plain_sizes(tmp_path):
 @pytest.mark.parametrize(
     ("options", "advice", "not_advised"),
     [
-        ({"dims": MLP | {"width": 512, "hidden": 512}}, "they need", "--micro-batches"),
-        ({"dims": MLP | {"batch": 4096}, "micro_batches": 2}, "Raise --micro-batches", "they need"),
+        ({"dims": MLP | {"width": 512, "hidden": 512}}, "alone are over", "--micro-batches"),
+        (
+            {"dims": MLP | {"batch": 4096}, "micro_batches": 2},
+            "Raise --micro-batches",
+            "alone are over",
+        ),
     ],
 )
 def test_when_nothing_fits_the_advice_follows_the_breakdown(tmp_path, options, advice, not_advised):
