@@ -62,7 +62,9 @@ class RecipeSearch:
         for recipe in sorted(filter(among, self.every), key=lambda each: bounds.of(each).peak):
             full = replace(recipe, recompute=policy)
             if self._table_exists(recipe) and not self.recipes.objection(full):
-                return self.recipes.follow(full)
+                least = next(self.recipes.interleavings(full), None)
+                if least:
+                    return self.recipes.follow(least)
         return None
 
     def _best_first(

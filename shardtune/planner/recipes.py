@@ -27,6 +27,10 @@ from strategy.space.recipes import (
 )
 from strategy.space.space import Request, choices_within
 
+_MOST_VIRTUAL = 8
+"""The most chunks that a stage gets in a model that names no layers, which could be cut at every
+operator. Further ones would shrink the bubble by less than an eighth."""
+
 
 def _divisors(number: int) -> list[int]:
     small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
@@ -101,7 +105,10 @@ class RecipePlanner:
     def interleavings(self, recipe: Recipe) -> Iterator[Recipe]:
         """The recipe with each number of chunks that a stage may have."""
         schedule = self._bounds.schedule if recipe.pp > 1 else "1f1b"
-        most = (self.layers or self._planner.most_chunks) // recipe.pp
+        blocks = self.table(recipe).blocks
+        most = (
+            len(blocks.layers) or min(len(blocks.sequence), _MOST_VIRTUAL * recipe.pp)
+        ) // recipe.pp
         fewest = 2 if schedule == "interleaved" else 1
         for virtual in range(fewest, 1 + (most if schedule in (None, "interleaved") else 1)):
             if not over_limit(recipe.pp, recipe.pp * virtual, self.micro_batches(recipe)):
@@ -225,8 +232,12 @@ class RecipePlanner:
     def estimate(self, recipe: Recipe) -> Estimate:
         """Every chunk gets about as many layers, as in frameworks, if the model has layers."""
         table, rewrites = self.table(recipe), self.rewrites(recipe)
-        plain = Estimate(table, rewrites).balanced() if not self.layers else None
-        plain = plain or Estimate(table, rewrites, table.blocks.even_cuts(rewrites.chunks))
+        if rewrites.chunks > len(table.blocks.layers or table.blocks.sequence):
+            raise RecipeClash(f"--recipe '{recipe}': the model cannot be cut into so many parts.")
+        if table.blocks.layers:
+            plain = Estimate(table, rewrites, table.blocks.even_cuts(rewrites.chunks))
+        else:
+            plain = Estimate(table, rewrites).balanced()
         return plain.recomputing(recipe.recompute, recipe.recompute_layers or inf)
 
     def follow(self, recipe: Recipe) -> Candidate:

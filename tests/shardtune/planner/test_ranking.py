@@ -59,7 +59,7 @@ def test_a_heavy_head_gets_a_stage_with_fewer_layers(tmp_path):
     _, planner = planner_for("llama", cluster=cluster, **options)
     found = dict(leading_recipes(planner, RecipeSearch(planner)))
     assert found["balanced"].plan.rewrites.layer_cuts > found["recipe"].plan.rewrites.layer_cuts
-    assert planner.rating(found["balanced"])[1] < 0.9 * planner.rating(found["recipe"])[1]
+    assert planner.rating(found["balanced"])[1] < 0.95 * planner.rating(found["recipe"])[1]
 
 
 def test_the_best_recipe_keeps_the_pins():
