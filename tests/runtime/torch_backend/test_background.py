@@ -9,7 +9,6 @@ from opgraph.ops.collectives import awaited
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from runtime.group import DeviceGroup
-from shardtune.pytorch.jobs import jobs_of
 from strategy.cost.memory import footprints
 from tests.shardtune.pytorch.test_module import Small, batch, search
 from tests.support.overlap import chain, every_shard, job_of, split_batch, with_passes
@@ -51,11 +50,12 @@ def test_a_users_loop_gets_the_same_bits(ranks, tmp_path):
     search(Small(norm=nn.LayerNorm), 2, tmp_path, micro_batches=2)
     plain = random_plan(tmp_path, (2,), seed=1)
     plans = plain, with_passes(plain, "overlap")
-    assert awaited(jobs_of(plans[1]).step.program.graph.nodes)
+    assert awaited(compile_plan(plans[1], "torch").job.without_update().program.graph.nodes)
     wanted, got = (ranks.run(2, with_layer_norm, tmp_path, plan) for plan in plans)
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
 def with_layer_norm(run, plan):
     sharded = parallelize(Small(norm=nn.LayerNorm), run, plan)
-    return sharded.train_step(**batch()), [p.grad for p in sharded.parameters()]
+    loss = sharded.train_step(**batch())
+    return loss, [p.grad.full_tensor() for p in sharded.parameters() if p.grad is not None]
