@@ -21,6 +21,7 @@ def arrays_of(graph, batch):
     return conform(graph, split_arguments(batch)[0])
 
 
+@pytest.mark.sample(0, "t5")
 @pytest.mark.parametrize("name", ["qwen3", "t5", "encoder"])
 def test_library_models_with_dropout(name):
     batch = torch_models.batch(name, rows=3, length=7)
