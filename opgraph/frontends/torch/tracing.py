@@ -138,6 +138,8 @@ def _ready_for_export(module: nn.Module, keeps_modes: bool, grad: bool) -> Itera
         change(torch.fx.config, "do_not_emit_stack_traces", True)
         # Without those stacks, export warns that it cannot find the line that our own error gives.
         change(logging.getLogger("torch.fx.experimental.symbolic_shapes"), "disabled", True)
+        # It logs a traceback for each error that it also raises.
+        change(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
         # In eval mode, nn.TransformerEncoderLayer would call a kernel of its own.
         mha = torch.backends.mha
         undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
