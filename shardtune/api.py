@@ -84,7 +84,7 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
             search_display(0, count, options.progress) as display,
         ):
             display.doing("reading the model")
-            opened = open_model(model, settings.dims, settings.predict_only)
+            opened = open_model(model, settings.dims, settings.predict_only, settings.lora)
             read = partial(_read, opened, _sample(options.inputs), given)
             out, (source, settings, workload, description) = _find_run(
                 options.out, opened.name, settings, given, read

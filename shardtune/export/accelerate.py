@@ -29,6 +29,8 @@ def accelerate_launch(trial: RecipeTrial, output: Path) -> Launch:
     advice = "train.py stands for your script, which takes Trainer's arguments."
     if trial.recipe.zero in (1, 2):
         advice += " It needs DeepSpeed."
+    if rank := trial.folder.identity["lora"]:
+        advice += f" It must add LoRA adapters of rank {rank} to all linear layers."
     if trial.recipe.tp > 1:
         advice += f" It must load the model with a tensor-parallel plan of size {trial.recipe.tp}."
     return Launch(json.dumps(config, indent=1) + "\n", command, advice)

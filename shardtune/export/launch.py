@@ -86,7 +86,7 @@ class RecipeTrial:
 
     def check_trains_all(self) -> None:
         """For a framework that builds the model itself, and so would train all of it."""
-        if self.training.freeze or self.folder.identity.get("lora"):
+        if self.training.freeze or self.folder.identity["lora"]:
             raise StrategyError(
                 f"cannot export to {self._target}: the plan counts on frozen weights, which its "
                 "settings cannot name. Export to accelerate, where your script builds the model."

@@ -27,6 +27,7 @@ from shardtune.common.digests import remembered_digest
 from shardtune.common.files import user_path
 from shardtune.models.fresh_tensors import fresh_tensors
 from shardtune.models.hugging_face_config import CONFIG, built, model_class, read_config
+from shardtune.models.lora import with_peft
 from shardtune.models.model import Sizes
 from shardtune.models.repeated_layers import imported_by_kinds
 from shardtune.models.stored_weights import Matched, match_weights
@@ -140,10 +141,11 @@ class _HubModel(ModuleModel):
         return remembered_digest(what, sorted(files), super().digest)
 
 
-def hub_model(name: str, predict_only: bool) -> ModuleModel:
+def hub_model(name: str, predict_only: bool, lora: int | None = None) -> ModuleModel:
     """Its weights are not touched until a value is needed, which a prediction never does."""
     repository = _Repository(name)
     module = built(model_class(repository.config), repository.config)
+    module = with_peft(module, lora) if lora else module
     if repository.config.dtype in (torch.bfloat16, torch.float16):
         dtype = repository.config.dtype  # `from_pretrained` would give the parameters this dtype.
     else:
@@ -159,7 +161,8 @@ def hub_model(name: str, predict_only: bool) -> ModuleModel:
     owned |= {
         path: replace(owned[path], dtype=dtype)
         for path, parameter in parameters.items()
-        if parameter.dtype == torch.float32
+        # peft keeps adapters in float32.
+        if parameter.dtype == torch.float32 and not (lora and ".lora_" in path)
     }
     short, reference = Path(repository.name).name, f"hf:{repository.name}"
     return _HubModel(

@@ -28,6 +28,7 @@ from shardtune.common.digests import digest_of_files
 from shardtune.common.extras import needing_torch
 from shardtune.common.files import PathLike, bytes_in, user_path
 from shardtune.models.code_files import hashes_of, running
+from shardtune.models.lora import with_adapters
 from shardtune.models.model import Given, Model, Sizes
 
 if TYPE_CHECKING:
@@ -99,8 +100,8 @@ class OnnxModel(Model):
 
 
 class BuiltInModel(Model):
-    def __init__(self, name: str, dims: Sizes) -> None:
-        self._model = BUILT_IN[name]
+    def __init__(self, name: str, dims: Sizes, lora: int | None = None) -> None:
+        self._model, self._lora = BUILT_IN[name], lora
         self.name = name
         self.reference: str | None = name
         self.loss: str | None = self._model.loss
@@ -112,7 +113,8 @@ class BuiltInModel(Model):
         return self._model.build(**{**self.sizes, "layers": 0}).inputs
 
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph:
-        return _sized(self._model.build(**{**self.sizes, **static, **dynamic}), static, dynamic)
+        graph = self._model.build(**{**self.sizes, **static, **dynamic})
+        return _sized(with_adapters(graph, self._lora) if self._lora else graph, static, dynamic)
 
     def digest(self) -> str:
         return hashlib.sha256(self.name.encode()).hexdigest()
@@ -220,10 +222,17 @@ def model_files(spec: ModelSpec | None) -> list[Path]:
         return [path]
 
 
-def open_model(spec: ModelSpec, dims: Sizes, predict_only: bool = False) -> Model:
+def open_model(
+    spec: ModelSpec, dims: Sizes, predict_only: bool = False, lora: int | None = None
+) -> Model:
     """With `predict_only`, a Hugging Face model needs no weights."""
     if Model in type(spec).__mro__:
         return cast(Model, spec)
+    if lora and not (isinstance(spec, str) and (spec in BUILT_IN or spec.startswith(_HUB))):
+        raise OptionError(
+            f"--lora is for built-in and {_HUB} models. Give any other its adapters yourself, as "
+            "peft.get_peft_model does, and leave --lora out."
+        )
     if isinstance(spec, Graph):
         return GraphModel(spec, "graph", None, {})
     if _is_module(spec):
@@ -235,12 +244,12 @@ def open_model(spec: ModelSpec, dims: Sizes, predict_only: bool = False) -> Mode
             f"a model is a path, a name, a graph or a torch.nn.Module, not {type(spec).__name__}."
         )
     if spec in BUILT_IN:
-        return BuiltInModel(str(spec), dims)
+        return BuiltInModel(str(spec), dims, lora)
     if str(spec).startswith(_HUB):
         with needing_torch(f"'{spec}'"):
             from shardtune.models.hugging_face import hub_model
 
-        return hub_model(str(spec).removeprefix(_HUB), predict_only)
+        return hub_model(str(spec).removeprefix(_HUB), predict_only, lora)
     path, function = _file_and_function(spec)
     if function is not None:
         return _from_function(path, function, dims)

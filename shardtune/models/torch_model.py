@@ -128,7 +128,10 @@ class ModuleModel(_TorchModel):
         return details | {"shared_memory": shared} if shared else details
 
     def _with_usual_inputs(self, training: Training | None) -> Model:
-        if not (usual := is_hugging_face(self.module) and usual_inputs(self.module, training)):
+        # peft's wrapper takes the arguments of the model inside it.
+        model = getattr(self.module, "get_base_model", lambda: self.module)()
+        usual = is_hugging_face(model) and usual_inputs(model, training)
+        if not usual:
             raise InputError(
                 f"{self.name} needs a sample of the keyword arguments of its `forward`. "
                 "Give them with --inputs."

@@ -27,6 +27,7 @@ from shardtune.options.values import (
 )
 
 MOST_SIZE = 2**40
+MOST_LORA_RANK = 4096
 MEASURED_TRIALS = 20
 """Of a search that runs its plans, if the user does not say."""
 MOST_TRIALS = 10_000
@@ -64,6 +65,9 @@ class PlanOptions:
     )
     dtype: Literal["float32", "bfloat16"] = option(
         "float32", "bfloat16 is mixed precision, with float32 master weights."
+    )
+    lora: Annotated[Count, at_most(MOST_LORA_RANK)] | None = option(
+        None, "Train only adapters of this rank, on all linear layers but the head.", "RANK"
     )
     memory_limit: Bytes | None = option(None, "The memory of one device, such as 2GiB.", "SIZE")
     backend: Literal["numpy", "torch"] = option(

@@ -41,6 +41,10 @@ class Settings(PlanOptions):
             raise OptionError(f"--devices is {self.devices}, but the cluster has {has}.")
         if self.recompute not in (None, "none") and not self.training:
             raise OptionError("--recompute is for training, so it needs --train.")
+        if self.lora and not self.training:
+            raise OptionError("--lora is for training, so it needs --train.")
+        if self.lora and self.target in ("megatron", "torchtitan"):
+            raise OptionError(f"--for {self.target} cannot express --lora. accelerate can.")
         if self.stages and self.devices % self.stages:
             raise OptionError(
                 f"--stages is {self.stages}, which does not divide {self.devices} devices. "

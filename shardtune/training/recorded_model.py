@@ -74,7 +74,9 @@ class RecordedModel:
             _check_files(folder, str(spec), stored["files"])
         try:
             sizes = stored.get("sizes", folder.identity["dims"])
-            model = open_model(spec, sizes, folder.identity["predict_only"])
+            # A module that is given has its adapters already.
+            lora = folder.identity["lora"] if isinstance(spec, str) else None
+            model = open_model(spec, sizes, folder.identity["predict_only"], lora)
         except ModelError as error:
             if given is not None:
                 raise
