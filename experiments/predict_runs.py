@@ -33,7 +33,7 @@ DESCRIBING = (
     "layers width heads kv_heads ffn vocab tied activation sequence global_batch micro_batch "
     "micro_batches gpus gpu gpu_memory_gb gpus_per_host network network_gbps_per_gpu tp pp dp cp "
     "virtual_stages schedule zero sequence_parallel recompute attention precision compile "
-    "tp_overlap"
+    "tp_overlap nvlink_domain task lora_rank cuda_graphs"
 )
 """The only columns that a prediction sees."""
 
@@ -44,7 +44,10 @@ RECOMPUTE = {
     "selective": "attention",
     "selective-op": "layers",  # on half of them: it saves every second product
     "full": "layers",
+    "framework's own": "layers",
 }
+"""Any other entry lists Megatron's cheap modules, such as `layernorm moe_act`."""
+USUAL_LORA_RANK = 16
 USUAL_VOCABULARY = {"llama": 128_256, "gpt": 50_257}
 H100_DATASHEET = {"TB/s": 3.35, "W": 700}
 """Of the usual H100, for rows that name a slower kind."""
@@ -121,7 +124,7 @@ def recipe_of(row: Row) -> str:
         "micro_batch": rows,
         # Some frameworks count the embedding and the head as layers, and so have more chunks.
         "virtual": max(1, min(virtual, number(row, "layers") // stages)) if stages > 1 else 1,
-        "recompute": RECOMPUTE[row["recompute"]],
+        "recompute": RECOMPUTE.get(row["recompute"], "cheap"),
     }
     if row["recompute"] == "selective-op":
         parts["recompute_layers"] = ceil(layers / 2)
@@ -130,6 +133,10 @@ def recipe_of(row: Row) -> str:
 
 def device_of(row: Row) -> str:
     """The A800 and the H800 have the same chips, and slower NVLinks."""
+    name = re.sub(r"[\s-]", "", row["gpu"])
+    for newer in ("gb200", "b200", "h200", "l40s", "l4", "a10g", "rtx4090", "rtx5090"):
+        if re.search(rf"{newer}(?!\d)", name):
+            return newer
     if not (chip := re.search(r"([ah])[18]00", row["gpu"])):
         raise ValueError(f"there is no preset for the GPU '{row['gpu']}'")
     is_small = number(row, "gpu_memory_gb", 40 if re.search(r"40 ?g", row["gpu"]) else 80) <= 42
@@ -142,7 +149,9 @@ def attention_share(row: Row) -> float:
     Without a version, it is the one of the runs that were fitted: the first FlashAttention on an
     A100, and on an H100 FlashAttention-2 under FSDP and otherwise cuDNN's.
     """
-    is_h100 = device_of(row) == "h100"
+    if not device_of(row).startswith(("a100", "h100", "h200")):
+        return 1.0
+    is_h100 = device_of(row).startswith("h")
     stated = re.match(r"flash\D{0,12}([123])", row["attention"])
     version = int(stated[1]) if stated else 1 if not is_h100 else 2 if is_fsdp(row) else 3
     return (FLASH2_ON_H100 if is_h100 and version < 3 else 1) * (FIRST_FLASH if version == 1 else 1)
@@ -180,6 +189,8 @@ def cluster_of(row: Row) -> str:
         f"devices_per_host = {per_host}",
         f'network = "{"roce" if is_ethernet else "infiniband"}"',
     ]
+    if number(row, "nvlink_domain") > number(row, "gpus_per_host", 8):
+        lines.append(f"nvlink_domain = {number(row, 'nvlink_domain')}")
     if row["network_gbps_per_gpu"]:
         lines.append(f'port = "{row["network_gbps_per_gpu"]} Gb/s"')
     switches = {
@@ -195,11 +206,15 @@ def cluster_of(row: Row) -> str:
         "narrow_gradients": row["precision"] == "fp16" or is_fsdp(row),
     }
     software = [f"{key} = {str(on).lower()}" for key, on in switches.items()]
+    if number(row, "cuda_graphs"):  # The host launches a whole graph at once.
+        software.append('launch_cost = "0 us"')
     return "\n".join([*lines, *_figures(row), "[software]", *software, ""])
 
 
 def search_options(row: Row) -> dict[str, Any]:
     """The arguments of `shardtune.search`, but for `cluster` and `out`."""
+    if row["precision"].startswith(("fp8", "fp4", "mxfp", "nvfp")):
+        raise ValueError(f"the precision {row['precision']} is not modelled")
     model, sizes = model_of(row)
     options = {
         "model": model,
@@ -210,6 +225,7 @@ def search_options(row: Row) -> dict[str, Any]:
         "dtype": "float32" if row["precision"] == "fp32" else "bfloat16",
         "recipes": [recipe_of(row)],
         "without_passes": ["fuse-attention"] * stores_scores(row),
+        "lora": number(row, "lora_rank", USUAL_LORA_RANK) if row["task"] == "lora" else None,
         "predict_only": True,
         "trials": 1,
     }

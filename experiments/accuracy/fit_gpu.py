@@ -240,7 +240,7 @@ def report_convolutions(table: pd.DataFrame, hardware: Hardware) -> None:
     )
 
 
-def _collective(hardware: Hardware, row: Any) -> float:
+def collective_of(hardware: Hardware, row: Any) -> float:
     op, share = COLLECTIVES[row.collective], row.bytes / row.gpus
     have, want = (share if op == each else row.bytes for each in ("AllGather", "ReduceScatter"))
     return collective_seconds(hardware, op, Group(row.gpus, row.hosts), have, want, share)
@@ -256,7 +256,7 @@ def fit_links(folder: Path) -> None:
             f"NVLink of the {gpu}",
             list(table[(table.gpu == gpu) & (table.hosts == 1)].itertuples()),
             start,
-            lambda x, row, on=hardware: _collective(
+            lambda x, row, on=hardware: collective_of(
                 replace(on, within_host=LinkSpeed(x[0], x[1], half_rate_bytes=x[2])), row
             ),
         )
@@ -265,7 +265,7 @@ def fit_links(folder: Path) -> None:
         hardware = preset("h100" if row.gpu == "H100" else "a100-80gb")
         port = (50e9 if row.gpu == "H100" else 25e9) * figures[1]
         link = LinkSpeed(figures[0], port, half_rate_bytes=figures[2])
-        return _collective(replace(hardware, between_hosts=link), row)
+        return collective_of(replace(hardware, between_hosts=link), row)
 
     start = {"latency": 10e-6, "share_of_port": 0.9, "half_rate_bytes": 1e5}
     fit("InfiniBand", list(table[table.link == "InfiniBand"].itertuples()), start, over_infiniband)

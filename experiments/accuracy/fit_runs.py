@@ -1,11 +1,11 @@
 """Fits the figures that only whole training steps show, and reports the errors.
 
-    python experiments/accuracy/fit_runs.py runs.csv CACHE [--fit] [--only PATTERN]
+    python experiments/accuracy/fit_runs.py CACHE runs.csv newer-runs.csv [--fit] [--only PATTERN]
         [--output OUT.csv]
 
 Each run of the sample in `score_runs.py` is compiled once, as `predict_runs.py` describes it, and
 its job is kept in the folder CACHE. Trying other figures then only prices and simulates the jobs
-again. `--fit` prints the values that suit the sources in FITTED. CACHE holds pickles, so name only
+again. `--fit` prints the values that suit the fitted runs. CACHE holds pickles, so name only
 a folder of your own, and empty it when the compiler has changed.
 """
 
@@ -15,21 +15,24 @@ import argparse
 import gc
 import hashlib
 import pickle
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from math import prod
 from pathlib import Path
-from types import ModuleType
-from typing import NamedTuple
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
-from score_runs import FITTED, sample, scores
+from score_runs import is_fitted, read_runs, sample, scores
 
 from experiments import predict_runs
 from experiments.predict_runs import Row
+from opgraph.errors import Error
 from opgraph.ir.job import Job
 from shardtune.models.model_kinds import open_model
 from shardtune.models.workload import make_workload
@@ -37,8 +40,12 @@ from shardtune.options.cluster_file import read_cluster
 from shardtune.options.listing import given_values
 from shardtune.options.search import SearchOptions
 from shardtune.options.settings import read_settings
+from shardtune.planner.estimate import Estimate
+from shardtune.planner.predict import Candidate, Predictor
 from shardtune.planner.recipes import RecipePlanner
+from shardtune.planner.rows import Row as TableRow
 from shardtune.planner.setup import make_planner
+from shardtune.planner.table import Table
 from strategy.cost import gpu_job, gpu_kernels, presets
 from strategy.cost.hardware import Hardware
 from strategy.cost.memory import footprints
@@ -63,6 +70,7 @@ class Figure(NamedTuple):
 
 FIGURES = (
     Figure(presets, "SUSTAINED"),
+    Figure(presets, "BLACKWELL_SUSTAINED"),
     Figure(presets, "A100_FLOPS"),
     Figure(presets, "LAUNCH_COST"),
     # Unbounded, contention would also stand in for the copies that FSDP makes around a collective.
@@ -81,15 +89,44 @@ def hardware_of(row: Row) -> Hardware:
         return read_cluster(path)
 
 
-def compile_run(row: Row) -> Job:
+class Compiled(Table):
+    """The compiled rows of one recipe's table, which can be priced again on other figures."""
+
+    def __init__(self, kept: tuple, hardware: Hardware) -> None:
+        self._jobs, self._layers, blocks, repeats, self.rewrites, self.cuts = kept
+        plan = self._jobs["none"][0]
+        cost = CostModel(hardware, devices=self.rewrites.stages * prod(plan.mesh))
+        space: Any = SimpleNamespace(mesh=plan.mesh, cost=cost, repeats=repeats)
+        super().__init__(space, (), self.rewrites, blocks, Predictor(cost))
+
+    def _row(self, policy: str) -> TableRow:
+        candidate = Candidate(*self._jobs[policy], (), self.predictor)
+        return TableRow(candidate, self.blocks, self.rewrites.stages)
+
+    def _layers_of(self, policy: str) -> list[Hashable]:
+        return self._layers[policy]
+
+
+def compile_run(row: Row) -> Job | tuple:
+    """The job of a short model, or what `Compiled` needs of a deep one."""
     options = predict_runs.search_options(row) | {"backend": "torch"}
     name = options.pop("model")
     hardware = hardware_of(row)
     settings = replace(read_settings(given_values(SearchOptions, options)), cluster=hardware)
-    model = open_model(name, settings.dims, True)
+    model = open_model(name, settings.dims, True, settings.lora)
     settings = settings.with_default_loss(model.loss)
     planner = make_planner(make_workload(model, settings, None), settings, hardware, 0, None)
-    return RecipePlanner(planner).follow(planner.bounds.recipes[0]).job
+    recipes, recipe = RecipePlanner(planner), planner.bounds.recipes[0]
+    if not planner.prices_by_blocks:
+        return recipes.follow(recipe).job.map_graphs(replace)
+    estimate = recipes.estimate(recipes.completed(recipe))
+    table, policies = estimate.table, {"none", recipe.recompute}
+    candidates = {policy: table.row(policy).candidate for policy in policies}
+    jobs = {
+        policy: (each.plan, each.job.map_graphs(replace)) for policy, each in candidates.items()
+    }
+    layers = {policy: table.layers_of(policy) for policy in policies}
+    return jobs, layers, table.blocks, planner.repeats, estimate.rewrites, estimate.cuts
 
 
 def cache_file(row: Row, folder: Path) -> Path:
@@ -98,27 +135,35 @@ def cache_file(row: Row, folder: Path) -> Path:
     return folder / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.pickle"
 
 
-def cached_job(row: Row, folder: Path) -> Job:
-    if not (path := cache_file(row, folder)).exists():
-        without_indexes = compile_run(row).map_graphs(replace)
-        path.with_suffix(".part").write_bytes(pickle.dumps(without_indexes))
-        path.with_suffix(".part").replace(path)
-    return pickle.loads(path.read_bytes())
+def cached_job(row: Row, folder: Path) -> Job | tuple:
+    path = cache_file(row, folder)
+    if path.exists():
+        return pickle.loads(path.read_bytes())
+    compiled = compile_run(row)
+    path.with_suffix(".part").write_bytes(pickle.dumps(compiled))
+    path.with_suffix(".part").replace(path)
+    return compiled
 
 
-def step_seconds(job: Job, hardware: Hardware) -> float:
+def priced(job: Job | tuple, hardware: Hardware) -> tuple[float, Callable[[], int]]:
+    """The seconds of a step, and what gives its peak bytes."""
+    if isinstance(job, tuple):
+        table = Compiled(job, hardware)
+        estimate = Estimate(table, table.rewrites, table.cuts)
+        return estimate.simulation.step, lambda: estimate.peak_bytes
     cost = CostModel(hardware, devices=job.devices)
-    return simulate(job, cost.predict(cost.node_costs(job)), hardware).step
+    seconds = simulate(job, cost.predict(cost.node_costs(job)), hardware).step
+    return seconds, lambda: max(each.peak for each in footprints(job, 0, hardware))
 
 
-def slope(figure: Figure, row: Row, job: Job, seconds: float) -> float:
+def slope(figure: Figure, row: Row, job: Job | tuple, seconds: float) -> float:
     """The change of the time's logarithm with that of a figure."""
     before = hardware_of(row)
     with patch.object(figure.module, figure.name, getattr(figure.module, figure.name) * _STEP):
         hardware = hardware_of(row)
         if not (figure.applies(row) if figure.applies else hardware != before):
             return 0.0
-        return float(np.log(step_seconds(job, hardware) / seconds) / np.log(_STEP))
+        return float(np.log(priced(job, hardware)[0] / seconds) / np.log(_STEP))
 
 
 def fit(runs: pd.DataFrame) -> None:
@@ -141,27 +186,33 @@ def fit(runs: pd.DataFrame) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", type=Path)
     parser.add_argument("cache", type=Path)
+    parser.add_argument("runs", type=Path, nargs="+")
     parser.add_argument("--fit", action="store_true")
     parser.add_argument("--only", help="a regular expression for the ids of the runs")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the sample's size")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     gc.set_threshold(predict_runs.RARE_COLLECTIONS)
     arguments.cache.mkdir(parents=True, exist_ok=True)
-    runs = sample(pd.read_csv(arguments.runs))
-    runs = runs[runs.dataset.isin(FITTED)] if arguments.fit else runs
+    runs = sample(read_runs(arguments.runs), scale=arguments.scale)
+    runs = runs[is_fitted(runs)] if arguments.fit else runs
     runs = runs[runs.id.str.fullmatch(arguments.only)] if arguments.only else runs
-    texts = pd.read_csv(arguments.runs, dtype=str, keep_default_na=False).set_index("id")
+    texts = read_runs(arguments.runs, dtype=str).fillna("").set_index("id")
     found = []
-    for name, measured_peak in zip(runs.id, runs.peak_memory_gib, strict=True):
-        row = predict_runs.described(texts.loc[name])
-        job, hardware = cached_job(row, arguments.cache), hardware_of(row)
-        seconds, peak = step_seconds(job, hardware), np.nan
-        if not (arguments.fit or np.isnan(measured_peak)):
-            peak = max(each.peak for each in footprints(job, 0, hardware)) / 2**30
+    for run in runs.itertuples():
+        row = predict_runs.described(texts.loc[run.id])
+        try:
+            job, hardware = cached_job(row, arguments.cache), hardware_of(row)
+        except (Error, ValueError) as error:
+            print(f"{run.id}: {error}", file=sys.stderr)
+            continue
+        seconds, peak_bytes = priced(job, hardware)
+        peak = np.nan if arguments.fit else peak_bytes() / 2**30
         slopes = [slope(each, row, job, seconds) for each in FIGURES if arguments.fit]
-        found.append((name, seconds, peak, slopes))
+        found.append((run.id, seconds, peak, slopes))
+        measured = f"measured {run.step_s:.4g} s, {run.peak_memory_gib:.4g} GiB"
+        print(f"{run.id}: {seconds:.4g} s, {peak:.4g} GiB; {measured}", flush=True)
     columns = ["id", "predicted_step_s", "predicted_peak_gib"]
     runs = runs.merge(pd.DataFrame(found, columns=[*columns, "slopes"]))
     if arguments.output:

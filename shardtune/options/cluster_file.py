@@ -16,7 +16,7 @@ from opgraph.errors import OptionError
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.quantities import parse_bandwidth, parse_bytes, parse_flops, parse_seconds
 from strategy.cost.hardware import Gpu, Hardware, LinkSpeed, Software
-from strategy.cost.presets import NETWORKS, PRESETS, USUAL_DEVICES_PER_HOST, preset
+from strategy.cost.presets import NETWORKS, PRESETS, preset, usual_devices_per_host
 
 FORMAT = 1
 
@@ -137,6 +137,7 @@ _PRESET_KEYS = {
 _FIGURES = {
     "hosts": _Key(_count, "2"),
     "devices_per_host": _Key(_count, "8"),
+    "nvlink_domain": _Key(_count, "72", False),
     "devices_per_core": _Key(_ratio, "1", False),
     "flops": _flops("312 TFLOP/s"),
     "memory": _quantity(parse_bytes, "GiB")("80 GB"),
@@ -245,7 +246,7 @@ def open_cluster(given: PathLike, devices: int | None = None) -> Hardware:
             f"{', '.join(PRESETS)}, as in h100:8x8 for 8 hosts of 8 GPUs."
         )
     if not colon and devices:
-        per_host = min(devices, USUAL_DEVICES_PER_HOST)
+        per_host = min(devices, usual_devices_per_host(name))
         return preset(name, -(-devices // per_host), per_host)
     if not (counts := re.fullmatch(r"\s*([1-9]\d{0,8})\s*[x*\u00d7]\s*([1-9]\d{0,8})", shape)):
         raise OptionError(

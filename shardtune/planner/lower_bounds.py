@@ -188,7 +188,7 @@ class LowerBounds:
         if axes == _REPLICAS and size < bucket:
             return size / bucket * self._collective(degrees, axes, op, bucket)
         hardware = self._cost.hardware
-        group = widest_group(degrees, axes, self._devices, hardware.devices_per_host)
+        group = widest_group(degrees, axes, self._devices, hardware.devices_per_domain)
         have, want = (
             size / members if op == each else size for each in ("AllGather", "ReduceScatter")
         )
@@ -199,7 +199,7 @@ class LowerBounds:
         hardware = self._cost.hardware
         if not (hardware.overlaps and "overlap" in self._rewrites.passes):
             return 1.0
-        group = widest_group(degrees, axes, self._devices, hardware.devices_per_host)
+        group = widest_group(degrees, axes, self._devices, hardware.devices_per_domain)
         return min(1.0, hardware.contention(group.hosts > 1))
 
     def _shares(self, recipe: Recipe) -> np.ndarray:

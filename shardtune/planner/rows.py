@@ -250,10 +250,14 @@ class Row:
         self.memory = stage_memory(job.stages[0], job.backend, hardware)
         nodes = self.memory.graph.nodes
         places = self.memory_places = _Places(self.memory.graph, self._block_of, self._sizes)
+        # A static buffer is resident too, and belongs to the block of the node that fills it.
+        makers = zip(nodes, places.blocks, strict=True)
+        owners = {value.name: block for node, block in makers for value in node.outputs}
+        owners |= self._block_of
         for each in self.memory.allocations:
             first, last, size = each.block.first, each.block.last, each.block.nbytes
             if each.is_resident:
-                self.blocks[self._block_of.get(each.value, 0)].resident[each.column] += size
+                self.blocks[owners.get(each.value, 0)].resident[each.column] += size
                 continue
             shares, is_freed = places.shares[first], last < len(nodes)
             is_saved = is_freed and each.column == COLUMN[Use.ACTIVATIONS]

@@ -105,6 +105,20 @@ class Hardware:
     """With this, the devices are GPUs, and `flops` is the rate of 16-bit products."""
     software: Software = Software()
     """Only GPUs are priced by it."""
+    nvlink_domain: int | None = None
+    """The devices that the link `within_host` joins, if those are more than a host has."""
+
+    @property
+    def devices_per_domain(self) -> int:
+        """The consecutive ranks that `within_host` joins. Prices treat these as one host.
+
+        A job that needs several domains takes equal parts of them, as 128 GPUs take 64 of 72.
+        """
+        hosts = max(1, (self.nvlink_domain or 0) // self.devices_per_host)
+        if self.hosts <= hosts:
+            return self.devices
+        even = (count for count in range(hosts, hosts // 2, -1) if self.hosts % count == 0)
+        return next(even, hosts) * self.devices_per_host
 
     @property
     def devices(self) -> int:
@@ -118,5 +132,6 @@ class Hardware:
 
     @property
     def gains_from_overlap(self) -> bool:
-        links = ([False] if self.devices_per_host > 1 else []) + ([True] if self.hosts > 1 else [])
+        near = self.devices_per_domain
+        links = ([False] if near > 1 else []) + ([True] if self.devices > near else [])
         return self.overlaps and any(self.contention(link) < 1 for link in links)

@@ -261,7 +261,7 @@ class CostModel:
         """The slowest link between the ranks of these stages or, by default, of any."""
         size, hardware = prod(mesh), self.hardware
         ends = (min(stages) * size, (max(stages) + 1) * size) if stages else (0, self._devices)
-        first, last = (rank // hardware.devices_per_host for rank in (ends[0], ends[1] - 1))
+        first, last = (rank // hardware.devices_per_domain for rank in (ends[0], ends[1] - 1))
         return hardware.within_host if first == last else hardware.between_hosts
 
     def traffic(self, node: Node, mesh: Mesh, sizes: Mapping[str, int]) -> Traffic:
@@ -319,7 +319,7 @@ class CostModel:
         return seconds + len(inner) * hardware.kernel_overhead + cached / hardware.cache_bandwidth
 
     def _group(self, mesh: Mesh, axes: Axes) -> Group:
-        return widest_group(mesh, axes, self._devices, self.hardware.devices_per_host)
+        return widest_group(mesh, axes, self._devices, self.hardware.devices_per_domain)
 
     def _step(
         self, op: str, mesh: Mesh, axes: Axes, have: float, want: float, kept: float

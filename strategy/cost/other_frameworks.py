@@ -59,7 +59,7 @@ def _gradient_makers(graph: Graph) -> list[Node]:
 def _with_static_buffers(graph: Graph) -> Graph:
     """The gradients and the rounded copies of the trained weights are allocated once."""
     readers = (node for name in graph.gradients for node in graph.consumers[name])
-    copies = (node for node in readers if node.op is CAST and node.origin.section == Section.WHOLE)
+    copies = (node for node in readers if node.op is CAST and not node.origin.section.is_repeated)
     static = {*_gradient_makers(graph), *copies}
     nodes = (
         replace(node, origin=replace(node.origin, once=True)) if node in static else node

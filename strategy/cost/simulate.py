@@ -191,7 +191,7 @@ class Streams:
 
     def _streams_of(self, axes: Axes) -> tuple[Hashable, ...]:
         """Collectives between hosts share the network, whatever their axes."""
-        group = widest_group(self._mesh, axes, self._devices, self.hardware.devices_per_host)
+        group = widest_group(self._mesh, axes, self._devices, self.hardware.devices_per_domain)
         return (*axes, _NETWORK) if group.hosts > 1 else axes
 
     def _wait_until(self, end: float, contention: float) -> None:

@@ -14,6 +14,7 @@ _SETTINGS: dict[str, Any] = {
     "dims": {},
     "dynamic": [],
     "dtype": "float32",
+    "lora": None,
     "memory_limit": None,
     "backend": "numpy",
     "accelerator": "cpu",
@@ -48,7 +49,7 @@ _LINK = {"contention": None, "half_rate_bytes": 0.0}
 UNSTATED: dict[tuple[str, ...], dict[str, Any]] = {
     (): _SETTINGS,
     ("training",): _TRAINING,
-    ("cluster",): {"overlaps": True, "gpu": None, "software": {}},
+    ("cluster",): {"overlaps": True, "gpu": None, "software": {}, "nvlink_domain": None},
     ("cluster", "within_host"): _LINK,
     ("cluster", "between_hosts"): _LINK,
     ("cluster", "gpu"): {"peak_flops": None, "name": "", "time_error": None, "memory_error": None},

@@ -18,7 +18,7 @@ from strategy.cost.gpu_kernels import kernel_seconds
 from strategy.cost.hardware import Software
 from strategy.cost.memory import Use, footprints
 from strategy.cost.model import CostModel
-from strategy.cost.presets import preset
+from strategy.cost.presets import PRESETS, evidence_for, preset
 from strategy.cost.torch_kernels import CUBLAS_BYTES
 from strategy.plan import Rewrites
 from strategy.space.space import FactoredGraph, Request, Space
@@ -154,3 +154,21 @@ def test_the_bytes_of_a_parameter_at_the_end_of_the_backward_pass(software, each
 
 def test_with_no_switch_on_a_gpu_holds_what_the_job_does_on_a_cpu(job):
     assert footprints(job, 0, H100)[0].peak == footprints(job)[0].peak + CUBLAS_BYTES
+
+
+@pytest.mark.parametrize(("hosts", "joined"), [(2, 8), (18, 72), (32, 64), (36, 72), (19, 72)])
+def test_a_job_takes_equal_parts_of_nvlink_domains(hosts, joined):
+    assert preset("gb200", hosts).devices_per_domain == joined
+
+
+def test_nvlink_joins_the_hosts_of_a_gb200():
+    racked = preset("gb200", 4)
+    links = [CostModel(h, devices=16).stage_link((16,)) for h in (racked, preset("b200", 4, 4))]
+    assert links[0] == racked.within_host and links[1] == racked.between_hosts
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_stays_under_its_peak_and_says_what_it_rests_on(name):
+    gpu = (hardware := preset(name)).gpu
+    assert 0.4 < hardware.flops / gpu.peak_flops < 0.8 and gpu.attention_flops < hardware.flops
+    assert gpu.time_error or evidence_for(name)
