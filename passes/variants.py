@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
+from itertools import combinations
 from typing import Any
 
 from opgraph.ir.graph import Graph
+from opgraph.names import matching
 from opgraph.training.step import Training, training_step
 from passes.graph.clean_up import clean_up
 from passes.graph.expand import expand_for_sharding, split_cross_entropy
@@ -82,6 +84,20 @@ class StepVariants:
 
     def graph(self, variant: Variant, pinned: Collection[str] = ()) -> Graph:
         return self.history(variant, pinned)[-1].graph
+
+    def with_nodes(self, patterns: Collection[str]) -> Variant:
+        """The plainest variant in which every pattern matches a node, as `*.Attention` does only
+        once attention is fused. If there is none, the plain one."""
+        for count in range(len(OPTIONAL_BEFORE_SOLVER) + 1):
+            for passes in combinations(OPTIONAL_BEFORE_SOLVER, count):
+                names = [node.name for node in self.graph(Variant(passes)).nodes]
+                if all(matching(names, pattern) for pattern in patterns):
+                    return Variant(passes)
+        return Variant()
+
+    def for_pins(self, patterns: Collection[str]) -> Graph:
+        """The graph whose nodes these pins mean."""
+        return self.graph(self.with_nodes(patterns))
 
 
 def prepare(model: Graph, training: Training | None) -> list[PassResult]:

@@ -20,6 +20,7 @@ from opgraph.errors import InputError, ModelError, OptionError, RunError
 from opgraph.training.step import Training
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.memory import explaining_memory_errors
+from shardtune.common.quantities import format_number
 from shardtune.models.model_kinds import ModelSpec
 from shardtune.options.values import switch
 from shardtune.report.progress import training_display
@@ -49,7 +50,8 @@ class PlanSummary:
     """Of each node, by name: a split count for each dimension of each operand."""
 
     def __repr__(self) -> str:
-        time = f"{self.step_ms:.4g} ms" if self.step_ms else f"predicted {self.predicted_ms:.4g} ms"
+        time = f"{format_number(self.step_ms or self.predicted_ms)} ms"
+        time = time if self.step_ms else f"predicted {time}"
         return f"<plan of trial {self.trial} on mesh {self.mesh}: {time}>"
 
 

@@ -25,8 +25,9 @@ from shardtune.options.search import MEASURED_TRIALS, SearchOptions
 def search(model: str, timeout: float | None, **options: Any) -> None:
     """Search for the fastest plan of MODEL. The same command again continues the run.
 
-    MODEL is an ONNX file, FILE.py:FUNCTION, or a built-in model: mlp, gpt, llama, llama3-8b,
-    llama3-70b, llama3-405b or gpt3-175b.
+    MODEL is hf:NAME_OR_FOLDER for a Hugging Face model, an ONNX file, a .pt2 file of torch.export,
+    FILE.py:FUNCTION, or a built-in model: mlp, gpt, llama, llama3-8b, llama3-70b, llama3-405b or
+    gpt3-175b.
     """
     from shardtune import api
     from shardtune.report.summary import print_summary

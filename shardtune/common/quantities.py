@@ -71,3 +71,8 @@ def format_bytes(size: float) -> str:
 def format_number(value: float) -> str:
     """Four digits, but never an exponent for a large number."""
     return f"{value:.4g}" if value < 1e3 else f"{value:,.0f}"
+
+
+def format_ms(value: float, sign: str = "") -> str:
+    """Three digits, but never an exponent for a large number. With the `sign` "+", it has one."""
+    return f"{value:{sign}.3g}" if abs(value) < 999.5 else f"{value:{sign},.0f}"

@@ -189,7 +189,12 @@ def shortened(
     layers apart."""
     layers, names = Layers(model), [node.name for node in model.nodes]
     chunks = (settings.stages or 1) * (2 if settings.schedule == "interleaved" else 1)
-    pinned = {pattern: matching(names, pattern) for pattern in settings.pins}
+    # A fused attention is named after the module of its softmax.
+    fused = {f"{n.origin.scope}.Attention": n.name for n in model.nodes if n.op.name == "Softmax"}
+    pinned = {
+        pattern: matching(names, pattern) or [fused[name] for name in matching([*fused], pattern)]
+        for pattern in settings.pins
+    }
     # A pattern that matches nothing yet means gradients or updates, of layers that are not known.
     if len(layers.names) < max(SHORTENED_FROM, chunks) or not all(pinned.values()):
         return Repeats(), None

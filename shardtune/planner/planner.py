@@ -119,7 +119,8 @@ class Planner:
         self.compile = self._predictor.compile
         step = variants.graph(Variant())
         self.node_count, self.is_training = len(step.nodes), bool(step.gradients)
-        self.pinned = resolve_pins(step, bounds.pins)
+        self.pinned = resolve_pins(variants.for_pins(bounds.pins), bounds.pins)
+        self._with_pins = Rewrites(variants.with_nodes(bounds.pins).passes)
         self._factored, self.blocks = cache(FactoredGraph.of), cache(lambda g: Blocks(g, repeats))
         self._spaces: dict[Hashable, Space] = {}
         self._counts: dict[Hashable, int] = {}
@@ -139,7 +140,9 @@ class Planner:
         """How long the solver may refine an answer that it has not proven to be near the best."""
         self.meshes = self.meshes_for(self.stage_counts[0])
         if not self.meshes:
-            spaces = [self.space_for(Rewrites(), m) for m in self._all_meshes(self.stage_counts[0])]
+            spaces = [
+                self.space_for(self._with_pins, m) for m in self._all_meshes(self.stage_counts[0])
+            ]
             raise impossible_pins(spaces, self.pinned)
 
     def _check_stages(self) -> None:
@@ -164,7 +167,7 @@ class Planner:
         """The meshes of one stage on which the pins can hold, the most promising first."""
 
         def holds_pins(mesh: Mesh) -> bool:
-            return all(pinned_choices(self.space_for(Rewrites(), mesh), self.pinned).values())
+            return all(pinned_choices(self.space_for(self._with_pins, mesh), self.pinned).values())
 
         if stages not in self._meshes:
             found = self._all_meshes(stages)
@@ -172,7 +175,7 @@ class Planner:
         return self._meshes[stages]
 
     def _all_meshes(self, stages: int) -> list[Mesh]:
-        step, per_host = self._variants.graph(Variant()), self.cost.hardware.devices_per_host
+        step, per_host = self._variants.graph(Variant()), self.cost.hardware.devices_per_domain
         return meshes(step, self.bounds.devices // stages, per_host)
 
     @cached_property
@@ -346,7 +349,7 @@ class Planner:
     @cached_property
     def _pinned_whole(self) -> Mapping[str, Strategy]:
         assert self._whole
-        return resolve_pins(self._whole.graph(Variant()), self.bounds.pins)
+        return resolve_pins(self._whole.for_pins(self.bounds.pins), self.bounds.pins)
 
     def policies(self) -> Sequence[str]:
         """Those for recomputation that plans may have, from the one that saves least."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from opgraph.errors import OptionError
 from passes.compile import pass_switches
 from passes.manager import Situation
 from shardtune.models.workload import Workload
@@ -31,7 +32,11 @@ def make_planner(
 ) -> Planner:
     """If `accepts` is given, plans use only the layouts that it accepts."""
     situation = Situation(workload.step, bool(settings.training), settings.backend, hardware)
-    passes = pass_switches(situation, settings.with_passes, settings.without_passes)
+    needed = (workload.shortened or workload.variants).with_nodes(settings.pins).passes
+    clashes = sorted(set(needed) & set(settings.without_passes))
+    if clashes:
+        raise OptionError(f"a --pin names a node that {clashes[0]} makes. Leave that pass on.")
+    passes = pass_switches(situation, (*settings.with_passes, *needed), settings.without_passes)
     bounds = Bounds(
         settings.devices,
         passes,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from shardtune.common.quantities import format_number
+from shardtune.common.quantities import format_ms, format_number
 from shardtune.report.explain import caution, changes
 from shardtune.report.sentence import listed
+from shardtune.report.time_parts import modules_apart
 from shardtune.report.trial import TrialView
 from shardtune.storage.runs.results import best_recipe
 
@@ -46,7 +47,12 @@ def _differences(view: TrialView, recipe: TrialView) -> Iterator[str]:
     for verb, names in (("adds", passes[0] - passes[1]), ("leaves out", passes[1] - passes[0])):
         if names:
             yield f"{verb} {listed(sorted(names))}"
-    if view.plan.mesh == recipe.plan.mesh and (found := changes(view.modules(), recipe.modules())):
-        named = [f"{each.label} ({each.extra_ms:+.3g} ms)" for each in found[:_MOST_NAMED]]
+    found = []
+    if view.plan.mesh == recipe.plan.mesh:
+        found = changes(*(modules_apart(each, view.source) for each in (view, recipe)))
+    if found:
+        named = [
+            f"{each.label} ({format_ms(each.extra_ms, '+')} ms)" for each in found[:_MOST_NAMED]
+        ]
         more = [f"{len(found) - _MOST_NAMED} more"] if len(found) > _MOST_NAMED else []
         yield f"splits or communicates differently in {listed(named + more)}"

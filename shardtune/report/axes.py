@@ -16,8 +16,8 @@ from typing import NamedTuple
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Node, Phase, Section, Value
 from opgraph.ops.micro_batches import ACCUMULATE
-from shardtune.report.rates import flops_of
 from shardtune.report.split_words import SplitWords
+from strategy.cost.rates import flops_of
 from strategy.layouts.layout import Layout
 from strategy.layouts.sharding import Sharding
 from strategy.plan import Plan

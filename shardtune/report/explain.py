@@ -193,9 +193,16 @@ class Change(NamedTuple):
 
 
 def changes(first: Mapping[str, Module], second: Mapping[str, Module]) -> list[Change]:
-    """Repeated layers are one change. The largest difference in time comes first."""
+    """Repeated layers are one change. The largest difference in time comes first.
+
+    What recomputation sends again is no change in how a module is split.
+    """
     pairs = {n: (first.get(n, Module()), second.get(n, Module())) for n in {**first, **second}}
-    lines = {name: tuple(tuple(each.lines) for each in pair) for name, pair in pairs.items()}
+    again = _PHASES[Phase.RECOMPUTE]
+    lines = {
+        name: tuple(tuple(line for line in each.lines if again not in line) for each in pair)
+        for name, pair in pairs.items()
+    }
     found = (
         Change(label, lines[names[0]], [sum(pairs[n][side].ms for n in names) for side in (0, 1)])
         for label, names in fold({name: both for name, both in lines.items() if both[0] != both[1]})

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from opgraph.ir.graph import Phase
 from shardtune.common.quantities import format_bytes, format_number
 from shardtune.report.against_recipe import against_recipe
-from shardtune.report.rates import items_per_step, model_flops
+from shardtune.report.time_parts import time_parts
 from shardtune.report.trial import TrialView
 from shardtune.storage.runs.over_memory import memory_parts, memory_words
-
-_PHASES = {Phase.RECOMPUTE: "recomputation"}
+from strategy.cost.rates import items_per_step, model_flops, peak_flops
 
 
 def overview(view: TrialView) -> list[str]:
@@ -39,26 +37,16 @@ def _speed(view: TrialView) -> str:
         count, noun = items_per_step(view.plan.graph, view.run.identity["dims"])
         rate = count / seconds / devices
         parts.append(f"{format_number(rate)} {noun} a second per device")
-        if view.peak_flops and (flops := model_flops(view.plan)):
-            parts.append(f"MFU {flops / seconds / devices / view.peak_flops:.1%}")
+        peak, flops = peak_flops(view.run.identity["cluster"]), model_flops(view.plan)
+        if peak and flops:
+            parts.append(f"MFU {flops / seconds / devices / peak:.1%}")
     return f"Speed ({view.source}): {', '.join(parts)}."
 
 
 def time_shares(view: TrialView) -> dict[str, float]:
-    """The parts of a step. Computation is divided among the phases as the nodes' times are."""
-    row, graph = view.row, view.plan.graph
-    times = view.operators[view.source]
-    prefix = "predicted_" if view.source == "predicted" else ""
-    comm, idle = row[f"{prefix}exposed_comm_ms"], row[f"{prefix}idle_ms"]
-    if pd.isna(comm):  # The trial is older than these columns.
-        comm, idle = sum(times["comm"]) if prefix else row["comm_ms"], 0.0
-    phases = dict.fromkeys(Phase, 0.0)
-    for node, ms in zip(graph.nodes, times["compute"], strict=True):
-        phases[node.origin.phase] += ms
-    computing = max(view.step_ms - comm - idle, 0) / (sum(phases.values()) or 1)
-    parts = {_PHASES.get(phase, phase.value): ms * computing for phase, ms in phases.items()}
-    parts |= {"communication": comm, "pipeline bubbles": idle}
-    return {name: ms / sum(parts.values()) for name, ms in parts.items() if ms > 0}
+    parts = time_parts(view, view.source)
+    shares = {name: ms / sum(parts.values()) for name, ms in parts.items() if ms > 0}
+    return {name.removeprefix("exposed "): share for name, share in shares.items()}
 
 
 def _time(view: TrialView) -> str:
@@ -78,3 +66,7 @@ def _memory(view: TrialView) -> Iterator[str]:
     parts = f": {memory_words(memory_parts(row))}" if memory_parts(row) else ""
     peak = format_bytes(row["predicted_peak_bytes"])
     yield f"Memory (predicted): {peak} per device{of_limit}{parts}."
+    tensors = view.outline["memory"].get("temporaries") if view.outline else None
+    if tensors:
+        named = [f"{name} ({kind}, {format_bytes(size)})" for name, kind, size in tensors]
+        yield f"The largest temporaries: {'; '.join(named)}."

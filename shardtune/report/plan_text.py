@@ -15,11 +15,20 @@ from opgraph.names import matching, some_of
 from opgraph.ops.micro_batches import is_repeated
 from passes.lower import lower
 from passes.stages.split_stages import split_stages
+from shardtune.common.quantities import format_ms
 from shardtune.common.terminal import print_table, print_text
+from shardtune.report.cluster_words import describe_cluster, describe_precision
 from shardtune.report.explain import caution, changes, folded
 from shardtune.report.overview import overview
 from shardtune.report.stages import stage_ranks
 from shardtune.report.summary import cost_cells, print_leaderboard, print_rows
+from shardtune.report.time_parts import (
+    BUBBLES,
+    RECOMPUTATION,
+    modules_apart,
+    time_parts,
+    why_they_differ,
+)
 from shardtune.report.trial import TrialView
 from shardtune.storage.runs.reader import RunFolder
 from strategy.layouts.layout import Layout
@@ -42,6 +51,9 @@ def print_plan(run: RunFolder, trial: int | None) -> None:
     row = view.row
     print_text(f"{view.words.sentence()}.\n")
     passes = row["passes"].replace(",", ", ") or "none"
+    if run.identity["cluster"]:
+        cluster = describe_cluster(run.identity["cluster"], run.identity["devices"])
+        print_text(f"On {cluster}, in {describe_precision(run.identity)}.")
     print_text(f"Trial {view.number} ({row['status']}) on mesh {row['mesh']}. Passes: {passes}.")
     if not pd.isna(row["error"]):
         print_text(f"Error: {row['error']}")
@@ -54,21 +66,32 @@ def print_plan(run: RunFolder, trial: int | None) -> None:
         f"\nSizes are for one layer on one device. Times are {view.source}, for all layers.\n"
     )
     for label, module in folded(view.modules()):
-        print_text(f"{label}  ({module.ms:.3g} ms)")
+        print_text(f"{label}  ({format_ms(module.ms)} ms)")
         _print_lines(module.lines)
 
 
 def print_comparison(run: RunFolder, trials: Sequence[int]) -> None:
-    """Both plans in words, their totals, and the modules that differ, the costliest first."""
+    """Both plans in words, why their times differ, their totals, and the modules that differ."""
     views = [TrialView(run, trial) for trial in trials]
     for view in views:
         print_text(f"Trial {view.number}: {', '.join(view.words.phrases())}.")
+    source = "measured" if all(view.source == "measured" for view in views) else "predicted"
+    parts = [time_parts(view, source) for view in views]
+    is_priced = not any(pd.isna(view.row["predicted_ms"]) for view in views)
+    if is_priced:
+        why = why_they_differ(views[0], views[1], source, f"trial {trials[1]}")
+        print_text(f"\nAs {source}, trial {trials[0]} {why}.\n")
+        headers = [f"{source} ms", *(f"trial {t}" for t in trials), "difference"]
+        gaps = ((name, *(each[name] for each in parts)) for name in parts[0])
+        lines = [
+            (n, format_ms(a), format_ms(b), format_ms(a - b, "+")) for n, a, b in gaps if a or b
+        ]
+        print_table(headers, lines, headers[1:])
     print_text()
     cells = [cost_cells(view.row) for view in views]
     rows = ([key, *(each[key] for each in cells)] for key in cells[0])
     print_table(["", *(f"trial {t}" for t in trials)], (row for row in rows if any(row[1:])))
-    source = "measured" if all(view.source == "measured" for view in views) else "predicted"
-    modules = [view.modules(source) for view in views]
+    modules = [modules_apart(v, source) if is_priced else v.modules(source) for v in views]
     found = changes(*modules)
     print_text(f"\nModules that are split or communicate differently, with {source} times:")
     for label, both, times in found:
@@ -80,13 +103,19 @@ def print_comparison(run: RunFolder, trials: Sequence[int]) -> None:
     steps = [sum(module.ms for module in each.values()) for each in modules]
     rest = (step - sum(change.ms[side] for change in found) for side, step in enumerate(steps))
     print_text(f"\nAll other modules  {_against(*(round(ms, 9) for ms in rest))}")
+    for name in (RECOMPUTATION, BUBBLES):
+        if is_priced and any(each[name] for each in parts):
+            print_text(f"{name.capitalize()}  {_against(*(each[name] for each in parts))}")
+            steps = [step + each[name] for step, each in zip(steps, parts, strict=True)]
     print_text(f"The whole step  {_against(*steps)}")
     if source == "measured" and (said := caution(*(view.row for view in views))):
         print_text(said)
 
 
 def _against(mine: float, other: float) -> str:
-    return f"({mine:.3g} ms against {other:.3g} ms: {mine - other:+.3g} ms)"
+    return (
+        f"({format_ms(mine)} ms against {format_ms(other)} ms: {format_ms(mine - other, '+')} ms)"
+    )
 
 
 def select(names: Sequence[str], patterns: Sequence[str], option: str) -> list[str]:

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from opgraph.serialize import Json
+from shardtune.common.quantities import format_number
 
 _SECONDS_BETWEEN_LINES = 10.0
 _MOST_SILENT_SECONDS = 4.0
@@ -25,9 +26,9 @@ def _bar(console: Console) -> Progress:
 
 
 def _line(row: Json, trials: int | None) -> str:
-    time = f", {row['step_ms']:.4g} ms" if "step_ms" in row else ""
+    time = f", {format_number(row['step_ms'])} ms" if "step_ms" in row else ""
     if row["status"] == "predicted":
-        time = f" {row['predicted_ms']:.4g} ms"
+        time = f" {format_number(row['predicted_ms'])} ms"
     place = (f"{row['trial'] + 1}/{trials}, " if trials else "") + row["origin"]
     disturbed = " (disturbed)" * row.get("disturbed", False)
     return f"trial {row['trial']} ({place}): {row['status']}{time}{disturbed}"

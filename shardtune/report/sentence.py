@@ -94,7 +94,7 @@ class PlanWords:
     def _extent(self, axes: Sequence[int]) -> str:
         size, place = prod(self.plan.mesh[axis] for axis in axes), self._place(tuple(axes))
         if not place:
-            return f"on {size:,} devices"
+            return f"on {size:,} devices" if size == self.plan.devices else f"{size:,} ways"
         return place.strip() if place == f" over {size:,} hosts" else f"{size:,}{place}"
 
     def _place(self, axes: tuple[int, ...]) -> str:

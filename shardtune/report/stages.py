@@ -15,8 +15,8 @@ from shardtune.report.explain import fold
 from strategy.plan import Plan
 
 
-def stage_modules(plan: Plan, modules: Mapping[str, str]) -> list[str]:
-    """For each stage, such as `embed, layers.{0-2}, part of layers.3`.
+def stages_of_modules(plan: Plan, modules: Mapping[str, str]) -> dict[str, set[int]]:
+    """The stages in which each module of the whole model runs.
 
     `modules` has each node's module. A repeated layer is named as a whole.
     """
@@ -34,8 +34,13 @@ def stage_modules(plan: Plan, modules: Mapping[str, str]) -> list[str]:
                     is_head = unit not in numbers and latest == len(numbers) - 1
                     chunk = bisect(plan.rewrites.layer_cuts, len(numbers) if is_head else latest)
                 stages_of.setdefault(unit, set()).add(chunk % count)
-    texts = []
-    for stage in range(count):
+    return stages_of
+
+
+def stage_modules(plan: Plan, modules: Mapping[str, str]) -> list[str]:
+    """For each stage, such as `embed, layers.{0-2}, part of layers.3`."""
+    stages_of, texts = stages_of_modules(plan, modules), []
+    for stage in range(plan.rewrites.stages):
         is_shared = {unit: len(each) > 1 for unit, each in stages_of.items() if stage in each}
         groups = fold(is_shared)
         texts.append(", ".join("part of " * is_shared[names[0]] + label for label, names in groups))

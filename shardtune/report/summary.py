@@ -16,6 +16,7 @@ from passes.compile import compile_plan
 from passes.manager import PassResult
 from shardtune.common.quantities import format_bytes
 from shardtune.common.terminal import print_table, print_text
+from shardtune.report.cluster_words import how_far_validated
 from shardtune.report.trained import describe_trained
 from shardtune.report.trial import TrialView
 from shardtune.storage.runs.over_memory import USE_WORDS, memory_parts
@@ -143,18 +144,6 @@ def speed_ups(run: RunFolder) -> list[dict[str, str]]:
     return [cells | {name: _speed_up(base[column], row[column])} for cells, row in pairs]
 
 
-def _errors_seen(run: RunFolder) -> str:
-    """A run stores the errors with its preset, so they are those of the figures that it used."""
-    gpu = (run.identity["cluster"] or {}).get("gpu") or {}
-    if not gpu.get("time_error"):
-        return ""
-    return (
-        f" On published Transformer runs that they were not fitted to, the GPU presets miss the "
-        f"step time by {gpu['time_error']:.0%} on average, and the peak memory by "
-        f"{gpu['memory_error']:.0%} at the median."
-    )
-
-
 def _about_noise(run: RunFolder) -> Iterator[str]:
     results, last = run.results, run.history.note(RETIMING)
     if disturbed := results["trial"][results["disturbed"]].tolist():
@@ -194,7 +183,8 @@ def _trials(numbers: Sequence[int]) -> str:
 def caveats(run: RunFolder) -> list[str]:
     found = []
     if run.identity["predict_only"]:
-        found.append(f"These figures are predicted: no plan was run.{_errors_seen(run)}")
+        validated = how_far_validated(run.identity["cluster"])
+        found.append(f"These figures are predicted: no plan was run. {validated}".strip())
     software = (run.identity["cluster"] or {}).get("software", {})
     if switches := [name for name, value in software.items() if value is True]:
         found.append(

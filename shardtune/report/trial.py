@@ -28,14 +28,6 @@ class TrialView:
         self.outline: Json | None = self.operators.get("outline")
         """See `trials/outline.py`. A trial of the first release has none."""
 
-    @property
-    def peak_flops(self) -> float | None:
-        """Only a cluster's description has one. Calibration finds a rate, which is no peak."""
-        cluster = self.run.identity["cluster"]
-        if cluster and cluster.get("gpu"):
-            return cluster["gpu"].get("peak_flops")
-        return cluster and cluster["flops"]
-
     @cached_property
     def words(self) -> PlanWords:
         per_host = self.run.description.get("hardware", {}).get("devices_per_host")
@@ -55,6 +47,10 @@ class TrialView:
         source = source or self.source
         step_ms = self.row["step_ms" if source == "measured" else "predicted_ms"]
         times = adding_up(self.operators[source], 0 if pd.isna(step_ms) else step_ms)
+        return self.modules_with(times)
+
+    def modules_with(self, times: Json) -> dict[str, Module]:
+        """The same with these `compute` and `comm` times of the plan's nodes."""
         return explain(self.plan, times, self._modules, self._split_words)
 
     @cached_property

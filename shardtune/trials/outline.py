@@ -7,12 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from opgraph.ir.box import coordinates
+from opgraph.ir.job import MICRO
 from opgraph.ops.collectives import STAGE_RECEIVE
 from opgraph.serialize import Json
+from shardtune.planner.predict import Candidate
 from shardtune.trials.profiles import node_seconds
 from shardtune.trials.result import Measured, StartedTrial
-from strategy.cost.memory import Footprint
+from strategy.cost.memory import COLUMN, Use, stage_memory
 from strategy.cost.simulate import Interval, Simulation, simulate
+
+_LARGE_SHARE, _MOST_NAMED = 0.1, 4
+"""Temporaries that take this share of the peak are explained, by so many of their tensors."""
 
 
 def outline_of(started: StartedTrial, measured: Measured | None) -> Json:
@@ -31,7 +39,7 @@ def outline_of(started: StartedTrial, measured: Measured | None) -> Json:
             stage["peak_bytes"] = max(profile.peak_bytes for profile in profiles)
         stages.append(stage)
     source = "measured" if measured else "predicted"
-    return {"source": source, "stages": stages, "memory": _memory(candidate.footprints)}
+    return {"source": source, "stages": stages, "memory": _memory(candidate)}
 
 
 def _replayed(started: StartedTrial, measured: Measured) -> Simulation:
@@ -52,8 +60,42 @@ def _actions(intervals: Sequence[Interval]) -> list[tuple[str, int, int, float, 
     ]
 
 
-def _memory(footprints: Sequence[Footprint]) -> Json:
+def _memory(candidate: Candidate) -> Json:
     """The bytes for each `Use` over the step, on the stage that has the highest peak."""
+    footprints = candidate.footprints
     stage = max(range(len(footprints)), key=lambda number: footprints[number].peak)
     curve, progress = footprints[stage].curve, footprints[stage].progress
-    return {"stage": stage, "progress": progress.round(5).tolist(), "bytes": curve.T.tolist()}
+    return {
+        "stage": stage,
+        "progress": progress.round(5).tolist(),
+        "bytes": curve.T.tolist(),
+        "temporaries": _temporaries(candidate, stage),
+    }
+
+
+def _temporaries(candidate: Candidate, stage: int) -> list[tuple[str, str, int]]:
+    """The name, the local type and the bytes of the largest temporaries at a stage's peak.
+
+    A deep model's peak is put together from blocks, so this looks in the job for the moment whose
+    temporaries have the size that they have at the peak.
+    """
+    footprint, job = candidate.footprints[stage], candidate.job
+    wanted = footprint.at_peak[Use.TEMPORARIES]
+    if wanted < _LARGE_SHARE * footprint.peak:
+        return []
+    own = job.stages[min(stage, len(job.stages) - 1)]
+    graph, allocations, _ = stage_memory(own, job.backend, candidate.predictor.cost.hardware)
+    passing = [each for each in allocations if not each.is_resident]
+    levels = np.zeros((len(Use), len(graph.nodes) + 1), np.int64)
+    for each in passing:
+        levels[each.column, each.block.first : each.block.last + 1] += each.block.nbytes
+    column = COLUMN[Use.TEMPORARIES]
+    moment = np.lexsort((-levels.sum(axis=0), abs(levels[column] - wanted)))[0]
+    alive = [x for x in passing if x.column == column and x.block.first <= moment <= x.block.last]
+    sizes, found = {**graph.sizes, **coordinates(own.program.mesh, 0), MICRO: 0}, []
+    for each in sorted(alive, key=lambda each: -each.block.nbytes)[:_MOST_NAMED]:
+        name = each.value or graph.nodes[each.block.first].name
+        kind = str(graph.values[name].at(sizes).type) if each.value else "the kernel's own"
+        if each.block.nbytes >= wanted / 20:
+            found.append((name, kind, each.block.nbytes))
+    return found

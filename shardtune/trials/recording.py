@@ -17,7 +17,7 @@ from shardtune.trials.outline import outline_of
 from shardtune.trials.profiles import node_seconds, timeline_of
 from shardtune.trials.result import StartedTrial, Status, TrialResult
 from shardtune.trials.retiming import LEADERS
-from shardtune.trials.rows import row_of
+from shardtune.trials.rows import row_of, work_of
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ class Recorder:
         if not candidate.error:
             times["outline"] = outline_of(started, measured)
         row = row_of(number, started, result, self._bounds.devices)
+        row |= work_of(candidate.plan, self._writer.description["identity"])
         params = (trial.params, trial.distributions) if trial else ({}, {})
         record = Record(candidate.key, objective(started, result), row, excess, *params)
         self._history.set_steps(number, [measured.steps.to_json()] if measured else [])

@@ -13,6 +13,8 @@ from shardtune.storage.runs.results import COLLECTIVE_COLUMNS, MEMORY_COLUMNS
 from shardtune.trials.profiles import stored_bytes
 from shardtune.trials.result import Measured, StartedTrial, TrialResult
 from shardtune.trials.timing.steps import Steps
+from strategy.cost.rates import items_per_step, model_flops, peak_flops
+from strategy.plan import Plan
 
 
 def row_of(number: int, started: StartedTrial, result: TrialResult, devices: int) -> Json:
@@ -82,4 +84,16 @@ def _measured_columns(candidate: Candidate, measured: Measured) -> Json:
         "peak_bytes": measured.peak_bytes,
         "weight_bytes": stored_bytes(candidate.program.graph.weights.keys() - state, profiles),
         "optimizer_bytes": stored_bytes(state, profiles),
+    }
+
+
+def work_of(plan: Plan, identity: Json) -> Json:
+    """What one device does in a step, from which the results work out their rates."""
+    (count, noun), peak = (
+        items_per_step(plan.graph, identity["dims"]),
+        peak_flops(identity["cluster"]),
+    )
+    return {
+        "tokens_per_device": count / plan.devices if noun == "tokens" else None,
+        "seconds_at_peak_rate": model_flops(plan) / plan.devices / peak if peak else None,
     }

@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. They hold no text from the model."""
+"""The charts of the pages, as SVG. They hold no text from the model. matplotlib escapes labels."""
 
 from __future__ import annotations
 
@@ -18,11 +18,14 @@ from opgraph.deadline import check_deadline
 from opgraph.ir.graph import Section
 from opgraph.ops import OPERATORS
 from opgraph.serialize import Json
+from shardtune.common.quantities import format_number
+from shardtune.common.terminal import printable
 from shardtune.report.html.timeline import Span, spans
 from shardtune.storage.runs.over_memory import USE_WORDS
 from strategy.cost.memory import Use
 
 _BLUE, _ORANGE, _GREY, _GREEN = "#3b75af", "#e8883a", "#9aa3ad", "#1d8a5b"
+_RED = "#c0392b"
 _ACTIVITIES = {
     "matrix products": _BLUE,
     "other compute": "#a9c6e4",
@@ -51,13 +54,14 @@ _MOST_BARS = 2000
 """With more, the timeline is a bitmap, which keeps the page small."""
 
 
-def _axes(x: str, y: str, width: float = 5.4, height: float = 3.0, left: float = 0.75) -> Axes:
+def _axes(x: str, y: str, width: float = 5.4, height: float = 3.0, left: float = 0.9) -> Axes:
     """Margins are fixed, since fitting them to the text would draw everything twice."""
     figure = Figure((width, height))
     figure.subplots_adjust(left / width, 0.55 / height, 1 - 0.25 / width, 1 - 0.3 / height)
     axes = figure.add_subplot(xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
     axes.locator_params(nbins=5)
+    axes.ticklabel_format(style="plain", useOffset=False)
     return axes
 
 
@@ -82,14 +86,14 @@ def _whiskers(rows: pd.DataFrame, column: str) -> np.ndarray:
 
 def baselines(rows: pd.DataFrame, column: str, unit: str) -> str:
     """`rows` are indexed by their labels, and the best plan is the first."""
-    axes = _axes(unit, "", left=1.2)
+    axes = _axes(unit, "", left=1.35)
     colors = [_GREEN] + [_GREY] * (len(rows) - 1)
     whiskers = _whiskers(rows, column)
     bars = axes.barh(rows.index, rows[column], 0.6, color=colors, xerr=whiskers, ecolor="#56616d")
     marks = [(" (disturbed)" if each else "") for each in rows["disturbed"]]
-    labels = [f"{ms:.4g}{mark}" for ms, mark in zip(rows[column], marks, strict=True)]
+    labels = [f"{format_number(ms)}{mark}" for ms, mark in zip(rows[column], marks, strict=True)]
     axes.bar_label(bars, labels, padding=3)
-    axes.margins(x=0.15)
+    axes.margins(x=0.4 if any(marks) else 0.18)
     axes.invert_yaxis()
     return _svg(axes)
 
@@ -118,13 +122,28 @@ def pareto_front(board: pd.DataFrame, time: str, memory: str) -> pd.DataFrame:
     return rows[rows[time] < rows[time].cummin().shift(fill_value=float("inf"))]
 
 
-def trade_off(board: pd.DataFrame, time: str, memory: str, unit: str) -> str:
-    axes = _axes(f"{'predicted ' * memory.startswith('predicted')}peak MiB per device", unit)
-    front = pareto_front(board, time, memory)
-    _trials(axes, board, board[memory].astype(float) / 2**20, board[time], _GREY)
-    sizes = front[memory].astype(float) / 2**20
+def _byte_unit(size: float) -> tuple[str, int]:
+    power = min(int(np.log2(max(size, 1))) // 10, 3)
+    return ("B", "KiB", "MiB", "GiB")[power], 1024**power
+
+
+def trade_off(
+    board: pd.DataFrame, heavy: pd.DataFrame, time: str, memory: str, unit: str, limit: int | None
+) -> str:
+    """`heavy` are the trials over the memory `limit`. Those far over it would dwarf the others."""
+    name, scale = _byte_unit(board[memory].max())
+    kind = "predicted peak" if memory.startswith("predicted") else "peak"
+    axes, front = _axes(f"{kind} {name} per device", unit), pareto_front(board, time, memory)
+    _trials(axes, board, board[memory].astype(float) / scale, board[time], _GREY)
+    sizes = front[memory].astype(float) / scale
     axes.step(sizes, front[time], "o-", where="post", color=_GREEN, label="Pareto front")
-    axes.set_ylim(0, board[time].max() * 1.08)
+    heavy = heavy.dropna(subset=[time, memory])
+    heavy = heavy[heavy[memory] < 4 * (limit or 0)]
+    if limit and len(heavy):
+        sizes = heavy[memory].astype(float) / scale
+        axes.plot(sizes, heavy[time], "o", mfc="none", color=_RED, ms=5, label="does not fit")
+        axes.axvline(limit / scale, color=_RED, ls="--", lw=1)
+    axes.set_ylim(0, max([*board[time], *heavy[time]]) * 1.08)
     return _svg(axes)
 
 
@@ -162,15 +181,30 @@ def timeline(profile: Json) -> str:
     return _svg(axes)
 
 
-def schedule(stages: Sequence[Json]) -> str:
+def schedule(stages: Sequence[Json]) -> dict[str, str]:
+    """The whole step or, if it has too many actions to read, its start and its end."""
+    step = max(action[-1] for stage in stages for action in stage["actions"]) or 1
+    lengths = [a[-1] - a[-2] for a in stages[0]["actions"] if a[0] == Section.FORWARD]
+    readable = float(np.median(lengths or [step])) / _LEAST_LABELLED / 1.3
+    if not 0 < readable < step / 1.5:
+        return {"": _schedule(stages, 0, step)}
+    span = min(readable, step / 2)
+    return {
+        f"The first {span / step:.0%} of the step": _schedule(stages, 0, span),
+        f"The last {span / step:.0%} of the step": _schedule(stages, step - span, step),
+    }
+
+
+def _schedule(stages: Sequence[Json], begin: float, finish: float) -> str:
     """Each stage's actions over time, numbered by micro-batch. The gaps are the bubbles."""
     axes = _axes("ms", "stage", 11, min(1.1 + 0.36 * len(stages), 7))
-    step = max(action[-1] for stage in stages for action in stage["actions"]) or 1
-    many = sum(len(stage["actions"]) for stage in stages) > _MOST_BARS
+    shown = [[a for a in stage["actions"] if a[-1] > begin and a[-2] < finish] for stage in stages]
+    step, many = finish - begin, sum(map(len, shown)) > _MOST_BARS
     bars: dict[str, list[tuple[list[tuple[float, float]], str]]] = {}
-    for number, stage in enumerate(stages):
+    for number, actions in enumerate(shown):
         top, bottom = number - 0.42, number + 0.42
-        for section, micro_batch, chunk, start, end in stage["actions"]:
+        for section, micro_batch, chunk, start, end in actions:
+            start, end = max(start, begin), min(end, finish)
             label, *colors = _SECTIONS[section]
             corners = [(start, top), (end, top), (end, bottom), (start, bottom)]
             bars.setdefault(label, []).append((corners, colors[chunk // len(stages) % 2]))
@@ -183,7 +217,7 @@ def schedule(stages: Sequence[Json]) -> str:
         collection.set_linewidth(0 if many else 0.5)
         axes.add_collection(collection)
     axes.set(yticks=range(0, len(stages), 1 + len(stages) // 17), ylim=(len(stages) - 0.5, -0.5))
-    axes.set_xlim(0, step)
+    axes.set_xlim(begin, finish)
     return _svg(axes)
 
 
@@ -191,8 +225,7 @@ def memory(curve: Json, limit: int | None) -> str:
     """One device's bytes during a step, stacked by use. The limit shows if it is near."""
     sizes = dict(zip(Use, np.array(curve["bytes"], float), strict=True))
     peak = np.sum(curve["bytes"], axis=0).max() or 1
-    power = min(int(np.log2(peak)) // 10, 3)
-    unit, scale = ("B", "KiB", "MiB", "GiB")[power], 1024**power
+    unit, scale = _byte_unit(peak)
     axes = _axes("% of the step's operators that have run", f"predicted {unit}", 11, 3)
     uses = [use for use in _USES if sizes[use].any()] or [Use.BUFFERS]
     axes.stackplot(
@@ -203,6 +236,26 @@ def memory(curve: Json, limit: int | None) -> str:
         rasterized=len(curve["progress"]) > _MOST_BARS // 2,
     )
     if limit and limit < 2 * peak:
-        axes.axhline(limit / scale, color="#c0392b", ls="--", lw=1, label="limit")
+        axes.axhline(limit / scale, color=_RED, ls="--", lw=1, label="limit")
     axes.set_xlim(0, 100)
+    return _svg(axes)
+
+
+def by_cluster(rows: pd.DataFrame, x: str, y: str, labels: tuple[str, str]) -> str:
+    """A line for each `series` of clusters, through its best plans. Given recipes are hollow."""
+    axes = _axes(*labels, height=3.6)
+    for number, (name, group) in enumerate(rows.groupby("series", sort=False)):
+        best, given = group[~group["given"]].sort_values("devices"), group[group["given"]]
+        # A leading underscore would hide the label, and a dollar sign would begin a formula.
+        label = " " + printable(str(name)).replace("$", r"\$")
+        axes.plot(best[x], best[y], "o-", color=f"C{number}", ms=5, label=label)
+        axes.plot(given[x], given[y], "o", mfc="none", color=f"C{number}", ms=5)
+        if x != "devices":
+            for place, devices in zip(
+                zip(best[x], best[y], strict=True), best["devices"], strict=True
+            ):
+                axes.annotate(str(devices), place, (0, 6), textcoords="offset points", ha="center")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(lambda value, place: format_number(value))
+    axes.set(xlim=(0, rows[x].max() * 1.1), ylim=(0, rows[y].max() * 1.15))
     return _svg(axes)

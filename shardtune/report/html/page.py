@@ -7,13 +7,15 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from opgraph.errors import RunError
 from opgraph.ir.graph import Graph
 from opgraph.ops.collectives import COLLECTIVES
 from opgraph.serialize import Json
 from passes.compile import compile_plan
+from shardtune.common.quantities import format_ms, format_number
+from shardtune.report.cluster_words import describe_cluster, describe_precision
 from shardtune.report.explain import folded
 from shardtune.report.html import charts
 from shardtune.report.html.tensors import pictures
@@ -68,7 +70,9 @@ def _with_and_without(board: pd.DataFrame, column: str, unit: str) -> list[dict[
     for name in sorted(set(passes.explode()) - {""}):
         used = passes.map(lambda names, name=name: name in names).astype(bool)
         times = {"with": board[column][used], "without": board[column][~used]}
-        least = {f"best {k}, {unit}": f"{v.min():.4g}" if len(v) else "" for k, v in times.items()}
+        least = {
+            f"best {k}, {unit}": format_number(v.min()) if len(v) else "" for k, v in times.items()
+        }
         rows.append({"optional pass": name, "trials": str(used.sum()), **least})
     return rows
 
@@ -82,10 +86,11 @@ def _about_best(view: TrialView, timeline: Json | None) -> Json:
     )
     unit = "ms per step" if measured else "predicted ms"
     rows = pd.DataFrame(list(compared(run).values()), list(compared(run))).dropna(subset=time)
+    heavy = run.results[run.results["status"].eq("over_memory")]
     figures = {
         "The best plan and the baselines": charts.baselines(rows, time, unit),
         "Best so far": charts.progress(board, time, unit),
-        "Time against memory": charts.trade_off(board, time, memory, unit),
+        "Time against memory": charts.trade_off(board, heavy, time, memory, unit, run.memory_limit),
     }
     if measured:
         figures["Predicted against measured"] = charts.accuracy(board)
@@ -116,11 +121,18 @@ def _why_no_best(run: RunFolder) -> str:
     return "no trial ran and matched the unsharded model."
 
 
-def render(run: RunFolder, best: TrialView | None, timeline: Json | None) -> str:
+def template(name: str) -> Template:
     loader = PackageLoader("shardtune.report.html", ".")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    errors = run.results["error"].fillna("")
-    return environment.get_template("page.html").render(
+    environment.filters["ms"] = format_ms
+    return environment.get_template(name)
+
+
+def render(run: RunFolder, best: TrialView | None, timeline: Json | None) -> str:
+    errors, cluster = run.results["error"].fillna(""), run.identity["cluster"]
+    return template("page.html").render(
+        cluster=cluster and describe_cluster(cluster, run.identity["devices"]),
+        precision=describe_precision(run.identity),
         model=run.description["model"]["name"],
         identity=run.identity,
         processor=run.description.get("hardware", {}).get("processor"),

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 DEFAULT_PARENT = Path("runs")
 PLUGIN_CODE = "plugin_code"
+_ABOUT_ERRORS = ("cluster.gpu.time_error", "cluster.gpu.memory_error")
 _HASHES = {
     "model": "the model or its weights",
     "graph": "the model's graph",
@@ -74,7 +75,7 @@ def describe(model: Model, settings: Settings, workload: Workload, given: Collec
     if code:
         identity[PLUGIN_CODE] = code
     extras = {
-        "pin_order": conflicting_patterns(workload.step, settings.pins),
+        "pin_order": conflicting_patterns(workload.variants.for_pins(settings.pins), settings.pins),
         "added_passes": ADDED_PASSES,
     }
     return {
@@ -115,6 +116,8 @@ def differences(stored: Json, wanted: Json) -> list[str]:
     old, new = (_flatten(as_json(each | {PLUGIN_CODE: {}})) for each in (stored, wanted))
     if old.get("importer") != new.get("importer"):
         old |= {key: new.get(key) for key in ("importer", "graph")}
+    # What is known of a preset's errors changes no plan.
+    old |= {key: new[key] for key in _ABOUT_ERRORS if key in new}
     return changed_plugins(stored.get(PLUGIN_CODE, {})) + [
         f"{_HASHES[key]} changed"
         if key in _HASHES

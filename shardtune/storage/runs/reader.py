@@ -29,7 +29,7 @@ from shardtune.storage.runs.results import adding_up, ranked, results_frame, wit
 from shardtune.storage.runs.trials import RETIMED, RETIMING, WHOLE_MODEL, History, Record
 from shardtune.storage.runs.unstated import with_every_setting
 from shardtune.storage.runs.working_copy import DESCRIPTION, STUDY, download
-from strategy.plan import Plan, Variant
+from strategy.plan import Plan
 from strategy.space.pins import resolve_pins
 from strategy.space.repeating import counterparts, for_all_layers
 
@@ -148,7 +148,7 @@ class RunFolder:
         plan = self.priced_plan(trial)
         if plan.repeats and trial not in self._extended:
             variants, pins = self._whole_model, self.identity["pins"]
-            pinned = resolve_pins(variants.graph(Variant()), pins) if pins else ()
+            pinned = resolve_pins(variants.for_pins(pins), pins) if pins else ()
             whole = variants.graph(plan.rewrites.variant, pinned)
             self._extended = {trial: for_all_layers(plan, whole)}
         return self._extended.get(trial, plan)

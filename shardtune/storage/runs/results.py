@@ -77,7 +77,10 @@ COLUMNS = {
     **dict.fromkeys(("step_low_ms", "step_high_ms", "lost_ms"), _FLOAT),
     "disturbed": Column("bool", False),
     "standing": Column("string", ""),
+    **dict.fromkeys(("tokens_per_s_per_device", "mfu"), _FLOAT),
 }
+_PER_STEP = {"tokens_per_s_per_device": "tokens_per_device", "mfu": "seconds_at_peak_rate"}
+"""Columns that are an amount in the stored row over the step's time, which a race may change."""
 STEP_COLUMNS = {
     **dict.fromkeys(("trial", "turn"), "int64"),
     **dict.fromkeys(("step_ms", "lost_ms"), "float64"),
@@ -93,9 +96,15 @@ def _parameter(values: list[Any]) -> Any:
     return column.to_numpy("float64", na_value=float("nan")) if column.dtype.kind == "f" else column
 
 
+def _rate(row: Json, name: str) -> float | None:
+    ms = row.get("predicted_ms" if row.get("status") == "predicted" else "step_ms")
+    amount = row.get(_PER_STEP[name])
+    return amount * 1e3 / ms if amount and ms else None
+
+
 def _column(name: str, rows: Sequence[Json]) -> Any:
     dtype, default = COLUMNS[name]
-    values = [row.get(name, default) for row in rows]
+    values = [_rate(row, name) if name in _PER_STEP else row.get(name, default) for row in rows]
     if name == "finished_at":
         return pd.to_datetime(values, utc=True, format="ISO8601").astype(dtype)
     return pd.array(values, dtype)

@@ -12,9 +12,9 @@ from shardtune.common.quantities import parse_bytes
 from shardtune.models.model_kinds import open_model
 from shardtune.report.axes import purposes_of_axes
 from shardtune.report.explain import modules_of
-from shardtune.report.rates import items_per_step, model_flops
 from shardtune.report.sentence import PlanWords
 from shardtune.report.split_words import SplitWords
+from strategy.cost.rates import items_per_step, model_flops
 from strategy.plan import Rewrites
 from strategy.space.baselines import data_parallel, sharded_state
 from strategy.space.pins import parse_strategy, pinned_choices, resolve_pins

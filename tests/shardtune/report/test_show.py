@@ -8,6 +8,8 @@ import pytest
 
 import shardtune
 from shardtune.report.explain import fold
+from shardtune.report.html.tensors import pictures
+from shardtune.storage.runs.reader import RunFolder
 from tests.support.cli import invoke, refusal
 from tests.support.plans import CASES
 from tests.support.runs import AWKWARD, MEGATRON, MLP, awkward_model, predicted
@@ -162,3 +164,43 @@ def test_sizes_under_bfloat16_are_those_that_travel(tmp_path):
     lines = modules(show(run, "--trial", 1))
     assert "AllReduce of 1 KiB in the backward pass" in lines["layers.{0-2}.up"]  # 16 x 32 x 2 B
     assert lines["loss"][0] == "SquaredError: batch split 2 ways"
+
+
+DEEP = {"batch": 8, "sequence": 256, "width": 1024, "hidden": 2048, "layers": 8, "vocab": 32768}
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    recipes = ["pp=2,zero=3", "pp=2,zero=3,recompute=layers"]
+    options = {"cluster": "h100:1x4", "train": True, "recipes": recipes, "trials": 2}
+    return predicted("llama", 4, tmp_path_factory.mktemp("deep"), dims=DEEP, **options)
+
+
+def test_against_blames_recomputation_for_its_own_time(deep):
+    text = show(deep, "--trial", 1, "--against", 0)
+    assert re.search(r"trial 1 takes .* more than trial 0: it loses \S+ ms in recomputation", text)
+    assert "times:\n    none\n" in text
+
+
+def test_show_names_the_cluster_and_large_temporaries(deep):
+    text = show(deep)
+    assert text.startswith("FSDP 2 ways, 2 pipeline stages")
+    assert "On 1 host of 4 H100 GPUs with 79 GiB, 374 GB/s within a host, in float32." in text
+    assert re.search(r"The largest temporaries: \S+ \(float32\[", text)
+
+
+def test_a_pipelines_tensors_are_drawn_on_their_stages_ranks(deep):
+    ranks = {
+        each.name: sorted(rank for tile in each.tiles for rank in tile[-1])
+        for each in pictures(RunFolder(deep).priced_plan(0))
+    }
+    assert (ranks["model.embed_tokens.weight"], ranks["lm_head.weight"]) == ([0, 1], [2, 3])
+    assert ranks["model.layers.{0-3}.mlp.up_proj.weight"] == [0, 1]
+    assert ranks["model.layers.{4-7}.mlp.up_proj.weight"] == [2, 3]
+
+
+def test_a_pin_may_name_a_fused_attention(tmp_path):
+    by_heads = "((1,2,1,1),(1,2,1,1),(1,2,1,1))"
+    options = {"pins": {"*self_attn.Attention": by_heads}, "dims": {"layers": 1}, "trials": 1}
+    operators = shardtune.load(predicted("llama", 2, tmp_path, **options)).operators
+    assert list(operators.query("op == 'Attention'")["strategy"]) == [by_heads]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ir.job import MICRO
+from opgraph.serialize import Json
 from opgraph.training.step import LABELS
 from strategy.layouts.batch import batch_size, batched_inputs
 from strategy.plan import Plan
@@ -45,3 +46,10 @@ def items_per_step(graph: Graph, sizes: Mapping[str, int]) -> tuple[int, str]:
             if value.name == "input_ids" or length == sizes.get("sequence"):
                 return evaluate(value.size, graph.sizes), "tokens"
     return evaluate(batch_size(graph), graph.sizes), "samples"
+
+
+def peak_flops(cluster: Json | None) -> float | None:
+    """Of a cluster as a run stores it. Calibration finds a rate, which is no peak."""
+    if not cluster:
+        return None
+    return cluster["gpu"].get("peak_flops") if cluster.get("gpu") else cluster["flops"]
