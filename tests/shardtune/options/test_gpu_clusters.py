@@ -58,7 +58,7 @@ def test_a_preset_can_be_written_out(name, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('device = "b200"', "the known ones are h100, a100-80gb, a100-40gb"),
+        ('device = "h900"', "the known ones are h100, a100-80gb, a100-40gb"),
         ('gpu = "h100"', 'write device = "h100"'),
         ('device = "h100"\nnetwork = "wifi"', "the known ones are infiniband, roce"),
         ('device = "h100"\nfused_kernels = true', r"It belongs under \[software\]"),
@@ -74,7 +74,7 @@ def test_a_bad_preset_file_names_the_cause(text, cause, tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("b200:8x8", "The presets are h100, a100-80gb, a100-40gb"),
+        ("h900:8x8", "The presets are h100, a100-80gb, a100-40gb"),
         ("h100:64", "as in h100:4x8"),
         ("h100:0x8", "as in h100:4x8"),
         ("h100:9999x8", "the limit is"),

@@ -182,11 +182,16 @@ def test_against_blames_recomputation_for_its_own_time(deep):
     assert "times:\n    none\n" in text
 
 
-def test_show_names_the_cluster_and_large_temporaries(deep):
+def test_show_names_the_cluster(deep):
     text = show(deep)
     assert text.startswith("FSDP 2 ways, 2 pipeline stages")
     assert "On 1 host of 4 H100 GPUs with 79 GiB, 374 GB/s within a host, in float32." in text
-    assert re.search(r"The largest temporaries: \S+ \(float32\[", text)
+
+
+def test_large_temporaries_are_explained_by_their_tensors(tmp_path):
+    dims = {"width": 16, "hidden": 16, "layers": 1}
+    text = show(predicted("llama", 1, tmp_path, dims=dims, trials=1))
+    assert "largest temporaries: lm_head.MatMul:0 (float32[8, 64, 2048], 4 MiB)" in text
 
 
 def test_a_pipelines_tensors_are_drawn_on_their_stages_ranks(deep):
