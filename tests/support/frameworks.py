@@ -18,6 +18,7 @@ import transformers
 from torch.utils.data import DataLoader, DistributedSampler
 
 import shardtune
+from shardtune.trials.calibration import layout_of
 from tests.support import torch_models
 from tests.support.habits import whole
 from tests.support.torch_models import IGNORED, VOCABULARY
@@ -32,7 +33,10 @@ def ranks():
 
 @contextmanager
 def as_under_torchrun(cache):
-    """Frameworks read the launcher's variables, and keep what they found in singletons."""
+    """Frameworks read the launcher's variables, and keep what they found in singletons.
+
+    Planning takes default hardware figures and writes no report. Other tests cover the real ones.
+    """
     from accelerate.state import AcceleratorState, GradientState
 
     variables = {"XDG_CACHE_HOME": str(cache)}
@@ -40,7 +44,12 @@ def as_under_torchrun(cache):
         variables |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(dist.get_rank()))
         variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks()))
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "OMP_NUM_THREADS": "1"}
-    with mock.patch.dict(os.environ, variables), warnings.catch_warnings(action="ignore"):
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch("shardtune.pytorch.planning.here.calibrate", layout_of),
+        mock.patch("shardtune.api.write_report"),
+        warnings.catch_warnings(action="ignore"),
+    ):
         try:
             yield
         finally:
