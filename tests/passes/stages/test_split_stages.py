@@ -123,7 +123,8 @@ def test_batch_statistics_work_in_a_pipeline_with_one_micro_batch():
 @pytest.mark.parametrize(("schedule", "held"), [("1f1b", [4, 3, 2, 1]), ("gpipe", [8] * 4)])
 def test_each_stage_holds_as_many_micro_batches_as_its_schedule_says(schedule, held):
     model = with_sizes(mlp(4096, 16, 1024, 16), {"batch": 4096})
-    choices = {"stages": 4, "schedule": schedule, "micro_batches": 8}
+    cuts = tuple(f"layers.{layer}.up.MatMul" for layer in (4, 8, 12))
+    choices = {"stages": 4, "cuts": cuts, "schedule": schedule, "micro_batches": 8}
     plan = variant_plan(model, Training("mse"), (1,), **choices)
     job, pool = compile_plan(plan).job, ThreadPool(4)
     with DeviceGroup(pool) as group:

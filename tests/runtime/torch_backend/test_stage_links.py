@@ -54,7 +54,9 @@ def test_no_pipeline_deadlocks(ranks, seed):
 @pytest.mark.parametrize(("schedule", "held"), [("1f1b", [4, 3, 2, 1]), ("gpipe", [8] * 4)])
 def test_each_stage_holds_as_many_micro_batches_as_its_schedule_says(ranks, schedule, held):
     model = with_sizes(mlp(2048, 8, 512, 16), {"batch": 2048})
-    plan = variant_plan(model, Training("mse"), (1,), stages=4, schedule=schedule, micro_batches=8)
+    cuts = tuple(f"layers.{layer}.up.MatMul" for layer in (4, 8, 12))
+    choices = {"stages": 4, "cuts": cuts, "schedule": schedule, "micro_batches": 8}
+    plan = variant_plan(model, Training("mse"), (1,), **choices)
     group = loaded(ranks, plan)
     group.feed(make_up(plan.graph), {})
     peaks = [profile.peak_bytes for profile in group.profile()]
