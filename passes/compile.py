@@ -20,6 +20,7 @@ from passes.program.concat_matmul import concat_matmul
 from passes.program.fuse_collectives import fuse_collectives
 from passes.program.fuse_kernels import fuse_kernels
 from passes.program.overlap import overlap
+from passes.program.route_experts import route_experts
 from passes.program.select_formats import select_formats
 from passes.program.user_pass import ADDED_PASSES, user_pass
 from passes.stages.split_stages import split_stages
@@ -45,6 +46,7 @@ PROGRAM_PASSES = (
         may_gain=_infers_convolutions_in_numpy,
     ),
     Pass("fuse-collectives", fuse_collectives, ("mesh", "bucket_bytes"), optional=True),
+    Pass("route-experts", route_experts, ("mesh", "imbalance", "has_arena")),
     Pass("fuse-kernels", fuse_kernels, backend="numpy"),
     Pass("expand-updates", expand_updates, backend="torch"),
     Pass(
@@ -55,7 +57,7 @@ PROGRAM_PASSES = (
         may_gain=lambda situation: situation.hardware.gains_from_overlap,
     ),
 )
-"""In order, after users' passes. A parameter is `mesh` or a field of `Rewrites`."""
+"""In order, after users' passes. A parameter is `mesh`, `has_arena` or a field of `Rewrites`."""
 
 _SHARD_OPTIMIZER = Pass(
     "shard-optimizer",
@@ -116,7 +118,7 @@ def compile_plan(plan: Plan, backend: str | None = None) -> Compiled:
     """`backend` is by default the plan's."""
     backend = backend or plan.rewrites.backend
     program = lower(plan)
-    context = {"mesh": plan.mesh, **vars(plan.rewrites)}
+    context = {"mesh": plan.mesh, "has_arena": backend == "numpy", **vars(plan.rewrites)}
     history: list[PassResult] = []
 
     def optimized(part: Program) -> Program:

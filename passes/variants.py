@@ -9,6 +9,7 @@ from typing import Any
 from opgraph.ir.graph import Graph
 from opgraph.names import matching
 from opgraph.training.step import Training, training_step
+from passes.graph.balance_loss import balance_loss
 from passes.graph.clean_up import clean_up
 from passes.graph.expand import expand_for_sharding, split_cross_entropy
 from passes.graph.fuse_attention import fuse_attention
@@ -34,6 +35,7 @@ def _has_fused_attention(plan: Plan) -> bool:
 
 
 GRAPH_PASSES = (
+    Pass("balance-loss", balance_loss, ("has_micro_batches",)),
     Pass("clean-up", clean_up),
     Pass(
         "fuse-attention",
@@ -56,8 +58,8 @@ GRAPH_PASSES = (
     ),
     Pass("micro-batch", micro_batched, ("micro_batches", "is_pipelined")),
 )
-"""In order. A parameter is a field of `Variant`, `training`, `dtype`, or `pinned`: the names of the
-nodes that the user has pinned."""
+"""In order. A parameter is a field of `Variant`, `training`, `dtype`, `has_micro_batches`, or
+`pinned`: the names of the nodes that the user has pinned."""
 OPTIONAL_BEFORE_SOLVER = tuple(each.name for each in GRAPH_PASSES if each.optional)
 
 
@@ -72,7 +74,7 @@ class StepVariants:
     def history(self, variant: Variant, pinned: Collection[str] = ()) -> list[PassResult]:
         """The graph after each pass. The last is the variant itself."""
         context: dict[str, Any] = {**self._given, "pinned": sorted(pinned)}
-        context |= variant._asdict()
+        context |= {**variant._asdict(), "has_micro_batches": variant.micro_batches > 1}
         results = [self._imported]
         for each in GRAPH_PASSES:
             if not each.optional or each.name in variant.passes:

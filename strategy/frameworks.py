@@ -17,6 +17,8 @@ class Step(NamedTuple):
     """Of a row."""
     inner_sizes: Collection[int]
     """The sizes within a layer that tensor parallelism splits."""
+    experts: Collection[int] = ()
+    """How many experts the layers have, if they have any."""
 
 
 def _unequal_parts(recipe: Recipe, step: Step) -> str | None:
@@ -42,6 +44,10 @@ def _partial_recomputation(recipe: Recipe) -> str | None:
 def _megatron(recipe: Recipe, step: Step) -> str | None:
     if recipe.zero > 1 and recipe.pp > 1:
         return "it shards gradients and weights only without a pipeline"
+    if recipe.ep > 1 and recipe.tp > 1 and not recipe.sp:
+        return "it needs sp=on to combine ep with tp"
+    if any(count % recipe.ep for count in step.experts):
+        return f"it needs ep={recipe.ep} to divide the number of experts"
     if recipe.recompute == "cheap":
         return "it has no policy like recompute=cheap"
     if recipe.recompute_layers and (recipe.recompute != "layers" or recipe.virtual > 1):
@@ -56,6 +62,8 @@ def _megatron(recipe: Recipe, step: Step) -> str | None:
 def _accelerate(recipe: Recipe, step: Step) -> str | None:
     if recipe.pp > 1:
         return "it trains no pipelines"
+    if recipe.ep > 1:
+        return "expert parallelism is exported only to megatron"
     if recipe.sp:
         return "its tensor parallelism has no sp=on"
     if recipe.tp * recipe.cp > 1 and (recipe.zero < 3 or recipe.degrees[0] * recipe.cp == 1):
@@ -68,6 +76,8 @@ def _accelerate(recipe: Recipe, step: Step) -> str | None:
 def _torchtitan(recipe: Recipe, step: Step) -> str | None:
     if not step.optimizer.startswith("adam"):
         return f"its optimizers are adam and adamw, not {step.optimizer}"
+    if recipe.ep > 1:
+        return "expert parallelism is exported only to megatron"
     if recipe.zero == 2:
         return "it has no level like zero=2"
     if recipe.zero == 3 and recipe.pp > 1:

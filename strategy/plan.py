@@ -57,6 +57,8 @@ class Rewrites:
     """What the search's devices compute with: `numpy` or `torch`."""
     overlap_bytes: int | None = None
     """The most that the collectives which `overlap` has under way at once may carry."""
+    imbalance: float = 1.0
+    """Under expert parallelism, the rows of the busiest rank over the mean."""
 
     @property
     def is_pipelined(self) -> bool:

@@ -48,6 +48,8 @@ class Recipe:
     recompute: str = "none"
     recompute_layers: int | None = None
     """To how many layers of each stage `recompute` applies. By default, to all."""
+    ep: int = 1
+    """Of expert parallelism. It takes no devices: so many data-parallel ranks share the experts."""
 
     @classmethod
     def parse(cls, text: str) -> Recipe:
@@ -82,7 +84,7 @@ class Recipe:
 
     def is_fsdp(self) -> bool:
         """Whether it is plain FSDP: data parallelism alone, with everything sharded."""
-        return self.zero == 3 and self.tp == self.pp == self.cp == 1
+        return self.zero == 3 and self.tp == self.pp == self.cp == self.ep == 1
 
     @property
     def degrees(self) -> tuple[int, int, int]:
@@ -90,6 +92,11 @@ class Recipe:
         return self.dp or 1, self.cp, self.tp
 
     @property
+    def axis_sizes(self) -> tuple[int, int, int, int]:
+        """`degrees`, with the data axis as two, of which the inner one splits the experts too."""
+        return (self.dp or 1) // self.ep, self.ep, self.cp, self.tp
+
+    @property
     def mesh(self) -> Mesh:
         """That of one stage."""
-        return tuple(degree for degree in self.degrees if degree > 1) or (1,)
+        return tuple(degree for degree in self.axis_sizes if degree > 1) or (1,)

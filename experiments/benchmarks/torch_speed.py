@@ -63,6 +63,18 @@ def llama() -> nn.Module:
     return transformers.LlamaForCausalLM(config)
 
 
+def mixtral() -> nn.Module:
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 8000}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    experts = {"num_local_experts": 32, "num_experts_per_tok": 2}
+    config = transformers.MixtralConfig(
+        **sizes, **heads, **experts, num_hidden_layers=2, use_cache=False
+    )
+    model = transformers.MixtralForCausalLM(config)
+    model.set_experts_implementation("grouped_mm")
+    return model
+
+
 def gpt2() -> nn.Module:
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     tokens = {"vocab_size": 8000, "bos_token_id": 0, "eos_token_id": 0}
@@ -92,6 +104,7 @@ WORKLOADS = {
     "llama-small": Workload(llama, lambda: text(2, 64)),
     "llama-large": Workload(llama, lambda: text(8, 256)),
     "mlp-wide": Workload(Mlp, lambda: {name: torch.randn(32, 2048) for name in ("x", "labels")}),
+    "mixtral": Workload(mixtral, lambda: text(8, 128)),
     "gpt2": Workload(gpt2, lambda: text(4, 128), has_peers=False),
     "resnet": Workload(
         resnet,
@@ -239,6 +252,8 @@ def two_ranks(rank: int, store: str, names: list[str], options: argparse.Namespa
         model, batch = build(name)
         steps = {"ours": ours(model, batch, OUT / f"{name}-2")}
         peers = {"DDP": ddp, "FSDP2": fsdp2, "tensor parallel": tensor_parallel}
+        if name == "mixtral":  # PyTorch's tensor-parallel styles do not cover experts.
+            del peers["tensor parallel"]
         steps |= {who: peer(copy.deepcopy(model), batch) for who, peer in peers.items()}
         seconds = medians(steps, options.rounds, options.clock)
         times = ", ".join(f"{who} {each * 1e3:.0f} ms" for who, each in seconds.items())

@@ -41,6 +41,10 @@ class Rewriter(Builder):
     def keep(self, node: Node) -> tuple[Tensor, ...]:
         return self._append(node)
 
+    def name_last(self, value: Value) -> None:
+        """Make `value` the one result of the node that was added last."""
+        self._append(replace(self._nodes.pop(), outputs=(value,)))
+
     def naming(self, label: str, origin: Origin) -> Any:
         """A context in which new nodes are named after `label` and have this origin."""
         return self._naming(label, origin)

@@ -161,6 +161,35 @@ def _repeat_heads(x: Tensor, times: int) -> Tensor:
     return shared.reshape((batch, heads * times, *rest))
 
 
+def _gated_mlp(x: Tensor, name: str, width: int, hidden: int) -> Tensor:
+    gate, up = (_project(x, f"{name}.{part}_proj", width, hidden) for part in ("gate", "up"))
+    with x.builder.scope(name):
+        gated = gate.apply("Silu") * up
+    return _project(gated, f"{name}.down_proj", hidden, width)
+
+
+def _mixture(x: Tensor, name: str, width: int, hidden: int, experts: int, top_k: int) -> Tensor:
+    if top_k > experts:
+        raise OptionError(f"top_k is {top_k}, but there are only {experts} experts.")
+    b = x.builder
+    with b.scope(name):
+        tokens = x.reshape((-1, width))
+    scores = _project(tokens, f"{name}.gate", width, experts)
+    with b.scope(f"{name}.gate"):
+        best, ids = scores.apply("TopK", k=top_k)
+        gates = best.apply("Softmax").reshape((-1, 1))
+    with b.scope(f"{name}.experts"):
+        first, second = (
+            b.weight(f"{name}.experts.{part}_proj", (experts, outer, inner), deviation=inner**-0.5)
+            for part, outer, inner in (("gate_up", 2 * hidden, width), ("down", width, hidden))
+        )
+        both = tokens.apply("Dispatch", first, ids, transposed=True)
+        gate, up = both.apply("Split", axis=1, sizes=(hidden, hidden))
+        y = (gate.apply("Silu") * up * gates).apply("Combine", second, ids, transposed=True)
+    with b.scope(name):
+        return y.reshape(x.shape)
+
+
 def llama(
     batch: int,
     sequence: int,
@@ -171,8 +200,11 @@ def llama(
     layers: int,
     vocab: int,
     tied: int = 0,
+    experts: int = 0,
+    top_k: int = 0,
 ) -> Graph:
-    """With the parameter names and orientations of Hugging Face's LlamaForCausalLM."""
+    """With the parameter names and orientations of Hugging Face's LlamaForCausalLM or, with
+    `experts`, of its MixtralForCausalLM."""
     b = Builder()
     size = _head_size(width, heads)
     if heads % kv_heads or size % 2:
@@ -198,10 +230,10 @@ def llama(
         with b.scope(name):
             x = x + mixed
         normal = _rms_norm(x, f"{name}.post_attention_layernorm", width)
-        gate, up = (_project(normal, f"{name}.mlp.{p}_proj", width, hidden) for p in ("gate", "up"))
-        with b.scope(f"{name}.mlp"):
-            gated = gate.apply("Silu") * up
-        down = _project(gated, f"{name}.mlp.down_proj", hidden, width)
+        if experts:
+            down = _mixture(normal, f"{name}.mlp", width, hidden, experts, top_k)
+        else:
+            down = _gated_mlp(normal, f"{name}.mlp", width, hidden)
         with b.scope(name):
             x = x + down
     x = _rms_norm(x, "model.norm", width)
@@ -225,6 +257,7 @@ BUILT_IN = {
     "mlp": BuiltIn(mlp, {"batch": 64, "width": 512, "hidden": 2048, "layers": 2}, "mse"),
     "gpt": _gpt(**_LANGUAGE),
     "llama": _llama(**_LANGUAGE, kv_heads=2, hidden=768),
+    "moe": _llama(**_LANGUAGE, kv_heads=2, hidden=256, experts=8, top_k=2),
     "llama3-8b": _llama(batch=128, width=4096, heads=32, hidden=14_336, layers=32, **_LLAMA3),
     "llama3-70b": _llama(batch=512, width=8192, heads=64, hidden=28_672, layers=80, **_LLAMA3),
     "llama3-405b": _llama(

@@ -114,6 +114,9 @@ class Origin:
     way. It runs when the program is bound, and its result is kept."""
     on_one_stage: bool = False
     """In a pipeline, only the stage of its chunk runs this part of the update."""
+    varying_rows: tuple[int, ...] = ()
+    """In a lowered program, the operands that have as many rows as expert parallelism brings to
+    the rank, as do the results. Their shapes give the number that was planned."""
     basic: bool = False
     """The node is to stay as it is: never expanded before sharding, never fused."""
 

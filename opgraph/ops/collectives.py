@@ -15,6 +15,7 @@ import numpy as np
 from opgraph.ir.box import Box
 from opgraph.ir.graph import Node, Type, Value
 from opgraph.ops.record import Operator, no_work
+from opgraph.ops.routing import EXPERT_EXCHANGES
 from opgraph.ops.shapes import like_first, require
 
 
@@ -63,7 +64,9 @@ STAGE_RECEIVE = Operator(
 """Gives what the StageSend with the same `channel` sent for this micro-batch."""
 
 STAGE_TRANSFERS = (STAGE_SEND, STAGE_RECEIVE)
-COMMUNICATION = (*COLLECTIVES, *STAGE_TRANSFERS)
+AMONG_RANKS = (*COLLECTIVES, *EXPERT_EXCHANGES)
+"""What the ranks of one stage do together, along the mesh `axes`."""
+COMMUNICATION = (*AMONG_RANKS, *STAGE_TRANSFERS)
 
 
 def awaited(nodes: Iterable[Node]) -> set[str]:

@@ -45,6 +45,9 @@ class Rule:
     linear: Sequence[tuple[int, ...]] = ()
     """Sets of inputs through which a pending sum may pass: all of one set pending, no other.
     The other float inputs must also be bounded: see strategy/layouts/pending.py."""
+    experts: int | None = None
+    """The operand or, counting on, the result whose first dimension is experts. The mesh axes that
+    split the tokens, in the first operand's first dimension, may split the experts as well."""
     takes_shape: bool = False
     """The output's shape counts as the first operand, so a strategy starts with its splits."""
     strict: bool = False

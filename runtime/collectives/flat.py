@@ -201,6 +201,20 @@ def schedule(
     return group.schedule
 
 
+def all_to_all(
+    endpoint: Endpoint,
+    members: Sequence[int],
+    outgoing: Sequence[np.ndarray],
+    incoming: Sequence[np.ndarray],
+) -> None:
+    """Send each member its part and take its part for this rank, at once."""
+    group = _Group(endpoint, members)
+    incoming[group.me][...] = outgoing[group.me]
+    group.interleave(*group.sends(outgoing), *group.takes(incoming))
+    for call in group.schedule.calls:
+        call()
+
+
 def barrier(endpoint: Endpoint, devices: int) -> list[Call]:
     """Calls that return once each of the first `devices` ranks has begun them.
 

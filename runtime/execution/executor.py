@@ -21,6 +21,7 @@ from opgraph.ir.job import Job
 from opgraph.ir.sources import Allocate, Shape
 from opgraph.ops.buffers import aligned_bytes
 from opgraph.ops.collectives import (
+    AMONG_RANKS,
     COLLECTIVES,
     RECEIVE,
     SEND,
@@ -29,7 +30,9 @@ from opgraph.ops.collectives import (
     WAIT,
     awaited,
 )
+from opgraph.ops.routing import EXPERT_EXCHANGES, of_tokens
 from opgraph.structure.memory_plan import MemoryPlan, is_view, views_of
+from runtime.collectives.experts import exchange_rows
 from runtime.collectives.flat import Endpoint, schedule
 from runtime.execution.background import Background
 from runtime.execution.kernels import Scratch, kernel_calls
@@ -38,7 +41,7 @@ from runtime.execution.unroll import unroll
 from runtime.transport.link import Call
 
 _COMPUTE, _COMM, _IDLE = range(3)
-_KINDS = {**dict.fromkeys((*COLLECTIVES, WAIT, STAGE_SEND), _COMM), STAGE_RECEIVE: _IDLE}
+_KINDS = {**dict.fromkeys((*AMONG_RANKS, WAIT, STAGE_SEND), _COMM), STAGE_RECEIVE: _IDLE}
 """Under which heading of a `Timing` an operator's time counts."""
 
 
@@ -202,6 +205,12 @@ class Executable:
         if node.op in COLLECTIVES:
             return self._in_turn(node, self._bind_collective(node, inputs[0]))
         outputs = [self._arrays[value.name] for value in node.outputs]
+        if node.op in EXPERT_EXCHANGES:
+            place = self._endpoint, self.program.mesh
+            members = prod(self.program.mesh[axis] for axis in node.attrs["axes"])
+            own = self._arrays[of_tokens(node).name].nbytes
+            self.received_bytes += own * (members - 1) // members  # if experts are equally busy
+            return self._in_turn(node, [partial(exchange_rows, node, *inputs, *outputs, *place)])
         if node.op is STAGE_SEND:
             return [partial(self._stage_links.send, node.attrs["peer"], *inputs)]
         if node.op is STAGE_RECEIVE:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from opgraph.evaluation.evaluate import Arrays, Results
 from opgraph.ir.job import Job
-from opgraph.ops.collectives import COLLECTIVES, STAGE_RECEIVE, STAGE_SEND
+from opgraph.ops.collectives import AMONG_RANKS, STAGE_RECEIVE, STAGE_SEND
 from runtime.execution.executor import Timing
 from runtime.execution.holdings import Holdings
 from runtime.execution.protocol import StepProfile, typical_node_seconds
@@ -29,7 +29,7 @@ from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
 from runtime.torch_backend.traffic import received_bytes
 from runtime.transport.link import PeerLost
 
-_HEADINGS = {**dict.fromkeys((*COLLECTIVES, STAGE_SEND), "comm"), STAGE_RECEIVE: "idle"}
+_HEADINGS = {**dict.fromkeys((*AMONG_RANKS, STAGE_SEND), "comm"), STAGE_RECEIVE: "idle"}
 _CONNECTION_LOST = ("gloo/transport", "by peer")
 """Gloo raises a plain RuntimeError when a peer has gone."""
 

@@ -25,9 +25,12 @@ from opgraph.ir.dims import symbol
 from opgraph.ir.graph import Node, Value
 from opgraph.ops.collectives import COLLECTIVES, SEND, STAGE_TRANSFERS, WAIT, awaited
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
+from opgraph.ops.routing import EXPERT_EXCHANGES, GROUPED_MATMUL
 from runtime.torch_backend.collectives import Place, start_collective
 from runtime.torch_backend.forms import FORMS
+from runtime.torch_backend.forms.experts import in_step
 from runtime.torch_backend.forms.site import IndexCheck, Operand, Site
+from runtime.torch_backend.routed_rows import exchange_call, varying_call
 from runtime.torch_backend.sizes import Shape, Sizes, SizeTrace
 from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
@@ -222,7 +225,18 @@ class _Emitter:
             return [self._collective(node, site, operands[0])]
         if node.op in STAGE_TRANSFERS:
             return self._transfer(node, site, operands)
-        if not any(map(prod, site.shapes)):
+        if node.op in EXPERT_EXCHANGES:
+            call, self._tracer.current = exchange_call(node, self._target.place), node.name
+            return self._new(site, [in_step(call, *(operand.proxy for operand in operands))])
+        if node.origin.varying_rows:
+            for operand in operands:
+                operand.memory.writable = False  # a result may be a view of it
+            results = self._with_sizes(varying_call(node, self._emit_alone), node, site, operands)
+            for result in results:
+                result.memory.writable = False
+            return results
+        # Only a grouped product's operand knows how many rows even an empty result has.
+        if not any(map(prod, site.shapes)) and node.op is not GROUPED_MATMUL:
             empty = partial(site.precomputed, torch.empty, device=site.device)
             pairs = zip(site.shapes, site.dtypes, strict=True)
             return [self._precomputed(s, d, empty(s, dtype=d)) for s, d in pairs]
@@ -243,8 +257,21 @@ class _Emitter:
             known = {value.name: local for value, local in zip(body.inputs, operands, strict=True)}
             parts = [replace(part, name=node.name) for part in body.nodes]
             return self._run(parts, known, [value.name for value in body.outputs.values()])
+        return self._with_sizes(_numpy_call(node, self._target), node, site, operands)
+
+    @property
+    def _emit_alone(self) -> Callable[[Node, Sizes], Emitted]:
+        target = self._target
+        return lambda node, dynamic: emit(
+            [node], replace(target, dynamic=dynamic), {}, [value.name for value in node.outputs]
+        )
+
+    def _with_sizes(
+        self, call: Callable[..., Any], node: Node, site: Site, operands: Sequence[_Local]
+    ) -> list[_Local]:
+        """Run the node as `call(dynamic sizes, *tensors)`."""
         proxies = tuple(operand.proxy for operand in operands)
-        call, self._tracer.current = _numpy_call(node, self._target), node.name
+        self._tracer.current = node.name
         dynamic = {str(name): self._trace.bind(symbol(name)) for name in self._target.dynamic}
         outputs: Any = self._tracer.create_proxy("call_function", call, (dynamic, *proxies), {})
         return self._new(site, [outputs[index] for index in range(len(node.outputs))])

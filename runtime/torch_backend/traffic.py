@@ -9,7 +9,8 @@ from opgraph.ir.box import coordinates, group_of
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node
 from opgraph.ir.job import MICRO, Job
-from opgraph.ops.collectives import ALL_REDUCE, COLLECTIVES, SEND, STAGE_RECEIVE
+from opgraph.ops.collectives import ALL_REDUCE, AMONG_RANKS, SEND, STAGE_RECEIVE
+from opgraph.ops.routing import EXPERT_EXCHANGES, of_tokens
 
 
 def _elements(node: Node, mesh: tuple[int, ...], rank: int, sizes: Mapping[str, int]) -> int:
@@ -18,6 +19,8 @@ def _elements(node: Node, mesh: tuple[int, ...], rank: int, sizes: Mapping[str, 
     if node.op is STAGE_RECEIVE:
         return whole
     others = [each for each in group_of(mesh, node.attrs["axes"], rank) if each != rank]
+    if node.op in EXPERT_EXCHANGES:  # if all experts are equally busy
+        return prod(concrete(of_tokens(node).shape, own)) * len(others) // (len(others) + 1)
     if node.op is ALL_REDUCE:  # as in a ring
         return 2 * whole * len(others) // (len(others) + 1)
     want = node.attrs["want"].at(own)
@@ -33,5 +36,5 @@ def received_bytes(job: Job, rank: int, sizes: Mapping[str, int]) -> int:
         * node.outputs[0].dtype.itemsize
         for action in stage.actions
         for node in stage.nodes(action)
-        if node.op in (*COLLECTIVES, STAGE_RECEIVE) and node.op is not SEND
+        if node.op in (*AMONG_RANKS, STAGE_RECEIVE) and node.op is not SEND
     )

@@ -21,7 +21,7 @@ from strategy.frameworks import OBJECTIONS, Step
 from strategy.layouts.factoring import FactoredGraph
 from strategy.recipe import Recipe
 from strategy.space.cutting import Blocks
-from strategy.space.recipes import inner_sizes, position_counts
+from strategy.space.recipes import expert_counts, inner_sizes, position_counts
 
 
 class Launch(NamedTuple):
@@ -64,7 +64,12 @@ class RecipeTrial:
         self.training, self.micro_batches = folder.training, self.plan.rewrites.micro_batches
         factored = FactoredGraph.of(self.plan.graph)
         self.positions = max(position_counts(factored), default=1)
-        sizes = self.micro_batches, self.positions, inner_sizes(factored)
+        sizes = (
+            self.micro_batches,
+            self.positions,
+            inner_sizes(factored),
+            expert_counts(self.plan.graph),
+        )
         cause = OBJECTIONS[target](self.recipe, Step(self.training.optimizer, *sizes))
         if cause:
             raise self.refusal(cause)
@@ -112,13 +117,13 @@ class RecipeTrial:
         """Whether that is how most of the weights' gradients travel in the job that was priced."""
         if self.software.get("narrow_gradients"):
             return self.is_mixed
-        replicas = set(range(sum(degree > 1 for degree in self.recipe.degrees[:2])))
+        replicas = set(range(sum(degree > 1 for degree in self.recipe.axis_sizes[:3])))
         plan = replace(self.plan, rewrites=self.plan.rewrites.in_one_piece)
         graph, elements = compile_plan(plan).job.program.graph, Counter[int]()
         for node in graph.nodes:
             if node.op in (ALL_REDUCE, REDUCE_SCATTER) and replicas & set(node.attrs["axes"]):
                 value = node.inputs[0]
-                if value.rank <= 2 and all(isinstance(dim, int) for dim in value.shape):
+                if value.rank <= 3 and all(isinstance(dim, int) for dim in value.shape):
                     elements[value.dtype.itemsize] += evaluate(value.size, {})
         return elements[2] > elements[4]
 

@@ -21,6 +21,8 @@ _SIZES = {
     "hidden": "--ffn-hidden-size",
     "sequence": "--max-position-embeddings",
     "vocab": "--vocab-size",
+    "experts": "--num-experts",
+    "top_k": "--moe-router-topk",
 }
 _LLAMA = (
     "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope "
@@ -96,6 +98,10 @@ def _parallelism(recipe: Recipe, layers: int) -> Iterator[str]:
     yield from ("--tensor-model-parallel-size", str(recipe.tp))
     yield from ("--pipeline-model-parallel-size", str(recipe.pp))
     yield from ("--context-parallel-size", str(recipe.cp))
+    if recipe.ep > 1:
+        yield from ("--expert-model-parallel-size", str(recipe.ep))
+        yield from ("--expert-tensor-parallel-size", str(recipe.tp))
+        yield from ("--moe-token-dispatcher-type", "alltoall", "--moe-grouped-gemm")
     if recipe.sp:
         yield "--sequence-parallel"
     chunks = recipe.pp * recipe.virtual

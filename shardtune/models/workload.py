@@ -34,6 +34,7 @@ from opgraph.training.step import LABELS, Training, predictions
 from passes.graph.fuse_attention import is_striped
 from passes.variants import StepVariants
 from shardtune.common.quantities import format_bytes
+from shardtune.models.imbalance import ASSUMED, measured_imbalance
 from shardtune.models.memory_needs import bytes_of, check_driver_can_hold
 from shardtune.models.model import Sizes
 from shardtune.models.model_kinds import Model, OnnxModel
@@ -41,6 +42,7 @@ from shardtune.options.settings import Settings
 from shardtune.options.values import whole
 from strategy.cost.hardware import MAX_NODES
 from strategy.plan import Rewrites, Variant
+from strategy.space.recipes import expert_counts
 
 _QUICK_TO_COMPILE = 1000
 """Nodes of a model, with which its training step takes about a second."""
@@ -68,6 +70,8 @@ class Workload:
     shortened: StepVariants | None = None
     """Of the model without the layers that repeat others, if it is planned that way. If plans are
     only predicted, `variants` and `step` are those of this model too."""
+    imbalance: float = 1.0
+    """What plans assume of expert parallelism. `imbalance.py` defines it."""
 
 
 def accept(graph: Graph, given: Mapping[str, ArrayLike], training: Training | None) -> Arrays:
@@ -290,4 +294,13 @@ def make_workload(
             f"the model's tensors take {format_bytes(total)}; the limit is "
             f"{format_bytes(_MOST_BYTES)}. Use smaller sizes."
         )
-    return replace(workload, sizes=sizes, inputs=inputs, inputs_digest=digest)
+    imbalance = _imbalance(workload.imported, settings, inputs)
+    return replace(workload, sizes=sizes, inputs=inputs, inputs_digest=digest, imbalance=imbalance)
+
+
+def _imbalance(model: Graph, settings: Settings, inputs: Arrays | None) -> float:
+    if not expert_counts(model):
+        return 1.0
+    if settings.imbalance or settings.predict_only or inputs is None:
+        return settings.imbalance or ASSUMED
+    return measured_imbalance(model, inputs, settings.devices)

@@ -14,6 +14,7 @@ from shardtune.options.values import (
     BY_NAME,
     Bytes,
     Count,
+    FromOne,
     Index,
     Location,
     Names,
@@ -91,6 +92,12 @@ class PlanOptions:
     stages: Count | None = option(None, "A pipeline's stages. By default the search decides.")
     schedule: Literal["gpipe", "1f1b", "interleaved"] | None = option(
         None, "A pipeline's schedule. By default the search decides."
+    )
+    imbalance: FromOne | None = option(
+        None,
+        "Under expert parallelism, the rows of the busiest device over the mean. By default it is "
+        "measured on the sample, or 1.2 with --predict-only.",
+        "RATIO",
     )
     recipes: Texts = option(
         (), "Try this plan first, as in 'dp=8,tp=4,pp=2,zero=1,micro_batch=2'.", "TEXT", "--recipe"

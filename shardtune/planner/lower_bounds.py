@@ -19,6 +19,7 @@ import numpy as np
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Node, Phase, Section, Value
 from opgraph.ops.attention import ATTENTION
+from opgraph.ops.experts import COMBINE, DISPATCH
 from opgraph.ops.micro_batches import ACCUMULATE
 from opgraph.ops.record import nbytes
 from opgraph.structure.chunks import main_nodes
@@ -32,7 +33,7 @@ from strategy.layouts.layout import Axes
 from strategy.plan import Rewrites
 from strategy.recipe import Recipe
 from strategy.space.cutting import Blocks, even_shares
-from strategy.space.factor_kinds import FactorKind, factor_kinds
+from strategy.space.factor_kinds import FactorKind, expert_places, factor_kinds
 
 _FRONT, _LAYERS, _HEAD = range(3)
 """Every figure is kept for these parts of the model, since no pipeline can spread the ends."""
@@ -41,6 +42,8 @@ _POSITION, _INNER = 1, 2
 _BITS = {FactorKind.POSITION: _POSITION, FactorKind.INNER: _INNER}
 _CONTEXT, _TENSOR, _REPLICAS = (1,), (2,), (0, 1)
 """Axes of `Recipe.degrees`."""
+_EXPERT, _EXPERT_REPLICAS = (1,), (0, 2)
+"""Axes of `Recipe.axis_sizes`."""
 _BACKWARD_SHARE = 3 / 4
 """The most of a micro-batch's time that its backward pass takes, with a forward one recomputed."""
 
@@ -75,10 +78,12 @@ class LowerBounds:
         self._graph, self._cost, blocks = table.space.graph, table.space.cost, table.blocks
         self._layers, self._counts = len(blocks.layers), np.bincount(blocks.sequence)
         self._part = _parts(blocks)
+        self._routers = [node for node in self._graph.nodes if node.op in (DISPATCH, COMBINE)]
         self._find_kinds()
         self._add_work()
         self._add_memory()
         self._state_totals = self._state.sum(axis=0).tolist()
+        self._expert_totals = self._of_experts.sum(axis=0).tolist()
         self._summed = list(self._sums())
         self._attention = [node for node in self._graph.nodes if node.op is ATTENTION]
         self._accumulating = cache(self._accumulating_anew)
@@ -149,20 +154,26 @@ class LowerBounds:
                 )
         self._state = np.zeros((3, 4))
         """Bytes, by the level of ZeRO that shards them."""
-        self._tensors: Counter[tuple[int, int, int, bool, int]] = Counter()
-        """Weights by their part, elements, bytes for each, being trained, and passes that read."""
+        self._of_experts = np.zeros((3, 4))
+        """Those of them that belong to experts."""
+        experts = {name for name, _ in expert_places(self._table.space.factored)}
+        self._tensors: Counter[tuple[int, int, int, bool, int, bool]] = Counter()
+        """Weights by their part, elements, bytes for each, being trained, passes that read, and
+        belonging to experts."""
         for name, weight in graph.weights.items():
             block = min((of_nodes[node.name] for node in graph.consumers[name]), default=0)
             part, count, stored = self._part[block], self._counts[block], graph.at_rest(name)
-            self._state[part, 1 if graph.is_optimizer_state(name) else 3] += count * self._bytes(
-                stored
-            )
+            state = np.zeros(4)
+            state[1 if graph.is_optimizer_state(name) else 3] = self._bytes(stored)
             if not graph.is_optimizer_state(name):
                 size, is_trained = evaluate(stored.size, graph.sizes), name in graph.gradients
                 phases = {node.origin.phase for node in graph.consumers[name]} - {Phase.UPDATE}
                 width = min(stored.dtype.itemsize, weight.value.dtype.itemsize)
-                self._tensors[part, size, width, is_trained, len(phases)] += count
-                self._state[part, 2] += count * 4 * size if is_trained else 0
+                self._tensors[part, size, width, is_trained, len(phases), name in experts] += count
+                state[2] = 4 * size if is_trained else 0
+            self._state[part] += count * state
+            if name in experts:
+                self._of_experts[part] += count * state
 
     def _bytes(self, value: Value) -> int:
         return nbytes(value.at(self._graph.sizes))
@@ -185,7 +196,7 @@ class LowerBounds:
         members, bucket = prod(degrees[axis] for axis in axes), self._rewrites.bucket_bytes
         if members == 1:
             return 0.0
-        if axes == _REPLICAS and size < bucket:
+        if axes[0] == 0 and size < bucket:
             return size / bucket * self._collective(degrees, axes, op, bucket)
         hardware = self._cost.hardware
         group = widest_group(degrees, axes, self._devices, hardware.devices_per_domain)
@@ -232,20 +243,32 @@ class LowerBounds:
             size = self._bytes(node.inputs[1]) * shares[_INNER]
             each = self._collective(degrees, _CONTEXT, "AllGather", size)
             traffic.append((node, times * each * self._contention(degrees, _CONTEXT)))
+        for node in self._routers if recipe.ep > 1 else ():
+            tokens = node.outputs[0] if node.op is COMBINE else node.inputs[0]
+            slots = evaluate(node.inputs[2].shape[1], {}) * self._cost.imbalance
+            size = self._bytes(tokens) * slots * shares[0] / recipe.cp
+            traffic.append((node, self._cost.all_to_all(recipe.axis_sizes, _EXPERT, size)))
         for node, each in traffic:
             seconds[self._part[of_nodes[node.name]]] += self._counts[of_nodes[node.name]] * each
         return seconds, self._kept @ shares
 
     def _of_weights_anew(
-        self, degrees: tuple[int, ...], zero: int, accumulates: bool
+        self, degrees: tuple[int, ...], ep: int, zero: int, accumulates: bool
     ) -> _OfWeights:
         (dp, cp, tp), software = degrees, self._cost.hardware.software
         shards = np.array([dp * cp * tp if zero >= level else tp for level in range(4)])
-        found = _OfWeights._make([*np.zeros((4, 3)), self._update / shards[1], *np.zeros((2, 3))])
-        for (part, size, width, is_trained, reads), count in self._tensors.items():
+        updating = self._update / max(shards[1], ep * tp)
+        found = _OfWeights._make([*np.zeros((4, 3)), updating, *np.zeros((2, 3))])
+        expert_shards = np.maximum(shards, ep * tp)
+        for (part, size, width, is_trained, reads, is_expert), count in self._tensors.items():
+            group = (degrees, _REPLICAS)
+            if is_expert:
+                group, size = ((dp // ep, ep, cp, tp), _EXPERT_REPLICAS), size // ep
 
-            def seconds(op: str, itemsize: int, size: int = size, count: int = count) -> float:
-                return count * self._collective(degrees, _REPLICAS, op, size * itemsize / tp)
+            def seconds(
+                op: str, itemsize: int, size: int = size, count: int = count, group: tuple = group
+            ) -> float:
+                return count * self._collective(*group, op, size * itemsize / tp)
 
             if zero == 3:
                 found.repeated[part] += reads * seconds("AllGather", width)
@@ -259,10 +282,11 @@ class LowerBounds:
             reducing = seconds("ReduceScatter" if zero else "AllReduce", wide)
             (found.repeated if zero >= 2 else found.reducing)[part] += reducing
             if accumulates:
+                parts = expert_shards[2] // ep if is_expert else shards[2]
                 found.accumulating[part] += count * self._accumulating(
-                    -(-size // int(shards[2])), width
+                    -(-size // int(parts)), width
                 )
-        state = self._state / shards
+        state = (self._state - self._of_experts) / shards + self._of_experts / expert_shards
         return found._replace(state=state[:, 1] + state[:, 3], sums=state[:, 2])
 
     def _accumulating_anew(self, size: int, width: int) -> float:
@@ -338,6 +362,7 @@ class LowerBounds:
             each * (tokens * known.cp / (known.micro_batch or 1))
             for known, each in self._missed[recipe.tp, recipe.sp].items()
             if known.cp <= recipe.cp and tokens * known.cp <= (known.micro_batch or 1)
+            if known.ep == recipe.ep or known.ep > recipe.ep > 1
         ]
         return seconds + max(missed, key=sum, default=0), kept
 
@@ -356,7 +381,7 @@ class LowerBounds:
         """For any `virtual`, and without recomputation."""
         count, pp, (share, in_flight) = self._count(recipe), recipe.pp, self._stage(recipe)
         work, kept = self._activations(recipe)
-        weights = self._of_weights(recipe.degrees, recipe.zero, count > 1)
+        weights = self._of_weights(recipe.degrees, recipe.ep, recipe.zero, count > 1)
         work = work + weights.accumulating
         contention = self._contention(recipe.degrees, _REPLICAS)
         figures = np.array([work, self._launching, *weights[1:5]])
@@ -389,11 +414,12 @@ class LowerBounds:
 
     def resident(self, recipe: Recipe) -> float:
         """The bytes of weights and optimizer state on the average device."""
-        (dp, cp, tp), (_, state, _, weights) = recipe.degrees, self._state_totals
-        state, weights = (
-            x / (dp * cp if recipe.zero >= n else 1) for x, n in ((state, 1), (weights, 3))
-        )
-        return (state + weights) / (tp * recipe.pp)
+        (dp, cp, tp), held = recipe.degrees, 0.0
+        for level in (1, 3):
+            total = self._state_totals[level]
+            spared = self._expert_totals[level] * (1 - 1 / recipe.ep)
+            held += total / (dp * cp) if recipe.zero >= level else total - spared
+        return held / (tp * recipe.pp)
 
     def with_stages(self, stages: int) -> float:
         """The least seconds of any pipeline, with perfect balance and with no communication."""
@@ -411,4 +437,6 @@ def _parts(blocks: Blocks) -> list[int]:
 
 def _shapes(recipe: Recipe) -> Recipe:
     """The recipe without what only concerns its weights and its stages."""
-    return replace(recipe, dp=1, pp=1, zero=0, virtual=1, recompute="none", recompute_layers=None)
+    return replace(
+        recipe, dp=recipe.ep, pp=1, zero=0, virtual=1, recompute="none", recompute_layers=None
+    )

@@ -190,6 +190,7 @@ class Planner:
         others |= {name: value for name, value in given.items() if value is not None}
         if "overlap" in passes and self.bounds.memory_limit:
             others["overlap_bytes"] = int(_OVERLAP_SHARE * self.bounds.memory_limit)
+        others["imbalance"] = self.cost.imbalance
         return Rewrites(passes, device_profile=self.bounds.device_profile, **others)
 
     def usual_rewrites(self, *chosen: str) -> Rewrites:
@@ -211,7 +212,7 @@ class Planner:
     def space_for(self, rewrites: Rewrites, mesh: Mesh, recipe: Recipe | None = None) -> Space:
         """With a recipe, the space has only the choices that follow it."""
         factored, expressible = self.factored(rewrites), self.bounds.expressible
-        key = factored, mesh, recipe and (recipe.degrees, recipe.zero, recipe.sp)
+        key = factored, mesh, recipe and (recipe.axis_sizes, recipe.zero, recipe.sp)
         if key not in self._spaces:
             limits = recipe_limits(factored, recipe) if recipe else None
             self._spaces[key] = Space(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import product
-from math import ceil, inf, isqrt
+from math import ceil, gcd, inf, isqrt
 
 from opgraph.errors import OptionError
 from opgraph.ir.graph import Phase
@@ -19,6 +19,7 @@ from strategy.frameworks import OBJECTIONS, Step
 from strategy.plan import Rewrites
 from strategy.recipe import Recipe
 from strategy.space.recipes import (
+    expert_counts,
     head_counts,
     inner_sizes,
     position_counts,
@@ -48,6 +49,7 @@ class RecipePlanner:
         self._planner, self._bounds = planner, planner.bounds
         self._factored = planner.factored(replace(planner.usual_rewrites(), micro_batches=1))
         self.layers = len(planner.blocks(self._factored.graph).layers)
+        self.experts = expert_counts(self._factored.graph)
         self.tables: dict[Recipe, Table] = {}
         self._keeps_pins = cache(self._may_keep_pins)
 
@@ -79,7 +81,8 @@ class RecipePlanner:
                     dp = devices // (pp * tp * cp)
                     remainders = self._planner.rows % dp, self.positions % cp
                     if pp <= most and not any(remainders) and not any(n % tp for n in self.heads):
-                        yield Recipe(dp=dp, tp=tp, pp=pp, cp=cp)
+                        for ep in _divisors(gcd(dp, *self.experts)) if self.experts else [1]:
+                            yield Recipe(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep)
 
     def every(self) -> Iterator[Recipe]:
         """All distinct recipes that the options allow, but for `virtual` and recomputation."""
@@ -163,6 +166,12 @@ class RecipePlanner:
         for heads in sorted(self.heads):
             if heads % tp:
                 return f"tp={tp} does not divide the attention's {heads} key and value heads"
+        if recipe.ep > 1 and not self.experts:
+            return f"ep={recipe.ep} deals out experts, but the model has none"
+        if dp % recipe.ep:
+            return f"ep={recipe.ep} groups data-parallel ranks, so it must divide dp={dp}"
+        if recipe.ep > min(self.experts, default=1):
+            return f"ep={recipe.ep} is more than the {min(self.experts)} experts of a layer"
         if rows % (dp * (recipe.micro_batch or 1)):
             each = f" times micro_batch={recipe.micro_batch}" * (rows % dp == 0)
             return f"dp={dp}{each} does not divide the batch of {rows} rows"
@@ -198,7 +207,7 @@ class RecipePlanner:
         """Why the framework that the search is for cannot follow a recipe, if it cannot."""
         if self._bounds.framework is None:
             return None
-        sizes = self.micro_batches(recipe), self.positions, self._inner_sizes
+        sizes = self.micro_batches(recipe), self.positions, self._inner_sizes, self.experts
         return OBJECTIONS[self._bounds.framework](recipe, Step(self._bounds.optimizer, *sizes))
 
     def rewrites(self, recipe: Recipe) -> Rewrites:

@@ -19,7 +19,7 @@ import numpy as np
 
 from opgraph.ir.box import coordinates
 from opgraph.ir.graph import Graph, Node, Phase, Section
-from opgraph.ops.collectives import COLLECTIVES, WAIT, awaited
+from opgraph.ops.collectives import AMONG_RANKS, COLLECTIVES, WAIT, awaited
 from opgraph.ops.packing import PACK
 from opgraph.ops.record import nbytes
 from opgraph.structure.chunks import main_nodes
@@ -221,7 +221,7 @@ class Row:
             kind, number, axes = Kind.KERNEL, index, 0
             if node.op is WAIT:
                 kind, number = Kind.WAIT, numbers[node.inputs[0].name]
-            elif node.op in COLLECTIVES:
+            elif node.op in AMONG_RANKS:
                 kind = Kind.START if node.outputs[0].name in background else Kind.BLOCKING
                 axes = sum(1 << axis for axis in node.attrs["axes"])
             hands_on = node in active and self._add_crossings(node, index, numbers)

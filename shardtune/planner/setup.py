@@ -55,7 +55,7 @@ def make_planner(
         optimizer=settings.training.optimizer if settings.training else "",
         is_measured=not settings.predict_only,
     )
-    cost = CostModel(hardware, settings.device_profile, settings.devices)
+    cost = CostModel(hardware, settings.device_profile, settings.devices, workload.imbalance)
     whole = workload.variants if workload.shortened and not settings.predict_only else None
     variants = workload.shortened or workload.variants
     return Planner(variants, bounds, cost, link_bytes, workload.repeats, whole)

@@ -11,6 +11,7 @@ from opgraph.structure.layers import layer_paths
 from shardtune.report.axes import AxisKind, AxisPurpose, Zero
 from shardtune.report.explain import fold
 from strategy.cost.collectives import widest_group
+from strategy.layouts.sharding import expert_axes
 from strategy.plan import Plan
 
 _NEGLIGIBLE = 0.1
@@ -56,6 +57,10 @@ class PlanWords:
         for purpose in self.purposes:
             alike.setdefault(self._name(purpose), []).append(purpose.number)
         found = [f"{name} {self._extent(axes)}{more}" for (name, more), axes in alike.items()]
+        nodes = zip(plan.graph.nodes, plan.shardings, strict=True)
+        for axes in sorted({expert_axes(node, sharding) for node, sharding in nodes} - {()}):
+            planned = f"planned for an imbalance of {rewrites.imbalance:g}"
+            found.append(f"expert parallel {self._extent(axes)} ({planned})")
         if rewrites.is_pipelined:
             schedule = _SCHEDULES.get(rewrites.schedule, rewrites.schedule)
             found.append(f"{rewrites.stages} pipeline stages ({schedule})")

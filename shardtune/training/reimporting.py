@@ -27,6 +27,7 @@ from opgraph.names import some_of
 from opgraph.serialize import graph_from_json
 from opgraph.training.selection import with_unfrozen
 from opgraph.training.step import LABELS, Training
+from passes.graph.balance_loss import balance_loss, has_balance_loss
 from passes.variants import StepVariants
 from shardtune.models.graph_differences import (
     interface_difference,
@@ -206,9 +207,13 @@ def _numerical_difference(
     ]
     if lacking := [name for name in left if name not in sources]:
         return f"the model lacks {some_of(lacking)}"
+    step = fresh.step
+    if plan.rewrites.micro_batches > 1 and has_balance_loss(fresh.imported):
+        by_row = balance_loss(fresh.imported, has_micro_batches=True)
+        step = StepVariants(by_row, fresh.training, folder.identity["dtype"]).graph(Variant())
     return numerical_difference(
         stored.with_sources({name: sources[name] for name in left}),
-        fresh.step,
+        step,
         _sample(stored),
         micro_batches=plan.rewrites.micro_batches,
         dtype=folder.identity["dtype"],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from functools import cached_property, partial
 from math import hypot
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from opgraph.ir.graph import Weight
 from opgraph.ir.sources import InMemory
 from opgraph.training.divergence import first_not_finite
 from opgraph.training.step import LOSS, training_step
+from passes.graph.balance_loss import balance_loss, has_balance_loss
 from runtime.group import DeviceGroup
 from shardtune.models.memory_needs import fits_this_process
 from shardtune.models.workload import Workload
@@ -96,7 +98,7 @@ class Checker:
     def __init__(self, workload: Workload) -> None:
         """The reference comes from the model as it was imported, so the passes are checked too."""
         assert workload.inputs is not None
-        step, inputs = workload.imported, workload.inputs
+        step, inputs, self._workload = workload.imported, workload.inputs, workload
         if workload.training:
             step = training_step(step, workload.training)
         self._plain = Reference(step, inputs)
@@ -123,10 +125,19 @@ class Checker:
     def _wide(self) -> Reference:
         return Reference(in_float64(self._plain.step), self._plain.inputs)
 
+    @cached_property
+    def _by_row(self) -> Checker:
+        model = balance_loss(self._workload.imported, has_micro_batches=True)
+        return Checker(replace(self._workload, imported=model))
+
+    def for_micro_batches(self, count: int) -> Checker:
+        """With several, a balance loss is that of each row, and so it is in the references."""
+        return self._by_row if count > 1 and has_balance_loss(self._workload.imported) else self
+
     def close(self) -> None:
         """Remove the references' files."""
         self._plain.close()
-        for name in vars(self).keys() & {"_wide", "_moved"}:
+        for name in vars(self).keys() & {"_wide", "_moved", "_by_row"}:
             getattr(self, name).close()
 
     def difference(self, group: DeviceGroup) -> Difference:

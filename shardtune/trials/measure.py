@@ -63,6 +63,7 @@ def _measure(
 
     # Rounding to bfloat16 would hide a fault, so this very program is checked widened.
     group.load(job.map_graphs(in_float32) if mixed else job, weights, mixed and too_large(2))
+    checker = checker.for_micro_batches(candidate.plan.rewrites.micro_batches)
     difference = checker.difference(group)  # the step of a check also warms up
     rounding = None
     if mixed:

@@ -27,8 +27,10 @@ from opgraph.ops.collectives import (
     STAGE_RECEIVE,
     awaited,
 )
+from opgraph.ops.experts import COMBINE, EXPERT_GRADIENT
 from opgraph.ops.fused import FUSED
 from opgraph.ops.record import nbytes
+from opgraph.ops.routing import EXPERT_EXCHANGES, of_tokens
 from strategy.cost.collectives import Group, Traffic, collective_seconds, traffic, widest_group
 from strategy.cost.corrections import Corrections, NodeCost
 from strategy.cost.gpu_job import host_waits, in_context
@@ -39,7 +41,7 @@ from strategy.layouts.device_profiles import conversion_bytes
 from strategy.layouts.halo import halo_of
 from strategy.layouts.layout import Axes, Layout, Mesh
 from strategy.layouts.redistribution import outline, redistribute
-from strategy.layouts.sharding import Sharding
+from strategy.layouts.sharding import Sharding, expert_axes
 
 _VIEW_SHARE = 0.05
 """Views are free unless they force a copy. A small price makes the solver keep them small."""
@@ -109,15 +111,35 @@ class CostModel:
     The solver asks it about every choice of a node, and the simulator about each node of a job.
     """
 
-    def __init__(self, hardware: Hardware, profile: str = "cpu", devices: int = 1) -> None:
-        self.hardware = hardware
+    def __init__(
+        self, hardware: Hardware, profile: str = "cpu", devices: int = 1, imbalance: float = 1.0
+    ) -> None:
+        self.hardware, self.imbalance = hardware, imbalance
         self._profile, self._devices = profile, devices
         self.corrections = Corrections()
         self._modelled: dict[Hashable, float] = {}
 
     def sharded(self, node: Node, sharding: Sharding, sizes: Mapping[str, int]) -> float:
-        """The time of a node of a plan, with the exchange of its halo."""
+        """The time of a node of a plan, with the exchange of its halo or of its experts' rows."""
+        if axes := expert_axes(node, sharding):
+            kernel = self._on_shards(node, sharding, sizes)
+            return self.imbalance * (kernel + self._trip(node, sharding, axes, sizes))
         return self._on_shards(node, sharding, sizes) + self._halo(node, sharding, sizes)
+
+    def _trip(self, node: Node, sharding: Sharding, axes: Axes, sizes: Mapping[str, int]) -> float:
+        """Dispatch sends rows, and Combine brings them back. The gradient of the weights reads
+        rows that have travelled already."""
+        if node.op is EXPERT_GRADIENT:
+            return 0.0
+        tokens = sharding.outputs[0] if node.op is COMBINE else sharding.inputs[0]
+        slots = prod(sharding.inputs[2].largest_shape(sizes))
+        size = slots * tokens.largest_shape(sizes)[1] * node.outputs[0].dtype.itemsize
+        return self.all_to_all(tokens.mesh, axes, size) * self.crowding(tokens.mesh)
+
+    def all_to_all(self, mesh: Mesh, axes: Axes, size: float) -> float:
+        """The seconds in which each member deals `size` bytes out evenly among all of them."""
+        kept = size / prod(mesh[axis] for axis in axes)
+        return self._step("AllToAllv", mesh, axes, size, size, kept)
 
     def _halo(self, node: Node, sharding: Sharding, sizes: Mapping[str, int]) -> float:
         if not (halo := halo_of(node, sharding)):
@@ -227,6 +249,10 @@ class CostModel:
                 amounts = self._amounts(node, program.mesh, sizes)
                 seconds = collective_seconds(self.hardware, node.op.name, group, *amounts)
                 kind, key = kind + (_FAR if group.hosts > 1 else ""), _digest((key, program.mesh))
+            elif node.op in EXPERT_EXCHANGES:
+                size = node.attrs["imbalance"] * nbytes(of_tokens(node))
+                seconds = self.all_to_all(program.mesh, node.attrs["axes"], size)
+                key = _digest((key, program.mesh))
             elif node.op is STAGE_RECEIVE:
                 stages = node.origin.chunk % len(job.stages), node.attrs["peer"]
                 link = self.stage_link(program.mesh, *stages)

@@ -22,7 +22,7 @@ from opgraph.deadline import check_deadline
 from opgraph.ir.graph import Node
 from opgraph.ir.job import Action, Job
 from opgraph.ops.collectives import (
-    COLLECTIVES,
+    AMONG_RANKS,
     STAGE_RECEIVE,
     STAGE_SEND,
     WAIT,
@@ -32,7 +32,7 @@ from strategy.cost.collectives import widest_group
 from strategy.cost.hardware import Hardware
 from strategy.layouts.layout import Axes, Mesh
 
-_COLLECTIVES = frozenset(COLLECTIVES)
+_COLLECTIVES = frozenset(AMONG_RANKS)
 _NETWORK = "network"
 _FREE = 0.0, 0.0
 """The state of a stream that has had no collective."""

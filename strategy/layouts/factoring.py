@@ -50,6 +50,7 @@ class Factoring:
     linear: tuple[tuple[int, ...], ...] = ()
     takes_shape: bool = False
     strict: bool = False
+    experts: int | None = None
 
     @property
     def strategy_operands(self) -> tuple[Operand, ...]:
@@ -100,6 +101,7 @@ def apply_rule(rule: Rule, inputs: Sequence[Shape], outputs: Sequence[Shape]) ->
         tuple(rule.linear),
         rule.takes_shape,
         rule.strict,
+        rule.experts,
     )
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import combinations, permutations
 from math import prod
 
+from opgraph.ir.graph import Node
+from opgraph.ops.experts import EXPERT_GRADIENT, EXPERT_PRODUCTS
 from strategy.layouts.factoring import Factoring, Operand, factored_shape
 from strategy.layouts.layout import Axes, Layout, Mesh
 from strategy.layouts.splits import Counts, InvalidStrategy, Policy, Strategy, enumerate_counts
@@ -86,11 +88,12 @@ def candidates(
     mesh: Mesh,
     may_be_pending: Sequence[bool],
     roles: Sequence[Collection[Axes]] | None = None,
+    of_experts: Collection[Axes] | None = None,
 ) -> list[Sharding]:
     """Every strategy, in every order of the mesh's axes. The first one splits nothing.
 
     Where an input may arrive as a pending sum, there are also those that let it through. `roles`
-    has, for each factor, the only axes that may split it.
+    has, for each factor, the only axes that may split it, and `of_experts` has those for experts.
     """
     real = [axis for axis, size in enumerate(mesh) if size > 1]
     groups: dict[int, list[Axes]] = {}
@@ -114,7 +117,31 @@ def candidates(
             free = [axis for axis in real if not any(axis in axes for axes in placed)]
             subsets = [s for n in range(len(free)) for s in combinations(free, n + 1)]
             found += [plain, *(_passing(plain, each, s) for each in linear for s in subsets)]
+    if factoring.experts is None:
+        return found
+    return [each for plain in found for each in _by_expert(plain, factoring.experts, of_experts)]
+
+
+def _by_expert(plain: Sharding, position: int, allowed: Collection[Axes] | None) -> list[Sharding]:
+    """The sharding itself, and those in which some of the tokens' axes split the experts too."""
+    layouts, inputs = plain.inputs + plain.outputs, len(plain.inputs)
+    stack, of_tokens = layouts[position], sorted(plain.inputs[0].dim_axes[0])
+    experts, found = stack.factored_shape[0], [plain]
+    for axes in (s for n in range(len(of_tokens)) for s in combinations(of_tokens, n + 1)):
+        fits = isinstance(experts, int) and experts > 1 and stack.count(axes) <= 2 * experts
+        if fits and (allowed is None or axes in allowed):
+            split = replace(stack, axes=(axes, *stack.axes[1:]))
+            split = split.with_pending([axis for axis in stack.pending if axis not in axes])
+            changed = (*layouts[:position], split, *layouts[position + 1 :])
+            found.append(Sharding(changed[:inputs], changed[inputs:]))
     return found
+
+
+def expert_axes(node: Node, sharding: Sharding) -> Axes:
+    """The mesh axes among which a node sends rows to their experts, if it does."""
+    if node.op not in EXPERT_PRODUCTS:
+        return ()
+    return (sharding.outputs[0] if node.op is EXPERT_GRADIENT else sharding.inputs[1]).axes[0]
 
 
 def _passing(plain: Sharding, inputs: Sequence[int], axes: Axes) -> Sharding:

@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from opgraph.ir.graph import Graph, Phase
+from opgraph.ops.experts import EXPERT_PRODUCTS, stack_of
 from opgraph.ops.micro_batches import MICRO_BATCH
 from opgraph.structure.layers import layer_paths
 from strategy.layouts.batch import Place, batched_inputs, factor_places, linked_places
@@ -28,6 +30,8 @@ class FactorKind(Enum):
     """A feature of the values that pass from one layer to the next."""
     INNER = auto()
     """Any other dimension of a weight matrix, such as heads, a hidden size or the vocabulary."""
+    EXPERT = auto()
+    """Of a stack of weights with a matrix for each expert, or of their state."""
 
 
 class Limit(NamedTuple):
@@ -40,6 +44,8 @@ class Limit(NamedTuple):
     frozen_axes: Axes | None = None
     """The mesh axes over which a frozen weight that the node reads whole may rest in shards. None
     allows any."""
+    expert_axes: Collection[Axes] | None = None
+    """The mesh axes that may split the experts of a product. None allows any."""
 
 
 @lru_cache(maxsize=8)
@@ -54,17 +60,31 @@ def factor_kinds(factored: FactoredGraph) -> list[Sequence[FactorKind]]:
 
     rows = [*batched_inputs(graph), *(n.outputs[0] for n in graph.nodes if n.op is MICRO_BATCH)]
     batch = linked_places(factored, ((value.name, 0) for value in rows))
-    features = linked(name for name, w in graph.weights.items() if w.value.rank in (2, 4))
+    matrices = (name for name, w in graph.weights.items() if w.value.rank in (2, 4))
+    features, experts = linked(chain(matrices, _stacks(graph))), expert_places(factored)
     width = linked(_between_layers(graph), _kept_whole(factored))
 
     def kind(places: list[Place]) -> FactorKind:
         if places and places[0] in batch:
             return FactorKind.BATCH
+        if places and places[0] in experts:
+            return FactorKind.EXPERT
         if places and places[0] not in features:
             return FactorKind.POSITION
         return FactorKind.WIDTH if places and places[0] in width else FactorKind.INNER
 
     return [tuple(map(kind, factor_places(factored, index))) for index in range(len(graph.nodes))]
+
+
+def _stacks(graph: Graph) -> list[str]:
+    return [stack_of(node).name for node in graph.nodes if node.op in EXPERT_PRODUCTS]
+
+
+@lru_cache(maxsize=8)
+def expert_places(factored: FactoredGraph) -> set[Place]:
+    """The factors that expert parallelism splits."""
+    stacks = _stacks(factored.graph)
+    return linked_places(factored, ((name, 0) for name in stacks)) if stacks else set()
 
 
 def _kept_whole(factored: FactoredGraph) -> Iterator[list[Place]]:

@@ -9,27 +9,57 @@ features (tensor parallelism). The stages of a pipeline are a fourth axis, outsi
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
 
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph
 from strategy.layouts.batch import batch_size, batched_inputs
 from strategy.layouts.factoring import FactoredGraph
 from strategy.layouts.layout import Axes, Mesh
-from strategy.space.factor_kinds import FactorKind, Limit, factor_kinds
+from strategy.space.factor_kinds import FactorKind, Limit, expert_places, factor_kinds
 
 _FREE_AXES_UP_TO = 100
 """Nodes. In a larger graph, the axes of a three-axis mesh have roles."""
-_DATA, _CONTEXT, _TENSOR = range(3)
 
-_OF_FEATURES = ((), (_TENSOR,))
-_OF_KIND: dict[FactorKind, tuple[Axes, ...]] = {
-    FactorKind.BATCH: ((), (_DATA,)),
-    FactorKind.POSITION: ((), (_CONTEXT,), (_CONTEXT, _TENSOR)),  # the last is sequence parallelism
-    FactorKind.WIDTH: _OF_FEATURES,
-    FactorKind.INNER: _OF_FEATURES,
+
+class AxisRoles(NamedTuple):
+    """The mesh axes that each kind of parallelism has."""
+
+    data: Axes
+    context: Axes
+    tensor: Axes
+    expert: Axes = ()
+    """Some of the data axes."""
+
+    @property
+    def replicas(self) -> Axes:
+        """The axes along which devices would hold the same weights, if they did not shard them."""
+        return self.data + self.context
+
+    @property
+    def expert_replicas(self) -> Axes:
+        """The same for the weights of experts."""
+        return tuple(axis for axis in self.replicas if axis not in self.expert)
+
+    def options(self, kind: FactorKind, kinds: Sequence[FactorKind]) -> list[Axes]:
+        """For one of a node's factors. Weights, gradients and optimizer state may be sharded among
+        the devices that repeat them."""
+        if {FactorKind.BATCH, FactorKind.POSITION}.isdisjoint(kinds):
+            spread = self.expert_replicas if FactorKind.EXPERT in kinds else self.replicas
+            own = self.expert if kind is FactorKind.EXPERT else self.tensor
+            return [(), own, spread, own + spread]
+        if kind is FactorKind.POSITION:  # The last is sequence parallelism.
+            return [(), self.context, self.context + self.tensor]
+        return [(), self.data if kind is FactorKind.BATCH else self.tensor]
+
+
+_USUAL_ROLES = AxisRoles((0,), (1,), (2,))
+_ROLES_WITH_EXPERTS = {
+    3: [_USUAL_ROLES._replace(expert=(0,)), AxisRoles((0, 1), (), (2,), (1,))],
+    4: [AxisRoles((0, 1), (2,), (3,), (1,))],
 }
-_OF_STATE = (*_OF_FEATURES, (_DATA, _CONTEXT), (_TENSOR, _DATA, _CONTEXT))
-"""Weights, gradients and optimizer state may be sharded among the devices that repeat them."""
+"""By the number of axes. The experts may have a data axis of their own."""
 
 
 def meshes(graph: Graph, devices: int, devices_per_host: int) -> list[Mesh]:
@@ -72,8 +102,10 @@ def axis_roles(factored: FactoredGraph, mesh: Mesh) -> list[Limit]:
     if len(mesh) < 3 or count <= _FREE_AXES_UP_TO:
         return [Limit()] * count
 
-    def limit(kinds: Sequence[FactorKind]) -> Limit:
-        is_of_weights = {FactorKind.BATCH, FactorKind.POSITION}.isdisjoint(kinds)
-        return Limit(tuple(_OF_STATE if is_of_weights else _OF_KIND[kind] for kind in kinds))
+    readings = _ROLES_WITH_EXPERTS[len(mesh)] if expert_places(factored) else [_USUAL_ROLES]
 
-    return list(map(limit, factor_kinds(factored)))
+    def limit(kinds: Sequence[FactorKind]) -> Limit:
+        axes = (frozenset(a for each in readings for a in each.options(k, kinds)) for k in kinds)
+        return Limit(tuple(axes), expert_axes=tuple(each.expert for each in readings))
+
+    return list(map(cache(limit), factor_kinds(factored)))

@@ -9,37 +9,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
 
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ops.attention import ATTENTION
+from opgraph.ops.experts import DISPATCH, EXPERT_PRODUCTS
 from opgraph.ops.micro_batches import ACCUMULATE
 from opgraph.structure.layers import layer_paths
 from strategy.layouts.factoring import FactoredGraph
-from strategy.layouts.layout import Axes
 from strategy.layouts.sharding import Sharding
 from strategy.recipe import Recipe
-from strategy.space.factor_kinds import FactorKind, Limit, factor_kinds
+from strategy.space.factor_kinds import FactorKind, Limit, expert_places, factor_kinds
+from strategy.space.meshes import AxisRoles
 from strategy.space.space import Space
 
 
-class _Roles(NamedTuple):
-    """Each role's axis in the recipe's mesh. A degree of 1 has none."""
-
-    data: Axes
-    context: Axes
-    tensor: Axes
-
-    @classmethod
-    def of(cls, recipe: Recipe) -> _Roles:
-        numbers = iter(range(3))
-        return cls(*((next(numbers),) if degree > 1 else () for degree in recipe.degrees))
-
-    @property
-    def replicas(self) -> Axes:
-        """The axes along which devices would hold the same weights, if they did not shard them."""
-        return self.data + self.context
+def _roles(recipe: Recipe) -> AxisRoles:
+    """A degree of 1 has no axis in the recipe's mesh."""
+    numbers = iter(range(4))
+    outer, expert, context, tensor = ((next(numbers),) if n > 1 else () for n in recipe.axis_sizes)
+    return AxisRoles(outer + expert, context, tensor, expert)
 
 
 def _parts(choice: Sharding) -> tuple[int, bool]:
@@ -53,12 +42,18 @@ def _spread(choice: Sharding) -> int:
     return choice.outputs[0].count(list(used))
 
 
+def _spread_by_expert(choice: Sharding) -> int:
+    """Of an expert product's choices, the one in which the experts are split comes first."""
+    stack = next(x for x in choice.inputs + choice.outputs if len(x.factors) == 3)
+    return 2 * _spread(choice) + bool(stack.axes[0])
+
+
 def _is_state(node: Node) -> bool:
     return node.op is ACCUMULATE or node.origin.phase == Phase.UPDATE
 
 
 def recipe_limits(factored: FactoredGraph, recipe: Recipe) -> list[Limit]:
-    graph, roles = factored.graph, _Roles.of(recipe)
+    graph, roles = factored.graph, _roles(recipe)
     of_data = _depending_on_data(graph)
 
     def of_activations(node: Node, kinds: Sequence[FactorKind]) -> Limit:
@@ -68,16 +63,21 @@ def recipe_limits(factored: FactoredGraph, recipe: Recipe) -> list[Limit]:
             FactorKind.POSITION: [roles.context, *[roles.context + roles.tensor] * is_sequential],
             FactorKind.WIDTH: [],
             FactorKind.INNER: [roles.tensor],
+            FactorKind.EXPERT: [roles.expert],
         }
+        axes = tuple(((), *options[kind]) for kind in kinds)
+        if node.op in EXPERT_PRODUCTS:
+            return Limit(axes, _spread_by_expert, expert_axes=(roles.expert,))
         is_bound = node in of_data and any(value.is_float for value in node.outputs)
         is_free = not is_bound or (node.op.view and node.origin.phase == Phase.BACKWARD)
-        return Limit(tuple(((), *options[kind]) for kind in kinds), None if is_free else _spread)
+        return Limit(axes, None if is_free else _spread)
 
     def of_weights(node: Node, kinds: Sequence[FactorKind]) -> Limit:
-        spread = roles.replicas if recipe.zero >= (2 if node.op is ACCUMULATE else 1) else ()
-        inner = (), spread, roles.tensor, roles.tensor + spread
-        axes = tuple(inner if kind is FactorKind.INNER else inner[:2] for kind in kinds)
-        return Limit(axes, _parts if _is_state(node) else None)
+        replicas = roles.expert_replicas if FactorKind.EXPERT in kinds else roles.replicas
+        spread = replicas if recipe.zero >= (2 if node.op is ACCUMULATE else 1) else ()
+        own = {FactorKind.INNER: roles.tensor, FactorKind.EXPERT: roles.expert}
+        axes = tuple(((), spread, own.get(kind, ()), own.get(kind, ()) + spread) for kind in kinds)
+        return Limit(axes, _parts if _is_state(node) else None, expert_axes=())
 
     def limit(node: Node, kinds: Sequence[FactorKind]) -> Limit:
         has_rows = not {FactorKind.BATCH, FactorKind.POSITION}.isdisjoint(kinds)
@@ -101,12 +101,14 @@ def recipe_holding(space: Space, recipe: Recipe) -> dict[int, list[int]]:
 
     An activation stays split even if a reader gathers it, which is sequence parallelism's saving.
     """
-    graph, replicas, allowed = space.graph, _Roles.of(recipe).replicas, {}
+    graph, roles, allowed = space.graph, _roles(recipe), {}
+    of_experts = {name for name, _ in expert_places(space.factored)}
     forward = (node for node in _depending_on_data(graph) if node.origin.phase == Phase.FORWARD)
     activations = {value.name for node in forward for value in node.outputs if value.is_float}
     for name, (variable, port) in space.held.items():
         if name in activations or name in graph.weights:
             level = 0 if name in activations else 1 if graph.is_optimizer_state(name) else 3
+            replicas = roles.expert_replicas if name in of_experts else roles.replicas
             parts = [
                 prod(layout.splits)
                 if recipe.zero >= level or layout.used.isdisjoint(replicas)
@@ -136,6 +138,11 @@ def head_counts(factored: FactoredGraph) -> set[int]:
             ]
             counts.update(sizes[:1] if node.outputs[0].rank > 3 else ())
     return {count for count in counts if isinstance(count, int)}
+
+
+def expert_counts(graph: Graph) -> set[int]:
+    """The experts of each layer, which are what expert parallelism deals out."""
+    return {evaluate(n.inputs[1].shape[0], graph.sizes) for n in graph.nodes if n.op is DISPATCH}
 
 
 def position_counts(factored: FactoredGraph) -> set[int]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from opgraph.deadline import check_deadline
 from opgraph.ir.graph import Graph, Node, Phase, Value
+from opgraph.ops.experts import EXPERT_PRODUCTS
 from opgraph.ops.matmul import MATMUL
 from opgraph.ops.micro_batches import is_repeated
 from opgraph.structure.chunks import in_chunks
@@ -25,7 +26,7 @@ from strategy.cost.model import CostModel
 from strategy.layouts.factoring import FactoredGraph, Factoring
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.redistribution import is_local
-from strategy.layouts.sharding import Sharding, candidates
+from strategy.layouts.sharding import Sharding, candidates, expert_axes
 from strategy.plan import Plan, Rewrites, recomputing
 from strategy.solver import Memory, Problem, solve
 from strategy.space.factor_kinds import Limit
@@ -103,7 +104,8 @@ def choices_within(
     expressible: Callable[[Layout], bool] | None = None,
 ) -> list[Sharding]:
     """The shardings of one node that a limit leaves."""
-    found = candidates(factoring, mesh, may_be_pending, limit.axes)
+    of_experts = () if expressible else limit.expert_axes  # Placements cannot say an all-to-all.
+    found = candidates(factoring, mesh, may_be_pending, limit.axes, of_experts)
     if expressible:
         found = [each for each in found if all(map(expressible, each.inputs + each.outputs))]
     if limit.merit:
@@ -255,6 +257,29 @@ class Space:
             if (key := (id(table), count)) not in scaled:
                 scaled[key] = table * (weight * count)
             edges.append((route.source.variable, route.target.variable, scaled[key]))
+        return edges + self._expert_edges
+
+    @cached_property
+    def _expert_edges(self) -> list[tuple[int, int, np.ndarray]]:
+        """Products with the same ids share their all-to-alls, and are priced so. That holds only
+        if they all send the rows to the same ranks."""
+
+        def trips(variable: int) -> list[Hashable]:
+            node = self.graph.nodes[variable]
+            pairs = ((expert_axes(node, each), each.inputs[2]) for each in self.choices[variable])
+            return [(axes, ids.axes) if axes else None for axes, ids in pairs]
+
+        edges, firsts, tables = [], dict[str, int](), dict[Hashable, np.ndarray]()
+        for variable, node in enumerate(self.graph.nodes):
+            if node.op in EXPERT_PRODUCTS:
+                first = firsts.setdefault(node.inputs[2].name, variable)
+                key = self.classes[first], self.classes[variable]
+                if key not in tables:
+                    own = trips(variable)
+                    differs = [[a != b for b in own] for a in trips(first)]
+                    tables[key] = np.where(differs, _DISCOURAGED, 0.0)
+                if first != variable:
+                    edges.append((first, variable, tables[key]))
         return edges
 
     @property

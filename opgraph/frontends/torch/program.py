@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from opgraph.errors import Error, ModelError
 from opgraph.frontends.torch.capture.refusals import summary
 from opgraph.frontends.torch.capture.regions import dissolve_regions
+from opgraph.frontends.torch.capture.sorted_experts import unsort_experts
 from opgraph.frontends.torch.capture.writes import (
     add_before,
     spell_out_gradients,
@@ -118,6 +119,7 @@ class Exported:
             }
             with root._set_replace_hook(signature.get_replace_hook()):
                 for module in dissolve_regions(root):
+                    unsort_experts(module.graph)
                     spell_out_gradients(module.graph, set(placeholders) - trained)
                     module.recompile()
                 for node in written_placeholders(root.graph):

@@ -12,6 +12,7 @@ in theory.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from math import inf, isfinite, sqrt
 from typing import NamedTuple, Protocol
@@ -27,6 +28,7 @@ from opgraph.frontends.torch.tracing import Imported
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import check_guards
+from opgraph.ops.experts import DISPATCH
 from opgraph.training.step import GRADIENT
 from shardtune.models.oracle.lines import differing_line
 from shardtune.models.oracle.own_code import (
@@ -36,6 +38,7 @@ from shardtune.models.oracle.own_code import (
     left_as_it_was,
     without_other_generators,
 )
+from shardtune.models.oracle.routers import LowestIndexFirst, MovedWeights
 
 Sizes = Mapping[str, int]
 Planned = Callable[[Tensors, Tensors, int, Tensors], tuple[Tensors, Tensors]]
@@ -155,6 +158,10 @@ class Oracle:
             return None
         return [what for _, what in faults]
 
+    @property
+    def _has_routers(self) -> bool:
+        return any(node.op is DISPATCH for node in self.graph.nodes)
+
     def _sizes(self, inputs: Tensors) -> dict[str, int]:
         return bind_sizes(self.graph.inputs, inputs)  # type: ignore[arg-type]
 
@@ -180,6 +187,11 @@ class Oracle:
         """The errors that are larger than rounding can explain."""
         errors = self._errors(inputs, differentiated, other)
         faults = {name: x for name, x in errors.items() if not x <= self.precision.tolerance}
+        may_be_tie = self.precision is FULL and not isinstance(self.holder, MovedWeights)
+        if faults and may_be_tie and self._has_routers:
+            first, second = (replace(self, holder=MovedWeights(self.holder, n)) for n in range(2))
+            given = inputs, differentiated, other
+            return first._faults(*given) and second._faults(*given)
         for seed in range(_NOISY_RUNS if faults else 0):
             spread = self._errors(inputs, differentiated, None, seed)
             faults = {n: x for n, x in faults.items() if not x <= _MARGIN * spread.get(n, 0)}
@@ -225,7 +237,8 @@ class Oracle:
         try:
             with holding(self.module, state), without_other_generators(self.module), draws:
                 inputs = {name: x.clone() for name, x in leaves.items()}
-                outputs = self.forward(self.module, inputs)
+                with LowestIndexFirst() if self._has_routers else nullcontext():
+                    outputs = self.forward(self.module, inputs)
                 cotangents = {name: _cotangent(outputs[name], step) for name in differentiated}
                 live = [name for name in differentiated if outputs[name].requires_grad]
                 torch.autograd.backward([outputs[n] for n in live], [cotangents[n] for n in live])

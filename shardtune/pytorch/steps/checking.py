@@ -14,8 +14,11 @@ from torch import nn
 from opgraph.errors import Error, InputError
 from opgraph.evaluation.inputs import size_names
 from opgraph.frontends.torch.arguments import BATCH
+from opgraph.frontends.torch.forward.balance_loss import balance_loss
 from opgraph.ir.dims import Expr
+from opgraph.ir.job import MICRO
 from opgraph.names import some_of
+from passes.graph.balance_loss import has_balance_loss
 from runtime.torch_backend.tensors import take
 from shardtune.models.oracle.comparison import FULL, HALF, Oracle, cut_to, with_noise
 from shardtune.models.oracle.own_code import Forward, Tensors, holding, left_as_it_was
@@ -66,8 +69,15 @@ def _oracle(module: nn.Module, step: Step, is_mixed: bool) -> Oracle:
     capture, halves = step.capture, (torch.bfloat16, torch.float16)
     is_half = is_mixed or any(x.dtype in halves for x in step.tensors.values())
     holder, precision = _Parts(step.tensors, step.world), HALF if is_half else FULL
+
+    def by_row(module: nn.Module, inputs: Mapping[str, torch.Tensor]) -> Tensors:
+        with balance_loss(module, inputs.values(), by_row=True):
+            return capture.forward(module, inputs)
+
+    is_by_row = has_balance_loss(capture.graph) and MICRO in step.job_for(step.goal).graph.sizes
+    forward = by_row if is_by_row else capture.forward
     return Oracle(
-        module, capture.imported, capture.graph, capture.forward, holder, precision, capture.export
+        module, capture.imported, capture.graph, forward, holder, precision, capture.export
     )
 
 
@@ -75,8 +85,10 @@ def _oracles(module: nn.Module, step: Step, is_mixed: bool) -> Iterator[Oracle]:
     """Code that mixes dtypes, as a float32 head on a bfloat16 base does, runs only in autocast."""
     yield _oracle(module, step, is_mixed)
     if step.goal.dtype != "float32":
-        forward = torch.autocast(step.device.type, torch.bfloat16)(step.capture.forward)
-        yield replace(_oracle(module, step, True), forward=forward)
+        oracle = _oracle(module, step, True)
+        yield replace(
+            oracle, forward=torch.autocast(step.device.type, torch.bfloat16)(oracle.forward)
+        )
 
 
 def check_step(module: nn.Module, step: Step) -> bool:

@@ -126,7 +126,7 @@ class Decisions:
         if goal.takes_cotangents:  # The sum of products served only to derive the backward pass.
             outputs = {name: value for name, value in step.outputs.items() if name != LOSS}
             step = without_dead_code(replace(step, outputs=outputs))
-        cost = CostModel(self.hardware, devices=self.plan.devices)
+        cost = CostModel(self.hardware, devices=self.plan.devices, imbalance=rewrites.imbalance)
         return carried_over(self.plan, step, rewrites, cost)
 
     def _step_of(self, model: Graph, goal: Goal) -> tuple[Graph, Training | None]:

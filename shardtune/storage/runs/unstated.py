@@ -25,6 +25,7 @@ _SETTINGS: dict[str, Any] = {
     "recompute": None,
     "stages": None,
     "schedule": None,
+    "imbalance": None,
     "recipes": [],
     "pins": {},
     "target": None,

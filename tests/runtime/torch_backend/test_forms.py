@@ -7,7 +7,7 @@ import torch
 from opgraph.build.builder import Builder
 from opgraph.evaluation.evaluate import evaluate
 from opgraph.ops import OPERATORS, channels_last, fused, tiled
-from opgraph.ops.collectives import COLLECTIVES, STAGE_TRANSFERS, WAIT
+from opgraph.ops.collectives import COMMUNICATION, WAIT
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from opgraph.ops.record import Operator
 from opgraph.ops.user import user_operator
@@ -37,7 +37,7 @@ def run(graph, tensors, owned=()):
 
 def test_every_operator_has_a_form_or_an_expansion():
     lacking = {op for op in OPERATORS.values() if op.name not in FORMS and not op.expansion}
-    assert lacking - NUMPY_ONLY - {*COLLECTIVES, *STAGE_TRANSFERS} == {
+    assert lacking - NUMPY_ONLY - set(COMMUNICATION) == {
         ACCUMULATE,
         JOIN_MICRO_BATCHES,
         WAIT,

@@ -69,6 +69,20 @@ CROSS_ENTROPY = _marker(
 )
 NLL_LOSS = _marker(f"nll_loss({_CLASS_LOSS}) -> Tensor", _class_loss)
 
+_OF_EXPERTS = "(Tensor x, Tensor weights, Tensor ids, bool transposed) -> Tensor"
+DISPATCH = _marker(
+    f"dispatch{_OF_EXPERTS}",
+    lambda x, w, ids, transposed: x.new_empty(ids.numel(), w.shape[1 if transposed else 2]),
+)
+COMBINE = _marker(
+    f"combine{_OF_EXPERTS}",
+    lambda h, w, ids, transposed: h.new_empty(ids.shape[0], w.shape[1 if transposed else 2]),
+)
+PICK_SHARES = _marker(
+    "pick_shares(Tensor picks, Tensor tokens) -> Tensor", lambda picks, _: torch.empty_like(picks)
+)
+"""These three are the graph's operators of the same names."""
+
 STANDS_FOR = {
     CTC_LOSS: torch.ops.aten.ctc_loss.Tensor,
     CROSS_ENTROPY: torch.ops.aten.cross_entropy_loss.default,

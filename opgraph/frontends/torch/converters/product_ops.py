@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from opgraph.frontends.torch.converters.call import (
@@ -51,13 +51,19 @@ def _bilinear(call: AtenCall, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor
 def _grouped_product(
     call: AtenCall, x: Tensor, weights: Tensor, ends: Tensor, bias: None = None, *ignored: Any
 ) -> Tensor:
-    """Rows that are sorted by expert, each times its expert's matrix. A graph's sizes cannot depend
-    on the data, so every expert multiplies every row, and one product per row is kept."""
+    """Rows that are sorted by expert, each times its expert's matrix. Any rows after the last
+    expert's give zeros."""
     require((x.rank, weights.rank, bias) == (2, 3, None), "it needs rows and a stack of matrices.")
-    rows, ends = call.positions(x.shape[0]), along(ends.cast("int64"), 0, 2)
-    expert_of_row = ends.apply("LessOrEqual", rows).cast("int64").sum([0])
-    chosen = expert_of_row.apply("Equal", along(call.positions(weights.shape[0]), 0, 2))
-    return without_axes(with_axis(chosen, 2).apply("Where", x @ weights, 0).sum([0]), (0,))
+    rows, experts = along(call.positions(x.shape[0]), 0, 2), weights.shape[0]
+    ids = ends.cast("int64").apply("LessOrEqual", rows).cast("int64").sum([1])
+    products = x.apply("Dispatch", weights, ids.apply("Min", experts - 1))
+    return ids.apply("Less", experts).apply("Where", products, 0)
+
+
+def _of_experts(
+    name: str, call: AtenCall, x: Tensor, weights: Tensor, ids: Tensor, transposed: bool
+) -> Tensor:
+    return x.apply(name, weights, ids, transposed=transposed)
 
 
 def _for_each_query_head(x: Tensor, heads: Dim) -> Tensor:
@@ -109,4 +115,7 @@ CONVERTERS: Converters = {
     "bilinear": _bilinear,
     "linear": _linear,
     "scaled_dot_product_attention": _attention,
+    "shardtune.combine": partial(_of_experts, "Combine"),
+    "shardtune.dispatch": partial(_of_experts, "Dispatch"),
+    "shardtune.pick_shares": lambda call, picks, tokens: picks.apply("PickShares", tokens),
 }

@@ -23,7 +23,9 @@ from opgraph.frontends.torch.capture.lengths import Comparisons
 from opgraph.frontends.torch.capture.regions import mark_grad_modes
 from opgraph.frontends.torch.capture.saving import Saved
 from opgraph.frontends.torch.capture.slots import Changes, move_attributes, put_stand_ins, slots_of
+from opgraph.frontends.torch.forward.balance_loss import balance_loss
 from opgraph.frontends.torch.forward.checkpoints import without_checkpoints
+from opgraph.frontends.torch.forward.experts import tracing_experts
 from opgraph.frontends.torch.forward.idioms import TraceableIdioms
 from opgraph.frontends.torch.forward.repeating import check_repeats
 from opgraph.frontends.torch.outputs import Rebuild, take_apart, wanted
@@ -137,7 +139,12 @@ class Call:
         def writes() -> list[object]:
             return [(id(slot.get()), getattr(slot.get(), "_version", 0)) for slot in buffers]
 
-        with self.idioms, without_checkpoints(writes, self._differentiates):
+        with (
+            tracing_experts(),
+            balance_loss(self._module, inputs, by_row=False),
+            self.idioms,
+            without_checkpoints(writes, self._differentiates),
+        ):
             return (self._module if self._root_hooks else self._module.forward)(*args, **kwargs)
 
     @contextmanager
