@@ -1,14 +1,18 @@
 """Gradients at zeros, bounds and ties, where finite differences say nothing, against PyTorch."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch.nn import functional
 
 from opgraph.evaluation.evaluate import evaluate
+from opgraph.frontends.onnx.file import OnnxFile
+from opgraph.frontends.onnx.importer import import_onnx
+from opgraph.frontends.onnx.roles import Role
 from opgraph.training.step import Training, training_step
 from passes.variants import expanded, prepare
-from tests.support.onnx_files import imported, model_of, normal
+from tests.support.onnx_files import model_of, normal
 
 POINTS = np.array([-500, -6, -3, -2, -1, 0, 0.5, 1, 2, 3, 6, 500], "float32")
 PAIRS = np.meshgrid(*[np.array([-2, -1, 0, 0.5, 1, 2], "float32")] * 2)
@@ -83,7 +87,10 @@ def assert_gradients_as_in_pytorch(body, function, operands, folder, source=""):
     model = model_of(text, 24, **dict(zip("ab", operands, strict=False)))
     for node in model.graph.node:
         node.metadata_props.add(key="pkg.torch.onnx.fx_node", value=source)
-    graph = imported(model, folder)
+    onnx.save(model, folder / "model.onnx")
+    # The roles are given, since an exponent is not trained by default.
+    roles = {each.name: Role(trained=True) for each in model.graph.initializer}
+    graph = import_onnx(OnnxFile(folder / "model.onnx").with_sample({}), {}, {}, roles)
     for step in (training_step(graph, Training()), expanded(prepare(graph, Training())[-1].graph)):
         gradients = evaluate(step, {"g": g}).gradients
         for name, leaf in zip("ab", leaves, strict=False):
