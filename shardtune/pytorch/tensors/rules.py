@@ -58,6 +58,8 @@ def _rule_of(func: Any) -> Callable[..., Any]:
     name = func.overloadpacket.__name__
     if name in ("detach", "alias"):
         return _alias
+    if func.namespace == "c10d" and "reduce" in name:
+        return _refuse_reducing
     if torch.Tag.inplace_view in func.tags:
         return _refuse
     if func._can_decompose():  # In inference mode, operators such as `reshape` arrive whole.
@@ -96,6 +98,13 @@ def _targets(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
 
 def _refuse(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     raise OptionError(f"{func} would change a sharded tensor's shape. Do it before `parallelize`.")
+
+
+def _refuse_reducing(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    raise OptionError(
+        "a sharded tensor is one tensor for all ranks, so torch.distributed cannot reduce it. "
+        "Gradients are the mean over ranks already: delete the call, and the division after it."
+    )
 
 
 def _alias(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

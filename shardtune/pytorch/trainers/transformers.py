@@ -242,6 +242,8 @@ class _Parallelized(_Base):
     def _without_repeats(self, batch: Any, rows: int) -> Any:
         """A batch without the rows by which Accelerate has filled it up. A loss outside the model
         may need rows on every rank, so there the tokens' labels are ignored instead."""
+        if self.accelerator.split_batches:
+            rows //= self.accelerator.num_processes
         kept = new_rows(self.accelerator, rows)
         if kept == rows or not isinstance(batch, Mapping):
             return batch
