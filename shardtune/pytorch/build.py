@@ -25,7 +25,7 @@ from shardtune.pytorch.initial import initial_parts
 from shardtune.pytorch.jobs import RankJob
 from shardtune.pytorch.module import HANDLE, Parallelized
 from shardtune.pytorch.placement import Placement, broadcast
-from shardtune.pytorch.planning.here import Wishes, plan_here
+from shardtune.pytorch.planning.here import Wishes, plan_here, usual_dtype
 from shardtune.pytorch.saving import Beginning, beginning_of, check_weights
 from shardtune.pytorch.shards import shards_of, tensors_of
 from shardtune.pytorch.steps.decisions import Decisions
@@ -121,7 +121,7 @@ def _parallelized(
     else:
         assert call is not None
         found, batch, *_ = engine.find(*call, None)
-        wishes = Wishes(**request.wishes)
+        wishes = Wishes(**{"dtype": usual_dtype(planned, device), **request.wishes})
         decisions = plan_here(planned, found, batch, wishes, request.outputs, world, device)
     engine.decisions = decisions
     step = (

@@ -3,7 +3,13 @@
 import pytest
 import torch
 
-from tests.support.frameworks import assert_alike, sft_trainer, stock_trainer, with_trainer
+from tests.support.frameworks import (
+    assert_alike,
+    classifier_trainer,
+    sft_trainer,
+    stock_trainer,
+    with_trainer,
+)
 
 
 @pytest.mark.parametrize(
@@ -15,6 +21,7 @@ from tests.support.frameworks import assert_alike, sft_trainer, stock_trainer, w
         (sft_trainer, {}, {"recipe": "pp=2,micro_batch=1"}),
         (sft_trainer, {"pad_to_multiple_of": 16}, {"recipe": "tp=2"}),
         (sft_trainer, {"packing": True, "max_length": 16}, {"recipe": "dp=2,zero=3"}),
+        (classifier_trainer, {}, {"recipe": "dp=2,zero=3"}),
     ],
 )
 def test_two_ranks_give_what_one_process_gives(ranks, tmp_path, make, settings, options):

@@ -117,6 +117,28 @@ def stock_trainer(folder, **others):
     )
 
 
+def classifier_trainer(folder, **others):
+    """Its padding token is not 0, and its last batches leave one rank without a row."""
+
+    def labelled(rows):
+        ids = collate(rows)["input_ids"]
+        ids = ids.masked_fill(ids == 0, 2)
+        return {"input_ids": ids, "attention_mask": (ids != 2).long(), "labels": ids[:, 0] % 2}
+
+    config = torch_models.build("llama").config
+    config.pad_token_id = 2
+    torch.manual_seed(0)
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    return transformers.Trainer(
+        transformers.LlamaForSequenceClassification(config),
+        transformers.TrainingArguments(**arguments(folder, **best, **others)),
+        labelled,
+        rows_of(13),
+        rows_of(5, seed=1),
+        compute_metrics=lambda prediction: {"accuracy": prediction.predictions.sum().item()},
+    )
+
+
 def lora():
     import peft
 

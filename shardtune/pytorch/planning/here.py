@@ -58,6 +58,16 @@ class Wishes:
     out: PathLike | None = None
 
 
+def usual_dtype(module: nn.Module, device: torch.device) -> str:
+    """The precision in which PyTorch would do most of this module's work."""
+    if torch.is_autocast_enabled(device.type):
+        is_narrow = torch.get_autocast_dtype(device.type) == torch.bfloat16
+    else:
+        narrow = sum(x.numel() for x in module.parameters() if x.dtype == torch.bfloat16)
+        is_narrow = 2 * narrow > sum(x.numel() for x in module.parameters())
+    return "bfloat16" if is_narrow else "float32"
+
+
 def plan_here(
     module: nn.Module,
     capture: Capture,

@@ -111,10 +111,8 @@ def settings_of(trainer: Any) -> dict[str, Any]:
     optimizer = trainer.optimizer or (trainer.optimizer_cls_and_kwargs or [None])[0]
     name = f"{getattr(optimizer, '__name__', type(optimizer).__name__)}" if optimizer else ""
     is_sgd = "sgd" in (name or str(trainer.args.optim)).lower()
-    return {
-        "optimizer": "momentum" if is_sgd else "adamw",
-        "dtype": "bfloat16" if trainer.args.bf16 else "float32",
-    }
+    precision = {"dtype": "bfloat16"} if trainer.args.bf16 else {}
+    return {"optimizer": "momentum" if is_sgd else "adamw", **precision}
 
 
 def needs_only_the_loss(trainer: Any) -> bool:

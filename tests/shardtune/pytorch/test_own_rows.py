@@ -116,6 +116,8 @@ def with_inputs_that_have_no_rows(run=None):
         torch.manual_seed(rank)
         weight = model.head.weight
         assert torch.equal(weight, weight) and not torch.equal(weight, weight + 1)
+        with pytest.raises(shardtune.OptionError, match="mean over ranks already"):
+            dist.all_reduce(weight.data)
         return losses, torch.randn_like(weight)
     return losses
 

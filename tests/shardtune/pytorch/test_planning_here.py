@@ -13,6 +13,7 @@ from torch import nn
 
 import shardtune
 from shardtune.pytorch.planning import here, racing
+from shardtune.storage.runs.reader import RunFolder
 
 
 def build():
@@ -51,6 +52,11 @@ def test_it_plans_once_and_leaves_the_module_as_it_was(ranks, tmp_path):
     raced = run.results.dropna(subset="step_ms")
     assert len(raced) > 1 and run.best.trial in set(raced["trial"])
     assert (run.path / "report.html").exists()
+
+
+def test_a_bfloat16_module_computes_in_bfloat16(tmp_path):
+    shardtune.parallelize(build().bfloat16(), inputs=torch.eye(4, 16).bfloat16(), out=tmp_path)
+    assert RunFolder(tmp_path).identity["dtype"] == "bfloat16"
 
 
 @pytest.mark.parametrize(
