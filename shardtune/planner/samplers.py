@@ -4,6 +4,7 @@ solver; `direct` chooses every operator's strategy."""
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from math import prod
@@ -13,6 +14,7 @@ from optuna.trial import Trial
 
 from opgraph.ir.graph import Phase
 from opgraph.training.recompute import POLICIES
+from passes.graph.micro_batch import MixesRows
 from passes.variants import OPTIONAL_BEFORE_SOLVER
 from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
@@ -90,7 +92,10 @@ def _memory_choices(trial: Trial, planner: Planner, rewrites: Rewrites, mesh: Me
     count = planner.micro_batches(rewrites, mesh)
     if len(counts := planner.micro_batch_counts(rewrites)) > 1:
         shift = _SHIFTS[trial.suggest_categorical("micro_batches", tuple(_SHIFTS))]
-        count = counts[max(0, min(counts.index(count) + shift, len(counts) - 1))]
+        shifted = counts[max(0, min(counts.index(count) + shift, len(counts) - 1))]
+        with suppress(MixesRows):  # The planner may have had no reason to try more than one.
+            planner.step_of(replace(rewrites, micro_batches=shifted))
+            count = shifted
     if planner.bounds.memory_limit and planner.bounds.recompute is None and planner.is_training:
         policy = trial.suggest_categorical("recompute", ("best", *POLICIES))
         rewrites = replace(rewrites, recompute="none" if policy == "best" else policy)
