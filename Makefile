@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install search test test-all lint
+.PHONY: install search test test-all test-gpu lint
 
 # These two are the only steps that need the network.
 install: $(VENV)/.installed
@@ -28,6 +28,9 @@ ALONE := $(filter-out $(WITHOUT_RAY),$(sort $(wildcard tests/cluster/test_*.py))
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder \
 	$(addprefix --ignore=,$(ALONE) tests/slow)
 
+# These tests are of CPUs, also on a machine that has GPUs.
+test test-all: export CUDA_VISIBLE_DEVICES :=
+
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow" $(SIDE_BY_SIDE)
 	$(PYTEST) -m "not slow" $(ALONE)
@@ -35,6 +38,12 @@ test: $(VENV)/.installed-dev
 test-all: test
 	$(PYTEST) -m slow $(SIDE_BY_SIDE)
 	$(PYTEST) -m slow $(ALONE) tests/slow
+
+test-gpu: $(VENV)/.installed-dev
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU on this machine.")'
+	$(BIN)/shardtune doctor --accelerator cuda
+	$(PYTEST) -rs tests/gpu
+	$(PYTEST) -rs tests/cluster/test_readme_scripts.py -k own_loop
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -6,9 +6,12 @@ ends up in the same box. So the update can be left to any optimizer.
 
 from __future__ import annotations
 
+import zlib
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 from opgraph.build.rewrite import Rewriter
 from opgraph.ir.box import Box, coordinate
@@ -46,12 +49,33 @@ def _once(origin: Origin) -> Origin:
     return replace(origin, section=Section.FINISH) if origin.section.is_repeated else origin
 
 
+def _dropout_streams(plan: Plan) -> dict[Node, dict[str, Any]]:
+    """Further attributes of attention with dropout, whose masks a GPU's kernel draws itself.
+
+    The kernel's mask follows from its `stream` and from positions within the shard. The stream
+    names the forward node and the shard, so replicas draw alike and other shards do not. A node is
+    `resharded` if its gradient or its recomputed copy has other shards. It needs the graph's masks.
+    """
+    families: dict[str, dict[Node, Box]] = defaultdict(dict)
+    for node, sharding in zip(plan.graph.nodes, plan.shardings, strict=True):
+        if node.op.is_attention and node.attrs["dropout"]:
+            families[node.origin.forward or node.name][node] = sharding.inputs[0].box
+    attrs: dict[Node, dict[str, Any]] = {}
+    for name, boxes in families.items():
+        first, *others = boxes.values()
+        stream = {"stream": (zlib.crc32(name.encode()), *first.starts)}
+        is_alike = all(box == first for box in others)
+        attrs |= dict.fromkeys(boxes, stream if is_alike else {"resharded": True})
+    return attrs
+
+
 class _Lowering:
     def __init__(self, plan: Plan) -> None:
         self.plan, graph = plan, plan.graph.detached()
         self._made: dict[str, Layout] = {v.name: plan.held[v.name] for v in graph.arguments}
         self._copies: dict[Hashable, Value] = {}
         self._held = dict(plan.held)
+        self._streams = _dropout_streams(plan)
         for name, gradient in graph.gradients.items():
             layout = plan.parameters.get(name)
             if layout and layout.factors == plan.held[gradient.name].factors:
@@ -122,6 +146,8 @@ class _Lowering:
         inputs = tuple(self._fetch(value, layout, origin) for value, layout in pairs)
         outputs = tuple(map(_local, node.outputs, sharding.outputs))
         local = replace(node, inputs=inputs, outputs=outputs, origin=origin)
+        if node in self._streams:
+            local = replace(local, attrs={**node.attrs, **self._streams[node]})
         if halo := halo_of(node, sharding):
             self._keep_with_halo(local, halo)
         else:

@@ -3,11 +3,13 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 from alembic.util import pyfiles
 
 from runtime.group import DeviceGroup
 from shardtune.training import devices
 from shardtune.trials import calibration
+from tests.support import simulated_gpu
 from tests.support.ranks import Ranks
 from tests.support.sampling import mark_unsampled_as_slow
 from tests.support.threads import ThreadPool
@@ -76,6 +78,16 @@ def on_threads(monkeypatch):
 def ranks():
     """Gloo ranks, which all tests share because starting one takes seconds."""
     pool = Ranks()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def gpu_ranks():
+    """NCCL ranks on this machine's GPUs or, with a CPU build of PyTorch, on simulated ones."""
+    if not torch.cuda.is_available():
+        simulated_gpu.build()
+    pool = Ranks(on_gpus=True)
     yield pool
     pool.close()
 

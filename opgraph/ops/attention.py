@@ -27,6 +27,8 @@ A row that sees no key gives zeros, and a logsumexp of minus infinity. But many 
 with a very low finite number, and then such a row attends to the hidden keys. `fill` is that
 number, and `masking` says whether it is added to the score (`add`), takes its place (`replace`), or
 takes the product's place before the bias is added (`replace-product`).
+
+With dropout, lowering adds the attribute `stream` or `resharded`, which only a GPU's kernels read.
 """
 
 from __future__ import annotations

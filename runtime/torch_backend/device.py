@@ -21,6 +21,7 @@ from runtime.execution.protocol import StepProfile, typical_node_seconds
 from runtime.execution.tasks import Read
 from runtime.system.preemption import preemption_clock
 from runtime.system.slowdown import SlowdownMeter
+from runtime.torch_backend.checks import without_tf32
 from runtime.torch_backend.groups import create_groups, process_group
 from runtime.torch_backend.peak_memory import peak_bytes
 from runtime.torch_backend.runner import Runner, StepResults, Tensors
@@ -30,6 +31,8 @@ from runtime.torch_backend.traffic import received_bytes
 from runtime.transport.link import PeerLost
 
 _HEADINGS = {**dict.fromkeys((*AMONG_RANKS, STAGE_SEND), "comm"), STAGE_RECEIVE: "idle"}
+_TIMED_SEED = 0
+"""Steps that are measured let a GPU's kernels draw dropout masks, as `parallelize` does."""
 _CONNECTION_LOST = ("gloo/transport", "by peer")
 """Gloo raises a plain RuntimeError when a peer has gone."""
 
@@ -45,20 +48,6 @@ def _naming_faults() -> Iterator[None]:
         if isinstance(error, dist.DistError) or any(x in str(error) for x in _CONNECTION_LOST):
             raise PeerLost(str(error)) from error
         raise
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """By default a GPU's convolutions keep only 10 bits of a float32's fraction."""
-    libraries = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before = [each.fp32_precision for each in libraries]
-    for each in libraries:
-        each.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for each, precision in zip(libraries, before, strict=True):
-            each.fp32_precision = precision
 
 
 def _copies(tensors: Tensors) -> Arrays:
@@ -81,7 +70,7 @@ class TorchDevice(Holdings[torch.Tensor]):
         self._loaded, self._inputs = None, {}
         self._weights = {name: self._weights[name] for name in keep}
         create_groups(job, self._device)
-        ranks = process_group(range(job.devices), "gloo")
+        ranks = process_group(range(job.devices))
         if self._rank < job.devices:
             self._loaded = _Loaded(job, self._rank, self._device, ranks)
 
@@ -104,14 +93,14 @@ class TorchDevice(Holdings[torch.Tensor]):
         self, inputs: Arrays, sizes: Mapping[str, int], steps: int, with_gradients: bool
     ) -> list[Results]:
         self.feed(inputs, sizes)
-        with _without_tf32():
+        with without_tf32(self._device):
             taken = (self._step(with_gradients=with_gradients) for _ in range(steps))
             return [Results(_copies(each.outputs), {}, _copies(each.gradients)) for each in taken]
 
     @_naming_faults()
     def record(self, inputs: Arrays, sizes: Mapping[str, int]) -> None:
         self.feed(inputs, sizes)
-        with _without_tf32():
+        with without_tf32(self._device):
             results = self._step(with_gradients=True)
         for kind, tensors in (("outputs", results.outputs), ("gradients", results.gradients)):
             for name, tensor in tensors.items():
@@ -138,9 +127,8 @@ class TorchDevice(Holdings[torch.Tensor]):
     @_naming_faults()
     def profile(self, steps: int) -> StepProfile:
         loaded = self._current
-        peak = peak_bytes(
-            self._step, chain(self._weights.values(), self._inputs.values()), self._device
-        )
+        tensors = chain(self._weights.values(), self._inputs.values())
+        peak = peak_bytes(partial(self._step, seed=_TIMED_SEED), tensors, self._device)
         timed = [self._timed_step(loaded.by_node)[0] for _ in range(steps)]
         own = set(loaded.runner.program.graph.nodes)
         names = [node.name if node in own else "" for node in loaded.job.program.graph.nodes]
@@ -161,22 +149,26 @@ class TorchDevice(Holdings[torch.Tensor]):
 
     def _synchronize(self) -> None:
         """Wait for the job's other devices, so that all begin together."""
-        dist.all_reduce(torch.zeros(1), group=self._current.ranks)
+        dist.all_reduce(torch.zeros(1, device=self._device), group=self._current.ranks)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
 
     def _timed_step(self, stopwatch: Stopwatch) -> tuple[dict[Hashable, float], float]:
         """The seconds under each label, and those for which the device was preempted."""
-        for call in self._current.runner.calls(self._sizes):  # emitting is not part of a step
+        # Emitting is not part of a step.
+        for call in self._current.runner.calls(self._sizes, seed=_TIMED_SEED):
             stopwatch.instrument(call.emitted.module)
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
         with preemption_clock() as preempted:
             self._synchronize()
             before = preempted()
-            spent = stopwatch.time(partial(self._step, stopwatch))
+            spent = stopwatch.time(partial(self._step, stopwatch, seed=_TIMED_SEED))
             return spent, max(0.0, preempted() - before)
 
     def _step(
-        self, stopwatch: Stopwatch | None = None, with_gradients: bool = False
+        self,
+        stopwatch: Stopwatch | None = None,
+        with_gradients: bool = False,
+        seed: int | None = None,
     ) -> StepResults:
         """The step is handed the weights that it updates, so that each is freed as it dies."""
         runner = self._current.runner
@@ -184,10 +176,10 @@ class TorchDevice(Holdings[torch.Tensor]):
         for name in runner.program.graph.updates:
             del self._weights[name]
         instrument = stopwatch.instrument if stopwatch else None
-        results = runner.step(arguments, self._sizes, with_gradients, instrument)
+        results = runner.step(arguments, self._sizes, with_gradients, instrument, seed)
         self._weights |= {name: new.contiguous() for name, new in results.updates.items()}
-        if results.fault:
-            raise results.fault
+        if fault := results.fault:
+            raise fault
         return results._replace(updates={})
 
 
@@ -197,7 +189,7 @@ class _Loaded:
     def __init__(self, job: Job, rank: int, device: torch.device, ranks: object) -> None:
         self.job, self.runner = job, Runner(job, rank, device)
         self.ranks = ranks
-        """The job's ranks as a Gloo group."""
+        """The job's ranks as a process group."""
         headings = {node.name: _HEADINGS.get(node.op) for node in self.runner.program.graph.nodes}
         self.by_heading = Stopwatch(device, headings.get)
         self.by_node = Stopwatch(device, str, blocking=True)

@@ -36,6 +36,8 @@ from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
 from runtime.torch_backend.tracer import Emitted, Tracer, graph_module
 
+SEED = "/seed"
+"""Among a graph's operands, the integer from which a GPU's kernels draw dropout masks."""
 _IN_FLIGHT = 2
 """Collectives that may be under way at once. Each keeps its operand alive until it ends. Those that
 have a Wait do not count, since the program says when they end."""
@@ -55,6 +57,8 @@ class Target:
     """To the other stages of a pipeline, by their numbers."""
     dynamic: Sizes = field(default_factory=dict)
     """One value of each size that stays symbolic, including the micro-batch's number."""
+    has_seed: bool = False
+    """Whether the graphs will be given `SEED`."""
 
     def site(self, node: Node, shapes: Iterable[tuple[int, ...]]) -> Site:
         dtypes = tuple(torch_dtype(value.dtype) for value in node.outputs)
@@ -281,6 +285,8 @@ class _Emitter:
             return NotImplemented
         proxies = [operand.proxy for operand in operands]
         self._tracer.current = node.name
+        if self._target.has_seed and "stream" in node.attrs:
+            site.seed = self._tracer.held[SEED]
         results = FORMS[node.op.name](site, *proxies, **self._attrs(node))
         for check in site.checks:
             found = self._tracer.create_proxy("call_function", _value_range, (check.values,), {})

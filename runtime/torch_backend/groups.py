@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,20 +14,38 @@ from opgraph.ir.box import group_of
 from opgraph.ir.job import Job
 from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
 
-_MADE: WeakKeyDictionary[Any, dict[tuple[tuple[int, ...], str | None], Any]] = WeakKeyDictionary()
-"""For each default process group, its subgroups by their ranks and backend."""
+_MADE: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
+"""For each default process group, its subgroups by their ranks."""
 _LINKS: WeakKeyDictionary[Any, dict[tuple[int, int], Any]] = WeakKeyDictionary()
 """For each default process group, its one-way groups by their source and target."""
 
 
-def process_group(ranks: Sequence[int], backend: str | None = None) -> Any:
+def _world_timeout() -> timedelta:
+    """PyTorch gives a new group its backend's default instead."""
+    world: Any = dist.group.WORLD
+    return world._get_backend(world._device_types[0]).options._timeout
+
+
+def _new_group(ranks: Sequence[int]) -> Any:
+    """It must have the world's backend. After `init_process_group(device_id=...)`, the ranks that
+    are outside a new group call `ncclCommSplit`, and wait until its members have called it too."""
+    return dist.new_group(list(ranks), _world_timeout())
+
+
+def new_host_group() -> Any:
+    """A Gloo group for messages between the hosts' processes. It has all ranks, so that none of
+    them calls `ncclCommSplit`. Every rank must call this."""
+    return dist.new_group(timeout=_world_timeout(), backend="gloo")
+
+
+def process_group(ranks: Sequence[int]) -> Any:
     """The group of these ranks. The first time, every rank of the world must ask for it."""
-    if len(ranks) == dist.get_world_size() and backend in (None, dist.get_backend()):
+    if len(ranks) == dist.get_world_size():
         return dist.group.WORLD
-    made, key = _MADE.setdefault(dist.group.WORLD, {}), (tuple(ranks), backend)
-    if key not in made:
-        made[key] = dist.new_group(list(ranks), backend=backend)
-    return made[key]
+    made = _MADE.setdefault(dist.group.WORLD, {})
+    if tuple(ranks) not in made:
+        made[tuple(ranks)] = _new_group(ranks)
+    return made[tuple(ranks)]
 
 
 def link_group(source: int, target: int) -> Any:
@@ -39,7 +58,7 @@ def _create_link(source: int, target: int, device: torch.device) -> None:
     ranks go through the links in the same order, so that cannot deadlock."""
     links = _LINKS.setdefault(dist.group.WORLD, {})
     if (source, target) not in links:
-        links[source, target] = group = dist.new_group(sorted((source, target)))
+        links[source, target] = group = _new_group(sorted((source, target)))
         if dist.get_rank() == source:
             dist.send(torch.zeros(1, device=device), target, group)
         elif dist.get_rank() == target:

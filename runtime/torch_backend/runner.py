@@ -22,9 +22,9 @@ from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import MICRO, Job, Stage
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
+from runtime.torch_backend.checks import Checked
 from runtime.torch_backend.collectives import Place
-from runtime.torch_backend.emit import Target, emit, operands_of
-from runtime.torch_backend.forms.site import IndexCheck
+from runtime.torch_backend.emit import SEED, Target, emit, operands_of
 from runtime.torch_backend.size_constants import fold_constants, nodes_of_sizes
 from runtime.torch_backend.sizes import Sizes
 from runtime.torch_backend.stage_links import stage_links
@@ -48,8 +48,12 @@ class StepResults(NamedTuple):
     outputs: Tensors
     updates: Tensors
     gradients: Tensors
-    fault: InputError | None
-    """An index that was out of range on this rank. The other results are then meaningless."""
+    checked: Checked = Checked()
+
+    @property
+    def fault(self) -> InputError | None:
+        """An index that was out of range on this rank. The other results are then meaningless."""
+        return self.checked.fault()
 
 
 @dataclass
@@ -114,8 +118,8 @@ class _Bound(NamedTuple):
     zeros: Mapping[str, tuple[tuple[int, ...], torch.dtype]]
     constants: Tensors
     """Those that depend on the dynamic sizes."""
-    fault: InputError | None
-    """An index among these constants that is out of range."""
+    checked: Checked
+    """Of the indices among these constants."""
 
 
 class Runner:
@@ -131,6 +135,8 @@ class Runner:
         place = Place(self.program.mesh, local, rank - local)
         self._target = Target(place, device, self._coordinates, not compile, self._links)
         self._device, self._compile = device, compile
+        nodes = self.program.graph.nodes
+        self._has_streams = device.type != "cpu" and any("stream" in n.attrs for n in nodes)
         self._turns = cache(self._turns_for)
         self._bind = lru_cache(_KEPT_SHAPES)(self._bound_for)
 
@@ -138,9 +144,14 @@ class Runner:
         """One of the program's boxes on this rank."""
         return box.at({**sizes, **self._coordinates})
 
-    def calls(self, sizes: Mapping[str, int], with_gradients: bool = False) -> Sequence[GraphCall]:
+    def calls(
+        self, sizes: Mapping[str, int], with_gradients: bool = False, seed: int | None = None
+    ) -> Sequence[GraphCall]:
         """The calls that make up a step. A graph that none has served yet is emitted."""
-        return self._bind(tuple(sorted(sizes.items())), with_gradients).calls
+        return self._bind(tuple(sorted(sizes.items())), with_gradients, self._uses(seed)).calls
+
+    def _uses(self, seed: int | None) -> bool:
+        return seed is not None and self._has_streams
 
     @torch.no_grad()
     def step(
@@ -149,24 +160,31 @@ class Runner:
         sizes: Mapping[str, int],
         with_gradients: bool = False,
         instrument: Callable[[fx.GraphModule], Callable] | None = None,
+        seed: int | None = None,
     ) -> StepResults:
         """Take one step on this rank's parts of the inputs and weights, which it never changes.
 
         It empties `arguments`, so that a tensor that the caller does not hold is freed as it dies.
-        `instrument` gives what to call in place of each graph.
+        `instrument` gives what to call in place of each graph. With a `seed`, a GPU's attention
+        kernels draw their own dropout masks from it, in place of the graph's.
         """
-        bound = self._bind(tuple(sorted(sizes.items())), with_gradients)
+        has_seed = self._uses(seed)
+        bound = self._bind(tuple(sorted(sizes.items())), with_gradients, has_seed)
         live: dict[_Key, torch.Tensor] = {(name, None): x for name, x in arguments.items()}
         live |= {(name, None): x for name, x in bound.constants.items()}
         arguments.clear()
         ranges: list[torch.Tensor] = []
         for link in self._links.values():
             link.begin_step({**sizes, **self._coordinates})
-        for turn, call in zip(self._turns(with_gradients), bound.calls, strict=True):
+        for turn, call in zip(self._turns(with_gradients, has_seed), bound.calls, strict=True):
             for value in turn.zeros:
                 shape, dtype = bound.zeros[value.name]
                 live[value.name, None] = torch.zeros(shape, dtype=dtype, device=self._device)
-            operands = {key[0]: live.pop(key) if last else live[key] for key, last in turn.reads}
+            operands: dict[str, Any] = {
+                key[0]: live.pop(key) if last else live[key] for key, last in turn.reads
+            }
+            if has_seed:
+                operands[SEED] = hash((seed, turn.micro))
             function = instrument(call.emitted.module) if instrument else call.function
             results, seen = function(operands, call.binding.sized)
             live.update(zip(turn.makes, results, strict=True))
@@ -187,7 +205,7 @@ class Runner:
             for group in (graph.outputs, graph.updates, graph.gradients if with_gradients else {})
         )
         checks = [check for call in bound.calls for check in call.binding.checks]
-        return StepResults(outputs, updates, gradients, bound.fault or _fault(checks, ranges))
+        return StepResults(outputs, updates, gradients, bound.checked.plus(Checked(checks, ranges)))
 
     @cached_property
     def _constants(self) -> Tensors:
@@ -214,8 +232,10 @@ class Runner:
         groups = graph.outputs, graph.updates, graph.gradients if with_gradients else {}
         return {value.name for group in groups for value in group.values()}
 
-    def _bound_for(self, items: tuple[tuple[str, int], ...], with_gradients: bool) -> _Bound:
-        sizes, turns = dict(items), self._turns(with_gradients)
+    def _bound_for(
+        self, items: tuple[tuple[str, int], ...], with_gradients: bool, has_seed: bool
+    ) -> _Bound:
+        sizes, turns = dict(items), self._turns(with_gradients, has_seed)
         calls = [turn.graphs.at({**sizes, MICRO: turn.micro}) for turn in turns]
         first = {**sizes, **self._coordinates, MICRO: 0}
         sums = (value for turn in turns for value in turn.zeros)
@@ -224,9 +244,9 @@ class Runner:
         call = graphs.at(sizes)
         tensors, ranges = call.function({}, call.binding.sized)
         constants = dict(zip(names, tensors, strict=True))
-        return _Bound(calls, zeros, constants, _fault(call.binding.checks, ranges))
+        return _Bound(calls, zeros, constants, Checked(call.binding.checks, ranges))
 
-    def _turns_for(self, with_gradients: bool) -> list[_Turn]:
+    def _turns_for(self, with_gradients: bool, has_seed: bool) -> list[_Turn]:
         graph, constants = self.program.graph, self._constants
         sums = {n.outputs[0].name for n in graph.nodes if n.op is ACCUMULATE}
         joined = {n.outputs[0].name: n for n in graph.nodes if n.op is JOIN_MICRO_BATCHES}
@@ -247,6 +267,7 @@ class Runner:
         needed = kept.union(*reads.values()) - sums
 
         graphs: dict[Hashable, _Graphs] = {}
+        target = replace(self._target, has_seed=has_seed)
         turns = []
         for position, (nodes, micro) in enumerate(sections):
             operands = [
@@ -257,7 +278,7 @@ class Runner:
             owned = frozenset(name for (name, _), dies in operands if dies and name in sums)
             shared = graphs.setdefault(
                 (id(nodes), owned),
-                _Graphs(nodes, self._target, constants, wanted, owned, self._compile),
+                _Graphs(nodes, target, constants, wanted, owned, self._compile),
             )
             zeros = [] if micro else [value for value in _made(nodes) if value.name in sums]
             makes = [(name, micro) if name in joined else key(name, micro) for name in wanted]
@@ -281,12 +302,3 @@ class Runner:
 
 def _made(nodes: Sequence[Node]) -> Iterator[Value]:
     return (value for node in nodes for value in node.outputs)
-
-
-def _fault(checks: Sequence[IndexCheck], ranges: list[torch.Tensor]) -> InputError | None:
-    seen = torch.stack(ranges).tolist() if ranges else []
-    for check, (least, greatest) in zip(checks, seen, strict=True):
-        if least < check.low or greatest >= check.high:
-            wrong = least if least < check.low else greatest
-            return InputError(check.message.format(wrong, high=check.high))
-    return None

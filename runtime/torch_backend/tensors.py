@@ -21,10 +21,18 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
-    """A copy. It goes by way of bytes, since PyTorch does not know numpy's bfloat16."""
-    tensor = torch.empty(array.shape, dtype=torch_dtype(array.dtype))
+    """A copy on the CPU. It goes by way of bytes, since PyTorch does not know numpy's bfloat16."""
+    tensor = torch.empty(array.shape, dtype=torch_dtype(array.dtype), device="cpu")
     to_numpy(tensor)[...] = array
     return tensor
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Like `tensor.to(device)`, which would make the host wait for all that a GPU has queued."""
+    if device.type != "cuda" or tensor.device.type != "cpu":
+        return tensor.to(device)
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    return pinned.copy_(tensor).to(device, non_blocking=True)
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:

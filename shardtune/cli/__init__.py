@@ -14,6 +14,7 @@ import click
 
 from opgraph.errors import Error
 from opgraph.redaction import without_secrets
+from shardtune.cli.doctor import doctor
 from shardtune.cli.inspecting import export, report, show
 from shardtune.cli.planning import calibrate, solve, strategies
 from shardtune.cli.running import run
@@ -70,7 +71,8 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[search, run, show, report, export, strategies, calibrate, solve]
+    cls=_Commands,
+    commands=[search, run, show, report, export, strategies, calibrate, solve, doctor],
 )
 @click.version_option(VERSION)
 def cli() -> None:

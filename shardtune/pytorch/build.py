@@ -21,6 +21,7 @@ from opgraph.names import matching, some_of
 from opgraph.training.step import LABELS, Training
 from runtime.torch_backend.tensors import from_numpy
 from shardtune.common.files import PathLike
+from shardtune.pytorch.device import choose_device
 from shardtune.pytorch.initial import initial_parts
 from shardtune.pytorch.jobs import RankJob
 from shardtune.pytorch.module import HANDLE, Parallelized
@@ -109,8 +110,8 @@ def _parallelized(
         report.own = repr((plan, request.wishes, stored is None))
     if len(set(report.of_ranks)) > 1:
         raise RunError("the ranks were given different plans. Give each the same run and options.")
+    device = choose_device(request.device, world)
     earlier = _undo_earlier(model)
-    device = _device(request.device, world)
     training = decisions.training if decisions else Training()
     options = training, world, device, request.compile, request.outputs
     parallelized = Parallelized(model, planned, *options)
@@ -134,11 +135,6 @@ def _parallelized(
     parallelized.beginning = beginning_of(*parallelized.stored(), stored, earlier, world)
     parallelized.install()
     return parallelized
-
-
-def _device(given: torch.device | str | None, world: World) -> torch.device:
-    """As a tensor on it would report it, so that the two compare equal."""
-    return torch.empty(0, device=world.default_device() if given is None else given).device
 
 
 def _decisions_of(

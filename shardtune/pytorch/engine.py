@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from opgraph.frontends.torch.outputs import wanted
 from opgraph.frontends.torch.state import changed
 from opgraph.names import some_of
 from opgraph.training.step import LABELS, LOSS, Training
-from runtime.torch_backend.tensors import from_numpy
+from runtime.torch_backend.tensors import from_numpy, to_device
 from shardtune.common.quantities import format_bytes
 from shardtune.pytorch.jobs import RankJob
 from shardtune.pytorch.placement import Placement
@@ -31,6 +31,7 @@ from shardtune.pytorch.steps.batches import Batch
 from shardtune.pytorch.steps.captures import ROOT_HOOKS, Capture, Guards, capture, state_of
 from shardtune.pytorch.steps.checking import check_batch_first, check_padding, check_step
 from shardtune.pytorch.steps.decisions import Decisions, Goal
+from shardtune.pytorch.steps.faults import LateFaults
 from shardtune.pytorch.steps.left_out import LeftOut
 from shardtune.pytorch.steps.randomness import StepCounter
 from shardtune.pytorch.steps.step import Step, with_autograd
@@ -67,6 +68,10 @@ class Engine:
     _shared: set[str] = field(default_factory=set)
     """The inputs that have been seen to have no rows."""
     _made: int = 0
+
+    @cached_property
+    def late_faults(self) -> LateFaults:
+        return LateFaults(self.world, self.device)
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """What the module returns for this rank's rows."""
@@ -109,8 +114,12 @@ class Engine:
                 offers = batches.offers_of_whole_batch(given, read, rank)
             alike = [each for each in self.captures if each.guards == guards]
             stale = {each.number: each.stale(tensors) for each in alike}
-            report.own = offers, stale, [name for name, x in given.items() if x.requires_grad]
-        of_ranks, stale_on_ranks, needing = zip(*report.of_ranks, strict=True)
+            given = {name: to_device(x, self.device) for name, x in given.items()}
+            differentiated = [name for name, x in given.items() if x.requires_grad]
+            report.own = offers, stale, differentiated, self.late_faults.has_arrived()
+        of_ranks, stale_on_ranks, needing, have_faults = zip(*report.of_ranks, strict=True)
+        if any(have_faults):
+            self.late_faults.settle()
         if read is None:
             token = pad_token(self.module)
             batch = batches.from_own_rows(given, of_ranks, self._shared, token, self.world)
@@ -130,12 +139,19 @@ class Engine:
         """Check the step if it is of a new kind, and take its forward pass."""
         found = step.capture
         with torch.autocast(self.device.type, enabled=False):
+            if (
+                self.device.type == "cuda"
+                and step.goal in found.checked
+                and step.goal.differentiated
+            ):
+                step.late_faults = self.late_faults
             if step.goal not in found.checked and self.check(step):
                 found.checked.add(step.goal)
             if len(step.batch.rank_shapes) > 1 and step.batch.padded not in found.checked:
                 self._check_joining(step)
             if STEP_COUNTER in found.graph.weights:
                 step.counter = self.counter.next(self.world)
+                step.kernels_draw = self.device.type == "cuda"
             outputs = with_autograd(step)
         for name, (dtype, _) in found.outputs.items():
             if name not in outputs:
@@ -181,7 +197,7 @@ class Engine:
             root_hooks = is_whole and _has_hooks(self.module)
             state = state_of(self.module, () if root_hooks else ROOT_HOOKS)
         given = {
-            name: (from_numpy(x) if isinstance(x, np.ndarray) else x).to(self.device)
+            name: from_numpy(x) if isinstance(x, np.ndarray) else x
             for name, x in (given | labels).items()
         }
         dtypes = {name: x.dtype for name, x in given.items()}
@@ -191,7 +207,9 @@ class Engine:
     def _capture(self, guards: Guards, batch: Batch) -> Capture:
         guards = guards._replace(dtypes={name: guards.dtypes[name] for name in batch.parts})
         with self.world.together(is_slow=True) as report, self.as_given():
-            made = capture(self.module, guards, batch.shapes, self._varying)
+            # To see whether a buffer on a GPU has changed, the host would have to wait for it.
+            fed = tensors_of(self.module) if self.device.type == "cuda" else self._varying
+            made = capture(self.module, guards, batch.shapes, fed)
             report.own = made.digest
         for rank, digest in enumerate(report.of_ranks):
             if digest != report.of_ranks[0]:

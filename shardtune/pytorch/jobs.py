@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import cached_property, lru_cache
 
 import torch
 
 from opgraph.ir.box import Box
 from opgraph.ir.program import Program
+from opgraph.ops.attention import ATTENTION
 from passes.compile import compile_plan
 from passes.stages.pause import paused
 from runtime.torch_backend.groups import create_groups
@@ -52,6 +53,15 @@ class RankJob:
         """Where the job takes each weight, and gives its gradient or its new value."""
         self._at = lru_cache(64)(self._inputs_and_outputs)
 
+    @cached_property
+    def kernel_draws(self) -> set[Hashable]:
+        """Equal for two jobs in which a GPU's attention kernels draw the same dropout masks."""
+        return {
+            (node.attrs["stream"], node.inputs[0].shape, self.job.micro_batches)
+            for node in self.job.program.graph.nodes
+            if node.op is ATTENTION and "stream" in node.attrs
+        }
+
     def connect(self) -> None:
         """Make the process groups. All ranks call this at the same point."""
         create_groups(self._steps, self._device)
@@ -69,18 +79,18 @@ class RankJob:
     def outputs(self, sizes: Sizes) -> dict[str, Placement]:
         return self._at(tuple(sizes.items()))[1]
 
-    def run(self, arguments: Tensors, sizes: Sizes) -> StepResults:
+    def run(self, arguments: Tensors, sizes: Sizes, seed: int | None) -> StepResults:
         """Take a step on this rank's parts, or its first half if the job pauses. The outputs then
-        hold what `resume` needs, too. It empties `arguments`."""
+        hold what `resume` needs, too. It empties `arguments`. `seed` is as in `Runner.step`."""
         if not self._runners:
-            return StepResults({}, {}, {}, None)
-        return self._runners[0].step(arguments, sizes, with_gradients=True)
+            return StepResults({}, {}, {})
+        return self._runners[0].step(arguments, sizes, with_gradients=True, seed=seed)
 
-    def resume(self, arguments: Tensors, sizes: Sizes) -> StepResults:
+    def resume(self, arguments: Tensors, sizes: Sizes, seed: int | None) -> StepResults:
         """The second half of a step, given the first half's outputs and the late inputs."""
         if not self._runners:
-            return StepResults({}, {}, {}, None)
-        return self._runners[1].step(arguments, sizes, with_gradients=True)
+            return StepResults({}, {}, {})
+        return self._runners[1].step(arguments, sizes, with_gradients=True, seed=seed)
 
     def _inputs_and_outputs(
         self, pairs: tuple[tuple[str, int], ...]

@@ -68,7 +68,7 @@ class Parallelized:
         """`planned` is the module, or the one submodule whose calls the plan serves."""
         self._module, self.planned, self._world = module, planned, world
         self._options = training, world, device, compile, outputs
-        self.engine = Engine(planned, *self._options, self._as_given, StepCounter(device))
+        self.engine = Engine(planned, *self._options, self._as_given, StepCounter())
         self.first_job: RankJob | None = None
         """The one by which the parameters were placed, and from which `rows` answers."""
         self.beginning = saving.Beginning({}, ())
@@ -226,6 +226,7 @@ class Parallelized:
     def _gathered(self, state: Mapping[str, Any], rank: int | None) -> dict[str, Any]:
         world, wholes, gathered = self._world, {}, {}
         world.gather(None)
+        self.engine.late_faults.settle()
         for name, x in state.items():
             if isinstance(x, ShardedTensor):
                 if x.part not in wholes:  # Tied weights stay tied.
@@ -274,6 +275,7 @@ class Parallelized:
         that all ranks share. `extra` is plain data, such as the step and a scheduler's state.
         `with_base` also stores the frozen weights of a model that is mostly frozen."""
         with self._world.calling("save"):
+            self.engine.late_faults.settle()
             beginning = replace(self.beginning, base={}) if with_base else self.beginning
             state = self._module, *self.stored(), optimizer, extra
             saving.save(folder, *state, self._world, beginning)

@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from opgraph.errors import Error, RunError
+from runtime.torch_backend.groups import new_host_group
 
 T = TypeVar("T")
 
@@ -56,14 +57,9 @@ class World:
         if self.size > 1:
             # These messages go by Gloo, so that they do not wait for a GPU's queue, and in a group
             # of their own, so that they never meet one of the user's collectives.
-            self._control: Any = dist.new_group(backend="gloo")
+            self._control: Any = new_host_group()
             self._store = self._control.get_group_store()
             threading.Thread(target=_watch, args=(weakref.ref(self),), daemon=True).start()
-
-    def default_device(self) -> torch.device:
-        if self.joined and "nccl" in dist.get_backend_config() and torch.cuda.is_available():
-            return torch.device("cuda", torch.cuda.current_device())
-        return torch.device("cpu")
 
     @contextmanager
     def calling(self, name: str) -> Iterator[None]:

@@ -30,7 +30,7 @@ from shardtune.options.cluster_file import format_cluster, read_cluster
 from shardtune.version import VERSION
 from strategy.cost.gpu_kernels import kernel_seconds
 from strategy.cost.hardware import Hardware, LinkSpeed, Software
-from strategy.cost.presets import PRESETS, SUSTAINED, preset
+from strategy.cost.presets import PRESETS, SUSTAINED, datasheet_of, preset
 from strategy.layouts.layout import Layout, Mesh
 
 _REPEATS = 7
@@ -44,8 +44,6 @@ _OVERLAP_WIDTH, _MOST_PRODUCTS = 384, 200
 _GPU_WIDTH = 8192
 """The side of a matrix that fills a GPU and overflows its cache."""
 _LAUNCHES = 200
-_USUAL_MULTIPROCESSORS = 128
-"""For a GPU that no preset names. The count matters only to products too small to fill it."""
 
 
 def _whole(value: Value, mesh: Mesh) -> Layout:
@@ -148,12 +146,11 @@ def _gpu_kernels(group: DeviceGroup, hardware: Hardware, width: int) -> Hardware
     """Scale each of a preset's figures until the model of its probe takes the measured time."""
     graph = _gpu_probes(width)
     seconds = _time_outputs(group, hardware, graph)
-    named = [name for name in PRESETS if name.split("-")[0] in group.pool.processor.lower()]
-    like = preset(named[0] if named else PRESETS[0])
+    like = preset(PRESETS[0])
     assert like.gpu
+    multiprocessors, peak_flops = datasheet_of(group.pool.processor)
     gpu = replace(like.gpu, name="", time_error=None, memory_error=None)
-    if not named:
-        gpu = replace(gpu, multiprocessors=_USUAL_MULTIPROCESSORS, peak_flops=None)
+    gpu = replace(gpu, multiprocessors=multiprocessors, peak_flops=peak_flops)
     overhead = min(seconds.pop("kernel_overhead"), min(seconds.values()) / 20)
     hardware = replace(hardware, flops=like.flops, kernel_overhead=overhead)
     for name in ["memory_bandwidth", *seconds, *seconds]:  # every kernel depends on the first

@@ -14,11 +14,14 @@ import numpy as np
 
 from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ops.collectives import ALL_GATHER, COMMUNICATION, REDUCE_SCATTER, STAGE_TRANSFERS
+from opgraph.ops.dropout import DROPOUT
 from opgraph.ops.elementwise import CAST
 from opgraph.ops.micro_batches import ACCUMULATE
 from opgraph.ops.record import nbytes
 from opgraph.structure.layers import layer_paths
+from strategy.cost.gpu_attention import EmittedAttention
 from strategy.cost.gpu_kernels import (
+    DROPOUT_KERNELS,
     fused_seconds,
     is_gemm,
     is_streaming,
@@ -63,13 +66,24 @@ def host_waits(launching: np.ndarray, running: np.ndarray, is_kernel: np.ndarray
     return np.diff(waited, prepend=0)
 
 
+def _launches(hardware: Hardware, node: Node) -> int:
+    if not hardware.software.is_shardtune:
+        return 1
+    if node.op.is_attention:
+        return EmittedAttention(hardware, node).launches
+    return DROPOUT_KERNELS if node.op is DROPOUT else 1
+
+
 class _Stage:
     def __init__(
         self, hardware: Hardware, graph: Graph, nodes: Sequence[Node], seconds: Sequence[float]
     ) -> None:
         self._hardware, self._graph, self._nodes = hardware, graph, nodes
         self.seconds = list(seconds)
-        self._launches = [float(each > 0) for each in seconds]
+        self._launches = [
+            float(_launches(hardware, node) if each else 0)
+            for node, each in zip(nodes, seconds, strict=True)
+        ]
         self._stored: dict[str, Value] = {}
         """For each view, the value whose memory it shows."""
         self._in_products: set[int] = set()

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Node
 from opgraph.ops.collectives import COMMUNICATION
+from opgraph.ops.dropout import DROPOUT
 from opgraph.ops.elementwise import CAST
 from opgraph.ops.micro_batches import ACCUMULATE
 from opgraph.ops.normalization import SOFTMAX, SOFTMAX_GRAD
@@ -32,6 +33,8 @@ _FUSED_PASSES = 1.2
 SCORE_PASSES = 3.07
 """Frameworks that fuse kernels but store attention's scores still pass over these this many times
 for a softmax or its gradient. That includes the dropout which their published runs apply."""
+DROPOUT_KERNELS, DROPOUT_MASK_BYTES = 10, 61
+"""shardtune hashes a dropout mask with plain kernels, which move these bytes for each element."""
 
 
 class ProductShape(NamedTuple):
@@ -181,6 +184,8 @@ def streaming_seconds(hardware: Hardware, gpu: Gpu, node: Node) -> float:
     if hardware.software.fused_kernels:
         return fused_seconds(hardware, node, streamed_bytes(node)) + hardware.kernel_overhead
     busy = streamed_bytes(node) * (node.op.gpu_passes or 1) / hardware.memory_bandwidth
+    if node.op is DROPOUT and hardware.software.is_shardtune:
+        busy += DROPOUT_MASK_BYTES * evaluate(node.outputs[0].size, {}) / hardware.memory_bandwidth
     if node.op.gpu_kernel != "lookup" and _is_indexed(node):
         busy = max(busy, 4 * evaluate(node.outputs[0].size, {}) / gpu.indexed_bandwidth)
     return busy + hardware.kernel_overhead

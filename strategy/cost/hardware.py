@@ -76,6 +76,10 @@ class Software:
     launch_cost: float = 10e-6
     """Seconds of the host's time for each kernel. The host runs ahead of the device."""
 
+    @property
+    def is_shardtune(self) -> bool:
+        return self == Software(launch_cost=self.launch_cost)
+
 
 @dataclass(frozen=True)
 class Hardware:

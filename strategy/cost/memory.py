@@ -148,10 +148,11 @@ def stage_memory(stage: Stage, backend: str, hardware: Hardware | None) -> Stage
     if hardware and on_gpu:
         graph = as_run_by(hardware.software, graph)
     sizes = {**graph.sizes, **coordinates(stage.program.mesh, 0)}
-    plan = MemoryPlan(graph, sizes, memory_orders(graph) if on_torch else None)
+    plan = MemoryPlan(graph, sizes, memory_orders(graph, on_gpu) if on_torch else None)
     uses = _uses(graph, plan)
     if on_torch:
-        uses |= dict.fromkeys(scratch_blocks(graph, plan, on_gpu), Use.TEMPORARIES)
+        scratch = scratch_blocks(graph, plan, hardware if on_gpu else None)
+        uses |= dict.fromkeys(scratch, Use.TEMPORARIES)
     values = {block: name for name, block in reversed(plan.own.items())}
     allocations = []
     for block, use in uses.items():

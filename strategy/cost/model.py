@@ -33,6 +33,7 @@ from opgraph.ops.record import nbytes
 from opgraph.ops.routing import EXPERT_EXCHANGES, of_tokens
 from strategy.cost.collectives import Group, Traffic, collective_seconds, traffic, widest_group
 from strategy.cost.corrections import Corrections, NodeCost
+from strategy.cost.gpu_attention import EmittedAttention
 from strategy.cost.gpu_job import host_waits, in_context
 from strategy.cost.gpu_kernels import is_streaming, kernel_seconds
 from strategy.cost.hardware import Hardware, LinkSpeed
@@ -56,6 +57,7 @@ _PLACING = {
     "shape",
     "sizes",
     "start",
+    "stream",
     "values",
     "want",
 }
@@ -321,6 +323,8 @@ class CostModel:
         hardware = self.hardware
         if node.op.view:
             return _VIEW_SHARE * self._bytes(node.outputs) / hardware.memory_bandwidth
+        if hardware.gpu and node.op.is_attention and hardware.software.is_shardtune:
+            return EmittedAttention(hardware, node).seconds(hardware.gpu)
         if hardware.gpu:
             return kernel_seconds(hardware, hardware.gpu, node)
         if has_body(node):

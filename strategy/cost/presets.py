@@ -7,6 +7,7 @@ names the sources and the errors.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -197,6 +198,28 @@ def usual_devices_per_host(device: str) -> int:
 def evidence_for(device: str) -> str:
     """For a preset that has no known error, the rest of a sentence that says what it rests on."""
     return _DEVICES[device].evidence if device in _DEVICES else ""
+
+
+_VARIANTS = {
+    r"\bH[18]00 PCIe": (114, 756e12),
+    r"\bH[12]00 NVL": (132, 835.5e12),
+}
+"""The multiprocessors and the dense 16-bit rate of GPUs that are named like a faster preset."""
+_USUAL_MULTIPROCESSORS = 128
+"""For a GPU that is not known. The count matters only to products too small to fill it."""
+
+
+def datasheet_of(name: str) -> tuple[int, float | None]:
+    """The two figures that calibration does not measure, by the driver's name for a GPU."""
+    unknown = _USUAL_MULTIPROCESSORS, None
+    words = re.split(r"[ -]", name.lower().replace("rtx ", "rtx"))
+    if "mig" in words or "laptop" in words:
+        return unknown
+    for pattern, figures in _VARIANTS.items():
+        if re.search(pattern, name, re.IGNORECASE):
+            return figures
+    gpu = next((preset(each).gpu for each in PRESETS if each.split("-")[0] in words), None)
+    return (gpu.multiprocessors, gpu.peak_flops) if gpu else unknown
 
 
 def preset(

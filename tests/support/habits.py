@@ -65,14 +65,14 @@ class Practice:
 
     def __init__(self, model, size, rank, folder):
         self.model, self.size, self.rank, self.folder = model, size, rank, Path(folder)
-        self.notes, self._seed = {}, 0
+        self.notes, self._seed, self.device = {}, 0, next(model.parameters()).device
 
     def batches(self, rows=7):
         """The batch that this process passes, and which rows of the whole each rank has."""
         self._seed += 1
         data = torch_models.batch("llama", rows=rows, length=9, seed=self._seed)
         longest = data["attention_mask"].sum(1).max()
-        data = {name: x[:, :longest] for name, x in data.items()}
+        data = {name: x[:, :longest].to(self.device) for name, x in data.items()}
         shares = torch.arange(rows).tensor_split(self.size)
         if self.rank is None:
             return data, shares
@@ -122,6 +122,7 @@ class Practice:
         # Muon works in bfloat16, so it gets gradients that are the same to the last bit.
         for number, matrix in enumerate(matrices):
             pattern = torch.arange(matrix.numel()).add(number).square().sin().view(matrix.shape)
+            pattern = pattern.to(self.device)
             matrix.grad = torch.zeros_like(matrix).add_(pattern)
         torch.optim.Muon(matrices, lr=0.02).step()
         self.model.zero_grad()
@@ -147,7 +148,7 @@ class Practice:
             x.data = 0.9 * x.data
         batch, shares = self.batches(2 * self.size)
         ids = nn.functional.pad(batch["input_ids"], (0, 9), value=1)[:, :2].repeat(1, 3)
-        positions = torch.tensor([[0, 1, 0, 1, 2, 3]]).expand_as(ids)
+        positions = torch.tensor([[0, 1, 0, 1, 2, 3]], device=self.device).expand_as(ids)
         self.model.eval()
         with torch.no_grad():
             result = self.model(input_ids=ids, position_ids=positions, labels=ids, use_cache=False)
@@ -174,7 +175,9 @@ class Practice:
         assert not table.requires_grad
         table.requires_grad_()
         table.data[1].zero_()
-        with table.register_hook(lambda g: g * (torch.arange(len(g)) % 2)[:, None]):
+        with table.register_hook(
+            lambda g: g * (torch.arange(len(g), device=g.device) % 2)[:, None]
+        ):
             self.step(torch.optim.SGD(self.model.parameters(), 0.1))
         table.requires_grad_(False)
 
@@ -267,5 +270,10 @@ def assert_keeps_the_contract(ranks, kind, size):
         assert isinstance(notes, dict), notes
         for habit, value in wanted.items():
             torch.testing.assert_close(
-                notes[habit], value, rtol=1e-4, atol=2e-5, msg=lambda text, h=habit: f"{h}: {text}"
+                notes[habit],
+                value,
+                rtol=1e-4,
+                atol=2e-5,
+                check_device=False,
+                msg=lambda text, h=habit: f"{h}: {text}",
             )

@@ -1,4 +1,4 @@
-"""Gloo ranks on this machine, started once and then given one function after another."""
+"""Ranks on this machine, started once and then given one function after another."""
 
 import gc
 import multiprocessing
@@ -10,7 +10,12 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
+import torch
+import torch.distributed as dist
+
 from opgraph.errors import Error
+from tests.support import gpus, simulated_gpu
 
 _PATIENCE = 240
 """Seconds."""
@@ -23,11 +28,11 @@ _PRELOADED = [
 ]
 
 
-def _serve(rank, connection):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    import torch
-    import torch.distributed as dist
-
+def _serve(rank, connection, on_gpus):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "LOCAL_RANK": str(rank)}
+    if on_gpus and gpus.is_simulated():
+        simulated_gpu.install()
+    backend = "nccl" if on_gpus else "gloo"
     torch.set_num_threads(1)
     gc.set_threshold(20_000)
     gc.freeze()  # A collection would copy every page that was inherited.
@@ -39,9 +44,10 @@ def _serve(rank, connection):
                 if dist.is_initialized():
                     dist.destroy_process_group()
                 timeout = timedelta(seconds=_PATIENCE)
-                dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+                dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
                 joined = store
             answer = "returned", function(*arguments)
+            gpus.assert_no_faults()
         except Error as error:
             answer = "refused", error
         except BaseException:
@@ -52,7 +58,8 @@ def _serve(rank, connection):
 class Ranks:
     """Processes that are forked from one that has done the slow imports for all of them."""
 
-    def __init__(self):
+    def __init__(self, on_gpus=False):
+        self._on_gpus = on_gpus
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory(prefix="shardtune-ranks-")
@@ -60,9 +67,13 @@ class Ranks:
 
     def run(self, size, function, *arguments):
         """What `function` returns on each rank of a world of `size`, or the Error it raises."""
+        if self._on_gpus and torch.version.cuda and size > torch.cuda.device_count():
+            pytest.skip(f"this test needs {size} GPUs")
         while len(self._workers) < size:
             ours, theirs = self._context.Pipe()
-            process = self._context.Process(target=_serve, args=(len(self._workers), theirs))
+            process = self._context.Process(
+                target=_serve, args=(len(self._workers), theirs, self._on_gpus)
+            )
             process.start()
             theirs.close()
             self._workers.append((process, ours))

@@ -121,7 +121,9 @@ def same_draws(imported: Imported, counter: int, sizes: Mapping[str, int]) -> It
         stack.enter_context(torch.random.fork_rng(devices=gpus))
         if gpus and imported.draws.count:  # fused kernels would draw their masks unseen
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            # `cudnn.flags` would also switch TF32 on.
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
         torch.default_generator.manual_seed(_FIRST_SEED)
         with _OurNumbers(imported.draws, counter, sizes):
             yield

@@ -1,6 +1,6 @@
 """Attention with its scores written out, a run of queries at a time.
 
-This serves the cases that PyTorch's fused kernels cannot: dropout that must draw the same mask
+This serves the cases that fused kernels cannot: dropout that must draw the same mask
 under every plan, a bias, and rows that attend to hidden keys because they see no other.
 """
 
@@ -38,11 +38,9 @@ def _positions(band: Band, queries: int, device: torch.device) -> torch.Tensor:
 class Scores:
     """The operands and attributes of one Attention node. `rows` is always a run of queries."""
 
-    def __init__(
-        self, site: Site, inputs: Sequence[Operand], operands: Sequence[str], **attrs: Any
-    ) -> None:
+    def __init__(self, site: Site, inputs: Sequence[Operand], **attrs: Any) -> None:
         self.q, self.k, self.v, *extras = inputs
-        self.extras, self.attrs = dict(zip(operands, extras, strict=True)), attrs
+        self.extras, self.attrs = dict(zip(attrs["operands"], extras, strict=True)), attrs
         self.device, self._site = site.device, site
         self.batch, self.heads, self.queries, _ = self.q.shape
         self.key_heads, self.keys = self.k.shape[1:3]
@@ -62,20 +60,24 @@ class Scores:
         whole = self.extras[name]
         return whole if whole.shape[2] == 1 else whole[:, :, rows]
 
-    def visible(self, rows: slice, *, by_position: bool = True) -> Operand | None:
+    def visible(
+        self, rows: slice, keys: slice = slice(None), *, by_position: bool = True
+    ) -> Operand | None:
         """Which pairs may be seen, with rank 4. None means all."""
         parts = []
         if "padding" in self.extras:
-            parts.append(self.extras["padding"][:, None, None, :])
+            parts.append(self.extras["padding"][:, None, None, keys])
         if "mask" in self.extras:
-            parts.append(self.extra("mask", rows))
+            mask = self.extra("mask", rows)
+            parts.append(mask if self.extras["mask"].shape[3] == 1 else mask[..., keys])
         if by_position and (self.band.causal or self.band.window):
             own = self._site.precomputed(_positions, self.band, self.queries, self.device)
             # The anchor makes these calls a part of the graph, so the mask is not stored in it.
             anchor = self.q.new_zeros((1, 1, 1, 1), dtype=torch.int32)
-            behind = (anchor + own)[:, :, rows] - self._site.arange(self.keys, torch.int32)
-            parts += [behind >= 0] if self.band.causal else []
-            parts += [behind < self.band.window] if self.band.window else []
+            queries = (anchor + own)[:, :, rows]
+            others = (anchor + self._site.arange(self.keys, torch.int32))[..., keys]
+            parts += [queries >= others] if self.band.causal else []
+            parts += [queries - self.band.window < others] if self.band.window else []
         return reduce(torch.logical_and, parts) if parts else None
 
     def grouped(self, x: Operand, rows: slice, width: int) -> Operand:
@@ -115,7 +117,7 @@ class Scores:
         return mask.to(self.wide).mul_(keep_scale(ratio))
 
 
-def _joined(parts: Sequence[Operand]) -> Operand:
+def joined(parts: Sequence[Operand]) -> Operand:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts), 2)
 
 
@@ -132,7 +134,7 @@ def forward(scores: Scores) -> list[Operand]:
             weights = weights.mul_(factors)
         mixed = scores.grouped(weights.to(scores.v.dtype), rows, scores.keys) @ scores.v
         results.append(scores.ungrouped(mixed, rows, scores.v.shape[3]))
-    return [_joined(results), _joined(statistics)]
+    return [joined(results), joined(statistics)]
 
 
 def _summed(total: Operand | None, term: Operand) -> Operand:
@@ -169,10 +171,10 @@ def backward(scores: Scores, g: Operand, y: Operand, logsumexp: Operand) -> list
         of_v = _summed(of_v, (weights.transpose(2, 3) @ incoming).to(scores.wide))
     assert of_k is not None and of_v is not None
     scale = scores.attrs["scale"]
-    results = [_joined(of_q).mul_(scale), of_k.mul_(scale).to(dtype), of_v.to(dtype)]
+    results = [joined(of_q).mul_(scale), of_k.mul_(scale).to(dtype), of_v.to(dtype)]
     if of_bias:
         bias = scores.extras["bias"]
-        whole = reduce(torch.add, of_bias) if bias.shape[2] == 1 else _joined(of_bias)
+        whole = reduce(torch.add, of_bias) if bias.shape[2] == 1 else joined(of_bias)
         results.append(whole.to(bias.dtype))
     return results
 

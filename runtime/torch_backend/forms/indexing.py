@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opgraph.ops.resampling import local_taps
-from runtime.torch_backend.forms.site import Form, Operand, Site
+from runtime.torch_backend.forms.site import Form, Operand, Site, for_adding
 from runtime.torch_backend.sizes import read_sizes
 
 _OUT_OF_RANGE = "index {} is out of range for an axis of size {high}."
@@ -60,7 +60,8 @@ def _scatter_add(
     rows = x.reshape(*shape[:axis], index.shape.numel(), *shape[axis + 1 :])
     if lacking is not None:
         rows = rows.masked_fill(_along(lacking, axis, len(shape)), 0)
-    return x.new_zeros(shape).index_add_(axis, local.reshape(-1), rows)
+    rows = for_adding(site, rows)
+    return rows.new_zeros(shape).index_add_(axis, local.reshape(-1), rows).to(site.dtype)
 
 
 def _gather_elements(
@@ -77,8 +78,8 @@ def _scatter_elements_add(
     site: Site, x: Operand, index: Operand, shape: Sequence[int], axis: int, size: int, offset: int
 ) -> Operand:
     local, lacking = _local(site, index, shape[axis], size, offset)
-    terms = x if lacking is None else x.masked_fill(lacking, 0)
-    return x.new_zeros(shape).scatter_add_(axis, local, terms)
+    terms = for_adding(site, x if lacking is None else x.masked_fill(lacking, 0))
+    return terms.new_zeros(shape).scatter_add_(axis, local, terms).to(site.dtype)
 
 
 def _scatter_into(
@@ -93,7 +94,8 @@ def _scatter_into(
     if reduction == "none":
         written = x.scatter(axis, local, updates)
     else:
-        written = x.scatter_reduce(axis, local, updates, _REDUCTIONS[reduction])
+        x, updates = for_adding(site, x), for_adding(site, updates)
+        written = x.scatter_reduce(axis, local, updates, _REDUCTIONS[reduction]).to(site.dtype)
     return written if lacking is None else written.narrow(axis, 0, count).contiguous()
 
 
@@ -130,7 +132,8 @@ def _scatter_nd_add(
     site: Site, x: Operand, index: Operand, shape: Sequence[int], batch_dims: int
 ) -> Operand:
     columns = _columns(site, shape, index, batch_dims)
-    return x.new_zeros(shape).index_put_(columns, x, accumulate=True)
+    terms = for_adding(site, x)
+    return terms.new_zeros(shape).index_put_(columns, terms, accumulate=True).to(site.dtype)
 
 
 def _checked_index(site: Site, index: Operand, size: int) -> Operand:

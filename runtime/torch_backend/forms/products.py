@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from runtime.torch_backend.forms.reductions import extremes
-from runtime.torch_backend.forms.site import Form, Operand, Site
+from runtime.torch_backend.forms.site import Form, Operand, Site, for_adding
 
 aten = torch.ops.aten
 Ints = tuple[int, ...]
@@ -26,7 +26,14 @@ _MAX_POOLS = {
 }
 
 
+def _lacks_kernels(site: Site) -> bool:
+    """A GPU has no products or pooling of integers."""
+    return site.device.type == "cuda" and not site.dtype.is_floating_point
+
+
 def _matmul(site: Site, a: Operand, b: Operand, transpose_a: bool, transpose_b: bool) -> Operand:
+    if _lacks_kernels(site):
+        return NotImplemented
     right = b.transpose(-1, -2) if transpose_b else b
     if len(b.shape) == 2 and len(a.shape) > 2 and not transpose_a:  # one product, not a batch
         return torch.mm(a.reshape(prod(a.shape[:-1]), a.shape[-1]), right).view(site.shape)
@@ -38,7 +45,7 @@ def _windowed(form: Form) -> Form:
 
     @wraps(form)
     def guarded(site: Site, *operands: Operand, **attrs: Any) -> Operand:
-        if len(site.shape) > 5:
+        if len(site.shape) > 5 or _lacks_kernels(site):
             return NotImplemented
         if not all(operand.shape.numel() for operand in operands):
             return operands[0].new_zeros(site.shape)
@@ -121,8 +128,10 @@ def _maxima(
 def _max_pool_grad(site: Site, x: Operand, y: Operand, g: Operand, **window: Any) -> Operand:
     found, padding = _maxima(x, **window)
     shape = padding.shape(x.shape)
-    total = g.new_zeros((*shape[:2], prod(shape[2:])))
-    return padding.crop(total.scatter_add_(2, found[1].flatten(2), g.flatten(2)).view(shape))
+    terms = for_adding(site, g).flatten(2)
+    total = terms.new_zeros((*shape[:2], prod(shape[2:])))
+    total = total.scatter_add_(2, found[1].flatten(2), terms).to(site.dtype)
+    return padding.crop(total.view(shape))
 
 
 FORMS: dict[str, Form] = {

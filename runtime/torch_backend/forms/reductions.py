@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from runtime.torch_backend.forms.site import Form, Operand, Site
+from runtime.torch_backend.forms.site import Form, Operand, Site, for_adding
 
 Axes = tuple[int, ...]
 
@@ -46,7 +46,9 @@ def _extremum(function: Callable[..., Operand], of_nothing: int) -> Form:
 
 
 def _cum_sum(site: Site, x: Operand, axis: int, exclusive: bool, reverse: bool) -> Operand:
-    sums = (x.flip(axis) if reverse else x).cumsum(axis, dtype=site.dtype)
+    terms = for_adding(site, x.flip(axis) if reverse else x)
+    sums = terms.cumsum(axis, dtype=None if site.dtype.is_floating_point else site.dtype)
+    sums = sums.to(site.dtype)
     if exclusive:
         sums = sums.roll(1, axis)
         sums.narrow(axis, 0, 1).zero_()

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch import fx
 
 Operand: TypeAlias = Any
 """A tensor, or an fx proxy that stands for one. A form's own operands have a `shape` and a
@@ -50,6 +51,8 @@ class Site:
     precomputed: Callable[..., Operand] = operator.call
     """`precomputed(function, *arguments, **keywords)` makes a tensor from sizes alone. The function
     gets plain numbers, and runs before the step. Its result must not be overwritten."""
+    seed: Operand | None = None
+    """The step's seed, an integer, if the node's kernel may draw random numbers of its own."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,6 +74,23 @@ class Site:
         """Report bad indices after the step. The form must survive them meanwhile, because a rank
         that stopped in the middle of a step would leave the others waiting in a collective."""
         self.checks.append(IndexCheck(values, low, high, message))
+
+
+def in_step(function: Callable[..., Any], *arguments: Any) -> Operand:
+    """Call a function when the graph runs, which is when its operands' strides are known."""
+    leaves: list[Any] = []
+    fx.node.map_aggregate(arguments, leaves.append)
+    proxy = next((leaf for leaf in leaves if isinstance(leaf, fx.Proxy)), None)
+    if proxy is None:
+        return function(*arguments)
+    return proxy.tracer.create_proxy("call_function", function, arguments, {})
+
+
+def for_adding(site: Site, terms: Operand) -> Operand:
+    """A GPU's scatters and scans round to their operand's dtype after every term, so that a long
+    sum in 16 bits is far off. There, this widens the terms to float32."""
+    is_narrow = site.dtype.is_floating_point and site.dtype.itemsize < 4
+    return terms.float() if is_narrow and site.device.type != "cpu" else terms
 
 
 def known(operand: Operand) -> torch.Tensor | None:

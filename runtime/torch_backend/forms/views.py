@@ -12,11 +12,11 @@ import torch
 from opgraph.ir.box import Box
 from opgraph.ir.dims import concrete
 from runtime.torch_backend.forms.site import Form, Operand, Site
-from runtime.torch_backend.tensors import from_numpy, select, take
+from runtime.torch_backend.tensors import from_numpy, select, take, to_device
 
 
 def _constant(site: Site, values: Sequence[Any], shape: Sequence[int], dtype: str) -> Operand:
-    return from_numpy(np.array(values, dtype).reshape(shape)).to(site.device)
+    return to_device(from_numpy(np.array(values, dtype).reshape(shape)), site.device)
 
 
 def _range(site: Site, start: Any, step: Any, first: int, **attrs: Any) -> Operand:

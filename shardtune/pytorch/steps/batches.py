@@ -14,9 +14,12 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from opgraph.errors import InputError
 from opgraph.ops.losses import IGNORED
+from runtime.torch_backend.checks import Checked
+from runtime.torch_backend.forms.site import IndexCheck
 from runtime.torch_backend.tensors import to_numpy
 from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.tensors.moving import Move, move
@@ -27,6 +30,14 @@ _SAME_BATCH = (
     "`train_step` takes the same whole batch on every rank, so use no DistributedSampler with it. "
     "To give each rank its own rows, call model(**batch) and then loss.backward()."
 )
+_NO_ROWS = (
+    "but it has no row for each of the batch's, so the ranks' values cannot be joined. Give it the "
+    "batch as its first dimension, or the same value on every rank, such as a count over all ranks."
+)
+_UNREAD = -1
+"""Stands for the checksum of a tensor on a GPU, which the host could get only by waiting."""
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_MIXERS = 0x1F3D5B79A6C8E4B1, 0x5851F42D4C957F2D
 
 
 class Offer(NamedTuple):
@@ -48,6 +59,8 @@ class Batch:
     padded: frozenset[str] = field(default_factory=frozenset)
     shared: frozenset[str] = field(default_factory=frozenset)
     """The inputs without rows."""
+    unread: Mapping[str, str] = field(default_factory=dict)
+    """The inputs whose copies only the GPUs can compare, each with the error if they differ."""
 
     @property
     def shapes(self) -> Shapes:
@@ -67,9 +80,28 @@ class Batch:
         }
         return move(moves, rank)
 
+    def compared_on_gpus(self, rank: int) -> Checked:
+        """Checks that this rank's part of each unread input equals that of its first holder."""
+        checks, ranges = [], []
+        for name, message in self.unread.items():
+            own, boxes = _digest(self.parts[name]), self.placements[name].boxes
+            of_ranks = own.new_empty(len(boxes))
+            dist.all_gather_into_tensor(of_ranks, own)
+            ranges.append((own != of_ranks[boxes.index(boxes[rank])]).long().expand(2))
+            checks.append(IndexCheck(None, 0, 1, message.replace("{", "{{").replace("}", "}}")))
+        return Checked(checks, ranges)
+
+
+def _digest(tensor: torch.Tensor) -> torch.Tensor:
+    """A checksum that stays on the tensor's device."""
+    words = tensor.detach().contiguous().view(-1).view(_WORDS.get(tensor.itemsize, torch.int64))
+    mixed = torch.arange(len(words), device=words.device).mul_(_MIXERS[0]).add_(words)
+    mixed = mixed.bitwise_xor_(mixed >> 29).mul_(_MIXERS[1])
+    return mixed.bitwise_xor_(mixed >> 32).sum(0, keepdim=True)
+
 
 def checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(to_numpy(tensor).tobytes())
+    return zlib.crc32(to_numpy(tensor).tobytes()) if tensor.device.type == "cpu" else _UNREAD
 
 
 def offers_of_own_rows(tensors: Mapping[str, torch.Tensor]) -> dict[str, Offer]:
@@ -86,7 +118,7 @@ def from_own_rows(
     """The batch that the ranks' rows make together. Its inputs are in the order of rank 0's."""
     _check_kinds(offers)
     rank_shapes = [{name: each[name].shape for name in offers[0]} for each in offers]
-    shared = _shared(tensors, rank_shapes, shared_before, world)
+    shared, unread = _shared(tensors, rank_shapes, shared_before, world)
     parts, placements, padded = {}, {}, set()
     for name in offers[0]:
         shapes, part = [each[name] for each in rank_shapes], tensors[name]
@@ -98,7 +130,7 @@ def from_own_rows(
             padded.add(name)
         parts[name] = padded_to(name, part, (len(part), *longest), pad_token)
         placements[name] = Placement.stacked([shape[0] for shape in shapes], longest)
-    return Batch(parts, placements, rank_shapes, frozenset(padded), shared)
+    return Batch(parts, placements, rank_shapes, frozenset(padded), shared, unread)
 
 
 def _shared(
@@ -106,8 +138,8 @@ def _shared(
     rank_shapes: Sequence[Shapes],
     before: Collection[str],
     world: World,
-) -> frozenset[str]:
-    """The inputs that are the same on all ranks, and are not to be stacked."""
+) -> tuple[frozenset[str], dict[str, str]]:
+    """The inputs that are the same on all ranks and are not to be stacked, and `Batch.unread`."""
     first = next((name for name, shape in rank_shapes[0].items() if shape), None)
     with_rows = [
         name
@@ -116,19 +148,21 @@ def _shared(
     ]
     names = [n for n in rank_shapes[0] if n not in with_rows or (n in before and n != first)]
     if not names or world.size == 1:
-        return frozenset(names)
-    of_ranks = world.gather({n: (tensors[n].shape, checksum(tensors[n])) for n in names})
+        return frozenset(names), {}
+    # Where the values decide whether an input is stacked, the host has to wait for them.
+    own = {n: tensors[n].cpu() if n in with_rows else tensors[n] for n in names}
+    of_ranks = world.gather({n: (x.shape, checksum(x)) for n, x in own.items()})
+    unread = {n for n in names if any(each[n][1] == _UNREAD for each in of_ranks)}
+    for each in of_ranks:
+        each.update({name: (each[name][0], _UNREAD) for name in unread})
     differing = {
         n: rank for n in names for rank, x in enumerate(of_ranks) if x[n] != of_ranks[0][n]
     }
     for name, rank in differing.items():
         if name not in with_rows:
-            raise InputError(
-                f"input '{name}' differs between ranks 0 and {rank}, but it has no row for each of "
-                "the batch's, so the ranks' values cannot be joined. Give it the batch as its "
-                "first dimension, or the same value on every rank, such as a count over all ranks."
-            )
-    return frozenset(name for name in names if name not in differing)
+            raise InputError(f"input '{name}' differs between ranks 0 and {rank}, {_NO_ROWS}")
+    messages = {n: f"input '{n}' differs between the ranks, {_NO_ROWS}" for n in sorted(unread)}
+    return frozenset(name for name in names if name not in differing), messages
 
 
 def padded_to(name: str, x: torch.Tensor, shape: Sequence[int], pad_token: int) -> torch.Tensor:
@@ -186,7 +220,11 @@ def from_whole_batch(
             shapes = " and ".join(dict.fromkeys(str(list(each[name].shape)) for each in offers))
             raise InputError(f"input '{name}' has the shapes {shapes} on the ranks. {_SAME_BATCH}")
     placements = {**batch.placements, **read}
+    unread = {}
     for name, placement in placements.items():
+        if len(offers) > 1 and any(each[name].checksum == _UNREAD for each in offers):
+            unread[name] = f"input '{name}' differs between the ranks. {_SAME_BATCH}"
+            continue
         readers: dict[object, int] = {}
         for other, box in enumerate(placement.boxes):
             earlier = readers.setdefault(box, other)
@@ -195,4 +233,4 @@ def from_whole_batch(
                     f"input '{name}' differs between ranks {earlier} and {other}. {_SAME_BATCH}"
                 )
     parts = {name: placements[name].part_of(x, rank) for name, x in batch.parts.items()}
-    return replace(batch, parts=parts, placements=placements)
+    return replace(batch, parts=parts, placements=placements, unread=unread)

@@ -25,6 +25,7 @@ from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import check_guards
 from opgraph.serialize import graph_to_json
+from opgraph.training.autodiff import is_linear_in_cotangent
 from opgraph.training.step import LABELS, LOSS, Training, with_loss
 from shardtune.models.oracle.own_code import Forward, forward_of
 from shardtune.pytorch.jobs import RankJob
@@ -97,6 +98,10 @@ class Capture:
     @cached_property
     def written(self) -> tuple[str, ...]:
         return tuple(name for name in self.graph.outputs if name.startswith(WRITTEN))
+
+    @cached_property
+    def is_linear_in_cotangent(self) -> bool:
+        return is_linear_in_cotangent(self.graph)
 
     @cached_property
     def digest(self) -> str:

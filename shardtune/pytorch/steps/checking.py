@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from opgraph.ir.dims import Expr
 from opgraph.ir.job import MICRO
 from opgraph.names import some_of
 from passes.graph.balance_loss import has_balance_loss
+from runtime.torch_backend.checks import without_tf32
 from runtime.torch_backend.tensors import take
 from shardtune.models.oracle.comparison import FULL, HALF, Oracle, cut_to, with_noise
 from shardtune.models.oracle.own_code import Forward, Tensors, holding, left_as_it_was
@@ -91,6 +92,21 @@ def _oracles(module: nn.Module, step: Step, is_mixed: bool) -> Iterator[Oracle]:
         )
 
 
+@contextmanager
+def _comparing(step: Step) -> Iterator[None]:
+    """The module's own code may run within the block.
+
+    In that code, an index that is out of range makes a GPU unusable for the rest of the process.
+    So there the job, which survives that, sees the batch first.
+    """
+    if step.device.type == "cuda":
+        copies = _Parts(step.tensors, step.world).copies(0, 0)
+        replace(step, tensors=copies, late_faults=None, kernels_draw=True).forward()
+    has_gradients = step.capture.guards.has_gradients
+    with reading_whole(), without_tf32(step.device), torch.set_grad_enabled(has_gradients):
+        yield
+
+
 def check_step(module: nn.Module, step: Step) -> bool:
     """Raises a ModelError if the step's job is not the module. False if its batch shows nothing."""
     whole, goal = step.batch.whole(step.world.rank), step.goal
@@ -98,7 +114,7 @@ def check_step(module: nn.Module, step: Step) -> bool:
     whole = {
         name: x.clone().requires_grad_(name in goal.input_gradients) for name, x in whole.items()
     }
-    with reading_whole(), torch.set_grad_enabled(step.capture.guards.has_gradients):
+    with _comparing(step):
         return any(
             oracle.check(partial(_planned, step), whole, goal.differentiated)
             for oracle in _oracles(module, step, goal.dtype != "float32")
@@ -169,7 +185,7 @@ def check_padding(module: nn.Module, step: Step, pad_token: int) -> bool:
             if is_uneven and not isinstance(dim, Expr):
                 raise InputError(f"{refusal}the model takes only one length at a time.{advice}")
     whole = step.batch.whole(step.world.rank)
-    with reading_whole(), torch.set_grad_enabled(step.capture.guards.has_gradients):
+    with _comparing(step):
         for oracle in _oracles(module, step, is_mixed=False):
             for short, long in _short_and_padded(oracle, step, whole, pad_token):
                 forward = partial(_without_padding, oracle.forward, step.capture, _shapes(short))

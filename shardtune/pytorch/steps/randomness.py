@@ -17,8 +17,8 @@ class StepCounter:
     if the generator has just been seeded, and a draw that was seen before gets its old counter.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.value = torch.zeros((), dtype=torch.int32, device=device)
+    def __init__(self) -> None:
+        self.value = torch.zeros((), dtype=torch.int32, device="cpu")
         """For the next step."""
         self._seed: int | None = None
         self._is_loaded = False

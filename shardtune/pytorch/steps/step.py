@@ -17,20 +17,25 @@ import torch
 import torch.distributed as dist
 
 from opgraph.build.builder import STEP_COUNTER
-from opgraph.errors import InputError, OptionError
-from opgraph.training.autodiff import is_linear_in_cotangent
+from opgraph.errors import InputError, OptionError, RunError
 from opgraph.training.step import COTANGENT, GRADIENT
 from passes.stages.pause import SAVED
+from runtime.torch_backend.checks import Checked
 from runtime.torch_backend.runner import StepResults, Tensors
 from shardtune.pytorch.jobs import RankJob
 from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.steps.batches import Batch
 from shardtune.pytorch.steps.captures import WRITTEN, Capture, Sizes
 from shardtune.pytorch.steps.decisions import KEPT, Goal
+from shardtune.pytorch.steps.faults import LateFaults
 from shardtune.pytorch.tensors.moving import Move, move
 from shardtune.pytorch.tensors.parameters import like, local, placement_of
 from shardtune.pytorch.tensors.sharded import ShardedTensor
 from shardtune.pytorch.world import World
+
+Scalars = Mapping[str, Any]
+"""Numbers or, on a GPU, tensors that the host has not read."""
+_NOTHING_CHECKED = Checked()
 
 
 @dataclass(eq=False)
@@ -49,6 +54,13 @@ class Step:
     job_for: Callable[[Goal], RankJob]
     world: World
     device: torch.device
+    late_faults: LateFaults | None = None
+    """With this, the host does not wait for the step's checks."""
+    kernels_draw: bool = False
+    """Whether a GPU's attention kernels draw their own dropout masks."""
+    _failed: torch.Tensor | None = field(default=None, init=False)
+    """Whether a check has failed for which the host did not wait."""
+    _first_job: RankJob = field(init=False)
     _found: StepResults | None = field(default=None, init=False)
     """The results of the job that `forward` ran, until `backward` has used them."""
     _before: Tensors = field(default_factory=dict, init=False)
@@ -61,14 +73,19 @@ class Step:
         goal = self.goal
         if goal.takes_cotangents and not self.job_for(goal).pauses:
             goal = Goal(goal.outputs, goal.dtype)
-        job = self.job_for(goal)
-        results = self._run(job, {})
+        job = self._first_job = self.job_for(goal)
+        if self.kernels_draw and job.kernel_draws != self.job_for(self.goal).kernel_draws:
+            self.kernels_draw = False
+        results = self._run(job, {}, self.batch.compared_on_gpus(self.world.rank))
         places = job.outputs(self.sizes)
         moves = {
             name: self._leaving(job, results.outputs, KEPT + name, places, self._returned(name))
             for name in goal.outputs
         }
         outputs = move(moves, self.world.rank)
+        if self._failed is not None:
+            scalars = (n for n, x in outputs.items() if x.is_floating_point() and not x.ndim)
+            outputs |= {n: outputs[n].masked_fill(self._failed, torch.nan) for n in scalars}
         self._write(job, results)
         if goal == self.goal and goal.differentiated:
             kept = {n: x for n, x in results.outputs.items() if not n.startswith(KEPT)}
@@ -91,37 +108,56 @@ class Step:
 
         They are those of the mean over ranks of whatever each rank differentiates.
         """
-        own = {name: None if x.ndim else x.item() for name, x in cotangents.items()}
-        of_ranks: list[dict[str, Any]] = self.world.gather(own)
-        names = tuple(n for n in self.capture.outputs if any(n in each for each in of_ranks))
-        scalars = {
-            name: sum(each.get(name, 0.0) for each in of_ranks) / len(of_ranks)
-            for name in names
-            if not self.capture.graph.outputs[name].rank
-        }
+        names, scalars = self._scalars(cotangents)
         found, self._found, expected = self._found, None, self.goal
         is_expected = found is not None and names == expected.differentiated
         if found and is_expected and not expected.takes_cotangents:
             scale = scalars[names[0]]
-            if scale == 1 or is_linear_in_cotangent(self.capture.graph):
+            if self.capture.is_linear_in_cotangent or scale == 1:
                 return self._gradients(self.job_for(expected), found, scale)
             is_expected = False
         self._check_unchanged()
         self.capture.differentiated = names
         job = self.job_for(expected._replace(differentiated=names, takes_cotangents=True))
+        if self.kernels_draw and job.kernel_draws != self._first_job.kernel_draws:
+            raise RunError(
+                "these outputs are differentiated for the first time, and their plan cannot draw "
+                "the dropout masks of the forward pass again. Repeat both passes, which then agree."
+            )
         late = self._cotangents(job, {name: cotangents.get(name) for name in names}, scalars)
         if not (found and is_expected):
             found = self._run(job, {} if job.pauses else late)
         if job.pauses:
             saved = [name for name in found.outputs if name.startswith(SAVED)]
             late |= {name.removeprefix(SAVED): found.outputs.pop(name) for name in saved}
-            found = self._agreed(job.resume(late, self.sizes))
+            found = self._agreed(job.resume(late, self.sizes, self._seed))
         return self._gradients(job, found, 1.0)
 
     def _returned(self, name: str) -> Placement:
         return self.capture.rows.placement(name, self.batch, self.sizes, self.world.size)
 
-    def _run(self, job: RankJob, late: Tensors) -> StepResults:
+    @property
+    def _seed(self) -> int | None:
+        return self.counter if self.kernels_draw else None
+
+    def _scalars(self, cotangents: Mapping[str, torch.Tensor]) -> tuple[tuple[str, ...], Scalars]:
+        """The outputs that any rank differentiates, and the mean cotangent of the scalar ones."""
+        on_gpu = self.device.type == "cuda"
+        of_ranks = self.world.gather(
+            {name: None if x.ndim or on_gpu else x.item() for name, x in cotangents.items()}
+        )
+        names = tuple(n for n in self.capture.outputs if any(n in each for each in of_ranks))
+        scalars = [name for name in names if not self.capture.graph.outputs[name].rank]
+        if not (on_gpu and scalars):
+            means = (sum(each.get(n, 0.0) for each in of_ranks) / len(of_ranks) for n in scalars)
+            return names, dict(zip(scalars, means, strict=True))
+        zero = torch.zeros((), dtype=torch.float64, device=self.device)
+        totals = torch.stack([cotangents.get(name, zero).double() for name in scalars])
+        if self.world.size > 1:
+            dist.all_reduce(totals)
+        return names, dict(zip(scalars, totals / self.world.size, strict=True))
+
+    def _run(self, job: RankJob, late: Tensors, checked: Checked = _NOTHING_CHECKED) -> StepResults:
         moves = {}
         for name, want in job.inputs(self.sizes).items():
             if name in self.batch.parts:
@@ -129,19 +165,24 @@ class Step:
                 moves[name] = Move(part, self.batch.placements[name], want)
         for name, want in job.weights.items():
             if name == STEP_COUNTER:
-                tensor = torch.tensor(self.counter, dtype=torch.int32, device=self.device)
+                tensor = torch.full((), self.counter, dtype=torch.int32, device=self.device)
             else:
                 tensor = _as_real(self.tensors[name])
             part = self._before.get(name, local(tensor)).to(self.device, job.dtype(name))
             moves[name] = Move(part, placement_of(tensor, self.world), want)
         arguments = {n: x.contiguous() for n, x in move(moves, self.world.rank).items()} | late
         del moves
-        return self._agreed(job.run(arguments, self.sizes))
+        results = job.run(arguments, self.sizes, self._seed)
+        return self._agreed(results._replace(checked=checked.plus(results.checked)))
 
     def _agreed(self, results: StepResults) -> StepResults:
-        with self.world.together():
-            if results.fault:
-                raise results.fault
+        if self.late_faults is None:
+            with self.world.together():
+                if fault := results.fault:
+                    raise fault
+        elif any(self.world.gather(bool(results.checked.checks))):
+            failed = self.late_faults.note(results.checked)
+            self._failed = failed if self._failed is None else self._failed | failed
         return results
 
     def _leaving(
@@ -180,7 +221,7 @@ class Step:
             if self.goal.differentiated:
                 self._before[name] = values.clone()
                 _unshare(results.outputs, values)
-            values.copy_(new)
+            values.copy_(new if self._failed is None else torch.where(self._failed, values, new))
 
     def _current_versions(self) -> list[int]:
         read = [x for name, x in self.tensors.items() if name not in self._before]
@@ -195,7 +236,7 @@ class Step:
                 )
 
     def _cotangents(
-        self, job: RankJob, own: Mapping[str, torch.Tensor | None], scalars: Mapping[str, float]
+        self, job: RankJob, own: Mapping[str, torch.Tensor | None], scalars: Scalars
     ) -> Tensors:
         moves, wanted = {}, job.inputs(self.sizes)
         for name, part in own.items():
@@ -204,7 +245,7 @@ class Step:
                 continue
             if part is None or name in scalars:
                 shape, value = have.local_shape(self.world.rank), scalars.get(name, 0.0)
-                part = torch.full(shape, value, dtype=job.dtype(key), device=self.device)
+                part = torch.empty(shape, dtype=job.dtype(key), device=self.device).fill_(value)
             part = part.to(job.dtype(key))
             if self.batch.rank_shapes and self.world.size > 1 and name not in scalars:
                 part = part.div(self.world.size).contiguous()
@@ -213,7 +254,7 @@ class Step:
             moves[key] = Move(part, have, wanted[key])
         return {name: x.contiguous() for name, x in move(moves, self.world.rank).items()}
 
-    def _gradients(self, job: RankJob, results: StepResults, scale: float) -> Tensors:
+    def _gradients(self, job: RankJob, results: StepResults, scale: Any) -> Tensors:
         places, tensors = job.outputs(self.sizes), self.tensors
         moves = {
             name: self._leaving(
@@ -233,8 +274,10 @@ class Step:
             like_this = tensors[name] if name in tensors else self.batch.parts[of_inputs[name]]
             parts[name] = parts[name].to(like_this.dtype).contiguous()
         _separate(parts)
-        if scale != 1 and parts:
-            torch._foreach_mul_(list(parts.values()), scale)
+        _scale(list(parts.values()), scale)
+        if self._failed is not None:
+            for part in parts.values():
+                part.masked_fill_(self._failed, 0)
         for name, of in of_inputs.items():
             # The code that made an input takes its own mean over ranks, as under DDP.
             if self.batch.rank_shapes and not self.batch.placements[of].is_replicated:
@@ -258,6 +301,16 @@ def _unshare(results: Tensors, values: torch.Tensor) -> None:
     for name, x in results.items():
         if x.untyped_storage().data_ptr() == values.untyped_storage().data_ptr():
             results[name] = x.clone()
+
+
+def _scale(gradients: list[torch.Tensor], scale: float | torch.Tensor) -> None:
+    if isinstance(scale, torch.Tensor):  # With the gradients' own dtype, one kernel serves many.
+        is_double = any(x.dtype == torch.float64 for x in gradients)
+        scale = scale if is_double else scale.float()
+    elif scale == 1:
+        return
+    if gradients:
+        torch._foreach_mul_(gradients, scale)
 
 
 def _separate(gradients: Tensors) -> None:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from opgraph.ir.region import Region
+from runtime.torch_backend.tensors import to_device
 from shardtune.pytorch.placement import Placement
 
 _MESSAGE_BYTES = 64 << 20
@@ -64,9 +65,11 @@ def _route(have: Placement, want: Placement, rank: int) -> _Route:
     return _Route(is_local, kept, tuple(sends), tuple(receives))
 
 
-def _index(region: Region) -> Any:
+def _index(region: Region, device: torch.device) -> Any:
     return tuple(
-        each if isinstance(each, slice) or each is ... else torch.tensor(each)
+        each
+        if isinstance(each, slice) or each is ...
+        else to_device(torch.tensor(each, device="cpu"), device)
         for each in region.index
     )
 
@@ -83,7 +86,7 @@ def move(moves: Mapping[str, Move], rank: int) -> dict[str, torch.Tensor]:
             continue
         route = _route(have, want, rank)
         if route.kept:
-            results[name] = part[_index(route.kept)]
+            results[name] = part[_index(route.kept, part.device)]
         else:
             results[name] = part.new_zeros(want.local_shape(rank))
         if not route.is_local:
@@ -121,10 +124,10 @@ def _exchange(moves: Mapping[str, Move], results: Mapping[str, torch.Tensor], ra
     outgoing, send_sizes, outboxes = _buffer(sends, ranks, device)
     incoming, receive_sizes, inboxes = _buffer(receives, ranks, device)
     for (_, part, region), outbox in zip(sends, outboxes, strict=True):
-        outbox.copy_(part[_index(region)])
+        outbox.copy_(part[_index(region, device)])
     dist.all_to_all_single(incoming, outgoing, receive_sizes, send_sizes)
     for (_, result, region), inbox in zip(receives, inboxes, strict=True):
-        result[_index(region)] = inbox
+        result[_index(region, device)] = inbox
 
 
 def _buffer(

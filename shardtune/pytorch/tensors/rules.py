@@ -43,7 +43,9 @@ def reading_whole() -> Iterator[None]:
     code runs in it, so that only parameters are ever gathered."""
     token = _READS_WHOLE.set(True)
     try:
-        yield
+        # A GPU's backward pass would run on another thread, which does not see this variable.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         _READS_WHOLE.reset(token)
 

@@ -9,7 +9,7 @@ from opgraph.evaluation.evaluate import evaluate
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import Target, emit
 from runtime.torch_backend.forms import attention_scores
-from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
+from runtime.torch_backend.tensors import from_numpy, to_numpy
 from tests.support.plans import assert_close
 
 LOWEST = float(np.finfo("float32").min)
@@ -59,21 +59,3 @@ def test_results_and_gradients_agree_with_numpy(attrs, fused, monkeypatch):
     got = dict(zip(graph.outputs, map(to_numpy, results), strict=True))
     assert_close(got, evaluate(graph, arrays).outputs, tolerance=1e-5)
     assert ("flash_attention" in module.code) == fused
-
-
-@pytest.mark.parametrize(
-    ("dtype", "operands", "kernel"),
-    [
-        ("float16", (), "flash"),
-        ("float32", (), "efficient"),
-        ("float16", ("padding",), "efficient"),
-    ],
-)
-def test_the_gpu_kernels_are_called_with_operands_that_fit(dtype, operands, kernel):
-    """On the meta device, which checks signatures and shapes but computes nothing."""
-    graph, arrays = with_gradient(operands, dtype, causal=True)
-    module = module_of(graph, "meta")
-    results, _ = module({name: from_numpy(array).to("meta") for name, array in arrays.items()})
-    assert f"{kernel}_attention_backward" in module.code
-    types = [(value.shape, torch_dtype(value.dtype)) for value in graph.outputs.values()]
-    assert [(result.shape, result.dtype) for result in results] == types

@@ -12,6 +12,7 @@ from opgraph.frontends.builtin import mlp
 from opgraph.ops.collectives import COLLECTIVES
 from opgraph.training.step import Training, training_step
 from runtime.torch_backend import device
+from runtime.torch_backend.checks import without_tf32
 from runtime.torch_backend.peak_memory import peak_bytes
 from runtime.torch_backend.stopwatch import Stopwatch
 from runtime.transport.link import PeerLost
@@ -92,9 +93,10 @@ def test_on_a_gpu_time_is_read_from_events(monkeypatch):
 
 def test_tf32_is_off_only_for_the_check():
     before = torch.backends.cudnn.conv.fp32_precision
-    with device._without_tf32():
+    with without_tf32(torch.device("cuda")):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
         assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+        assert not torch.backends.cudnn.allow_tf32
     assert torch.backends.cudnn.conv.fp32_precision == before == "tf32"
 
 

@@ -34,12 +34,12 @@ def step_on_rank(job, arrays, sizes, native=False):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(collectives, "_has_native_kernels", lambda device: native)
-        *groups, fault = runner.step(parts, sizes, with_gradients=True)
+        *groups, checked = runner.step(parts, sizes, with_gradients=True)
     boxes = program.outputs, program.arguments, program.gradients
     return [
         {name: (runner.box(of[name], sizes), to_numpy(part)) for name, part in group.items()}
         for group, of in zip(groups, boxes, strict=True)
-    ], fault
+    ], checked.fault()
 
 
 def run_on(ranks, plan, inputs, native=False):
