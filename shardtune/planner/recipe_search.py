@@ -12,7 +12,7 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import count
+from itertools import count, islice
 from math import inf
 
 from opgraph.deadline import check_deadline
@@ -33,6 +33,8 @@ _MOST_MEASURED_TABLES = 8
 """Where trials are measured, they decide, and the prices are too rough to be worth more rows."""
 _MOST_BALANCED_TABLES = 2
 """Balancing gains a few percent, so it looks mostly at the recipes that were near the best."""
+_MOST_BALANCED_VIRTUAL = 8
+"""Each count needs cuts of its own, and more chunks than these balance a stage no better."""
 
 _Entry = tuple[float, "Candidate | Callable[[], Iterable[_Entry]]"]
 """A lower bound in seconds, with a priced plan or with what looks at it more closely."""
@@ -125,7 +127,8 @@ class RecipeSearch:
 
     def _pipelines(self, recipe: Recipe, even: bool) -> Iterator[_Entry]:
         """An entry for each number of chunks in a stage."""
-        for each in self.recipes.interleavings(recipe):
+        most = None if even else _MOST_BALANCED_VIRTUAL
+        for each in islice(self.recipes.interleavings(recipe), most):
             plain = self.recipes.estimate(each)
             if not even:
                 plain = replace(plain, rewrites=replace(plain.rewrites, recipe="")).balanced()

@@ -31,6 +31,9 @@ from strategy.space.space import Request, choices_within
 _MOST_VIRTUAL = 8
 """The most chunks that a stage gets in a model that names no layers, which could be cut at every
 operator. Further ones would shrink the bubble by less than an eighth."""
+_MOST_UNEVEN_VIRTUAL = 16
+"""With more chunks in a stage, only counts that divide the layers are tried. Little of the bubble
+is left by then, and trying all would take time in the square of the depth."""
 
 
 def _divisors(number: int) -> list[int]:
@@ -114,7 +117,9 @@ class RecipePlanner:
         ) // recipe.pp
         fewest = 2 if schedule == "interleaved" else 1
         for virtual in range(fewest, 1 + (most if schedule in (None, "interleaved") else 1)):
-            if not over_limit(recipe.pp, recipe.pp * virtual, self.micro_batches(recipe)):
+            is_even = len(blocks.layers) % (recipe.pp * virtual) == 0
+            is_too_long = over_limit(recipe.pp, recipe.pp * virtual, self.micro_batches(recipe))
+            if (is_even or virtual <= _MOST_UNEVEN_VIRTUAL) and not is_too_long:
                 yield replace(recipe, virtual=virtual)
 
     def _may_keep_pins(self, recipe: Recipe) -> bool:
