@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shardtune.extending import add_converter, add_operator, add_pass
     from shardtune.pytorch.parallelize import parallelize
     from shardtune.run import Run, load, load_results
+    from shardtune.sizing.table import plan
     from shardtune.training.training import TrainingStep
 
 # Imported on first use, so that `--help` does not wait for numpy, pandas, Optuna or Ray.
@@ -37,6 +38,7 @@ _LAZY = {
     "load": "shardtune.run",
     "load_results": "shardtune.run",
     "parallelize": "shardtune.pytorch.parallelize",
+    "plan": "shardtune.sizing.table",
     "search": "shardtune.api",
 }
 
@@ -58,6 +60,7 @@ __all__ = [
     "load",
     "load_results",
     "parallelize",
+    "plan",
     "search",
 ]
 

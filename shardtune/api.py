@@ -85,7 +85,7 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
         ):
             display.doing("reading the model")
             opened = open_model(model, settings.dims, settings.predict_only, settings.lora)
-            read = partial(_read, opened, _sample(options.inputs), given)
+            read = partial(read_model, opened, sample_of(options.inputs), given)
             out, (source, settings, workload, description) = _find_run(
                 options.out, opened.name, settings, given, read
             )
@@ -136,7 +136,7 @@ def _trial_count(options: SearchOptions, settings: Settings) -> int | None:
     return options.trials
 
 
-def _sample(inputs: Any) -> Any:
+def sample_of(inputs: Any) -> Any:
     return read_arrays(user_path(inputs)) if isinstance(inputs, str | os.PathLike) else inputs
 
 
@@ -149,7 +149,7 @@ class _Reading(NamedTuple):
     description: Json
 
 
-def _read(source: Model, inputs: Any, given: Collection[str], settings: Settings) -> _Reading:
+def read_model(source: Model, inputs: Any, given: Collection[str], settings: Settings) -> _Reading:
     if not isinstance(inputs, Mapping | None) and not source.takes_positional:
         kind = type(inputs).__name__
         raise OptionError(f"give the inputs as a dict by name, or as a path, not a {kind}.")
@@ -207,7 +207,7 @@ def _prepare(
     """Compute the reference, and report what is wrong with the input before Ray starts."""
     if settings.pins or settings.stages or settings.recipes or settings.is_for_recipes:
         hardware = settings.cluster or Hardware(devices_per_host=settings.devices)
-        check_recipes(_planner(workload, settings, hardware, 0))
+        check_recipes(planner_for(workload, settings, hardware, 0))
     if "shard-optimizer" in settings.with_passes and not settings.training:
         logger.warning("shard-optimizer has nothing to act on without --train.")
     if settings.predict_only:
@@ -252,7 +252,7 @@ def _begin(
             )
             if limit:
                 settings, facts["memory_limit"] = replace(settings, memory_limit=limit), limit
-            planner = _planner(workload, settings, hardware, link_bytes)
+            planner = planner_for(workload, settings, hardware, link_bytes)
     except TimeIsUp:
         writer.begin()
         return None
@@ -271,7 +271,9 @@ def _planning_ahead(workload: Workload, settings: Settings, deadline: float) -> 
         with suppress(Exception, TimeIsUp), time_limit(deadline):
             for name in _SLOW_IMPORTS:
                 import_module(name)
-            planner = _planner(workload, settings, Hardware(devices_per_host=settings.devices), 0)
+            planner = planner_for(
+                workload, settings, Hardware(devices_per_host=settings.devices), 0
+            )
             planner.step_of(planner.rewrites(*ON_AT_FIRST))  # The workload keeps this graph.
 
     thread = threading.Thread(target=work, daemon=True)
@@ -319,7 +321,7 @@ def _report(writer: RunWriter, deadline: float) -> None:
         logger.warning("there was no time for the report. `shardtune report` writes it.")
 
 
-def _planner(
+def planner_for(
     workload: Workload, settings: Settings, hardware: Hardware, link_bytes: int
 ) -> Planner:
     accepts = (

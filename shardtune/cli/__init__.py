@@ -19,6 +19,7 @@ from shardtune.cli.inspecting import export, report, show
 from shardtune.cli.planning import calibrate, solve, strategies
 from shardtune.cli.running import run
 from shardtune.cli.searching import search
+from shardtune.cli.sizing import plan
 from shardtune.common.cache import cache_folder
 from shardtune.common.memory import explaining_memory_errors
 from shardtune.common.terminal import printable
@@ -72,7 +73,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[search, run, show, report, export, strategies, calibrate, solve, doctor],
+    commands=[plan, search, run, show, report, export, strategies, calibrate, solve, doctor],
 )
 @click.version_option(VERSION)
 def cli() -> None:

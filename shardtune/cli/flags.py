@@ -46,7 +46,7 @@ def flag(kind: type, name: str, **overrides: Any) -> Callable[[Function], Functi
             arguments["type"] = click.Choice(option.choices)
         elif option.kind in (int, float) and not option.metavar:
             arguments["type"] = option.kind
-        if option.default is not None:
+        if option.default is not None and "help" not in overrides:
             arguments["help"] += f"  [default: {option.default}]"
     return click.option(option.flag, option.keyword, **arguments | overrides)
 

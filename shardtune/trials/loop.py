@@ -43,6 +43,15 @@ class SearchProgress(Protocol):
     def finished(self, row: Json) -> None: ...
 
 
+def result_of_prediction(planner: Planner, candidate: Candidate) -> TrialResult:
+    if candidate.error:
+        return TrialResult(Status.FAILED, candidate.error)
+    if planner.rating(candidate)[0]:
+        error = too_large("predicted", candidate.peak_bytes, planner.bounds.memory_limit)
+        return TrialResult(Status.OVER_MEMORY, error)
+    return TrialResult(Status.PREDICTED)
+
+
 @dataclass
 class Loop:
     """Asks the study for plans, runs one trial at a time on each group, and records the results.
@@ -163,12 +172,8 @@ class Loop:
         return None
 
     def _result_without_running(self, candidate: Candidate) -> TrialResult | None:
-        if candidate.error:
-            return TrialResult(Status.FAILED, candidate.error)
-        if self.planner.rating(candidate)[0]:
-            error = too_large("predicted", candidate.peak_bytes, self.planner.bounds.memory_limit)
-            return TrialResult(Status.OVER_MEMORY, error)
-        return None if self.groups else TrialResult(Status.PREDICTED)
+        result = result_of_prediction(self.planner, candidate)
+        return None if self.groups and result.status is Status.PREDICTED else result
 
     def _record(self, started: StartedTrial, result: TrialResult) -> None:
         record = self._recorder.record(started, result)
