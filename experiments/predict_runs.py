@@ -21,7 +21,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
-from math import ceil, lcm, prod
+from math import ceil, gcd, lcm, prod
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,8 @@ DESCRIBING = (
     "layers width heads kv_heads ffn vocab tied activation sequence global_batch micro_batch "
     "micro_batches gpus gpu gpu_memory_gb gpus_per_host network network_gbps_per_gpu tp pp dp cp "
     "virtual_stages schedule zero sequence_parallel recompute attention precision compile "
-    "tp_overlap nvlink_domain task lora_rank cuda_graphs"
+    "tp_overlap nvlink_domain task lora_rank cuda_graphs ep experts top_k expert_ffn shared_ffn "
+    "head_dim attention_kind routing"
 )
 """The only columns that a prediction sees."""
 
@@ -57,6 +58,8 @@ FIRST_FLASH = 0.6
 """The rate of the first FlashAttention kernels, relative to that of FlashAttention-2."""
 FLASH2_ON_H100 = 0.61
 """The rate of FlashAttention-2 on an H100, relative to the preset's, which is that of cuDNN."""
+FLASH2_ON_B200 = FLASH2_ON_H100 * 619 / 991 * 148 / 132
+"""It uses no newer instructions, so it gains only the B200's further multiprocessors."""
 RARE_COLLECTIONS = 200_000
 """Planning makes many objects and few cycles, so garbage is collected seldom."""
 
@@ -100,6 +103,8 @@ def batch_of(row: Row) -> tuple[int, int, int]:
 
 
 def model_of(row: Row) -> tuple[str, dict[str, int]]:
+    """The nearest built-in model. It takes a shared expert for more chosen ones, a dense layer
+    among experts for one of theirs, and a window of attention for the whole sequence."""
     model, tensor = "llama" if row["activation"].endswith("glu") else "gpt", degree(row, "tp")
     vocabulary = number(row, "vocab", USUAL_VOCABULARY[model])
     if has_own_kernels(row):  # They pad it, so that each device's part is aligned.
@@ -109,7 +114,16 @@ def model_of(row: Row) -> tuple[str, dict[str, int]]:
     sizes["hidden"] = number(row, "ffn", sizes["width"] * (8 / 3 if model == "llama" else 4))
     if model == "llama":  # A device with less than one key head has a copy of it.
         sizes["kv_heads"] = lcm(number(row, "kv_heads", sizes["heads"]), tensor)
-    return model, sizes
+    if model == "llama" and row["head_dim"]:
+        sizes["head_size"] = number(row, "head_dim")
+    if row["attention_kind"].startswith("mla"):
+        # Its queries and keys come from narrow products, and its values are narrower than its keys.
+        sizes |= {"head_size": min(number(row, "head_dim", 128), 128), "kv_heads": tensor}
+    if not number(row, "experts"):
+        return model, sizes
+    hidden = number(row, "expert_ffn")
+    top_k = number(row, "top_k") + round(number(row, "shared_ffn") / hidden)
+    return "moe", sizes | {"experts": number(row, "experts"), "top_k": top_k, "hidden": hidden}
 
 
 def recipe_of(row: Row) -> str:
@@ -119,6 +133,7 @@ def recipe_of(row: Row) -> str:
     parts: dict[str, object] = {name: degree(row, name) for name in ("tp", "pp", "cp")}
     parts |= {
         "dp": data,
+        "ep": gcd(degree(row, "ep"), data),
         "zero": number(row, "zero"),
         "sp": "on" if number(row, "sequence_parallel") and parts["tp"] != 1 else "off",
         "micro_batch": rows,
@@ -149,6 +164,8 @@ def attention_share(row: Row) -> float:
     Without a version, it is the one of the runs that were fitted: the first FlashAttention on an
     A100, and on an H100 FlashAttention-2 under FSDP and otherwise cuDNN's.
     """
+    if "b200" in device_of(row) and is_fsdp(row):
+        return FLASH2_ON_B200
     if not device_of(row).startswith(("a100", "h100", "h200")):
         return 1.0
     is_h100 = device_of(row).startswith("h")
@@ -193,11 +210,13 @@ def cluster_of(row: Row) -> str:
         lines.append(f"nvlink_domain = {number(row, 'nvlink_domain')}")
     if row["network_gbps_per_gpu"]:
         lines.append(f'port = "{row["network_gbps_per_gpu"]} Gb/s"')
+    # Where it is not stated, a Megatron that shards its optimizer is recent enough to overlap.
+    is_recent_megatron = has_own_kernels(row) and number(row, "zero") > 0
     switches = {
         "fused_kernels": has_own_kernels(row) or bool(number(row, "compile")),
         # Megatron first overlapped its data-parallel collectives when it sharded the optimizer.
         "overlap": not has_own_kernels(row) or number(row, "zero") > 0,
-        "tensor_overlap": bool(number(row, "tp_overlap")),
+        "tensor_overlap": bool(number(row, "tp_overlap", is_recent_megatron)),
         "recomputes_whole_layers": has_own_kernels(row),
         "keeps_gathered_activations": not has_own_kernels(row),
         "plain_modules": not has_own_kernels(row) and not number(row, "compile"),
@@ -226,6 +245,8 @@ def search_options(row: Row) -> dict[str, Any]:
         "recipes": [recipe_of(row)],
         "without_passes": ["fuse-attention"] * stores_scores(row),
         "lora": number(row, "lora_rank", USUAL_LORA_RANK) if row["task"] == "lora" else None,
+        # Benchmarks force the routing to be even, unless they say otherwise.
+        "imbalance": 1 if model == "moe" and "learn" not in row["routing"] else None,
         "predict_only": True,
         "trials": 1,
     }

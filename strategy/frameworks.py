@@ -63,7 +63,7 @@ def _accelerate(recipe: Recipe, step: Step) -> str | None:
     if recipe.pp > 1:
         return "it trains no pipelines"
     if recipe.ep > 1:
-        return "expert parallelism is exported only to megatron"
+        return "its config has no expert parallelism"
     if recipe.sp:
         return "its tensor parallelism has no sp=on"
     if recipe.tp * recipe.cp > 1 and (recipe.zero < 3 or recipe.degrees[0] * recipe.cp == 1):
@@ -76,8 +76,12 @@ def _accelerate(recipe: Recipe, step: Step) -> str | None:
 def _torchtitan(recipe: Recipe, step: Step) -> str | None:
     if not step.optimizer.startswith("adam"):
         return f"its optimizers are adam and adamw, not {step.optimizer}"
-    if recipe.ep > 1:
-        return "expert parallelism is exported only to megatron"
+    if step.experts and recipe.tp > 1:
+        return "its tensor parallelism does not split experts"
+    if recipe.ep > 1 and not recipe.zero:
+        return "it deals experts out among the ranks that shard the state, so it needs zero"
+    if any(count % recipe.ep for count in step.experts):
+        return f"it needs ep={recipe.ep} to divide the number of experts"
     if recipe.zero == 2:
         return "it has no level like zero=2"
     if recipe.zero == 3 and recipe.pp > 1:

@@ -17,7 +17,7 @@ import hashlib
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
@@ -70,7 +70,7 @@ class Figure(NamedTuple):
 
 FIGURES = (
     Figure(presets, "SUSTAINED"),
-    Figure(presets, "BLACKWELL_SUSTAINED"),
+    Figure(presets, "B200_SUSTAINED"),
     Figure(presets, "A100_FLOPS"),
     Figure(presets, "LAUNCH_COST"),
     # Unbounded, contention would also stand in for the copies that FSDP makes around a collective.
@@ -95,7 +95,9 @@ class Compiled(Table):
     def __init__(self, kept: tuple, hardware: Hardware) -> None:
         self._jobs, self._layers, blocks, repeats, self.rewrites, self.cuts = kept
         plan = self._jobs["none"][0]
-        cost = CostModel(hardware, devices=self.rewrites.stages * prod(plan.mesh))
+        cost = CostModel(
+            hardware, "cpu", self.rewrites.stages * prod(plan.mesh), plan.rewrites.imbalance
+        )
         space: Any = SimpleNamespace(mesh=plan.mesh, cost=cost, repeats=repeats)
         super().__init__(space, (), self.rewrites, blocks, Predictor(cost))
 
@@ -166,7 +168,7 @@ def slope(figure: Figure, row: Row, job: Job | tuple, seconds: float) -> float:
         return float(np.log(priced(job, hardware)[0] / seconds) / np.log(_STEP))
 
 
-def fit(runs: pd.DataFrame) -> None:
+def fit(runs: pd.DataFrame, figures: Sequence[Figure]) -> None:
     """One step of Gauss and Newton's method, in which each source has the same weight."""
     missed = np.log(runs.predicted_step_s / runs.step_s).to_numpy()
     weights = 1 / runs.groupby("dataset").id.transform("size").to_numpy()
@@ -177,9 +179,9 @@ def fit(runs: pd.DataFrame) -> None:
         softened = errors * np.sqrt(2 * weights / (1 + np.hypot(1, errors / _OUTLIER)))
         return np.concatenate([softened, _PRIOR * changes])
 
-    room = np.log([each.most / getattr(each.module, each.name) for each in FIGURES])
+    room = np.log([each.most / getattr(each.module, each.name) for each in figures])
     found = least_squares(residuals, np.minimum(0, room), bounds=(-np.inf, room))
-    for (module, name, *_), factor in zip(FIGURES, np.exp(found.x), strict=True):
+    for (module, name, *_), factor in zip(figures, np.exp(found.x), strict=True):
         now = getattr(module, name)
         print(f"{module.__name__}.{name} = {now * factor:.3g}  # now {now:.3g}")
 
@@ -188,15 +190,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cache", type=Path)
     parser.add_argument("runs", type=Path, nargs="+")
-    parser.add_argument("--fit", action="store_true")
+    parser.add_argument("--fit", nargs="*", metavar="FIGURE", help="by default, all")
     parser.add_argument("--only", help="a regular expression for the ids of the runs")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the sample's size")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     gc.set_threshold(predict_runs.RARE_COLLECTIONS)
     arguments.cache.mkdir(parents=True, exist_ok=True)
+    is_fitting = arguments.fit is not None
+    figures = [x for x in FIGURES if is_fitting and x.name in (arguments.fit or [x.name])]
     runs = sample(read_runs(arguments.runs), scale=arguments.scale)
-    runs = runs[is_fitted(runs)] if arguments.fit else runs
+    runs = runs[is_fitted(runs)] if is_fitting else runs
     runs = runs[runs.id.str.fullmatch(arguments.only)] if arguments.only else runs
     texts = read_runs(arguments.runs, dtype=str).fillna("").set_index("id")
     found = []
@@ -208,8 +212,8 @@ def main() -> None:
             print(f"{run.id}: {error}", file=sys.stderr)
             continue
         seconds, peak_bytes = priced(job, hardware)
-        peak = np.nan if arguments.fit else peak_bytes() / 2**30
-        slopes = [slope(each, row, job, seconds) for each in FIGURES if arguments.fit]
+        peak = np.nan if is_fitting else peak_bytes() / 2**30
+        slopes = [slope(each, row, job, seconds) for each in figures]
         found.append((run.id, seconds, peak, slopes))
         measured = f"measured {run.step_s:.4g} s, {run.peak_memory_gib:.4g} GiB"
         print(f"{run.id}: {seconds:.4g} s, {peak:.4g} GiB; {measured}", flush=True)
@@ -218,8 +222,8 @@ def main() -> None:
     if arguments.output:
         runs[columns].to_csv(arguments.output, index=False)
     print(scores(runs).to_string())
-    if arguments.fit:
-        fit(runs)
+    if is_fitting:
+        fit(runs, figures)
 
 
 if __name__ == "__main__":

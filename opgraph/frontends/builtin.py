@@ -202,13 +202,14 @@ def llama(
     tied: int = 0,
     experts: int = 0,
     top_k: int = 0,
+    head_size: int | None = None,
 ) -> Graph:
     """With the parameter names and orientations of Hugging Face's LlamaForCausalLM or, with
     `experts`, of its MixtralForCausalLM."""
     b = Builder()
-    size = _head_size(width, heads)
+    size = head_size or _head_size(width, heads)
     if heads % kv_heads or size % 2:
-        raise OptionError("heads must be a multiple of kv_heads, and width / heads must be even.")
+        raise OptionError("heads must be a multiple of kv_heads, and a head's size must be even.")
     tokens = b.input("input_ids", ("batch", "sequence"), "int64")
     with b.scope("model.embed_tokens"):
         table = _embedding_table(b, "model.embed_tokens.weight", vocab, width, tied)
@@ -226,7 +227,7 @@ def llama(
             q, k = (_rotate(_split_heads(part, size), cos, sin, size) for part in (q, k))
             k, v = (_repeat_heads(part, heads // kv_heads) for part in (k, _split_heads(v, size)))
             mixed = _attend(q, k, v, mask, size)
-        mixed = _project(mixed, f"{name}.self_attn.o_proj", width, width)
+        mixed = _project(mixed, f"{name}.self_attn.o_proj", heads * size, width)
         with b.scope(name):
             x = x + mixed
         normal = _rms_norm(x, f"{name}.post_attention_layernorm", width)
@@ -243,7 +244,7 @@ def llama(
 
 
 def _llama(**sizes: int) -> BuiltIn:
-    return BuiltIn(llama, sizes, "causal-lm", ("tied",))
+    return BuiltIn(llama, sizes, "causal-lm", ("tied", "head_size"))
 
 
 def _gpt(**sizes: int) -> BuiltIn:

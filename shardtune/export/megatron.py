@@ -18,6 +18,7 @@ _SIZES = {
     "layers": "--num-layers",
     "width": "--hidden-size",
     "heads": "--num-attention-heads",
+    "head_size": "--kv-channels",
     "hidden": "--ffn-hidden-size",
     "sequence": "--max-position-embeddings",
     "vocab": "--vocab-size",

@@ -70,6 +70,7 @@ def _parallelism(trial: RecipeTrial) -> Json:
         "tensor_parallel_degree": recipe.tp,
         "enable_sequence_parallel": recipe.sp,
         "context_parallel_degree": recipe.cp,
+        "expert_parallel_degree": recipe.ep,
         "pipeline_parallel_degree": recipe.pp,
     }
     if recipe.pp > 1:

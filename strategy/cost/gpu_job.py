@@ -22,9 +22,11 @@ from opgraph.structure.layers import layer_paths
 from strategy.cost.gpu_attention import EmittedAttention
 from strategy.cost.gpu_kernels import (
     DROPOUT_KERNELS,
+    as_product,
     fused_seconds,
     is_gemm,
     is_streaming,
+    product_seconds,
     streamed_bytes,
 )
 from strategy.cost.hardware import Hardware
@@ -117,11 +119,22 @@ class _Stage:
                 and hardware.software.fused_kernels
                 and self._follows_product(node)
             ):
-                self.seconds[index] = nbytes(node.outputs[0]) / hardware.memory_bandwidth
+                self.seconds[index] = self._accumulating(node)
             else:
                 continue
             self._launches[index] = 0.0
             self._in_products.add(index)
+
+    def _accumulating(self, node: Node) -> float:
+        """What a product takes longer if it reads and writes the sum in place of its own result.
+        A large product hides most of that traffic behind its arithmetic."""
+        hardware, maker = self._hardware, self._maker(node.inputs[0])
+        assert hardware.gpu and maker
+        alone = as_product(maker)
+        more = 2 * nbytes(node.outputs[0]) - nbytes(node.inputs[0])
+        both = alone._replace(traffic=alone.traffic + more)
+        before, after = (product_seconds(hardware, hardware.gpu, each) for each in (alone, both))
+        return after - before
 
     def _runs(self) -> list[int]:
         """A number for each node, which streaming kernels share if nothing stands between them."""
