@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any
 
 import shardtune
-from strategy.cost.presets import preset
+from strategy.cost.presets import B200_ATTENTION, SUSTAINED, preset
 
 Row = Mapping[str, str]
 DESCRIBING = (
@@ -58,7 +58,7 @@ FIRST_FLASH = 0.6
 """The rate of the first FlashAttention kernels, relative to that of FlashAttention-2."""
 FLASH2_ON_H100 = 0.61
 """The rate of FlashAttention-2 on an H100, relative to the preset's, which is that of cuDNN."""
-FLASH2_ON_B200 = FLASH2_ON_H100 * 619 / 991 * 148 / 132
+FLASH2_ON_B200 = FLASH2_ON_H100 * 619e12 * SUSTAINED * 148 / 132 / B200_ATTENTION
 """It uses no newer instructions, so it gains only the B200's further multiprocessors."""
 RARE_COLLECTIONS = 200_000
 """Planning makes many objects and few cycles, so garbage is collected seldom."""

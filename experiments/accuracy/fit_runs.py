@@ -71,6 +71,7 @@ class Figure(NamedTuple):
 FIGURES = (
     Figure(presets, "SUSTAINED"),
     Figure(presets, "B200_SUSTAINED"),
+    Figure(presets, "B200_ATTENTION"),
     Figure(presets, "A100_FLOPS"),
     Figure(presets, "LAUNCH_COST"),
     # Unbounded, contention would also stand in for the copies that FSDP makes around a collective.

@@ -18,8 +18,10 @@ _GIB = 2**30
 
 SUSTAINED = 0.88
 """The share of a short burst's arithmetic that an H100 keeps up within its power limit."""
-B200_SUSTAINED = 0.76
+B200_SUSTAINED = 0.68
 """The same for a B200. A GB200 has more power and liquid cooling, and is given the H100's."""
+B200_ATTENTION = 1000e12
+"""What attention keeps up in training on a B200. The timed kernels were an inference engine's."""
 A100_FLOPS = 240e12
 """What large products keep up on an A100."""
 LAUNCH_COST = 40e-6
@@ -120,13 +122,13 @@ def _h200() -> Hardware:
 def _b200() -> Hardware:
     sheet = _Datasheet(148, 2250e12, 75e12, 178.4, 7.7e12)
     link = LinkSpeed(1.59e-6, 721e9, CONTENTION, 27.2e6)
-    return _scaled(sheet, 1488e12 * B200_SUSTAINED, 991e12 * B200_SUSTAINED, link)
+    return _scaled(sheet, 1488e12 * B200_SUSTAINED, B200_ATTENTION, link)
 
 
 def _gb200() -> Hardware:
     sheet = _Datasheet(152, 2500e12, 80e12, 184.0, 8e12)
     link = LinkSpeed(2.23e-6, 672e9, CONTENTION, 25e6)
-    gpu = _scaled(sheet, 1635e12 * SUSTAINED, 1095e12 * SUSTAINED, link)
+    gpu = _scaled(sheet, 1635e12 * SUSTAINED, B200_ATTENTION * 851 / 770, link)
     return replace(gpu, nvlink_domain=72)
 
 
