@@ -41,8 +41,9 @@ _Entry = tuple[float, "Candidate | Callable[[], Iterable[_Entry]]"]
 
 
 class RecipeSearch:
-    def __init__(self, planner: Planner) -> None:
-        self._planner, self.recipes = planner, RecipePlanner(planner)
+    def __init__(self, planner: Planner, slack: float = 0.0) -> None:
+        """With `slack`, fewer recipes are priced, and the first may be that share off the best."""
+        self._planner, self.recipes, self._slack = planner, RecipePlanner(planner), slack
         self._mixes_rows = False
 
     @cached_property
@@ -109,7 +110,7 @@ class RecipeSearch:
             return inf
         bound, policies = bounds.of(recipe), self._planner.policies()
         extra = min(bounds.recomputing(recipe, p, bound.peak - self._planner.aim) for p in policies)
-        return (bound.seconds if even else bound.balanced_seconds) + extra
+        return ((bound.seconds if even else bound.balanced_seconds) + extra) * (1 + self._slack)
 
     def _table_exists(self, recipe: Recipe) -> bool:
         """A recipe may contradict a pin, and the model may not allow micro-batches."""

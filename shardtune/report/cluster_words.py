@@ -50,8 +50,8 @@ def how_far_validated(cluster: Json | None) -> str:
         evidence = evidence_for(gpu["name"]) or "has not been compared with a training run"
         return f"The {gpu['name']} preset {evidence}."
     said = (
-        f"On published Transformer runs that it was not fitted to, the {gpu['name']} preset misses "
-        f"the step time by {gpu['time_error']:.0%} on average"
+        f"On published runs of dense Transformers that it was not fitted to, the {gpu['name']} "
+        f"preset misses the step time by {gpu['time_error']:.0%} on average"
     )
     if not gpu["memory_error"]:
         return f"{said}."

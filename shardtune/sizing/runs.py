@@ -31,6 +31,9 @@ from shardtune.trials.recording import Recorder
 from shardtune.trials.result import StartedTrial
 from strategy.cost.hardware import MAX_DEVICES
 
+_SLACK = 0.06
+"""Proving that no recipe is a little faster takes most of a search's time, and predictions are no
+finer than this."""
 _COMPLETE = "planned"
 """The note with which a run says that all its plans are stored."""
 _Plans = Iterable[tuple[str, Candidate]]
@@ -102,7 +105,7 @@ class Runs:
     def _made(self, label: str, settings: Settings, must_fit: bool) -> RunFolder | None:
         """With the best recipe, and the solver's plan on its mesh."""
         planner = self._planner(settings)
-        search = RecipeSearch(planner)
+        search = RecipeSearch(planner, _SLACK)
         best = next(search.ranked(), None)
         # Without layers, recipes say little about what fits, and the solver is quick.
         if best is None and must_fit and (search.recipes.layers > 1 or not search.every):

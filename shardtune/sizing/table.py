@@ -210,19 +210,30 @@ class _Sizing:
 
     def _of_size(self, devices: int | None, recipes: Sequence[Recipe]) -> Iterator[dict[str, Any]]:
         label, settings = self._place(devices)
-        place, best = {"cluster": label, "devices": settings.devices}, None
+        place, failure = {"cluster": label, "devices": settings.devices}, ""
+        views: dict[Recipe | None, TrialView] = {}
+        causes = {}
         try:
-            best = _view(self._runs.best(label, settings))
-            yield place | _cells(best) | {"given": False, "note": _note_on_best(best)}
+            views[None] = _view(self._runs.best(label, settings))
         except StrategyError as error:
-            yield place | {"recipe": ""} | _without_run(str(error))
+            failure = str(error)
         for recipe in recipes:
             try:
-                view = _view(self._runs.of_recipe(label, settings, str(recipe)))
-                yield place | _cells(view) | {"given": True, "note": _note_on_recipe(view, best)}
+                views[recipe] = _view(self._runs.of_recipe(label, settings, str(recipe)))
             except (RecipeClash, StrategyError) as error:
-                cause = str(error).removeprefix(f"--recipe '{recipe}': ")
-                yield place | {"recipe": str(recipe)} | _without_run(cause) | {"given": True}
+                causes[recipe] = str(error).removeprefix(f"--recipe '{recipe}': ")
+        fitting = [view for view in views.values() if view.row["status"] == "predicted"]
+        best = min(fitting, key=lambda view: view.step_ms, default=views.get(None))
+        if best:
+            yield place | _cells(best) | {"given": False, "note": _note_on_best(best)}
+        else:
+            yield place | {"recipe": ""} | _without_run(failure)
+        for recipe in recipes:
+            if recipe in causes:
+                yield place | _without_run(causes[recipe]) | {"recipe": str(recipe), "given": True}
+            else:
+                view = views[recipe]
+                yield place | _cells(view) | {"given": True, "note": _note_on_recipe(view, best)}
 
 
 def _without_run(note: str) -> dict[str, Any]:

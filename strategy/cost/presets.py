@@ -18,9 +18,9 @@ _GIB = 2**30
 
 SUSTAINED = 0.88
 """The share of a short burst's arithmetic that an H100 keeps up within its power limit."""
-B200_SUSTAINED = 0.68
+B200_SUSTAINED = 0.64
 """The same for a B200. A GB200 has more power and liquid cooling, and is given the H100's."""
-B200_ATTENTION = 1000e12
+B200_ATTENTION = 1130e12
 """What attention keeps up in training on a B200. The timed kernels were an inference engine's."""
 A100_FLOPS = 240e12
 """What large products keep up on an A100."""
@@ -30,9 +30,6 @@ CONTENTION = 0.5
 """NCCL's kernels take multiprocessors and memory bandwidth from those that they overlap."""
 BUSY_NETWORK = 0.88
 """The share of a benchmark's bandwidth that is left while all hosts of a job communicate."""
-
-TIME_ERROR, MEMORY_ERROR = 0.09, 0.1
-"""See `Gpu.time_error` and `Gpu.memory_error`."""
 
 
 class Network(NamedTuple):
@@ -156,22 +153,24 @@ class _Device(NamedTuple):
     """How far the figures have been checked, if not against whole training runs."""
     time_error: float | None = None
     memory_error: float | None = None
+    """As `Gpu` defines them. docs/gpu-accuracy.md has the runs."""
     per_host: int = 8
 
 
 _KERNELS = "is fitted to kernel times, and has not been compared with a whole training run"
+_ONE_MODEL = "is fitted to kernel times, and has been compared with runs of only one dense model"
 _DATASHEET = "is worked out from a data sheet, and has not been compared with any measurement"
 _ATTENTION_ON_CARDS = 199 / 212
 _POWER_BOUND, _RATE_BOUND = 212 * SUSTAINED / 362, A100_FLOPS / 312e12
 """The share of its peak that a card is taken to keep up: the L40S's if it has little power for
 that peak, and otherwise the A100's."""
 _DEVICES = {
-    "h100": _Device(_h100, 400e9 / 8, "", TIME_ERROR, MEMORY_ERROR),
-    "a100-80gb": _Device(_a100, 200e9 / 8, "", TIME_ERROR, MEMORY_ERROR),
-    "a100-40gb": _Device(_small_a100, 200e9 / 8, "", TIME_ERROR, MEMORY_ERROR),
+    "h100": _Device(_h100, 400e9 / 8, "", 0.1),
+    "a100-80gb": _Device(_a100, 200e9 / 8, "", 0.08),
+    "a100-40gb": _Device(_small_a100, 200e9 / 8, "", 0.08),
     "h200": _Device(_h200, 400e9 / 8, _KERNELS),
-    "b200": _Device(_b200, 400e9 / 8, _KERNELS),
-    "gb200": _Device(_gb200, 400e9 / 8, _KERNELS, per_host=4),
+    "b200": _Device(_b200, 400e9 / 8, "", 0.07, 0.03),
+    "gb200": _Device(_gb200, 400e9 / 8, _ONE_MODEL, per_host=4),
     "l40s": _Device(_l40s, 50e9 / 8, _KERNELS),
     "l4": _Device(
         _untimed(_Datasheet(58, 121e12, 30.3e12, 22.0, 300e9), _POWER_BOUND), 12.5e9 / 8, _DATASHEET
