@@ -55,7 +55,9 @@ def test_kernels_bytes_and_peak_are_those_that_were_priced(model, kind, tmp_path
             kernels[priced.kernel] += len(priced.calls) * job.repeats(node)
         elif node.op in COLLECTIVES:
             moved += sum(cost.traffic(node, mesh, graph.sizes)) * job.repeats(node)
-    found = emitted(job, devices - 1)  # Under a causal mask, the last rank has most work.
+    # Prices are those of the busiest rank. The first has the largest shards, and under a causal
+    # mask the last has the most keys to attend to.
+    found = emitted(job, devices - 1 if kind == "context" else 0)
     peak = folder.results["predicted_peak_bytes"][0] - CUBLAS_BYTES
     print(kernels, moved / found.received_bytes, peak / found.peak_bytes, found.peak_bytes / 2**30)
     assert kernels and found.attention == kernels
