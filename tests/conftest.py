@@ -1,4 +1,5 @@
 import gc
+import os
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +19,7 @@ SLOW = Path(__file__).parent / "slow"
 
 
 def pytest_configure():
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers report that they are used.
     gc.set_threshold(20_000)  # The command line does the same, and for the same reason.
 
 

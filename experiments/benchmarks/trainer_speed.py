@@ -84,7 +84,7 @@ def launch(contender: str, options: argparse.Namespace, cache: Path) -> dict[str
     script += ["--use_cpu", "--bf16=false", "--activation_checkpointing=false", "--logging_steps=1"]
     script += ["--save_strategy=no", f"--output_dir={cache / 'out'}", "--disable_tqdm=true"]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": str(cache)}
-    variables |= {"CONTENDER": contender, "RESULT": str(result)}
+    variables |= {"CONTENDER": contender, "RESULT": str(result), "HF_HUB_DISABLE_TELEMETRY": "1"}
     variables["HF_HOME"] = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
     command = [sys.executable, *torchrun, f"--master-port={port}", "--", __file__, *script]
     subprocess.run(command, env=os.environ | variables, check=True, stdout=subprocess.DEVNULL)
