@@ -39,6 +39,9 @@ TOLERANCE_IN_BFLOAT16, _MARGIN = 0.1, 4.0
 the weights alone does to it. The latter is larger where a ReLU or a router is close to a tie."""
 _LEAST_IN_BFLOAT16 = 1e-3
 """A gradient is measured against at least this share of the length of all gradients together."""
+_ZERO, _STEP_OF_BFLOAT16 = 1e-6, 2**-8
+"""A gradient below the first share of that length is zero in theory, as that of a key's bias is.
+What is left of it is the rounding of large terms that cancel, and may be the second share."""
 _NAMES = {"outputs": "output '{}'", "gradients": "the gradient of '{}'"}
 
 logger = logging.getLogger(__name__)
@@ -166,7 +169,11 @@ class Checker:
         if length := hypot(*(length for _, length in lengths.values())):
             overall.append(hypot(*(error for error, _ in lengths.values())) / length)
         least = _LEAST_IN_BFLOAT16 * length
-        sizes = {name: max(size, least) or 1.0 for name, (_, size) in lengths.items()}
+        of_zero = _STEP_OF_BFLOAT16 * length / TOLERANCE_IN_BFLOAT16
+        sizes = {
+            name: (max(size, least) if size > _ZERO * length else of_zero) or 1.0
+            for name, (_, size) in lengths.items()
+        }
         errors |= {("gradients", name): error / sizes[name] for name, (error, _) in lengths.items()}
         faults = [
             Difference(np.inf if np.isnan(error) else error, _NAMES[kind].format(name))

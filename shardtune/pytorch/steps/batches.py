@@ -86,7 +86,7 @@ class Batch:
         for name, message in self.unread.items():
             own, boxes = _digest(self.parts[name]), self.placements[name].boxes
             of_ranks = own.new_empty(len(boxes))
-            dist.all_gather_into_tensor(of_ranks, own)
+            dist.all_gather_single(of_ranks, own)
             ranges.append((own != of_ranks[boxes.index(boxes[rank])]).long().expand(2))
             checks.append(IndexCheck(None, 0, 1, message.replace("{", "{{").replace("}", "}}")))
         return Checked(checks, ranges)

@@ -215,7 +215,7 @@ def _norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         world.meet("the norm of sharded tensors")
         own = torch.stack([norms[index].double() for index in split])
         of_ranks = own.new_empty(world.size * len(split))
-        dist.all_gather_into_tensor(of_ranks, own)
+        dist.all_gather_single(of_ranks, own)
         totals = torch.linalg.vector_norm(of_ranks.view(world.size, -1), order, dim=0)
         for index, total in zip(split, totals, strict=True):
             norms[index] = total

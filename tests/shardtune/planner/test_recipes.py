@@ -43,7 +43,7 @@ def test_a_recipe_is_read_as_people_type_it():
     ("text", "message"),
     [
         ("", "'' is not NAME=VALUE"),
-        ("ep=2", "'ep' is not one of dp, tp"),
+        ("xp=2", "'xp' is not one of dp, tp"),
         ("tp=0", "tp must be a whole number from 1 on, not '0'"),
         ("tp=2,tp=2", "tp is given twice"),
         ("zero=4", "zero must be one of 0, 1, 2, 3"),
