@@ -53,6 +53,9 @@ class Bound(NamedTuple):
     balanced_seconds: float
     """If the pipeline may be cut anywhere."""
     peak: float
+    recomputed_peak: float
+    """A stage that recomputes all layers still holds their inputs, and the activations of one
+    layer or of the head."""
 
 
 class _OfWeights(NamedTuple):
@@ -340,14 +343,16 @@ class LowerBounds:
     def _count(self, recipe: Recipe) -> int:
         return self._rows // (recipe.degrees[0] * (recipe.micro_batch or 1))
 
-    def recomputing(self, recipe: Recipe, policy: str, excess: float) -> float:
+    def recomputing(self, recipe: Recipe, policy: str, excess: float, even: bool) -> float:
         """The least that a policy adds to a step if it has to spare `excess` bytes."""
         if excess <= 0:
             return 0.0
         shares, (_, in_flight) = self._shares(recipe), self._stage(recipe)
         seconds, spared = (each @ shares for each in self._policy(policy))
         most = -(-self._layers // recipe.pp) / self._layers if self._layers else 1
-        if recipe.pp > 1:  # Interleaving keeps up to twice as many micro-batches.
+        # Interleaving keeps up to twice as many micro-batches, and other cuts more layers. What
+        # does not fit without interleaving does not fit with it.
+        if recipe.pp > 1 and (recipe.virtual > 1 or not even or self._rewrites.schedule == "gpipe"):
             in_flight = min(self._count(recipe), 2 * in_flight)
         if excess > spared * in_flight * most:
             return inf
@@ -410,7 +415,14 @@ class LowerBounds:
         (even, balanced), average = self._filling(pp), [1 / pp] * 3
         last = [0, share * self._layers * self._lightest, 1] if pp > 1 and self._layers else average
         seconds = max(step(average, even), step(last, even))
-        return Bound(seconds, step(average, balanced), float((np.array(held) @ first).max()))
+        peak, state = float((np.array(held) @ first).max()), weights.state + weights.sums
+        least = 0.0
+        if self._layers and self._graph.gradients and count > 1:
+            inputs = self._crossing * self._shares(recipe)[_POSITION] * share * self._layers
+            front = state @ first + in_flight * inputs + kept[_LAYERS] / self._layers
+            back = state @ (first if pp == 1 else [0, share, 1]) + inputs + kept[_HEAD]
+            least = float(max(front, back))
+        return Bound(seconds, step(average, balanced), peak, least)
 
     def resident(self, recipe: Recipe) -> float:
         """The bytes of weights and optimizer state on the average device."""

@@ -109,7 +109,10 @@ class RecipeSearch:
         if bounds.resident(recipe) > self._planner.aim:
             return inf
         bound, policies = bounds.of(recipe), self._planner.policies()
-        extra = min(bounds.recomputing(recipe, p, bound.peak - self._planner.aim) for p in policies)
+        if even and min(bound.peak, bound.recomputed_peak) > self._planner.aim:
+            return inf
+        excess = bound.peak - self._planner.aim
+        extra = min(bounds.recomputing(recipe, policy, excess, even) for policy in policies)
         return ((bound.seconds if even else bound.balanced_seconds) + extra) * (1 + self._slack)
 
     def _table_exists(self, recipe: Recipe) -> bool:
@@ -146,7 +149,7 @@ class RecipeSearch:
             yield from self._played(recipe, plain, even)
             return
         for policy in planner.policies():
-            extra = self.recipes.lower_bounds.recomputing(recipe, policy, excess)
+            extra = self.recipes.lower_bounds.recomputing(recipe, policy, excess, even)
             each = replace(recipe, recompute=policy)
             yield (plain.least_seconds + extra) * doubt, partial(self._fitted, each, plain, even)
 
