@@ -13,13 +13,16 @@ from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.distributed as dist
 import torch.distributed._functional_collectives  # registers the operators for torch.compile
 
 from opgraph.ir.box import Box, coordinates, group_of
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node
 from opgraph.ops.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
+from opgraph.ops.routing import TO_EXPERTS, arrival_places, owners
 from runtime.torch_backend.forms.site import Operand, Site
 from runtime.torch_backend.forms.views import join, pack, unpack
 from runtime.torch_backend.groups import process_group
@@ -180,3 +183,27 @@ def start_collective(node: Node, site: Site, x: Operand, place: Place, trace: Si
         return collective.start(x)
     finish = collective.start(x.to(_CARRIERS[site.dtype]))
     return lambda: finish().to(site.dtype)
+
+
+def exchange_call(node: Node, place: Place) -> Callable[..., torch.Tensor]:
+    """ToExperts or FromExperts, as a function of the rows and the counts."""
+    experts = owners(node, place.mesh, place.rank)
+    me, group = list(experts).index(place.rank), process_group([place.first + r for r in experts])
+
+    def all_to_all(rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
+        return arrived
+
+    @torch.compiler.disable
+    def exchange_rows(rows: torch.Tensor, all_counts: torch.Tensor) -> torch.Tensor:
+        counts = np.array(all_counts.tolist())
+        own = counts[:, experts[place.rank]]
+        of_tokens = [int(counts[me, each].sum()) for each in experts.values()]
+        places = torch.from_numpy(arrival_places(own)).to(rows.device)
+        if node.op is not TO_EXPERTS:
+            return all_to_all(rows.index_select(0, places), own.sum(1).tolist(), of_tokens)
+        arrived = all_to_all(rows, of_tokens, own.sum(1).tolist())
+        return torch.empty_like(arrived).index_copy_(0, places, arrived)
+
+    return exchange_rows

@@ -26,15 +26,14 @@ from opgraph.ir.graph import Node, Value
 from opgraph.ops.collectives import COLLECTIVES, SEND, STAGE_TRANSFERS, WAIT, awaited
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from opgraph.ops.routing import EXPERT_EXCHANGES, GROUPED_MATMUL
-from runtime.torch_backend.collectives import Place, start_collective
+from runtime.torch_backend.collectives import Place, exchange_call, start_collective
 from runtime.torch_backend.forms import FORMS
 from runtime.torch_backend.forms.experts import in_step
 from runtime.torch_backend.forms.site import IndexCheck, Operand, Site
-from runtime.torch_backend.routed_rows import exchange_call, varying_call
 from runtime.torch_backend.sizes import Shape, Sizes, SizeTrace
 from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
-from runtime.torch_backend.tracer import Emitted, Tracer, graph_module
+from runtime.torch_backend.tracer import Emitted, Tracer, graph_module, varying_call
 
 SEED = "/seed"
 """Among a graph's operands, the integer from which a GPU's kernels draw dropout masks."""

@@ -8,15 +8,21 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from opgraph.frontends.torch.capture.fx_source import forget_source
+from opgraph.ir.dims import MayBeZero, symbol
+from opgraph.ir.graph import Node, Value
+from opgraph.ops.shapes import with_dim
 from runtime.torch_backend.forms.site import IndexCheck
 from runtime.torch_backend.sizes import Shape, Size, Sizes, SizeTrace, filled_in, has_sizes
+
+_ROWS = MayBeZero("@rows")
+_KEPT_GRAPHS = 8
 
 
 class Sized(NamedTuple):
@@ -107,3 +113,36 @@ def graph_module(root: torch.nn.Module, graph: fx.Graph) -> fx.GraphModule:
     module = fx.GraphModule(root, graph)
     weakref.finalize(module, forget_source, module.forward.__code__.co_filename)
     return module
+
+
+def varying_call(
+    node: Node, emit: Callable[[Node, Sizes], Emitted]
+) -> Callable[..., Sequence[torch.Tensor]]:
+    """A node with `varying_rows` gets a graph of its own, in which the rows are a dynamic size."""
+    positions = node.origin.varying_rows
+
+    def free(value: Value) -> Value:
+        return replace(value, shape=with_dim(value.shape, 0, symbol(_ROWS)))
+
+    inputs = tuple(free(x) if at in positions else x for at, x in enumerate(node.inputs))
+    outputs = tuple(map(free, node.outputs))
+    attrs = {**node.attrs, "shape": outputs[0].shape} if "shape" in node.attrs else node.attrs
+    general = Node(
+        node.name, node.op, inputs, outputs, attrs, replace(node.origin, varying_rows=())
+    )
+    graphs: list[Emitted] = []
+
+    @torch.compiler.disable
+    def on_routed_rows(dynamic: Sizes, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+        sizes = {**dynamic, _ROWS: len(tensors[positions[0]])}
+        held = {value.name: tensor for value, tensor in zip(inputs, tensors, strict=True)}
+        for emitted in graphs:
+            binding = emitted.at(sizes)
+            if binding:
+                return emitted.module(held, binding.sized)[0]
+        graphs[:] = [emit(general, sizes), *graphs[: _KEPT_GRAPHS - 1]]
+        binding = graphs[0].at(sizes)
+        assert binding
+        return graphs[0].module(held, binding.sized)[0]
+
+    return on_routed_rows

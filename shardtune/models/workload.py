@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from opgraph.build.rewrite import without_dead_code
 from opgraph.errors import InputError, ModelError, OptionError
 from opgraph.evaluation.evaluate import Arrays
+from opgraph.evaluation.imbalance import ASSUMED, measured_imbalance
 from opgraph.evaluation.inputs import (
     bind_sizes,
     check_names,
@@ -34,7 +35,6 @@ from opgraph.training.step import LABELS, Training, predictions
 from passes.graph.fuse_attention import is_striped
 from passes.variants import StepVariants
 from shardtune.common.quantities import format_bytes
-from shardtune.models.imbalance import ASSUMED, measured_imbalance
 from shardtune.models.memory_needs import bytes_of, check_driver_can_hold
 from shardtune.models.model import Sizes
 from shardtune.models.model_kinds import Model, OnnxModel
@@ -71,7 +71,7 @@ class Workload:
     """Of the model without the layers that repeat others, if it is planned that way. If plans are
     only predicted, `variants` and `step` are those of this model too."""
     imbalance: float = 1.0
-    """What plans assume of expert parallelism. `imbalance.py` defines it."""
+    """What plans assume of expert parallelism. See `opgraph/evaluation/imbalance.py`."""
 
 
 def accept(graph: Graph, given: Mapping[str, ArrayLike], training: Training | None) -> Arrays:

@@ -11,9 +11,9 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from opgraph.errors import Error, ModelError
+from opgraph.frontends.torch.calls.sorted_experts import unsort_experts
 from opgraph.frontends.torch.capture.refusals import summary
 from opgraph.frontends.torch.capture.regions import dissolve_regions
-from opgraph.frontends.torch.capture.sorted_experts import unsort_experts
 from opgraph.frontends.torch.capture.writes import (
     add_before,
     spell_out_gradients,

@@ -11,12 +11,12 @@ import shardtune
 from opgraph.build.builder import Builder
 from opgraph.errors import Error
 from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.imbalance import measured_imbalance
 from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import llama
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import StepVariants
-from shardtune.models.imbalance import measured_imbalance
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.layouts.factoring import FactoredGraph
