@@ -90,3 +90,11 @@ def assert_steps_alike(ranks, size, family, recipe, out, **settings):
         assert not isinstance(found, Exception), found
         torch.testing.assert_close(found, want, rtol=1e-4, atol=2e-5)
     return run
+
+
+def with_tie(gap):
+    """All tokens give three experts the same score, but for `gap`."""
+    model = build("Mixtral")
+    router = model.model.layers[0].mlp.gate.weight.data
+    router[1], router[2] = router[0] * (1 + gap), router[0] * (1 - gap)
+    return model
