@@ -65,10 +65,10 @@ def _axes(x: str, y: str, width: float = 5.4, height: float = 3.0, left: float =
     return axes
 
 
-def _svg(axes: Axes) -> str:
+def _svg(axes: Axes, columns: int = 7) -> str:
     check_deadline()
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False, ncols=7, loc="lower left", bbox_to_anchor=(0, 1), borderpad=0)
+        axes.legend(frameon=False, ncols=columns, loc="lower left", bbox_to_anchor=(0, 1), borderpad=0)
     assert isinstance(axes.figure, Figure)
     text = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "shardtune"}):
@@ -254,8 +254,10 @@ def by_cluster(rows: pd.DataFrame, x: str, y: str, labels: tuple[str, str]) -> s
             for place, devices in zip(
                 zip(best[x], best[y], strict=True), best["devices"], strict=True
             ):
-                axes.annotate(str(devices), place, (0, 6), textcoords="offset points", ha="center")
+                axes.annotate(str(devices), place, (6, 0), textcoords="offset points", va="center")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(lambda value, place: format_number(value))
     axes.set(xlim=(0, rows[x].max() * 1.1), ylim=(0, rows[y].max() * 1.15))
-    return _svg(axes)
+    legend_rows = -(-rows["series"].nunique() // 3)
+    axes.figure.subplots_adjust(top=max(0.5, 0.98 - 0.065 * legend_rows))
+    return _svg(axes, columns=3)
