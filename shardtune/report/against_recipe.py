@@ -18,7 +18,8 @@ def against_recipe(view: TrialView) -> Iterator[str]:
     """Nothing if no recipe fits, or if the two plans' times are not of one kind."""
     number, own = best_recipe(view.run.results), view.row["recipe"]
     if own:
-        yield f"Recipe: {own}{', which is the best one' if number == view.number else ''}."
+        is_best = number == view.number and view.run.results["recipe"].ne("").sum() > 1
+        yield f"Recipe: {own}{', which is the best one' if is_best else ''}."
     if number is None or number == view.number:
         return
     recipe = TrialView(view.run, number)

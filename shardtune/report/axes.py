@@ -19,7 +19,7 @@ from opgraph.ops.micro_batches import ACCUMULATE
 from shardtune.report.split_words import SplitWords
 from strategy.cost.rates import flops_of
 from strategy.layouts.layout import Layout
-from strategy.layouts.sharding import Sharding
+from strategy.layouts.sharding import Sharding, expert_axes
 from strategy.plan import Plan
 
 
@@ -150,6 +150,8 @@ class _Analysis:
         ]
 
     def _kind(self, reading: _Reading, axis: int) -> AxisKind:
+        if axis in expert_axes(reading.node, reading.sharding):
+            return AxisKind.DATA  # Each device multiplies other rows, by whole experts.
         if _splits(reading.layout, axis):
             return AxisKind.TENSOR
         return self._of_activations(reading.node, axis, AxisKind.CONTEXT)

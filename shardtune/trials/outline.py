@@ -12,6 +12,7 @@ import numpy as np
 from opgraph.ir.box import coordinates
 from opgraph.ir.job import MICRO
 from opgraph.ops.collectives import STAGE_RECEIVE
+from opgraph.ops.record import nbytes
 from opgraph.serialize import Json
 from shardtune.planner.predict import Candidate
 from shardtune.trials.profiles import node_seconds
@@ -94,8 +95,12 @@ def _temporaries(candidate: Candidate, stage: int) -> list[tuple[str, str, int]]
     alive = [x for x in passing if x.column == column and x.block.first <= moment <= x.block.last]
     sizes, found = {**graph.sizes, **coordinates(own.program.mesh, 0), MICRO: 0}, []
     for each in sorted(alive, key=lambda each: -each.block.nbytes)[:_MOST_NAMED]:
-        name = each.value or graph.nodes[each.block.first].name
-        kind = str(graph.values[name].at(sizes).type) if each.value else "the kernel's own"
+        node = graph.nodes[each.block.first]
+        if each.value:
+            name, kind = each.value, str(graph.values[each.value].at(sizes).type)
+        else:
+            largest = max((value.at(sizes) for value in node.inputs + node.outputs), key=nbytes)
+            name, kind = f"the scratch of {node.op.name}", f"for {largest.name}, {largest.type}"
         if each.block.nbytes >= wanted / 20:
             found.append((name, kind, each.block.nbytes))
     return found

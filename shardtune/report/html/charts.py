@@ -68,7 +68,9 @@ def _axes(x: str, y: str, width: float = 5.4, height: float = 3.0, left: float =
 def _svg(axes: Axes, columns: int = 7) -> str:
     check_deadline()
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False, ncols=columns, loc="lower left", bbox_to_anchor=(0, 1), borderpad=0)
+        axes.legend(
+            frameon=False, ncols=columns, loc="lower left", bbox_to_anchor=(0, 1), borderpad=0
+        )
     assert isinstance(axes.figure, Figure)
     text = io.StringIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "shardtune"}):
@@ -111,7 +113,7 @@ def progress(board: pd.DataFrame, column: str, unit: str) -> str:
     axes.vlines(rows["trial"], rows[column] - whiskers[0], rows[column] + whiskers[1], _GREY, lw=1)
     _trials(axes, rows, rows["trial"], rows[column], _GREY)
     axes.step(rows["trial"], rows[column].cummin(), where="post", color=_GREEN, label="best so far")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.set_ylim(0, rows[column].max() * 1.08)
     return _svg(axes)
 

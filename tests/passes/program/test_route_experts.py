@@ -134,6 +134,7 @@ def test_the_search_finds_expert_parallelism_and_says_so(tmp_path):
     )
     sentence = " ".join(invoke("show", tmp_path).stdout.split())
     assert "expert parallel on 4 devices (planned for an imbalance of 1.5)" in sentence
+    assert "tensor parallel" not in sentence.lower()
     invoke("export", tmp_path, "--to", "megatron", "--output", tmp_path / "flags.json")
     flags = (tmp_path / "flags.json").read_text()
     assert "--expert-model-parallel-size 4" in flags
