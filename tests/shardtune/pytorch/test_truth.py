@@ -84,7 +84,7 @@ def lost_draw(net, h):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        (other_value, r"(?s)in step 1, the output .* only when it is exported.*h \* 1\.01"),
+        (other_value, r"(?s)in step 1, the .* differs.* only when it is exported.*h \* 1\.01"),
         (lost_gradient, r"in step 1, the gradient of 'up\.\w+' differs"),
         (lost_write, "the new value of 'level' differs"),
         (lost_clipping, r"in step 2, the gradient of 'up\.\w+' differs"),

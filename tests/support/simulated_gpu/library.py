@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -46,18 +46,23 @@ def _properties(device=None):
     return SimpleNamespace(name=NAME, uuid=f"GPU-{_index(device)}", **figures)
 
 
-@contextmanager
-def _on_device(device):
-    before = native().get_current()
-    native().set_current(_index(device))
-    try:
-        yield
-    finally:
-        native().set_current(before)
+class _OnDevice:
+    """A class, because PyTorch asks for instances of `torch.cuda.device`."""
+
+    def __init__(self, device):
+        self.idx = _index(device)
+
+    def __enter__(self):
+        self._before = native().get_current()
+        native().set_current(self.idx)
+
+    def __exit__(self, *_):
+        native().set_current(self._before)
 
 
 def _replace_cuda(gpus):
     generators = tuple(torch.Generator() for _ in range(gpus))
+    stream = SimpleNamespace(synchronize=lambda: RECORD.wait())
     functions = {
         "default_generators": generators,
         "_lazy_init": lambda: None,
@@ -69,14 +74,15 @@ def _replace_cuda(gpus):
         "device_count": lambda: gpus,
         "current_device": lambda: native().get_current(),
         "set_device": lambda device: native().set_current(_index(device)),
-        "device": _on_device,
+        "device": _OnDevice,
         "get_device_properties": _properties,
         "get_device_name": lambda device=None: NAME,
         "get_device_capability": lambda device=None: (9, 0),
         "can_device_access_peer": lambda *_: True,
         "mem_get_info": lambda device=None: (MEMORY, MEMORY),
         "synchronize": lambda device=None: RECORD.wait(),
-        "current_stream": lambda device=None: None,
+        "current_stream": lambda device=None: stream,
+        "stream": nullcontext,
         "set_sync_debug_mode": lambda mode: None,
         "empty_cache": lambda: None,
         "Event": _Event,

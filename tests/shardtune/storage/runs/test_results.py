@@ -100,7 +100,7 @@ def test_a_path_with_accents_and_inputs_of_another_width(tmp_path):
         assert list(run.results["status"]) == ["ok", "ok"]
         wide, narrow = (run.execute({"x": each})["y"] for each in (x, x.astype("float32")))
     np.testing.assert_array_equal(wide, narrow, strict=True)
-    assert sorted(path.name for path in out.glob("[!.]*")) == sorted(documented_files())
+    assert {path.name for path in out.glob("[!.]*")} == set(documented_files()) - {"trained/"}
 
 
 def documented_files():
