@@ -280,10 +280,15 @@ class Study:
             best = min(best, self._solve(pipelines if few else []) or best, key=planner.rating)
             optima += pipelines
         is_new = best and self._waiting and self._promise(self._waiting[0]) <= planner.rating(best)
+        has_recipes = search.recipes.layers > 1 or not bounds.is_measured
+        has_recipes = has_recipes and "sampled" not in self._done and bounds.devices > 1
+        if has_recipes and best and planner.rating(best)[0]:
+            # A search of few trials must not end without a plan while a recipe fits.
+            for proposal in self._fresh(islice(search.ranked(), 1)):
+                yield replace(proposal, is_required=True)
         if is_new and self._lacks_solver:
             yield replace(self._waiting.pop(0), origin="solver", is_required=True)
-        has_recipes = search.recipes.layers > 1 or not bounds.is_measured
-        if has_recipes and "sampled" not in self._done and bounds.devices > 1:
+        if has_recipes:
             yield from self._leading(search)
         if self._kind == "tpe":
             yield from self._guided(best, optima)
