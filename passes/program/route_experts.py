@@ -110,7 +110,8 @@ class _Router:
                     self._routings[key] = self._between_ranks(sorting, axes, first, total)
                 else:
                     grouped = {"first": 0, "filled": 1.0}
-                    self._routings[key] = _Routing(*sorting, ids.size, grouped, {})
+                    order, places, counts = sorting
+                    self._routings[key] = _Routing(order, places, counts, ids.size, grouped, {})
         return self._routings[key]
 
     def _between_ranks(

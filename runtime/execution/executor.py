@@ -206,11 +206,12 @@ class Executable:
             return self._in_turn(node, self._bind_collective(node, inputs[0]))
         outputs = [self._arrays[value.name] for value in node.outputs]
         if node.op in EXPERT_EXCHANGES:
-            place = self._endpoint, self.program.mesh
-            members = prod(self.program.mesh[axis] for axis in node.attrs["axes"])
+            mesh, (x, counts), (out,) = self.program.mesh, inputs, outputs
+            members = prod(mesh[axis] for axis in node.attrs["axes"])
             own = self._arrays[of_tokens(node).name].nbytes
             self.received_bytes += own * (members - 1) // members  # if experts are equally busy
-            return self._in_turn(node, [partial(exchange_rows, node, *inputs, *outputs, *place)])
+            exchange = partial(exchange_rows, node, x, counts, out, self._endpoint, mesh)
+            return self._in_turn(node, [exchange])
         if node.op is STAGE_SEND:
             return [partial(self._stage_links.send, node.attrs["peer"], *inputs)]
         if node.op is STAGE_RECEIVE:

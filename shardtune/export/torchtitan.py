@@ -15,7 +15,7 @@ from opgraph.serialize import Json
 from shardtune.export.launch import Launch, RecipeTrial, Variable, shell_command
 from strategy.space.cutting import even_shares
 
-_FLAVORS = {
+_FLAVORS: dict[tuple[int, tuple[int, ...], tuple[int, ...]], tuple[str, str]] = {
     (32, (128_256, 4096), (14_336, 4096)): ("llama3_8b", "8B"),
     (80, (128_256, 8192), (28_672, 8192)): ("llama3_70b", "70B"),
     (126, (128_256, 16_384), (53_248, 16_384)): ("llama3_70b", "405B"),

@@ -48,7 +48,7 @@ def _identity(value: Any) -> Hashable:
     if isinstance(value, dict):
         return tuple((key, _identity(each)) for key, each in value.items())
     if isinstance(value, nn.Module) and not any(value.children()):  # It may only wrap a function.
-        return type(value), _identity(vars(value))
+        return id(type(value)), _identity(vars(value))
     return repr(value) if isinstance(value, _PLAIN) else id(value)
 
 

@@ -82,7 +82,7 @@ def print_comparison(run: RunFolder, trials: Sequence[int]) -> None:
         why = why_they_differ(views[0], views[1], source, f"trial {trials[1]}")
         print_text(f"\nAs {source}, trial {trials[0]} {why}.\n")
         headers = [f"{source} ms", *(f"trial {t}" for t in trials), "difference"]
-        gaps = ((name, *(each[name] for each in parts)) for name in parts[0])
+        gaps = ((name, parts[0][name], parts[1][name]) for name in parts[0])
         lines = [
             (n, format_ms(a), format_ms(b), format_ms(a - b, "+")) for n, a, b in gaps if a or b
         ]

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -80,6 +80,7 @@ class Location(File, Protocol):
 def locate(where: PathLike | Location) -> Location:
     if isinstance(where, Local | Remote):
         return where
+    where = cast("PathLike", where)
     if where == "":
         raise OptionError("the path is empty. For the current folder, give '.'.")
     if not is_uri(where):

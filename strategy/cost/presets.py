@@ -103,11 +103,10 @@ def _scaled(sheet: _Datasheet, flops: float, attention: float, link: LinkSpeed) 
         h100.gpu.indexed_bandwidth * min(streaming, sheet.multiprocessors / 132),
         peak_flops=sheet.peak_flops,
     )
-    memory = {
-        "memory": int(sheet.gib * _GIB),
-        "memory_bandwidth": h100.memory_bandwidth * streaming,
-    }
-    return replace(h100, flops=flops, within_host=link, gpu=gpu, **memory)
+    memory, bandwidth = int(sheet.gib * _GIB), h100.memory_bandwidth * streaming
+    return replace(
+        h100, flops=flops, within_host=link, gpu=gpu, memory=memory, memory_bandwidth=bandwidth
+    )
 
 
 def _h200() -> Hardware:

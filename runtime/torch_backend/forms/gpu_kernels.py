@@ -20,9 +20,9 @@ aten = torch.ops.aten
 Tensor = torch.Tensor
 
 _NAMES = {
-    int(SDPBackend.CUDNN_ATTENTION): "cudnn",
-    int(SDPBackend.FLASH_ATTENTION): "flash",
-    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
+    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
 }
 _PROBE_LENGTH = 128
 _LOGSUMEXP_ALIGNMENT = 32

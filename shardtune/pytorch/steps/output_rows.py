@@ -50,7 +50,7 @@ class OutputRows:
         boxes, start = [], 0
         for shapes in batch.rank_shapes:
             boxes.append(self.box(name, sizes, shapes, start))
-            start += boxes[-1].extents[self._rows[name].at]
+            start += concrete(boxes[-1].extents, sizes)[self._rows[name].at]
         return Placement(tuple(boxes))
 
     def box(self, name: str, sizes: Sizes, shapes: Shapes, start: int) -> Box:
@@ -90,7 +90,7 @@ class OutputRows:
     def _factors(self, value: Value, axis: int, rows: Dim) -> Shape:
         """Most outputs have only plain sizes, which spares the factoring of the whole graph."""
         dim = value.shape[axis]
-        is_named = dim in map(symbol, self._graph.sizes)
+        is_named = any(dim == symbol(name) for name in self._graph.sizes)
         if dim == rows or is_named or (isinstance(rows, Expr) and not isinstance(dim, Expr)):
             return (dim,)
         return self._factored.shapes[value.name][axis] or (dim,)

@@ -149,7 +149,7 @@ class Step:
         names = tuple(n for n in self.capture.outputs if any(n in each for each in of_ranks))
         scalars = [name for name in names if not self.capture.graph.outputs[name].rank]
         if not (on_gpu and scalars):
-            means = (sum(each.get(n, 0.0) for each in of_ranks) / len(of_ranks) for n in scalars)
+            means = (sum(each.get(n) or 0.0 for each in of_ranks) / len(of_ranks) for n in scalars)
             return names, dict(zip(scalars, means, strict=True))
         zero = torch.zeros((), dtype=torch.float64, device=self.device)
         totals = torch.stack([cotangents.get(name, zero).double() for name in scalars])

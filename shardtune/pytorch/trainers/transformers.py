@@ -60,7 +60,7 @@ def without_kernel_hints(kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def pad_token(model: nn.Module) -> int:
     """A classifier finds the end of a text by this token. Not every config has a valid one."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     token = getattr(config, "pad_token_id", None)
     return token if isinstance(token, int) and 0 <= token < getattr(config, "vocab_size", 0) else 0
