@@ -24,9 +24,9 @@ from opgraph.frontends.torch.tracing import import_module
 from opgraph.ir.verify import verify
 from opgraph.training.autodiff import gradients, without_own_gradients
 from passes.graph.clean_up import clean_up
+from runtime.torch_backend.checks import Checked
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import Target, emit
-from runtime.torch_backend.runner import _fault
 from runtime.torch_backend.tensors import from_numpy, to_numpy
 
 RELATIVE, ABSOLUTE = 2e-4, 2e-5
@@ -144,7 +144,7 @@ def on_torch(graph):
     emitted = emit(graph.nodes, target, {}, made)
     binding = emitted.at({})
     results, ranges = emitted.module(dict(weights), binding.sized)
-    if fault := _fault(binding.checks, ranges):
+    if fault := Checked(binding.checks, ranges).fault():
         raise fault
     found = weights | dict(zip(made, results, strict=True))
     return {name: to_numpy(found[value.name]) for name, value in graph.outputs.items()}
