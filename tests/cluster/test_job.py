@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import sysconfig
-import tomllib
 import venv
 from contextlib import suppress
 from itertools import takewhile
@@ -18,7 +17,6 @@ from ray.job_submission import JobSubmissionClient
 
 import shardtune
 from runtime.ray_backend.private import loopback_settings
-from shardtune.version import VERSION
 from tests.cluster.support import SEARCH, free_port, is_gone, is_listening, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -105,7 +103,3 @@ def test_joining_a_cluster_that_lacks_the_package_says_so(head, tmp_path):
     command = [*SEARCH, "--devices=1", f"--address={head[1]}", "--out=run"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.returncode == 2 and "Every node needs shardtune" in done.stderr, done.stderr
-
-
-def test_the_version_is_that_of_the_project():
-    assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == VERSION

@@ -93,7 +93,7 @@ def test_on_a_gpu_time_is_read_from_events(monkeypatch):
 
 def test_tf32_is_off_only_for_the_check(monkeypatch):
     # PyTorch's operator database, which other tests import, freezes these flags.
-    monkeypatch.setattr(torch.backends, "flags_frozen", lambda: False)
+    monkeypatch.setattr(torch.backends.m, "flags_frozen", lambda: False)
     before = torch.backends.cudnn.conv.fp32_precision
     with without_tf32(torch.device("cuda")):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
