@@ -45,6 +45,8 @@ class Expr:
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, _SIZES):
             return NotImplemented
+        if isinstance(other, int) and other:  # The order stays, and sorting is the costly part.
+            return Expr(tuple((monomial, factor * other) for monomial, factor in self.terms))
         return polynomial((m + n, a * b) for m, a in self.terms for n, b in _terms(other))
 
     __radd__ = __add__

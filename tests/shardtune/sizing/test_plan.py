@@ -55,6 +55,7 @@ def test_the_page_has_both_charts_and_keeps_names_as_text(table):
     assert "&lt;script&gt;$x$.toml</text>" in page and "worked out from a data sheet" in page
 
 
+@pytest.mark.slow
 def test_a_preset_alone_gives_the_fewest_that_fit_and_is_not_planned_twice(tmp_path, monkeypatch):
     options = OPTIONS | {"memory_limit": "76MiB", "recompute": "none", "out": tmp_path}
     first = shardtune.plan("llama", "h100", **options)
