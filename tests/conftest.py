@@ -64,6 +64,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_lines_about_long_work():
+    """What a command prints must not depend on the speed of the machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardtune.report.progress._MOST_SILENT_SECONDS", 3600)
+        yield
+
+
 @pytest.fixture
 def on_threads(monkeypatch):
     """Searches and runs use devices on threads, default hardware figures and few timed steps."""

@@ -134,6 +134,7 @@ def test_it_listens_on_loopback_and_nothing_outlives_it(tmp_path, ending):
     ) as search:
         try:
             lines = (line for line in search.stderr if "Ray did not start, and" not in line)
+            lines = (line for line in lines if not line.startswith("still "))
             assert next(lines).startswith("trial 0")
             search.send_signal(signal.SIGSTOP)
             family = psutil.Process(search.pid).children(recursive=True)

@@ -13,9 +13,10 @@ JOB = """
 import sys
 import numpy as np
 from opgraph.errors import RunError
+from opgraph.ir.box import whole_box
 from shardtune.storage import locks
 from shardtune.storage.checkpoints.contents import Contents
-from shardtune.storage.checkpoints.format import Manifest, Piece, has_manifest, whole_box
+from shardtune.storage.checkpoints.format import Manifest, Piece, has_manifest
 from shardtune.storage.checkpoints.reader import StoredTensors
 from shardtune.storage.checkpoints.writer import reserved, write_pieces
 from shardtune.storage.location import locate

@@ -79,7 +79,8 @@ def test_no_trial_is_lost_or_doubled_and_nothing_is_left_behind(tmp_path):
         try:
             # Half of the kills come while it starts, and half among the trials.
             among_trials = kill % 2 == 0
-            log = driver.stderr.readline() if among_trials else ""
+            lines = (line for line in driver.stderr if not line.startswith("still "))
+            log = next(lines, "") if among_trials else ""
             start_up = time.monotonic() - began if among_trials else start_up
             time.sleep(rng.uniform(0, 1.5 if among_trials else start_up))
             assert driver.poll() is None, driver.stderr.read()
