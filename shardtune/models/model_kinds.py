@@ -247,7 +247,7 @@ def open_model(
         return BuiltInModel(str(spec), dims, lora)
     if str(spec).startswith(_HUB):
         with needing_torch(f"'{spec}'"):
-            from shardtune.models.hugging_face import hub_model
+            from shardtune.models.hugging_face.model import hub_model
 
         return hub_model(str(spec).removeprefix(_HUB), predict_only, lora)
     path, function = _file_and_function(spec)

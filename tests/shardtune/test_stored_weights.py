@@ -132,7 +132,7 @@ def test_the_files_that_the_index_names_are_fetched(tmp_path, monkeypatch):
             (tmp_path / file.name).write_bytes(file.read_bytes())
         return tmp_path
 
-    monkeypatch.setattr("shardtune.models.hugging_face.snapshot_download", download)
+    monkeypatch.setattr("shardtune.models.hugging_face.model.snapshot_download", download)
     assert open_model("hf:someone/model", {}).digest() == open_model(model, {}).digest()
 
 

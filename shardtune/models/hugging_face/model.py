@@ -26,7 +26,7 @@ from opgraph.ir.sources import Deferred, InMemory, Source
 from shardtune.common.digests import remembered_digest
 from shardtune.common.files import user_path
 from shardtune.models.fresh_tensors import fresh_tensors
-from shardtune.models.hugging_face_config import CONFIG, built, model_class, read_config
+from shardtune.models.hugging_face.config import CONFIG, built, model_class, read_config
 from shardtune.models.lora import with_peft
 from shardtune.models.model import Sizes
 from shardtune.models.repeated_layers import imported_by_kinds
