@@ -18,10 +18,11 @@ _GIB = 2**30
 
 SUSTAINED = 0.88
 """The share of a short burst's arithmetic that an H100 keeps up within its power limit."""
-B200_SUSTAINED = 0.64
+B200_SUSTAINED = 0.68
 """The same for a B200. A GB200 has more power and liquid cooling, and is given the H100's."""
-B200_ATTENTION = 1130e12
-"""What attention keeps up in training on a B200. The timed kernels were an inference engine's."""
+B200_ATTENTION = 1000e12
+"""What attention keeps up in training on a B200. The timed kernels were an inference engine's. A
+free fit puts it above the rate of large products, which cannot be, so it is held below that."""
 A100_FLOPS = 240e12
 """What large products keep up on an A100."""
 LAUNCH_COST = 40e-6
@@ -168,7 +169,7 @@ _DEVICES = {
     "a100-80gb": _Device(_a100, 200e9 / 8, "", 0.08),
     "a100-40gb": _Device(_small_a100, 200e9 / 8, "", 0.08),
     "h200": _Device(_h200, 400e9 / 8, _KERNELS),
-    "b200": _Device(_b200, 400e9 / 8, "", 0.07, 0.03),
+    "b200": _Device(_b200, 400e9 / 8, "", 0.05, 0.03),
     "gb200": _Device(_gb200, 400e9 / 8, _ONE_MODEL, per_host=4),
     "l40s": _Device(_l40s, 50e9 / 8, _KERNELS),
     "l4": _Device(
