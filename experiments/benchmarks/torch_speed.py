@@ -250,7 +250,7 @@ def two_ranks(rank: int, store: str, names: list[str], options: argparse.Namespa
     dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
     for name in names:
         model, batch = build(name)
-        steps = {"ours": ours(model, batch, OUT / f"{name}-2")}
+        steps = {"ours": ours(copy.deepcopy(model), batch, OUT / f"{name}-2")}
         peers = {"DDP": ddp, "FSDP2": fsdp2, "tensor parallel": tensor_parallel}
         if name == "mixtral":  # PyTorch's tensor-parallel styles do not cover experts.
             del peers["tensor parallel"]
