@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: install search test test-all test-gpu lint
 
-# These two are the only steps that need the network.
+# Only installing needs the network. The other targets install what they lack first.
 install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
@@ -43,7 +43,7 @@ test-gpu: $(VENV)/.installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU on this machine.")'
 	$(BIN)/shardtune doctor --accelerator cuda
 	$(PYTEST) -rs tests/gpu
-	$(PYTEST) -rs tests/cluster/test_readme_scripts.py -k own_loop
+	$(PYTEST) -rs tests/manual/test_examples.py -k 'own_loop and torchrun'
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

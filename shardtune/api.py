@@ -63,7 +63,7 @@ logger = logging.getLogger(__name__)
 def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run:
     """Search for the fastest plan of `model` on `devices` devices, or continue that search.
 
-    The options are those of `shardtune search`, which docs/cli.md describes. One that is None
+    The options are those of `shardtune search`, which its `--help` describes. One that is None
     counts as not given. Bad input raises a subclass of `shardtune.Error`, before Ray starts.
     """
     start_time = time.monotonic()

@@ -1,4 +1,4 @@
-"""Adds a user's operators, converters and passes. docs/extending.md describes them."""
+"""Adds a user's operators, converters and passes. docs/reference/plugins.md describes them."""
 
 from __future__ import annotations
 

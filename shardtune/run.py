@@ -168,7 +168,7 @@ class Run:
         interrupted call or an earlier process has trained it.
 
         `lr` may be a function of the step's number, from 0. `save_model` is an ONNX file or, for a
-        PyTorch model, its state dict as safetensors. docs/training.md has the details.
+        PyTorch model, its state dict as safetensors. docs/reference/training.md has the details.
 
         The callback and a generator of batches may use this run too. `evaluate` then sees the
         current weights. Other calls get a second group of devices, and training is unaffected.

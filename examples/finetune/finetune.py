@@ -26,7 +26,7 @@ def parser() -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     options.add_argument("--model", default="distilbert/distilgpt2")
     options.add_argument(
-        "--text", type=Path, default=Path(__file__).parents[2] / "docs/concepts.md"
+        "--text", type=Path, default=Path(__file__).parents[2] / "docs/reference/concepts.md"
     )
     options.add_argument("--run", type=Path, default="runs/finetune")
     options.add_argument("--devices", type=int, default=2)

@@ -19,7 +19,7 @@ import shardtune
 
 STEPS, ROWS, LENGTH = 10, 2, 16
 CLIP_NORM, WEIGHT_DECAY = 1.0, 0.1
-TEXT = Path(__file__).parents[2] / "docs" / "training.md"
+TEXT = Path(__file__).parents[2] / "docs/reference/training.md"
 
 
 def rate(step: int) -> float:

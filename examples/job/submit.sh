@@ -1,5 +1,5 @@
 #!/bin/sh
-# Submits a search of model.py as a Ray job. See docs/clusters.md.
+# Submits a search of model.py as a Ray job. See docs/reference/ray.md.
 #
 #   RAY_AUTH_MODE=token RAY_AUTH_TOKEN=... submit.sh http://HEAD:8265 OUT [SEARCH OPTION...]
 #

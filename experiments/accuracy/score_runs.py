@@ -3,7 +3,7 @@
     python experiments/accuracy/score_runs.py runs.csv newer-runs.csv --predictions PREDICTIONS.csv
     python experiments/accuracy/score_runs.py runs.csv newer-runs.csv --sample SAMPLE.csv
 
-The second form writes the seeded sample of runs on which docs/gpu-accuracy.md reports.
+The second form writes the seeded sample of runs on which docs/reference/accuracy.md reports.
 """
 
 from __future__ import annotations

@@ -75,7 +75,7 @@ def launch(contender: str, options: argparse.Namespace, cache: Path) -> dict[str
         port = listener.getsockname()[1]
     result = cache / "result.json"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    script = [f"--model={options.model}", f"--text={ROOT / 'docs' / 'concepts.md'}"]
+    script = [f"--model={options.model}", f"--text={ROOT / 'docs/reference/parallelize.md'}"]
     script += [
         f"--max_steps={options.steps}",
         "--per_device_train_batch_size=2",

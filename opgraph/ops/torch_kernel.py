@@ -50,7 +50,8 @@ def operator_named(target: str) -> OpOverload:
     if cause := _why_unsafe(op):
         raise ModelError(
             f"{target} cannot be called from a plan, because {cause}. "
-            f'Add it with shardtune.add_converter("{target}", convert), as docs/pytorch.md shows.'
+            f'Add it with shardtune.add_converter("{target}", convert), '
+            "as docs/reference/plugins.md shows."
         )
     return op
 

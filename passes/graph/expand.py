@@ -1,4 +1,8 @@
-"""Replaces composites with the tagged primitives of their expansions."""
+"""Replaces composites with the tagged primitives of their expansions.
+
+A composite keeps the axis that it normalises whole. Its parts need not, at the price of reducing a
+maximum and a sum. After lowering, each run of parts without a collective becomes one kernel again.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,13 @@
-"""Turns MatMuls that share an operand into Concat, one MatMul and Split, on local shards."""
+"""Turns MatMuls that share an operand into Concat, one MatMul and Split, on local shards.
+
+    q = x @ wq + bq          w, b = Concat(wq, wk, wv), Concat(bq, bk, bv)
+    k = x @ wk + bk    ->    q, k, v = Split(x @ w + b)
+    v = x @ wv + bv
+
+Each device joins its own shards, so a split by heads gains no traffic. Constant weights are joined
+once, and trained or gathered ones in each step. Split copies nothing, but its results are strided,
+which can slow their readers. So only measuring tells whether the pass pays.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Sends independent AllReduce, AllGather and ReduceScatter nodes as one flat buffer."""
+"""Sends independent AllReduce, AllGather and ReduceScatter nodes as one flat buffer.
+
+Packing costs a copy, and a bucket keeps its members alive until the last is ready, so large tensors
+gain nothing. Collectives of the forward pass share no bucket with later ones.
+"""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from opgraph.ops.user import blaming
 
 
 class NodeView:
-    """What a rule may know of a node. docs/extending.md promises these members."""
+    """What a rule may know of a node. docs/reference/plugins.md promises these members."""
 
     def __init__(self, builder: Rewriter, node: Node) -> None:
         self._builder = builder

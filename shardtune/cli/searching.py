@@ -26,8 +26,8 @@ def search(model: str, timeout: float | None, **options: Any) -> None:
     """Search for the fastest plan of MODEL. The same command again continues the run.
 
     MODEL is hf:NAME_OR_FOLDER for a Hugging Face model, an ONNX file, a .pt2 file of torch.export,
-    FILE.py:FUNCTION, or a built-in model: mlp, gpt, llama, llama3-8b, llama3-70b, llama3-405b or
-    gpt3-175b.
+    FILE.py:FUNCTION, or a built-in model: mlp, gpt, llama, moe, llama3-8b, llama3-70b, llama3-405b
+    or gpt3-175b.
     """
     from shardtune import api
     from shardtune.report.summary import print_summary

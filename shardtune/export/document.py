@@ -1,4 +1,4 @@
-"""A plan as the JSON document that docs/export.md describes."""
+"""A plan as the JSON document that docs/reference/export.md describes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cluster files: a description of hardware in TOML. docs/absent-hardware.md gives the format."""
+"""Cluster files: a description of hardware in TOML. docs/reference/hardware.md has the format."""
 
 from __future__ import annotations
 

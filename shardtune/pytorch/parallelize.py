@@ -45,7 +45,7 @@ def parallelize(
     a safetensors file. With `weights`, the module may be on the meta device. `compile` hands the
     graphs to `torch.compile`. `device` is by default this rank's own GPU, and the CPU under Gloo
     or without a GPU. `outputs` names what a training step returns besides its scalars: by default
-    all outputs, if they fit the memory limit. docs/pytorch.md has whole scripts.
+    all outputs, if they fit the memory limit. docs/how-to/ has whole scripts.
     """
     given = {"memory_limit": memory_limit, "dtype": dtype, "optimizer": optimizer, "out": out}
     given = {name: value for name, value in given.items() if value is not None}

@@ -92,7 +92,7 @@ def plan(
     fewest GPUs that fit and two doublings. `tokens` (such as "1T") and `price` (of a GPU for an
     hour, or a dict by cluster) give the days and the cost. Each of the `recipes` gets a row too.
     `out` is the folder for the runs and for plan.html. The other options are those of `search`, but
-    the defaults are training, bfloat16 and AdamW. docs/planning.md describes the columns.
+    the defaults are training, bfloat16 and AdamW. docs/reference/results.md has the columns.
     """
     progress = bool(keywords.pop("progress", False))
     own = {name: keywords.pop(name, None) for name in ("tokens", "price", "out")}

@@ -13,7 +13,7 @@ from shardtune.trials.timing.steps import Steps
 
 
 class Status(StrEnum):
-    """The values are those of the `status` column, which docs/results.md describes."""
+    """The values are those of the `status` column, which docs/reference/results.md lists."""
 
     OK = "ok"
     PREDICTED = "predicted"

@@ -1,7 +1,7 @@
 """The GPUs and networks that a cluster can name instead of giving figures.
 
 `experiments/accuracy/fit_gpu.py` and `fit_newer_gpus.py` fit the kernels' and links' figures, and
-`fit_runs.py` the few that only whole training steps show. docs/gpu-accuracy.md
+`fit_runs.py` the few that only whole training steps show. docs/reference/accuracy.md
 names the sources and the errors.
 """
 
@@ -153,7 +153,7 @@ class _Device(NamedTuple):
     """How far the figures have been checked, if not against whole training runs."""
     time_error: float | None = None
     memory_error: float | None = None
-    """As `Gpu` defines them. docs/gpu-accuracy.md has the runs."""
+    """As `Gpu` defines them. docs/reference/accuracy.md has the runs."""
     per_host: int = 8
 
 

@@ -1,5 +1,6 @@
 """Searches as Ray jobs, on a head whose Python has the dependencies but not shardtune."""
 
+import json
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from ray.job_submission import JobSubmissionClient
 import shardtune
 from runtime.ray_backend.private import loopback_settings
 from tests.cluster.support import SEARCH, free_port, is_gone, is_listening, wait_until
+from tests.manual.blocks import blocks
 
 ROOT = Path(__file__).parents[2]
 SUBMIT = ROOT / "examples/job/submit.sh"
@@ -103,3 +105,15 @@ def test_joining_a_cluster_that_lacks_the_package_says_so(head, tmp_path):
     command = [*SEARCH, "--devices=1", f"--address={head[1]}", "--out=run"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.returncode == 2 and "Every node needs shardtune" in done.stderr, done.stderr
+
+
+@pytest.mark.slow
+def test_the_job_of_the_manual(head, tmp_path):
+    """Our head has another port, and lacks the packages."""
+    [shown] = (x.text for x in blocks("docs/how-to/search-on-ray.md") if "job submit" in x.text)
+    packages = [str(ROOT / x) for x in ("opgraph", "passes", "runtime", "shardtune", "strategy")]
+    ours = f"{head[0]} --runtime-env-json '{json.dumps({'py_modules': packages})}'"
+    command = shown.replace("http://127.0.0.1:8265", ours)
+    done = subprocess.run(["sh", "-c", command], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert list(shardtune.load(tmp_path / "runs/job").results["status"]) == ["ok"] * 8

@@ -1,4 +1,4 @@
-"""Applies exported plans in real JAX and real DTensor, with the very lines of docs/export.md.
+"""Applies exported plans in real JAX and real DTensor, with the very lines of the manual.
 
 For `mlp` and a tiny BERT, it takes every plan of a random search that splits weights on a 2x2
 mesh. Each rank must hold the slice that the plan gives it, and `mlp` must give the same outputs.
@@ -25,7 +25,7 @@ from tests.support.plans import CASES
 
 pytestmark = pytest.mark.usefixtures("on_threads")
 
-MANUAL = Path(__file__).parents[2] / "docs" / "export.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/export.md"
 BERT = CASES / "models" / "bert.onnx"
 MLP = {"batch": 8, "width": 16, "hidden": 30, "layers": 2}
 DEVICES, TRIALS, TOLERANCE = 4, 12, 1e-4

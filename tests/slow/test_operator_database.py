@@ -1,6 +1,6 @@
 """Every operator in PyTorch's own database, forward and gradient, on both kinds of device.
 
-With `-s` it prints the counts that docs/pytorch.md reports.
+With `-s` it prints the counts that docs/reference/accuracy.md reports.
 """
 
 from collections import Counter

@@ -85,8 +85,8 @@ def check_operators(
         ]
         raise ModelError(
             f"'{file.path}' uses operators that are not supported:\n" + "\n".join(lines) + "\n"
-            "Export the model without them, or add them with --plugin. docs/models.md lists the "
-            "supported ones."
+            "Export the model without them, or add them with --plugin. "
+            "docs/reference/onnx.md lists the supported ones."
         )
 
 

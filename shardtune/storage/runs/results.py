@@ -1,4 +1,4 @@
-"""The results as DataFrames. docs/results.md describes the columns."""
+"""The results as DataFrames. docs/reference/results.md describes the columns."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""ONNX's own node tests, for every supported operator. docs/models.md lists the exclusions."""
+"""ONNX's own node tests, for every supported operator. `refusal` lists the exclusions."""
 
 import warnings
 from pathlib import Path

@@ -237,7 +237,7 @@ def check_guard(case):
 @pytest.mark.parametrize("case", mindspore_cases("comm_fusion"))
 def test_reference_cases(case):
     if case["kind"] in ("fused_slot_bytes", "copy_inserted"):
-        pytest.skip("a detail of Ascend's allocator; see docs/passes.md")
+        pytest.skip("a detail of Ascend's allocator; see docs/internals/passes.md")
     checks = {
         "grouping": check_grouping,
         "end_to_end": check_end_to_end,

@@ -42,11 +42,12 @@ def explained(module: nn.Module, error: Exception) -> ModelError:
     elif "DataDependent" in type(error).__name__:
         refusal = Refusal(
             "it branches on, or takes a size from, the values of a tensor",
-            "Choose between tensors with torch.where, or mask them; see docs/pytorch.md.",
+            "Choose between tensors with torch.where, or mask them.",
         )
     else:
         refusal = Refusal(
-            summary(error), "A model must pass torch.export.export; see docs/pytorch.md."
+            summary(error),
+            "A model must pass torch.export.export; see docs/how-to/troubleshooting.md.",
         )
     frames = list(traceback.walk_tb(error.__traceback__))
     paths = {id(owner): path for path, owner in module.named_modules()}

@@ -16,11 +16,12 @@ from tests.support.runs import MLP, awkward_model, predicted
 pytestmark = pytest.mark.usefixtures("on_threads")
 
 ROOT = Path(__file__).parents[4]
+MANUAL = ROOT / "docs/reference/results.md"
 
 
 def documented(heading):
-    """The columns and dtypes in the table under a heading of docs/results.md."""
-    section = (ROOT / "docs" / "results.md").read_text().split(f"# {heading}\n")[1].split("\n#")[0]
+    """The columns and dtypes in the table under a heading of docs/reference/results.md."""
+    section = MANUAL.read_text().split(f"# {heading}\n")[1].split("\n#")[0]
     rows = re.findall(r"^\| (`.*?`) \| `(.*?)` \|", section, re.MULTILINE)
     return {name: dtype for names, dtype in rows for name in re.findall("`(.*?)`", names)}
 
@@ -104,5 +105,5 @@ def test_a_path_with_accents_and_inputs_of_another_width(tmp_path):
 
 
 def documented_files():
-    section = (ROOT / "docs" / "results.md").read_text().partition("# The run folder")[2]
+    section = MANUAL.read_text().partition("# The run folder")[2]
     return re.findall(r"^\| `(.*?)` \|", section, re.MULTILINE)
