@@ -109,11 +109,12 @@ class Capture:
         return hashlib.sha256(text.encode()).hexdigest()
 
     def stale(self, tensors: Mapping[str, torch.Tensor]) -> list[str]:
-        """The buffers that have changed since they were built into the graph."""
+        """The buffers that have changed since they were built into the graph. One that is still on
+        the meta device has no values that could have."""
         return [
             name
             for name, old in self.constants.items()
-            if not _equal(tensors[name], old.to(tensors[name].device))
+            if not (tensors[name].is_meta or _equal(tensors[name], old.to(tensors[name].device)))
         ]
 
     def sizes_for(self, shapes: Shapes) -> dict[str, int] | None:

@@ -14,6 +14,7 @@ from torch import nn
 import shardtune
 from shardtune.pytorch.planning import here, racing
 from shardtune.storage.runs.reader import RunFolder
+from tests.support import torch_models
 
 
 def build():
@@ -52,6 +53,17 @@ def test_it_plans_once_and_leaves_the_module_as_it_was(ranks, tmp_path):
     raced = run.results.dropna(subset="step_ms")
     assert len(raced) > 1 and run.best.trial in set(raced["trial"])
     assert (run.path / "report.html").exists()
+
+
+def test_a_model_on_the_meta_device_is_planned_for_before_its_weights_are_read(tmp_path):
+    """Llama's rotary frequencies are a small buffer, which is in no file."""
+    plain, tokens = torch_models.build("llama"), torch.arange(3, 15).view(2, 6)
+    plain.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = type(plain)(plain.config)
+    batch = {"input_ids": tokens, "labels": tokens}
+    shardtune.parallelize(model, inputs=batch, weights=tmp_path, recipe="dp=1")
+    torch.testing.assert_close(model(**batch).loss, plain(**batch).loss)
 
 
 def test_a_bfloat16_module_computes_in_bfloat16(tmp_path):
