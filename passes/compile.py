@@ -16,6 +16,7 @@ from passes.lower import lower
 from passes.manager import Pass, PassResult, Situation, checked, run_passes
 from passes.program.cast_weights import cast_weights
 from passes.program.channels_last import channels_last
+from passes.program.chunk_loss import chunk_loss, has_large_logits
 from passes.program.concat_matmul import concat_matmul
 from passes.program.fuse_collectives import fuse_collectives
 from passes.program.fuse_kernels import fuse_kernels
@@ -34,6 +35,14 @@ def _infers_convolutions_in_numpy(situation: Situation) -> bool:
 
 
 PROGRAM_PASSES = (
+    Pass(
+        "chunk-loss",
+        chunk_loss,
+        ("mesh",),
+        optional=True,
+        applies=lambda situation: situation.has("CrossEntropySums"),
+        may_gain=has_large_logits,
+    ),
     Pass("cast-weights", cast_weights),
     Pass("concat-matmul", concat_matmul, optional=True),
     Pass("select-formats", select_formats, ("mesh", "device_profile"), backend="numpy"),

@@ -20,6 +20,8 @@ class Situation(NamedTuple):
     is_training: bool
     backend: str
     hardware: Hardware
+    is_for_export: bool = False
+    """Another framework is to run the plan."""
 
     def has(self, operator: str) -> bool:
         return any(node.op.name == operator for node in self.step.nodes)

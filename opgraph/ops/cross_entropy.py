@@ -43,7 +43,7 @@ def _sums_rule(logits: Value, *others: Value, size: Dim) -> Rule:
     return Rule([range(logits.rank), rows, [last], rows], [rows, rows])
 
 
-def _check_labels(labels: np.ndarray, size: int) -> None:
+def check_labels(labels: np.ndarray, size: int) -> None:
     if (bad := labels[(labels != IGNORED) & ((labels < 0) | (labels >= size))]).size:
         raise InputError(
             f"label {bad[0]} is not a class: it is out of range for {size} classes. "
@@ -60,7 +60,7 @@ def _sums_kernel(
     out: Sequence[np.ndarray],
     size: int,
 ) -> None:
-    _check_labels(labels, size)
+    check_labels(labels, size)
     arrays = np.atleast_2d(logits, largest, labels, *out)
     if logits.flags.c_contiguous:  # short rows can then share a block across the outer axes
         arrays = tuple(array.reshape(labels.size, array.shape[-1]) for array in arrays)

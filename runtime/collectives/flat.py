@@ -215,6 +215,17 @@ def all_to_all(
         call()
 
 
+def combined(
+    endpoint: Endpoint, members: Sequence[int], own: np.ndarray, reduction: str
+) -> np.ndarray:
+    """An AllReduce of a small array whose size is known only during the step."""
+    if len(members) == 1:
+        return own
+    terms = np.empty((len(members), *own.shape), own.dtype)
+    all_to_all(endpoint, members, [own] * len(members), list(terms))
+    return UFUNCS[reduction].reduce(terms)
+
+
 def barrier(endpoint: Endpoint, devices: int) -> list[Call]:
     """Calls that return once each of the first `devices` ranks has begun them.
 

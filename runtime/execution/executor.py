@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opgraph.evaluation.evaluate import Keep, Results, result_names
-from opgraph.ir.box import coordinates
+from opgraph.ir.box import coordinates, group_of
 from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import Job
 from opgraph.ir.sources import Allocate, Shape
@@ -30,10 +30,11 @@ from opgraph.ops.collectives import (
     WAIT,
     awaited,
 )
+from opgraph.ops.head_loss import HEAD_LOSS, head_loss
 from opgraph.ops.routing import EXPERT_EXCHANGES, of_tokens
 from opgraph.structure.memory_plan import MemoryPlan, is_view, views_of
 from runtime.collectives.experts import exchange_rows
-from runtime.collectives.flat import Endpoint, schedule
+from runtime.collectives.flat import Endpoint, combined, schedule
 from runtime.execution.background import Background
 from runtime.execution.kernels import Scratch, kernel_calls
 from runtime.execution.stage_links import StageLinks
@@ -212,6 +213,11 @@ class Executable:
             self.received_bytes += own * (members - 1) // members  # if experts are equally busy
             exchange = partial(exchange_rows, node, x, counts, out, self._endpoint, mesh)
             return self._in_turn(node, [exchange])
+        if node.op is HEAD_LOSS:
+            members = group_of(self.program.mesh, node.attrs["axes"], self._endpoint.rank)
+            combine = partial(combined, self._endpoint, members)
+            kernel = partial(head_loss, *inputs, out=outputs, combine=combine, **node.attrs)
+            return self._in_turn(node, [kernel])
         if node.op is STAGE_SEND:
             return [partial(self._stage_links.send, node.attrs["peer"], *inputs)]
         if node.op is STAGE_RECEIVE:

@@ -57,6 +57,9 @@ class Place(NamedTuple):
     first: int = 0
     """The stage's first rank in the world."""
 
+    def ranks_along(self, axes: Sequence[int]) -> list[int]:
+        return [self.first + member for member in group_of(self.mesh, axes, self.rank)]
+
 
 def _shape(box: Box) -> tuple[int, ...]:
     return concrete(box.extents, {})
@@ -93,7 +96,7 @@ class _Collective:
             [trace.bind(node.attrs[side], each) for each in places] for side in ("have", "want")
         )
         self._node, self._site, self._me = node, site, members.index(place.rank)
-        self._ranks = [place.first + member for member in members]
+        self._ranks = place.ranks_along(node.attrs["axes"])
         self._reduction = node.attrs.get("reduction")
 
     def start(self, x: Operand) -> Finish:

@@ -28,8 +28,7 @@ from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from opgraph.ops.routing import EXPERT_EXCHANGES, GROUPED_MATMUL
 from runtime.torch_backend.collectives import Place, exchange_call, start_collective
 from runtime.torch_backend.forms import FORMS
-from runtime.torch_backend.forms.experts import in_step
-from runtime.torch_backend.forms.site import IndexCheck, Operand, Site
+from runtime.torch_backend.forms.site import IndexCheck, Operand, Site, in_step
 from runtime.torch_backend.sizes import Shape, Sizes, SizeTrace
 from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
@@ -217,6 +216,7 @@ class _Emitter:
     def _node(self, node: Node, operands: Sequence[_Local]) -> Sequence[_Local]:
         site = self._target.site(node, (self._trace.bind(value.shape) for value in node.outputs))
         site.precomputed = self._tracer.precomputed
+        site.ranks_along = self._target.place.ranks_along
         if node.op in (SEND, JOIN_MICRO_BATCHES):  # done by the Receive, and by the runner
             return operands
         if node.op is WAIT:

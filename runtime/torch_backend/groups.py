@@ -13,6 +13,7 @@ import torch.distributed as dist
 from opgraph.ir.box import group_of
 from opgraph.ir.job import Job
 from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
+from opgraph.ops.head_loss import HEAD_LOSS
 
 _MADE: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
 """For each default process group, its subgroups by their ranks."""
@@ -70,7 +71,8 @@ def create_groups(job: Job, device: torch.device) -> None:
     for number, stage in enumerate(job.stages):
         mesh, size = stage.program.mesh, stage.program.devices
         nodes = stage.program.graph.nodes
-        for axes in sorted({node.attrs["axes"] for node in nodes if node.op in COLLECTIVES}):
+        among = (node.attrs["axes"] for node in nodes if node.op in (*COLLECTIVES, HEAD_LOSS))
+        for axes in sorted(set(among)):
             for members in sorted({tuple(group_of(mesh, axes, rank)) for rank in range(size)}):
                 if len(members) > 1:
                     process_group([number * size + member for member in members])

@@ -34,7 +34,7 @@ from strategy.space.recipes import recipe_limits
 from strategy.space.repeating import for_all_layers
 from strategy.space.space import FactoredGraph, Request, Space
 
-_USUAL_PASSES = ("fuse-attention", "fuse-collectives", "overlap")
+_USUAL_PASSES = ("fuse-attention", "chunk-loss", "fuse-collectives", "overlap")
 """What the frameworks that train by recipes do. A recipe has those that are not switched off."""
 _SAVE_MEMORY = ("fuse-attention", "shard-optimizer")
 """The optional passes that change much how many micro-batches a step needs."""

@@ -33,7 +33,7 @@ BUCKETS_KIB = (4096, 64, 512, 32768)
 _SHIFTS = {"best": 0, "fewer": -1, "more": 1}
 """Steps from the planner's count of micro-batches."""
 _PLANNERS_OWN = {"micro_batches": "best", "recompute": "best"}
-ON_AT_FIRST = ("shard-optimizer", "fuse-attention", "channels-last", "overlap")
+ON_AT_FIRST = ("shard-optimizer", "fuse-attention", "chunk-loss", "channels-last", "overlap")
 _HEAVY_CLASSES = 6
 _PLAIN_COSTS = CostModel(Hardware())
 

@@ -31,7 +31,8 @@ def make_planner(
     accepts: Callable[[Layout], bool] | None = None,
 ) -> Planner:
     """If `accepts` is given, plans use only the layouts that it accepts."""
-    situation = Situation(workload.step, bool(settings.training), settings.backend, hardware)
+    is_training, is_for_export = bool(settings.training), settings.target is not None
+    situation = Situation(workload.step, is_training, settings.backend, hardware, is_for_export)
     needed = (workload.shortened or workload.variants).with_nodes(settings.pins).passes
     clashes = sorted(set(needed) & set(settings.without_passes))
     if clashes:

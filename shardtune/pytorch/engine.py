@@ -42,6 +42,8 @@ from shardtune.pytorch.world import World
 _KEPT_CAPTURES = 8
 """Training, evaluation and a last batch of one row need three. Older ones are made again."""
 
+_CHUNK_LOSS = "chunk-loss"
+
 logger = logging.getLogger(__name__)
 
 
@@ -97,7 +99,11 @@ class Engine:
         found, batch, tensors, needs_gradient = self.find(args, kwargs, read)
         goal = self._goal(found, needs_gradient, only_loss=read is not None)
         sizes, job_for = found.sizes_for(batch.shapes) or {}, partial(self.job_for, found)
-        return Step(found, goal, batch, sizes, tensors, 0, job_for, self.world, self.device)
+        step = Step(found, goal, batch, sizes, tensors, 0, job_for, self.world, self.device)
+        if read is None and goal.differentiated and found.deferred:
+            step.deferred = found.deferred
+            step.keep_deferred = partial(self._keep_deferred, found, goal)
+        return step
 
     def find(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], read: Mapping[str, Placement] | None
@@ -153,13 +159,7 @@ class Engine:
                 step.counter = self.counter.next(self.world)
                 step.kernels_draw = self.device.type == "cuda"
             outputs = with_autograd(step)
-        for name, (dtype, _) in found.outputs.items():
-            if name not in outputs:
-                shape = found.rows.placement(name, step.batch, step.sizes, self.world.size)
-                outputs[name] = LeftOut(
-                    name, shape.local_shape(self.world.rank), dtype, self.device
-                )
-        return outputs
+        return outputs | {n: LeftOut(*step.form_of(n)) for n in found.outputs if n not in outputs}
 
     def check(self, step: Step) -> bool:
         adopt(self.module, self.world)
@@ -252,8 +252,30 @@ class Engine:
         is_loss = len(expected) == 1 and expected[0] in scalars
         goal = Goal(tuple(ranks), dtype, expected, not is_loss, (*input_gradients,))
         if found.kept is None:
+            found.deferred = self._deferred(found, goal) if is_loss else ()
+            goal = goal._replace(outputs=tuple(n for n in ranks if n not in found.deferred))
             found.kept = self._kept(found, goal) if scalars else goal.outputs
         return goal._replace(outputs=found.kept)
+
+    def _deferred(self, found: Capture, goal: Goal) -> tuple[str, ...]:
+        """The logits, if the user has not said whether to keep them and the loss is chunked."""
+        asked = (self.training or Training()).keep_outputs
+        names = tuple(name for name in found.logits if name not in asked)
+        is_open = self.outputs is None and _CHUNK_LOSS in self.decisions.plan.rewrites.passes
+        if not (names and is_open):
+            return ()
+        without = goal._replace(outputs=tuple(n for n in goal.outputs if n not in names))
+        if _CHUNK_LOSS in self.job_for(found, without).passes:
+            return names
+        del found.jobs[without]
+        return ()
+
+    def _keep_deferred(self, found: Capture, goal: Goal) -> tuple[str, ...]:
+        """Logits that do not fit are left out from now on, and the other outputs stay."""
+        if found.deferred:
+            kept = self._kept(found, goal._replace(outputs=tuple(found.outputs)), found.kept)
+            found.kept, found.deferred = kept, ()
+        return found.kept or ()
 
     def _loss_output(self, found: Capture) -> str:
         if found.guards.loss:
@@ -267,10 +289,13 @@ class Engine:
             raise OptionError(f"the output '{name}' is not a scalar, so it is no loss.")
         return name
 
-    def _kept(self, found: Capture, goal: Goal) -> tuple[str, ...]:
-        """The outputs of a step that has a loss: those asked for, or all if they fit the limit."""
+    def _kept(
+        self, found: Capture, goal: Goal, least: Sequence[str] | None = None
+    ) -> tuple[str, ...]:
+        """The outputs of a step that has a loss: those asked for, or all if they fit the limit.
+        `least` are known to fit."""
         training, limit = self.training or Training(), self.decisions.memory_limit
-        asked = training.keep_outputs if self.outputs is None else self.outputs
+        asked = least or (training.keep_outputs if self.outputs is None else self.outputs)
         fewer = tuple(n for n in goal.outputs if n in asked or not found.graph.outputs[n].rank)
         if self.outputs is not None:
             if unknown := [name for name in self.outputs if name not in goal.outputs]:

@@ -37,8 +37,11 @@ class RankJob:
         self.graph = plan.graph
         """The whole step, with global shapes."""
         self._world, self._device = world, device
-        self.job = compile_plan(plan, "torch").job
+        compiled = compile_plan(plan, "torch")
+        self.job = compiled.job
         """With its update, which stands for the user's optimizer in predictions."""
+        self.passes = compiled.passes
+        """The optional ones that changed it."""
         self._steps = self.job.without_update()
         halves = paused(self._steps, late) if late else None
         self.pauses = halves is not None

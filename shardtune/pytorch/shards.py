@@ -27,7 +27,6 @@ class Shard:
     in_state_dict: bool = False
     saved: bool = True
     """A checkpoint holds it."""
-    trained: bool = False
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -57,7 +56,6 @@ def shards_of(
             x.dtype,
             id(x) in in_state,
             id(x) in in_state or name in written,
-            isinstance(x, nn.Parameter) and x.requires_grad,
         )
         for name, x in tensors_of(module).items()
     }

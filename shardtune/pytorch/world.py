@@ -13,8 +13,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -53,7 +53,8 @@ class World:
         self.joined = dist.is_initialized()
         self.rank = dist.get_rank() if self.joined else 0
         self.size = dist.get_world_size() if self.joined else 1
-        self._call, self._messages = "", 0
+        self._call, self._messages, self._offered = "", 0, 0
+        self._offers = weakref.WeakValueDictionary[str, Callable[[], None]]()
         if self.size > 1:
             # These messages go by Gloo, so that they do not wait for a GPU's queue, and in a group
             # of their own, so that they never meet one of the user's collectives.
@@ -61,10 +62,13 @@ class World:
             self._store = self._control.get_group_store()
             threading.Thread(target=_watch, args=(weakref.ref(self),), daemon=True).start()
 
-    @contextmanager
-    def calling(self, name: str) -> Iterator[None]:
+    def calling(self, name: str) -> AbstractContextManager[None]:
         """Name the call to which the messages in the block belong, unless an outer block has."""
-        outer, self._call = self._call, self._call or name
+        return self._in_call(self._call or name)
+
+    @contextmanager
+    def _in_call(self, name: str) -> Iterator[None]:
+        outer, self._call = self._call, name
         try:
             yield
         finally:
@@ -93,10 +97,31 @@ class World:
         with self.calling(name):
             self.gather(None)
 
-    def gather(self, item: T, is_slow: bool = False) -> list[T]:
-        """Every rank's small Python object."""
+    def offer(self, what: str, work: Callable[[], None]) -> str:
+        """Name work for all ranks that a single one may `request`, for as long as `work` is alive.
+        Every rank must call this."""
+        self._offered += 1
+        self._offers[name := f"{what} (number {self._offered})"] = work
+        return name
+
+    def request(self, name: str) -> None:
+        """Do offered work. The other ranks take part as they send their next message."""
+        while name in self._offers:
+            with self._in_call(name):
+                self._serve(self._exchange(None, False)[0])
+
+    def _serve(self, calls: Sequence[str]) -> bool:
+        """Do the first work that a rank requests, if any does."""
+        name = next((call for call in calls if call in self._offers), None)
+        if name:
+            with self._in_call(name):
+                self._offers.pop(name)()
+        return bool(name)
+
+    def _exchange(self, item: Any, is_slow: bool) -> tuple[Sequence[str], Sequence[Any]]:
+        """The call that each rank is in, and its item."""
         if self.size == 1:
-            return [item]
+            return [self._call], [item]
         data = pickle.dumps((self._call, item))
         data = len(data).to_bytes(8) + data
         received = self._all_gather(data[:_FIRST_BYTES], _FIRST_BYTES, is_slow)
@@ -104,6 +129,13 @@ class World:
         if longest > _FIRST_BYTES:
             received = self._all_gather(data, longest, is_slow)
         calls, items = zip(*(pickle.loads(each[8:]) for each in received), strict=True)
+        return calls, items
+
+    def gather(self, item: T, is_slow: bool = False) -> list[T]:
+        """Every rank's small Python object."""
+        calls, items = self._exchange(item, is_slow)
+        while self._serve(calls):
+            calls, items = self._exchange(item, is_slow)
         for rank, call in enumerate(calls):
             if call != self._call:
                 raise RunError(

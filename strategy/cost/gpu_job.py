@@ -16,6 +16,7 @@ from opgraph.ir.graph import Graph, Node, Phase, Value
 from opgraph.ops.collectives import ALL_GATHER, COMMUNICATION, REDUCE_SCATTER, STAGE_TRANSFERS
 from opgraph.ops.dropout import DROPOUT
 from opgraph.ops.elementwise import CAST
+from opgraph.ops.head_loss import HEAD_LOSS
 from opgraph.ops.micro_batches import ACCUMULATE
 from opgraph.ops.record import nbytes
 from opgraph.structure.layers import layer_paths
@@ -30,6 +31,7 @@ from strategy.cost.gpu_kernels import (
     streamed_bytes,
 )
 from strategy.cost.hardware import Hardware
+from strategy.cost.head_loss import SMALL_KERNELS, slices_of
 
 TENSOR_OVERLAP = 0.54
 """The share of a collective that is hidden if it runs in pieces between those of its product."""
@@ -73,6 +75,9 @@ def _launches(hardware: Hardware, node: Node) -> int:
         return 1
     if node.op.is_attention:
         return EmittedAttention(hardware, node).launches
+    if node.op is HEAD_LOSS:
+        slices = slices_of(node)
+        return slices.number * (len(slices.kernels) + SMALL_KERNELS)
     return DROPOUT_KERNELS if node.op is DROPOUT else 1
 
 

@@ -18,10 +18,12 @@ from opgraph.ir.graph import Graph, Node, Phase, Section
 from opgraph.ir.job import Action, Job, Stage
 from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
 from opgraph.ops.fused import FUSED
+from opgraph.ops.head_loss import HEAD_LOSS
 from opgraph.ops.micro_batches import ACCUMULATE, is_repeated
 from opgraph.ops.packing import PACK
 from opgraph.structure.memory_plan import BLOCK_BYTES, Block, MemoryPlan
 from strategy.cost.hardware import Hardware
+from strategy.cost.head_loss import slices_of
 from strategy.cost.other_frameworks import as_run_by
 from strategy.cost.torch_kernels import CUBLAS_BYTES, memory_orders, scratch_blocks
 
@@ -153,6 +155,9 @@ def stage_memory(stage: Stage, backend: str, hardware: Hardware | None) -> Stage
     if on_torch:
         scratch = scratch_blocks(graph, plan, hardware if on_gpu else None)
         uses |= dict.fromkeys(scratch, Use.TEMPORARIES)
+    for index, node in enumerate(graph.nodes):
+        if node.op is HEAD_LOSS:
+            uses[Block(slices_of(node.at(sizes)).scratch_bytes, index, index)] = Use.TEMPORARIES
     values = {block: name for name, block in reversed(plan.own.items())}
     allocations = []
     for block, use in uses.items():

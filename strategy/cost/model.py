@@ -29,6 +29,7 @@ from opgraph.ops.collectives import (
 )
 from opgraph.ops.experts import COMBINE, EXPERT_GRADIENT
 from opgraph.ops.fused import FUSED
+from opgraph.ops.head_loss import HEAD_LOSS
 from opgraph.ops.record import nbytes
 from opgraph.ops.routing import EXPERT_EXCHANGES, of_tokens
 from strategy.cost.collectives import Group, Traffic, collective_seconds, traffic, widest_group
@@ -37,6 +38,7 @@ from strategy.cost.gpu_attention import EmittedAttention
 from strategy.cost.gpu_job import host_waits, in_context
 from strategy.cost.gpu_kernels import is_streaming, kernel_seconds
 from strategy.cost.hardware import Hardware, LinkSpeed
+from strategy.cost.head_loss import SMALL_KERNELS, slices_of
 from strategy.cost.simulate import simulate
 from strategy.layouts.device_profiles import conversion_bytes
 from strategy.layouts.halo import halo_of
@@ -260,11 +262,20 @@ class CostModel:
                 link = self.stage_link(program.mesh, *stages)
                 seconds = link.latency + self._bytes(node.outputs) / link.bandwidth
             else:
-                seconds = self.kernel(node, sizes)
+                seconds = self.kernel(node, sizes) + self._exchanges_within(node, program.mesh)
             costs.append(NodeCost(kind, key, seconds * crowding, job.repeats(node)))
         return (
             self._on_gpus(job, nodes, costs) if self.hardware.gpu else (costs, [0.0] * len(costs))
         )
+
+    def _exchanges_within(self, node: Node, mesh: Mesh) -> float:
+        """The seconds of the collectives that a kernel runs itself."""
+        if node.op is not HEAD_LOSS or not node.attrs["axes"]:
+            return 0.0
+        slices = slices_of(node)
+        size = slices.exchanged_bytes
+        each = self._step("AllReduce", mesh, node.attrs["axes"], size, size, 0)
+        return slices.number * slices.exchanges * each
 
     def _on_gpus(
         self, job: Job, nodes: Sequence[Node], alone: list[NodeCost]
@@ -323,6 +334,10 @@ class CostModel:
         hardware = self.hardware
         if node.op.view:
             return _VIEW_SHARE * self._bytes(node.outputs) / hardware.memory_bandwidth
+        if node.op is HEAD_LOSS:
+            slices = slices_of(node)
+            large = sum(self.kernel(each, sizes) for each in slices.kernels if not each.op.view)
+            return max(slices.number, 1) * (large + SMALL_KERNELS * hardware.kernel_overhead)
         if hardware.gpu and node.op.is_attention and hardware.software.is_shardtune:
             return EmittedAttention(hardware, node).seconds(hardware.gpu)
         if hardware.gpu:

@@ -5,25 +5,15 @@ Each is one call of a plain function, which takes the number of rows from the te
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from runtime.torch_backend.forms.site import Form, Operand, Site
+from runtime.torch_backend.forms.site import Form, Operand, Site, in_step
 
 _ALIGNMENT = 16
 """Bytes. PyTorch's grouped product needs every row to start at a multiple of this."""
-
-
-def in_step(function: Callable[..., Any], *arguments: Any) -> Operand:
-    """Calls the function when the graph runs, or at once if all its operands are known."""
-    proxy = next((each for each in arguments if isinstance(each, fx.Proxy)), None)
-    if proxy is None:
-        return function(*arguments)
-    return proxy.tracer.create_proxy("call_function", function, arguments, {})
 
 
 def route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:

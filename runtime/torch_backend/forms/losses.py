@@ -9,7 +9,7 @@ from opgraph.ops.losses import LOWEST_LOG, NO_PROBABILITY
 from runtime.torch_backend.forms.site import Form, Operand, Site, known
 
 
-def _checked(site: Site, labels: Operand, classes: int) -> Operand:
+def checked_labels(site: Site, labels: Operand, classes: int) -> Operand:
     """Class 0 for the rows that are ignored."""
     counted = labels.masked_fill(labels == IGNORED, 0)
     site.check(
@@ -19,12 +19,12 @@ def _checked(site: Site, labels: Operand, classes: int) -> Operand:
 
 
 def _class_index(site: Site, labels: Operand) -> Operand:
-    return _checked(site, labels, 2**63).clamp_min(0)
+    return checked_labels(site, labels, 2**63).clamp_min(0)
 
 
 def _cross_entropy(site: Site, logits: Operand, labels: Operand) -> Operand:
     classes = logits.shape[-1]
-    index = _checked(site, labels, classes).long().clamp(0, classes - 1)
+    index = checked_labels(site, labels, classes).long().clamp(0, classes - 1)
     picked = torch.log_softmax(logits, -1).gather(-1, index)
     return picked.neg_().masked_fill_(labels == IGNORED, 0)
 
@@ -49,7 +49,7 @@ def _columns(classes: Operand, labels: Operand) -> tuple[Operand, Operand] | Non
 def _sums(
     site: Site, logits: Operand, largest: Operand, classes: Operand, labels: Operand, size: int
 ) -> list[Operand]:
-    _checked(site, labels, size)
+    checked_labels(site, labels, size)
     if (found := _columns(classes, labels)) is None:
         return NotImplemented
     shifted = logits - largest.to(site.dtype)

@@ -9,7 +9,7 @@ A function that runs in the step must get sizes as arguments, and not from its e
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -53,6 +53,8 @@ class Site:
     gets plain numbers, and runs before the step. Its result must not be overwritten."""
     seed: Operand | None = None
     """The step's seed, an integer, if the node's kernel may draw random numbers of its own."""
+    ranks_along: Callable[[Sequence[int]], Sequence[int]] = lambda axes: ()
+    """The ranks of the world that differ from this one only along some axes of the mesh."""
 
     @property
     def shape(self) -> tuple[int, ...]:

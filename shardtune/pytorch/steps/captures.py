@@ -24,6 +24,7 @@ from opgraph.frontends.torch.tracing import Imported, float_dtype, import_module
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import check_guards
+from opgraph.ops.losses import CROSS_ENTROPY
 from opgraph.serialize import graph_to_json
 from opgraph.training.autodiff import is_linear_in_cotangent
 from opgraph.training.step import LABELS, LOSS, Training, with_loss
@@ -87,6 +88,8 @@ class Capture:
     """The outputs on which the last backward pass started."""
     kept: tuple[str, ...] | None = None
     """The outputs that a training step gives, once that has been settled."""
+    deferred: tuple[str, ...] = ()
+    """The logits that a training step computes only on demand."""
 
     @cached_property
     def outputs(self) -> Mapping[str, tuple[torch.dtype, bool]]:
@@ -94,6 +97,12 @@ class Capture:
         if self.guards.loss:
             return {LOSS: (getattr(torch, self.graph.outputs[LOSS].dtype.name), True)}
         return self.imported.kinds
+
+    @cached_property
+    def logits(self) -> tuple[str, ...]:
+        """The outputs that have an entry for each class of a cross-entropy."""
+        classes = {n.inputs[0].shape[-1] for n in self.graph.nodes if n.op is CROSS_ENTROPY}
+        return tuple(n for n in self.outputs if classes & {*self.graph.outputs[n].shape[1:]})
 
     @cached_property
     def written(self) -> tuple[str, ...]:

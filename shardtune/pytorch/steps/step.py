@@ -8,7 +8,7 @@ job that cannot pause, or that expected something else, runs the forward pass ag
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -27,6 +27,7 @@ from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.steps.batches import Batch
 from shardtune.pytorch.steps.captures import WRITTEN, Capture, Sizes
 from shardtune.pytorch.steps.decisions import KEPT, Goal
+from shardtune.pytorch.steps.deferred import DeferredOutputs
 from shardtune.pytorch.steps.faults import LateFaults
 from shardtune.pytorch.tensors.moving import Move, move
 from shardtune.pytorch.tensors.parameters import like, local, placement_of
@@ -58,6 +59,10 @@ class Step:
     """With this, the host does not wait for the step's checks."""
     kernels_draw: bool = False
     """Whether a GPU's attention kernels draw their own dropout masks."""
+    deferred: tuple[str, ...] = ()
+    """The outputs that the caller gets besides those of the goal. See `deferred.py`."""
+    keep_deferred: Callable[[], Collection[str]] = tuple
+    """Makes later steps keep those outputs if they fit, and gives all that they will keep."""
     _failed: torch.Tensor | None = field(default=None, init=False)
     """Whether a check has failed for which the host did not wait."""
     _first_job: RankJob = field(init=False)
@@ -77,12 +82,7 @@ class Step:
         if self.kernels_draw and job.kernel_draws != self.job_for(self.goal).kernel_draws:
             self.kernels_draw = False
         results = self._run(job, {}, self.batch.compared_on_gpus(self.world.rank))
-        places = job.outputs(self.sizes)
-        moves = {
-            name: self._leaving(job, results.outputs, KEPT + name, places, self._returned(name))
-            for name in goal.outputs
-        }
-        outputs = move(moves, self.world.rank)
+        outputs = self._own_outputs(job, results, goal.outputs)
         if self._failed is not None:
             scalars = (n for n, x in outputs.items() if x.is_floating_point() and not x.ndim)
             outputs |= {n: outputs[n].masked_fill(self._failed, torch.nan) for n in scalars}
@@ -101,6 +101,34 @@ class Step:
             name: x.to(self.capture.outputs[name][0], copy=owners.count(owner) > 1).contiguous()
             for (name, x), owner in zip(outputs.items(), owners, strict=False)
         }
+
+    def _own_outputs(self, job: RankJob, results: StepResults, names: Collection[str]) -> Tensors:
+        places = job.outputs(self.sizes)
+        moves = {
+            name: self._leaving(job, results.outputs, KEPT + name, places, self._returned(name))
+            for name in names
+        }
+        return move(moves, self.world.rank)
+
+    @torch.no_grad()
+    def compute_deferred(self) -> Tensors:
+        """Run the forward pass again for those of the deferred outputs that can still be had."""
+        has_changed = any(self.world.gather(self._current_versions() != self._versions))
+        kept = self.keep_deferred()
+        names = tuple(name for name in self.deferred if name in kept)
+        if has_changed or not names:
+            return {}
+        job = self.job_for(Goal(names, self.goal.dtype, updates_state=False))
+        with torch.autocast(self.device.type, enabled=False):
+            outputs = self._own_outputs(job, self._run(job, {}), names)
+        return {
+            name: x.to(self.capture.outputs[name][0]).contiguous() for name, x in outputs.items()
+        }
+
+    def form_of(self, name: str) -> tuple[str, tuple[int, ...], torch.dtype, torch.device]:
+        """The name, shape, dtype and device of an output on this rank."""
+        shape = self._returned(name).local_shape(self.world.rank)
+        return name, shape, self.capture.outputs[name][0], self.device
 
     @torch.no_grad()
     def backward(self, cotangents: Mapping[str, torch.Tensor]) -> Tensors:
@@ -328,6 +356,9 @@ class _Planned(torch.autograd.Function):
         ctx.step, ctx.names = step, names
         ctx.set_materialize_grads(False)
         outputs = step.forward()
+        if step.deferred:
+            ctx.deferred = DeferredOutputs(step.world, step.compute_deferred)
+            outputs |= {name: ctx.deferred.stand_in(*step.form_of(name)) for name in step.deferred}
         has_inputs = bool(step.goal.input_gradients)
         ctx.mark_non_differentiable(
             *(
@@ -343,8 +374,11 @@ class _Planned(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise OptionError("a plan has no second derivatives, so create_graph=True cannot work.")
         step: Step = ctx.step
-        cotangents = {n: x for n, x in zip(step.goal.outputs, given, strict=True) if x is not None}
+        pairs = zip(step.goal.outputs + step.deferred, given, strict=True)
+        cotangents = {name: x for name, x in pairs if x is not None}
         with step.world.calling("a backward pass"), torch.autocast(step.device.type, enabled=False):
+            if step.deferred:
+                ctx.deferred.before_backward()
             gradients = step.backward(cotangents)
         return None, None, *(gradients.pop(name, None) for name in ctx.names)
 
@@ -357,4 +391,4 @@ def with_autograd(step: Step) -> Tensors:
     sources = {name: step.tensors[name] for name, w in graph.weights.items() if w.trainable}
     sources |= {GRADIENT + name: step.batch.parts[name] for name in step.goal.input_gradients}
     outputs = _Planned.apply(step, list(sources), *sources.values())
-    return dict(zip(step.goal.outputs, outputs, strict=True))
+    return dict(zip(step.goal.outputs + step.deferred, outputs, strict=True))
