@@ -1,12 +1,15 @@
-"""Times `parallelize` beside DDP, FSDP2 and a hand-written tensor-parallel plan, all eager.
+"""Times `parallelize` beside DDP and FSDP2, in the ordinary training loop on 2 Gloo ranks.
 
-    python experiments/benchmarks/torch_speed.py search [NAME...]   finds the plans
-    python experiments/benchmarks/torch_speed.py two [NAME...]      2 Gloo ranks, beside the peers
-    python experiments/benchmarks/torch_speed.py one [NAME...]      1 rank, beside the plain module
+    python experiments/benchmarks/torch_speed.py [NAME...]
 
-A step is forward, backward and fused AdamW, on one thread per rank. The contenders take turns in
-the same processes, and medians are compared. Memory is the most that tensors take in a step, with
-weights and optimizer state. Before timing, every contender must give the same losses.
+A step is `model(**batch).loss.backward()`, `clip_grad_norm_`, fused AdamW and `zero_grad`, on one
+thread for each rank. Every step has another length, between three quarters of the longest and all
+of it, and no padding. The plan is the one that `parallelize` finds by itself; it is kept until
+`--plan` asks for a new one.
+
+The contenders take turns on the same batches in the same processes, and must give the same losses.
+The ratio is the median over the batches of our time over that of the faster peer. Memory is the
+most that tensors take on a rank in a step of the longest batch, with weights and optimizer state.
 """
 
 import argparse
@@ -17,50 +20,39 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import peft
 import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    RowwiseParallel,
-    loss_parallel,
-    parallelize_module,
-)
 from torch.profiler import profile
 
 import shardtune
 
 OUT = Path(__file__).parents[1] / "out" / "torch-speed"
+RANKS = 2
+WARM_UP = 3
+"""Steps. `torch.compile` compiles for the first length, and for all lengths at the second."""
 Batch = dict[str, torch.Tensor]
-Step = Callable[[], float]
 
 
-class Mlp(nn.Module):
-    """The built-in `mlp`, at the sizes of the benchmark's `mlp-wide`."""
-
-    def __init__(self, width: int = 2048, hidden: int = 8192) -> None:
-        super().__init__()
-        up, down = (width, hidden, False), (hidden, width, False)
-        blocks = (nn.Sequential(nn.Linear(*up), nn.ReLU(), nn.Linear(*down)) for _ in range(2))
-        self.layers = nn.Sequential(*blocks)
-
-    def forward(self, x: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"loss": nn.functional.mse_loss(self.layers(x), labels)}
-
-
-def llama() -> nn.Module:
-    sizes = {"hidden_size": 768, "intermediate_size": 2048, "vocab_size": 8000}
-    heads = {"num_attention_heads": 12, "num_key_value_heads": 4}
+def llama(width: int = 768, hidden: int = 2048, vocabulary: int = 8000) -> nn.Module:
+    sizes = {"hidden_size": width, "intermediate_size": hidden, "vocab_size": vocabulary}
+    heads = {"num_attention_heads": width // 64, "num_key_value_heads": 4}
     config = transformers.LlamaConfig(**sizes, **heads, num_hidden_layers=2, use_cache=False)
     return transformers.LlamaForCausalLM(config)
+
+
+def lora() -> nn.Module:
+    config = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(llama(), config)
 
 
 def mixtral() -> nn.Module:
@@ -75,217 +67,153 @@ def mixtral() -> nn.Module:
     return model
 
 
-def gpt2() -> nn.Module:
-    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    tokens = {"vocab_size": 8000, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.GPT2Config(n_layer=2, use_cache=False, **tokens, **rates)
-    return transformers.GPT2LMHeadModel(config)
-
-
-def resnet() -> nn.Module:
-    sizes = {"hidden_sizes": [64, 128, 256], "depths": [1, 1, 1], "num_labels": 10}
-    config = transformers.ResNetConfig(layer_type="basic", **sizes)
-    return transformers.ResNetForImageClassification(config)
-
-
-def text(rows: int, length: int) -> Batch:
-    ids = torch.randint(8000, (rows, length))
-    return {"input_ids": ids, "labels": ids}
-
-
 class Workload(NamedTuple):
     model: Callable[[], nn.Module]
-    batch: Callable[[], Batch]
-    has_peers: bool = True
-    """False if it is only timed on one rank."""
+    rows: int
+    """Of all ranks together."""
+    longest: int
+    rounds: int
+    compiled: bool = False
 
 
 WORKLOADS = {
-    "llama-small": Workload(llama, lambda: text(2, 64)),
-    "llama-large": Workload(llama, lambda: text(8, 256)),
-    "mlp-wide": Workload(Mlp, lambda: {name: torch.randn(32, 2048) for name in ("x", "labels")}),
-    "mixtral": Workload(mixtral, lambda: text(8, 128)),
-    "gpt2": Workload(gpt2, lambda: text(4, 128), has_peers=False),
-    "resnet": Workload(
-        resnet,
-        lambda: {"pixel_values": torch.randn(16, 3, 96, 96), "labels": torch.randint(10, (16,))},
-        has_peers=False,
-    ),
+    "llama-small": Workload(llama, 2, 64, 21),
+    "llama-large": Workload(llama, 8, 256, 11),
+    "llama-small-compiled": Workload(llama, 2, 64, 21, compiled=True),
+    "llama-large-compiled": Workload(llama, 8, 256, 11, compiled=True),
+    "vocabulary-128k": Workload(partial(llama, 512, 1408, 128_000), 8, 256, 3),
+    "lora": Workload(lora, 8, 256, 11),
+    "mixtral": Workload(mixtral, 8, 128, 15),
 }
 
 
-def build(name: str) -> tuple[nn.Module, Batch]:
-    torch.manual_seed(0)
-    return WORKLOADS[name].model().train(), WORKLOADS[name].batch()
+def own_batches(workload: Workload, vocabulary: int, count: int) -> list[Batch]:
+    """This rank's rows. The first batch is the longest."""
+    generator, longest = torch.Generator().manual_seed(0), workload.longest
+    shorter = 1 + torch.randperm(longest // 4, generator=generator)
+    batches = []
+    for cut in [0, *itertools.islice(itertools.cycle(shorter.tolist()), count - 1)]:
+        ids = torch.randint(vocabulary, (workload.rows, longest - cut), generator=generator)
+        own = ids.chunk(RANKS)[dist.get_rank()].clone()
+        batches.append({"input_ids": own, "labels": own.clone()})
+    return batches
 
 
-def search(name: str, devices: int, measured: bool, trials: int) -> Path:
-    model, batch = build(name)
-    shutil.rmtree(out := OUT / f"{name}-{devices}", ignore_errors=True)
-    how = {"backend": "torch"} if measured else {"predict_only": True}
-    options = {"train": True, "optimizer": "adamw", "trials": trials, "out": out, **how}
-    with shardtune.search(model, devices, inputs=batch, **options) as run:
-        print(f"{name} on {devices}: {run.best}, with {', '.join(run.best.passes)}", flush=True)
-    return out
+def ddp(model: nn.Module, compiled: bool) -> nn.Module:
+    options = {"gradient_as_bucket_view": True, "static_graph": True, "forward_sync_buffers": False}
+    wrapped = nn.parallel.DistributedDataParallel(model, **options)
+    if compiled:
+        wrapped.compile()
+    return wrapped
 
 
-def optimizer_of(module: nn.Module) -> torch.optim.Optimizer:
-    """A fused kernel cannot take DTensors and plain tensors together."""
-    groups = [
-        {"params": members}
-        for kind in (False, True)
-        if (members := [p for p in module.parameters() if isinstance(p, DTensor) == kind])
-    ]
-    return torch.optim.AdamW(groups, lr=1e-5, fused=True)
+def fsdp2(model: Any, compiled: bool) -> nn.Module:
+    """Compiled layer by layer and with its loss, as in torchtitan."""
+    mesh, layers = init_device_mesh("cpu", (RANKS,)), model.get_decoder().layers
+    if compiled:
+        model.loss_function = torch.compile(model.loss_function)
+        for module in (*layers, model.get_decoder().norm):
+            module.compile()
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    return model
 
 
-def stepping(module: nn.Module, gradients: Callable[[], torch.Tensor]) -> Step:
-    optimizer = optimizer_of(module)
+class Loop:
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.trained = model, [p for p in model.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, lr=1e-5, fused=True)
 
-    def step() -> float:
-        loss = gradients()
-        optimizer.step()
-        optimizer.zero_grad()
+    def step(self, batch: Batch) -> float:
+        (loss := self.model(**batch).loss).backward()
+        nn.utils.clip_grad_norm_(self.trained, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         return loss.item()
 
-    step.optimizer = optimizer  # type: ignore[attr-defined]
-    return step
+    def timed(self, batch: Batch) -> tuple[float, float]:
+        """A step's seconds on the slower rank, and the mean of the ranks' losses."""
+        dist.barrier()
+        start = time.perf_counter()
+        loss = torch.tensor(self.step(batch) / RANKS)
+        dist.all_reduce(loss)
+        return time.perf_counter() - start, loss.item()
+
+    def peak_bytes(self, batch: Batch) -> int:
+        state = [x for own in self.optimizer.state.values() for x in own.values()]
+        is_ddp = isinstance(self.model, nn.parallel.DistributedDataParallel)
+        buckets = self.trained if is_ddp else []
+        with profile(profile_memory=True) as recorded:
+            self.step(batch)
+        events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        allocated = max(itertools.accumulate(event.nbytes() for event in events))
+        most = torch.tensor(own_bytes([*self.model.parameters(), *state, *buckets]) + allocated)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        return int(most)
 
 
-def by_autograd(module: nn.Module, batch: Batch) -> Step:
-    def gradients() -> torch.Tensor:
-        (loss := module(**batch)["loss"]).backward()
-        return loss
-
-    return stepping(module, gradients)
+def own_bytes(tensors: Iterable[Any]) -> int:
+    return sum((x.to_local() if hasattr(x, "to_local") else x).nbytes for x in tensors)
 
 
-def ours(model: nn.Module, batch: Batch, run: Path) -> Step:
-    sharded = shardtune.parallelize(model, run)
-    return stepping(sharded, lambda: sharded.train_step(**batch))
+def parallelized(name: str, model: nn.Module, first: Batch) -> nn.Module:
+    options = {"out": OUT / name.removesuffix("-compiled"), "compile": WORKLOADS[name].compiled}
+    return shardtune.parallelize(model, inputs=first, **options)
 
 
-def own_rows(batch: Batch) -> Batch:
-    return {name: x.chunk(dist.get_world_size())[dist.get_rank()] for name, x in batch.items()}
-
-
-def ddp(model: nn.Module, batch: Batch) -> Step:
-    options = {"gradient_as_bucket_view": True, "static_graph": True, "forward_sync_buffers": False}
-    return by_autograd(nn.parallel.DistributedDataParallel(model, **options), own_rows(batch))
-
-
-def fsdp2(model: nn.Module, batch: Batch) -> Step:
-    mesh = init_device_mesh("cpu", (2,))
-    for module in (*getattr(model, "model", model).layers, model):
-        fully_shard(module, mesh=mesh, reshard_after_forward=False)
-    return by_autograd(model, own_rows(batch))
-
-
-def tensor_parallel(model: nn.Module, batch: Batch) -> Step:
-    """Megatron's plan, with the vocabulary and the loss split too."""
-    mesh = init_device_mesh("cpu", (2,))
-    if isinstance(model, Mlp):
-        plan = {"layers.*.0": ColwiseParallel(), "layers.*.2": RowwiseParallel()}
-        return by_autograd(parallelize_module(model, mesh, plan), batch)
-    columns = [f"self_attn.{x}_proj" for x in "qkv"] + ["mlp.gate_proj", "mlp.up_proj"]
-    plan = {f"model.layers.*.{name}": ColwiseParallel() for name in columns}
-    plan |= {f"model.layers.*.{x}_proj": RowwiseParallel() for x in ("self_attn.o", "mlp.down")}
-    plan["model.embed_tokens"] = RowwiseParallel(input_layouts=Replicate())
-    plan["lm_head"] = ColwiseParallel(output_layouts=Shard(-1), use_local_output=False)
-    parallelize_module(model, mesh, plan)
-    labels = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100).flatten()
-
-    def gradients() -> torch.Tensor:
-        logits = model(input_ids=batch["input_ids"]).logits
-        with loss_parallel():
-            (loss := nn.functional.cross_entropy(logits.flatten(0, 1), labels)).backward()
-        return loss.to_local()
-
-    return stepping(model, gradients)
-
-
-def medians(steps: dict[str, Step], rounds: int, clock: Callable[[], float]) -> dict[str, float]:
-    together = dist.is_initialized()
-    losses = torch.tensor([[step(), step()] for step in steps.values()])
-    if together:  # the mean over equal shares of the batch is the whole batch's loss
-        dist.all_reduce(losses.div_(dist.get_world_size()))
-    torch.testing.assert_close(losses, losses[:1].expand_as(losses), rtol=1e-4, atol=0)
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            if together:
-                dist.barrier()
-            start = clock()
-            step()
-            if together:
-                dist.barrier()
-            seconds[name].append(clock() - start)
-    return {name: statistics.median(each) for name, each in seconds.items()}
-
-
-def peak_bytes(step: Step) -> int:
-    state = step.optimizer.state  # type: ignore[attr-defined]
-    held = sum(x.nbytes for weight, own in state.items() for x in (weight, *own.values()))
-    with profile(profile_memory=True) as recorded:
-        step()
-    events = [e for e in recorded.profiler.kineto_results.events() if e.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return held + max(itertools.accumulate(event.nbytes() for event in events))
-
-
-def one_rank(name: str, options: argparse.Namespace) -> None:
-    run, (model, batch) = search(name, 1, False, options.trials), build(name)
-    steps = {"ours": ours(copy.deepcopy(model), batch, run), "plain": by_autograd(model, batch)}
-    seconds = medians(steps, options.rounds, options.clock)
-    peaks = {who: peak_bytes(step) / 2**20 for who, step in steps.items()}
-    print(
-        f"{name}: {seconds['ours'] * 1e3:.0f} ms, {seconds['ours'] / seconds['plain']:.2f} of the "
-        f"plain module's; {peaks['ours']:.0f} MiB, {peaks['ours'] / peaks['plain']:.2f} of its",
-        flush=True,
+def compare(name: str, options: argparse.Namespace) -> str:
+    workload = WORKLOADS[name]
+    torch.manual_seed(0)
+    model: Any = workload.model().train()
+    rounds = options.rounds or workload.rounds
+    batches = own_batches(workload, model.config.vocab_size, WARM_UP + rounds)
+    loops = {"ours": Loop(parallelized(name, copy.deepcopy(model), batches[0]))}
+    if options.plan:
+        return f"{name}: planned"
+    loops["DDP"] = Loop(ddp(copy.deepcopy(model), workload.compiled))
+    loops["FSDP2"] = Loop(fsdp2(model, workload.compiled))
+    seconds: dict[str, list[float]] = {who: [] for who in loops}
+    for batch in batches[0 if workload.compiled else WARM_UP - 1 :]:
+        times, losses = zip(*(loop.timed(batch) for loop in loops.values()), strict=True)
+        torch.testing.assert_close(losses, losses[:1] * len(loops), rtol=1e-5, atol=0)
+        for who, each in zip(loops, times, strict=True):
+            seconds[who].append(each)
+    seconds = {who: each[-rounds:] for who, each in seconds.items()}
+    medians = {who: statistics.median(each) for who, each in seconds.items()}
+    peer = min(("DDP", "FSDP2"), key=medians.__getitem__)
+    ratios = [ours / theirs for ours, theirs in zip(seconds["ours"], seconds[peer], strict=True)]
+    peaks = {who: loop.peak_bytes(batches[0]) / 2**20 for who, loop in loops.items()}
+    figures = (f"{who} {medians[who] * 1e3:.0f} ms and {peaks[who]:.0f} MiB" for who in loops)
+    return (
+        f"{name}: {', '.join(figures)}\n  {statistics.median(ratios):.2f} of the time of {peer} "
+        f"(from {min(ratios):.2f} to {max(ratios):.2f}), in "
+        f"{peaks['ours'] / min(peaks['DDP'], peaks['FSDP2']):.2f} of the smaller peer's memory"
     )
 
 
-def two_ranks(rank: int, store: str, names: list[str], options: argparse.Namespace) -> None:
+def on_rank(rank: int, store: str, options: argparse.Namespace) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
-    for name in names:
-        model, batch = build(name)
-        steps = {"ours": ours(copy.deepcopy(model), batch, OUT / f"{name}-2")}
-        peers = {"DDP": ddp, "FSDP2": fsdp2, "tensor parallel": tensor_parallel}
-        if name == "mixtral":  # PyTorch's tensor-parallel styles do not cover experts.
-            del peers["tensor parallel"]
-        steps |= {who: peer(copy.deepcopy(model), batch) for who, peer in peers.items()}
-        seconds = medians(steps, options.rounds, options.clock)
-        times = ", ".join(f"{who} {each * 1e3:.0f} ms" for who, each in seconds.items())
-        of_data_parallel = seconds["ours"] / min(seconds["DDP"], seconds["FSDP2"])
-        of_best = seconds["ours"] / min(seconds[who] for who in peers)
+    dist.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=rank)
+    for name in options.workloads:
+        torch.compiler.reset()
+        result = compare(name, options)
         if rank == 0:
-            ratios = f"{of_data_parallel:.2f} of DDP or FSDP2, {of_best:.2f} of the best peer"
-            print(f"{name}: {times}; {ratios}", flush=True)
+            print(result, flush=True)
     dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("command", choices=["search", "two", "one"])
-    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--trials", type=int, default=10)
-    parser.add_argument("--predict-only", action="store_true", help="search without measuring")
-    clocks = {"action": "store_const", "const": time.process_time, "default": time.perf_counter}
-    parser.add_argument("--cpu-time", dest="clock", help="for tuning on a busy machine", **clocks)
+    parser.add_argument("workloads", nargs="*", default=[*WORKLOADS], help=", ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, help="timed steps of each contender")
+    parser.add_argument("--plan", action="store_true", help="find new plans, and time nothing")
     options = parser.parse_args()
-    names = options.workloads or list(WORKLOADS)
-    with_peers = [name for name in names if WORKLOADS[name].has_peers]
-    torch.set_num_threads(1)
-    if options.command == "two":
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        with tempfile.TemporaryDirectory() as scratch:
-            torch.multiprocessing.spawn(two_ranks, (f"{scratch}/store", with_peers, options), 2)
-    for name in with_peers if options.command == "search" else ():
-        search(name, 2, not options.predict_only, options.trials)
-    for name in names if options.command == "one" else ():
-        one_rank(name, options)
+    for name in options.workloads if options.plan else ():
+        shutil.rmtree(OUT / name, ignore_errors=True)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as scratch:
+        torch.multiprocessing.spawn(on_rank, (f"{scratch}/store", options), RANKS)
 
 
 if __name__ == "__main__":
