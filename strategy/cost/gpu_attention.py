@@ -105,8 +105,7 @@ class EmittedAttention:
         if not self._has_mask:
             return 0
         operands, rows = self._node.attrs["operands"], self._shapes.batch if self._masked else 1
-        is_folded = call.by_position or (call.causal and self.kernel != "efficient")
-        is_full = is_folded or "mask" in operands
+        is_full = call.by_position or "mask" in operands
         return rows * (_area(call) if is_full else call.keys.stop - call.keys.start)
 
     @property
@@ -143,8 +142,7 @@ class EmittedAttention:
             passes += DROPOUT_MASK_BYTES if self._node.attrs["dropout"] else 0
             rate = hardware.flops if self._itemsize == 2 else gpu.float32_flops
             return self._scores * (per_score / rate + passes / hardware.memory_bandwidth) + overhead
-        if self.calls[0].by_position or (self._masked and self.kernel == "cudnn"):
-            # The kernel cannot skip what a mask hides.
+        if self.calls[0].by_position:  # The kernel cannot skip what a mask hides.
             pairs = sum(map(_area, self.calls))
             flops = float(shapes.batch * shapes.heads * pairs * per_score)
             work = work._replace(flops=flops, seen=pairs / shapes.queries)

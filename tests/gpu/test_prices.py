@@ -82,6 +82,6 @@ def seconds(device, operands=(), dropout=0.0):
 def test_attention_is_priced_as_the_kernel_that_it_gets():
     best = seconds("h100")
     assert 1.6 < seconds("h100", dropout=0.1) / best < 1.8, "flash attention, in place of cuDNN's"
-    assert 1.7 < seconds("h100", ["padding"]) / best < 3, "cuDNN does not skip what a mask hides"
+    assert 1 < seconds("h100", ["padding"]) / best < 1.1, "the causal flag goes with the mask"
     assert seconds("h100", ["bias"]) > 20 * best, "the scores are written out"
     assert seconds("a100-80gb", dropout=0.1) == pytest.approx(seconds("a100-80gb"))

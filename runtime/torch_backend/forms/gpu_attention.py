@@ -76,10 +76,9 @@ class GpuAttention:
         q, k, v = scores.q[:, :, call.rows], scores.k[:, :, call.keys], scores.v[:, :, call.keys]
         if not (self._masked or call.by_position):
             return (q, k, v, None), call.causal, None
-        # Only memory-efficient attention takes both a mask and the causal flag.
-        causal = call.causal and self._kernel(call) == "efficient"
-        by_position = call.by_position or (call.causal and not causal)
-        visible: Operand = scores.visible(call.rows, call.keys, by_position=by_position)
+        # Both kernels that take a mask take the causal flag beside it, and skip what that hides.
+        causal = call.causal
+        visible: Operand = scores.visible(call.rows, call.keys, by_position=call.by_position)
         visible = visible.expand(-1, -1, -1, call.keys.stop - call.keys.start)
         if causal and "mask" not in scores.extras:
             blind = (visible.cumsum(3) == 0).transpose(2, 3)

@@ -33,7 +33,7 @@ def _check_operands(kernel, q, k, v, mask, causal):
         RECORD.require(is_whole, "efficient attention does not broadcast its mask")
     else:
         RECORD.require(q.itemsize == 2, f"{kernel} attention needs 16 bits")
-        RECORD.require(mask is None or not causal, "cuDNN is given a mask and the causal flag")
+        RECORD.require(mask is None or kernel == "cudnn", "flash attention takes no mask")
 
 
 def _for_each_head(x, q):
