@@ -93,6 +93,8 @@ def pass_switches(
     for name, each in OPTIONAL.items():
         if not each.applies(situation) or (name not in always and not each.may_gain(situation)):
             switches[name] = False
+        elif not each.is_searched:
+            switches[name] = name not in never
     return switches
 
 

@@ -44,6 +44,8 @@ class Pass:
     """Where this is false, an optional pass stays off even if the user asks for it."""
     may_gain: Callable[[Situation], bool] = lambda situation: True
     """Where this is false, an optional pass stays off unless the user asks for it."""
+    is_searched: bool = True
+    """If not, it cannot lose where it may gain, and so is on there unless the user refuses it."""
     shows_in: Callable[[Plan], bool] | None = None
     """Whether a plan has the work of an optional pass before the solver. Without it, every plan
     that switches the pass on does."""

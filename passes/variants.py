@@ -8,11 +8,13 @@ from typing import Any
 
 from opgraph.ir.graph import Graph
 from opgraph.names import matching
+from opgraph.ops.normalization import RMS_NORM
 from opgraph.training.step import Training, training_step
 from passes.graph.balance_loss import balance_loss
 from passes.graph.clean_up import clean_up
 from passes.graph.expand import expand_for_sharding, split_cross_entropy
 from passes.graph.fuse_attention import fuse_attention
+from passes.graph.fuse_norms import fuse_norms
 from passes.graph.micro_batch import micro_batched
 from passes.graph.mixed_precision import mixed_precision
 from passes.manager import Pass, PassResult, checked, run_passes
@@ -34,6 +36,11 @@ def _has_fused_attention(plan: Plan) -> bool:
     return is_on and any(node.op.is_attention for node in plan.graph.nodes)
 
 
+def _has_fused_norms(plan: Plan) -> bool:
+    is_on = "fuse-norms" in plan.rewrites.passes
+    return is_on and any(node.op is RMS_NORM for node in plan.graph.nodes)
+
+
 GRAPH_PASSES = (
     Pass("balance-loss", balance_loss, ("has_micro_batches",)),
     Pass("clean-up", clean_up),
@@ -44,6 +51,16 @@ GRAPH_PASSES = (
         optional=True,
         applies=lambda situation: situation.has("Softmax"),
         shows_in=_has_fused_attention,
+    ),
+    Pass(
+        "fuse-norms",
+        fuse_norms,
+        ("pinned",),
+        optional=True,
+        applies=lambda situation: situation.has("ReduceMean") and situation.has("Sqrt"),
+        may_gain=lambda situation: bool(situation.hardware.gpu),
+        is_searched=False,
+        shows_in=_has_fused_norms,
     ),
     Pass("autodiff", _differentiated, ("training",)),
     Pass("split-cross-entropy", split_cross_entropy),

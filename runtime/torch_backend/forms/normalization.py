@@ -77,7 +77,7 @@ def _rms_norm_grad(
         return NotImplemented
     arguments = g, x, list(x.shape[axis:]), inverse.contiguous(), scale, [True, False]
     of_x = aten._fused_rms_norm_backward.default(*arguments)[0]
-    return [of_x, (x * inverse).mul_(g).to(site.dtypes[1])]
+    return [of_x, (x * inverse.to(x.dtype)).mul_(g).to(site.dtypes[1])]
 
 
 FORMS: dict[str, Form] = {
