@@ -10,6 +10,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -34,7 +35,7 @@ _SHARING_PHASE = {Phase.RECOMPUTE: Phase.BACKWARD}
 
 
 def _local(value: Value, layout: Layout) -> Value:
-    return replace(value, shape=layout.box.shape)
+    return Value(value.name, value.dtype, layout.box.shape)
 
 
 def _localized(node: Node, inputs: Sequence[Box], outputs: Sequence[Box]) -> Node:
@@ -74,7 +75,7 @@ class _Lowering:
         self.plan, graph = plan, plan.graph.detached()
         self._made: dict[str, Layout] = {v.name: plan.held[v.name] for v in graph.arguments}
         self._copies: dict[Hashable, Value] = {}
-        self._held = dict(plan.held)
+        self._held, self._steps = dict(plan.held), cache(redistribute)
         self._streams = _dropout_streams(plan)
         for name, gradient in graph.gradients.items():
             layout = plan.parameters.get(name)
@@ -145,9 +146,8 @@ class _Lowering:
         pairs = zip(node.inputs, sharding.inputs, strict=True)
         inputs = tuple(self._fetch(value, layout, origin) for value, layout in pairs)
         outputs = tuple(map(_local, node.outputs, sharding.outputs))
-        local = replace(node, inputs=inputs, outputs=outputs, origin=origin)
-        if node in self._streams:
-            local = replace(local, attrs={**node.attrs, **self._streams[node]})
+        attrs = {**node.attrs, **self._streams[node]} if node in self._streams else node.attrs
+        local = Node(node.name, node.op, inputs, outputs, attrs, origin)
         if halo := halo_of(node, sharding):
             self._keep_with_halo(local, halo)
         else:
@@ -196,13 +196,13 @@ class _Lowering:
         if layout == made:
             return local
         via = self._held.get(value.name, made)
-        to_held = redistribute(made, via)
+        to_held = self._steps(made, via)
         maker = graph.producers.get(value.name)
         # In a pipeline each chunk makes its own copies of what is new in each micro-batch.
         is_own, is_new = origin.section.is_repeated, maker is not None and is_repeated(maker)
         makers_chunk = maker.origin.chunk if maker else 0
         lifetime: Hashable = None
-        for number, step in enumerate(to_held + redistribute(via, layout)):
+        for number, step in enumerate(to_held + self._steps(via, layout)):
             if number >= len(to_held) and (
                 value.name in graph.updates or self._is_large(value, step)
             ):
@@ -234,7 +234,7 @@ class _Lowering:
     ) -> Value:
         """A copy of its own in another layout, which may even cut dimensions into other factors."""
         if source.factors == target.factors:
-            steps = redistribute(source, target)
+            steps = self._steps(source, target)
         else:
             have, want = (Layout.replicated(each.mesh, each.factors) for each in (source, target))
             steps = redistribute(source, have) + redistribute(want, target)

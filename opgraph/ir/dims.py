@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache, wraps
 from numbers import Integral
-from typing import Literal, TypeAlias, cast
+from typing import Literal, TypeAlias, TypeVar, cast
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,18 +36,26 @@ class Expr:
     """A symbolic size: monomials with their coefficients, the leading one first."""
 
     terms: tuple[tuple[Monomial, int], ...]
+    _hash: int = field(init=False, compare=False)
+    _may_vanish: bool = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash(self.terms))
+        may_vanish = any(isinstance(name, MayBeZero) for name in symbols_in(self))
+        object.__setattr__(self, "_may_vanish", may_vanish)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Another process hashes the names differently."""
+        return Expr, (self.terms,)
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, _SIZES):
-            return NotImplemented
-        return polynomial([*self.terms, *_terms(other)])
+        return _sum(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, _SIZES):
-            return NotImplemented
-        if isinstance(other, int) and other:  # The order stays, and sorting is the costly part.
-            return Expr(tuple((monomial, factor * other) for monomial, factor in self.terms))
-        return polynomial((m + n, a * b) for m, a in self.terms for n, b in _terms(other))
+        return _times(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -62,8 +70,7 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        exact = divide(self, other)
-        return _opaque(Opaque("floordiv", self, other)) if exact is None else exact
+        return _floor(self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return 0 if other == 0 else _opaque(Opaque("floordiv", other, self))
@@ -81,6 +88,39 @@ class Expr:
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
 _SIZES = (int, Expr, Integral)
+_Result = TypeVar("_Result")
+
+
+def _may_vanish(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and dim._may_vanish
+
+
+def _remembered(function: Callable[[Dim, Dim], _Result]) -> Callable[[Dim, Dim], _Result]:
+    """A graph has few distinct sizes, and does the same arithmetic on them for every node."""
+    cached = lru_cache(maxsize=1 << 14, typed=True)(function)
+
+    @wraps(function)
+    def calculate(left: Dim, right: Dim) -> _Result:
+        # The cache would take a MayBeZero for a plain name.
+        return (function if _may_vanish(left) or _may_vanish(right) else cached)(left, right)
+
+    return calculate
+
+
+@_remembered
+def _sum(left: Dim, right: Dim) -> Dim:
+    return polynomial([*_terms(left), *_terms(right)])
+
+
+@_remembered
+def _times(left: Dim, right: Dim) -> Dim:
+    return polynomial((m + n, a * b) for m, a in _terms(left) for n, b in _terms(right))
+
+
+@_remembered
+def _floor(left: Dim, right: Dim) -> Dim:
+    exact = divide(left, right)
+    return _opaque(Opaque("floordiv", left, right)) if exact is None else exact
 
 
 def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
@@ -134,6 +174,11 @@ def divide(dividend: Dim, divisor: Dim) -> Dim | None:
         return None
     if isinstance(dividend, int) and isinstance(divisor, int):
         return None if dividend % divisor else dividend // divisor
+    return _long_division(dividend, divisor)
+
+
+@_remembered
+def _long_division(dividend: Dim, divisor: Dim) -> Dim | None:
     lead, lead_factor = _terms(divisor)[0]
     quotient: Dim = 0
     while dividend != 0:
@@ -171,10 +216,6 @@ def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     if isinstance(value, Expr) and any(map(_may_vanish, (dim, *sizes.values()))):
         return _substituted.__wrapped__(dim, bindings)  # The cache takes a MayBeZero for a str.
     return value
-
-
-def _may_vanish(dim: Dim) -> bool:
-    return any(isinstance(atom, MayBeZero) for monomial, _ in _terms(dim) for atom in monomial)
 
 
 _Bindings: TypeAlias = tuple[tuple[str, Dim], ...]

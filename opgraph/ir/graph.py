@@ -154,7 +154,7 @@ class Node:
     def at(self, sizes: Mapping[str, int]) -> Node:
         """The node with these dynamic sizes bound in its values."""
         inputs, outputs = (tuple(v.at(sizes) for v in side) for side in (self.inputs, self.outputs))
-        return replace(self, inputs=inputs, outputs=outputs)
+        return Node(self.name, self.op, inputs, outputs, self.attrs, self.origin)
 
     @property
     def signature(self) -> tuple[Any, ...]:

@@ -12,16 +12,19 @@ from typing import Any
 
 import numpy as np
 
+from opgraph.errors import ModelError
 from opgraph.ir.box import Box
 from opgraph.ir.graph import Node, Type, Value
 from opgraph.ops.record import Operator, no_work
 from opgraph.ops.routing import EXPERT_EXCHANGES
-from opgraph.ops.shapes import like_first, require
+from opgraph.ops.shapes import like_first
 
 
 def _moved(x: Value, have: Box, want: Box, **attrs: Any) -> Type:
-    require(x.shape == have.shape, f"the operand is not the box {have}.")
-    require(have.factors == want.factors, f"{have} and {want} are not boxes of one tensor.")
+    if x.shape != have.shape:
+        raise ModelError(f"the operand is not the box {have}.")
+    if have.factors != want.factors:
+        raise ModelError(f"{have} and {want} are not boxes of one tensor.")
     return Type(x.dtype, want.shape)
 
 

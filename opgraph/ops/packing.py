@@ -25,7 +25,7 @@ def _pack(*parts: np.ndarray, out: np.ndarray) -> None:
 
 
 def _unpack_type(x: Value, shapes: Sequence[Shape]) -> list[Type]:
-    require(x.shape == (sum(map(product, shapes)),), f"the shapes {shapes} do not fill the buffer.")
+    require(x.shape == (sum(map(product, shapes)),), "the shapes do not fill the buffer.")
     return [Type(x.dtype, shape) for shape in shapes]
 
 
@@ -34,13 +34,13 @@ def _unpack(x: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray
 
 
 def _split_type(x: Value, whole: Box, pieces: Sequence[Box]) -> list[Type]:
-    require(x.shape == whole.shape, f"the operand is not the box {whole}.")
+    require(x.shape == whole.shape, "the operand is not the whole box.")
     return [Type(x.dtype, piece.extents) for piece in pieces]
 
 
 def _join_type(*parts: Value, whole: Box, pieces: Sequence[Box]) -> Type:
     fit = [part.shape for part in parts] == [piece.extents for piece in pieces]
-    require(fit, f"the operands are not the boxes {pieces}.")
+    require(fit, "the operands are not the boxes of the pieces.")
     return Type(common_dtype(parts), whole.shape)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 MAX_DEVICES = 16_384
 MAX_NODES = 500_000
@@ -112,7 +113,7 @@ class Hardware:
     nvlink_domain: int | None = None
     """The devices that the link `within_host` joins, if those are more than a host has."""
 
-    @property
+    @cached_property
     def devices_per_domain(self) -> int:
         """The consecutive ranks that `within_host` joins. Prices treat these as one host.
 

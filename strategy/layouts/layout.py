@@ -112,7 +112,7 @@ class Layout:
 
     def with_pending(self, axes: Sequence[int], reduction: Reduction | None = None) -> Layout:
         kind = (reduction or self.reduction) if axes else "sum"
-        return replace(self, pending=tuple(sorted(axes)), reduction=kind)
+        return Layout(self.mesh, self.factors, self.axes, tuple(sorted(axes)), kind)
 
     def spread_over(self, axes: Axes) -> Layout:
         """The layout of a weight whose shards are split further, along those `axes` that repeat it.

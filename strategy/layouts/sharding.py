@@ -96,17 +96,19 @@ def candidates(
     has, for each factor, the only axes that may split it, and `of_experts` has those for experts.
     """
     real = [axis for axis, size in enumerate(mesh) if size > 1]
-    groups: dict[int, list[Axes]] = {}
-    for length in range(len(real) + 1):
-        for axes in permutations(real, length):
-            groups.setdefault(prod(mesh[axis] for axis in axes), []).append(axes)
+    orders = [axes for length in range(len(real) + 1) for axes in permutations(real, length)]
+    groups: list[dict[int, list[Axes]]] = [{} for _ in factoring.factors]
+    """For each factor, the axes that may split it, by the number of parts that they make."""
+    for group, allowed in zip(groups, roles or [orders] * len(groups), strict=True):
+        for axes in filter(allowed.__contains__, orders):
+            group.setdefault(prod(mesh[axis] for axis in axes), []).append(axes)
 
     def placements(counts: Counts, taken: Axes) -> Iterator[tuple[Axes, ...]]:
         if not counts:
             yield ()
             return
-        for axes in groups.get(counts[0], ()):
-            if not set(axes) & set(taken) and (roles is None or axes in roles[-len(counts)]):
+        for axes in groups[-len(counts)].get(counts[0], ()):
+            if set(axes).isdisjoint(taken):
                 yield from ((axes, *rest) for rest in placements(counts[1:], taken + axes))
 
     linear = [inputs for inputs in factoring.linear if any(may_be_pending[i] for i in inputs)]

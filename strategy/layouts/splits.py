@@ -46,24 +46,27 @@ def _fits(size: Dim, count: int, factoring: Factoring, strict: bool) -> bool:
 
 
 def enumerate_counts(
-    factoring: Factoring, devices: int, policy: Policy, among: Collection[int] | None = None
+    factoring: Factoring, devices: int, policy: Policy, among: Sequence[Collection[int]] = ()
 ) -> list[Counts]:
-    """Every way to split the factors on `devices`, using only the counts in `among` if given."""
+    """Every way to split the factors on `devices`. `among` has the counts worth trying for each."""
     strict = policy.strict or factoring.strict
     sizes = [factor.size for factor in factoring.factors]
     odd = devices // (devices & -devices) if strict else 1
     budget = devices // odd
-    divisors = [count for count in range(1, budget + 1) if budget % count == 0]
-    if among is not None and odd == 1:
-        divisors = [count for count in divisors if count in among]
+    if not among or odd > 1:
+        among = [[count for count in range(1, budget + 1) if budget % count == 0]] * len(sizes)
+    options = [
+        [count for count in sorted(counts) if _fits(size, count, factoring, strict)]
+        for size, counts in zip(sizes, among, strict=True)
+    ]
 
     def extend(counts: Counts, left: int) -> Iterator[Counts]:
         if len(counts) == len(sizes):
             if not policy.all_devices or left in (1, budget):
                 yield counts
             return
-        for count in divisors:
-            if left % count == 0 and _fits(sizes[len(counts)], count, factoring, strict):
+        for count in options[len(counts)]:
+            if left % count == 0:
                 yield from extend((*counts, count), left // count)
 
     found = list(extend((), budget))

@@ -249,13 +249,17 @@ class Space:
     ) -> list[tuple[int, int, np.ndarray]]:
         state_may_move = "shard-optimizer" in request.rewrites.passes
         weight = request.comm_weight * self.cost.comm_correction
-        scaled: dict[tuple[int, int], np.ndarray] = {}
+        scaled: dict[Hashable, np.ndarray] = {}
         edges = []
-        for route in self.routes:
-            table = self._table(route, local_only=route.is_state and not state_may_move)
+        tables = [
+            self._table(route, route.is_state and not state_may_move, request.allowed)
+            for route in self.routes
+        ]
+        for route, table in zip(self.routes, tables, strict=True):
             count = route.repeats * (1 + (route.nodes <= recomputed.nodes))
             if (key := (id(table), count)) not in scaled:
-                scaled[key] = table * (weight * count)
+                choices = np.ix_(route.source.port.distinct[1], route.target.port.distinct[1])
+                scaled[key] = np.nan_to_num(table)[choices] * (weight * count)
             edges.append((route.source.variable, route.target.variable, scaled[key]))
         return edges + self._expert_edges
 
@@ -427,13 +431,26 @@ class Space:
         shards = [layout.spread_over(axes) for layout in layouts]
         return [x for x in shards if self._expressible is None or self._expressible(x)]
 
-    def _table(self, route: Route, local_only: bool) -> np.ndarray:
+    def _table(
+        self, route: Route, local_only: bool, allowed: Mapping[int, Sequence[int]]
+    ) -> np.ndarray:
+        """The prices between the distinct layouts of a route's ends. Only those that some request
+        has allowed are worked out, and the others are NaN."""
         key = route.source.port, route.target.port, route.dtype, local_only
+        (sources, _), (targets, _) = key[0].distinct, key[1].distinct
         if key not in self._tables:
-            (sources, rows), (targets, columns) = key[0].distinct, key[1].distinct
-            prices = [[self._price(a, b, *key[2:]) for b in targets] for a in sources]
-            self._tables[key] = np.array(prices)[np.ix_(rows, columns)]
-        return self._tables[key]
+            self._tables[key] = np.full((len(sources), len(targets)), np.nan)
+        table = self._tables[key]
+        rows, columns = (
+            {port.distinct[1][choice] for choice in allowed[variable]}
+            if variable in allowed
+            else range(len(port.distinct[0]))
+            for variable, port in (route.source, route.target)
+        )
+        for row, column in np.argwhere(np.isnan(table)).tolist():
+            if row in rows and column in columns:
+                table[row, column] = self._price(sources[row], targets[column], *key[2:])
+        return table
 
     def _price(self, source: Layout, target: Layout, dtype: np.dtype, local_only: bool) -> float:
         key = source, target, dtype
