@@ -40,7 +40,7 @@ from shardtune.options.search import SearchOptions
 def strategies(op: str, as_json: bool, **query: object) -> None:
     """List the strategies of one operator, with their device matrices and tensor maps."""
     from shardtune.common.terminal import print_table
-    from shardtune.planner.strategies import StrategyQuery
+    from shardtune.cli.strategy_query import StrategyQuery
 
     found = StrategyQuery(op, **query).answer()  # type: ignore[arg-type]
     if as_json:

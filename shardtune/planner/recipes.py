@@ -11,6 +11,7 @@ from math import ceil, gcd, inf, isqrt
 from opgraph.errors import OptionError
 from opgraph.ir.graph import Phase
 from shardtune.planner.estimate import Estimate
+from shardtune.planner.least_costs import LeastCosts
 from shardtune.planner.lower_bounds import LowerBounds
 from shardtune.planner.planner import Planner, over_limit
 from shardtune.planner.predict import Candidate
@@ -54,7 +55,7 @@ class RecipePlanner:
         self.layers = len(planner.blocks(self._factored.graph).layers)
         self.experts = expert_counts(self._factored.graph)
         self.tables: dict[Recipe, Table] = {}
-        self._keeps_pins = cache(self._may_keep_pins)
+        self.virtuals, self.estimate = cache(self._virtuals), cache(self._estimate)
 
     @cached_property
     def heads(self) -> set[int]:
@@ -73,7 +74,14 @@ class RecipePlanner:
         planner = self._planner
         rewrites = replace(planner.usual_rewrites().in_one_piece, micro_batches=1, recompute="none")
         table = planner.table(planner.space_for(rewrites, (1,)), Request(rewrites=rewrites))
-        return LowerBounds(table, rewrites, self._bounds.devices, planner.rows)
+        useful = (p for p in planner.policies() if self._bounds.recompute or any(table.layers_of(p)))
+        policies = list(dict.fromkeys(["none", *useful]))
+        costs = LeastCosts(table, policies, self._bounds.devices, planner.rows)
+        return LowerBounds(costs, planner.rows, planner.is_training)
+
+    @property
+    def policies(self) -> Sequence[str]:
+        return self.lower_bounds.costs.policies
 
     def degrees(self) -> Iterator[Recipe]:
         """Every way to deal the devices out among the kinds of parallelism."""
@@ -88,7 +96,22 @@ class RecipePlanner:
                             yield Recipe(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep)
 
     def every(self) -> Iterator[Recipe]:
-        """All distinct recipes that the options allow, but for `virtual` and recomputation."""
+        """All distinct recipes that the options allow, but for `virtual` and recomputation.
+
+        One that splits positions is left out if another splits rows instead. That gives a device
+        the same tokens and the same weights, and needs no exchange of keys.
+        """
+        found = dict.fromkeys(self._allowed())
+        for recipe in found:
+            (dp, cp, _), rows = recipe.degrees, recipe.micro_batch or 1
+            by_rows = (
+                replace(recipe, dp=dp * factor, cp=cp // factor, micro_batch=rows // factor)
+                for factor in _divisors(gcd(cp, rows))[1:]
+            )
+            if self._planner.pinned or not any(each in found for each in by_rows):
+                yield recipe
+
+    def _allowed(self) -> Iterator[Recipe]:
         bounds, is_training = self._bounds, self._planner.is_training
         levels: Sequence[int] = range(4) if is_training else (0, 3)
         if is_training and bounds.passes.get("shard-optimizer") is not None:
@@ -100,27 +123,32 @@ class RecipePlanner:
             if bounds.micro_batches:
                 counts = [] if rows % bounds.micro_batches else [bounds.micro_batches]
             switches = (True, False) if tp > 1 and self.positions > 1 else (False,)
-            for sp, zero, count in product(switches, levels, counts):
+            kept = [sp for sp in switches if self._may_keep_pins(replace(degrees, sp=sp))]
+            for sp, zero, count in product(kept, levels, counts):
                 # Without replicas all levels are alike, and so are 1 and 2 without micro-batches.
                 is_distinct = (dp * cp > 1 or zero == levels[0]) and (zero != 2 or count > 1)
-                if is_distinct and not over_limit(pp, pp, count):
-                    recipe = replace(degrees, zero=zero, sp=sp, micro_batch=rows // count)
-                    if not self.objection(recipe) and self._keeps_pins(replace(degrees, sp=sp)):
-                        yield recipe
+                recipe = Recipe(dp, tp, pp, cp, zero, sp, rows // count, ep=degrees.ep)
+                if is_distinct and self.is_valid(recipe):
+                    yield recipe
 
-    def interleavings(self, recipe: Recipe) -> Iterator[Recipe]:
-        """The recipe with each number of chunks that a stage may have."""
-        schedule = self._bounds.schedule if recipe.pp > 1 else "1f1b"
-        blocks = self.table(recipe).blocks
-        most = (
-            len(blocks.layers) or min(len(blocks.sequence), _MOST_VIRTUAL * recipe.pp)
-        ) // recipe.pp
+    def _virtuals(self, pp: int) -> tuple[int, ...]:
+        """The numbers of chunks that each of so many stages may have."""
+        schedule = self._bounds.schedule if pp > 1 else "1f1b"
+        most = (self.layers or min(self._planner.most_chunks, _MOST_VIRTUAL * pp)) // pp
         fewest = 2 if schedule == "interleaved" else 1
-        for virtual in range(fewest, 1 + (most if schedule in (None, "interleaved") else 1)):
-            is_even = len(blocks.layers) % (recipe.pp * virtual) == 0
-            is_too_long = over_limit(recipe.pp, recipe.pp * virtual, self.micro_batches(recipe))
-            if (is_even or virtual <= _MOST_UNEVEN_VIRTUAL) and not is_too_long:
-                yield replace(recipe, virtual=virtual)
+        every = range(fewest, 1 + (most if schedule in (None, "interleaved") else 1))
+        return tuple(n for n in every if n <= _MOST_UNEVEN_VIRTUAL or self.layers % (pp * n) == 0)
+
+    def is_valid(self, recipe: Recipe) -> bool:
+        is_too_long = over_limit(recipe.pp, recipe.pp * recipe.virtual, self.micro_batches(recipe))
+        return not (is_too_long or self.objection(recipe))
+
+    def with_layers(self, recipe: Recipe, fitted: Estimate) -> Recipe:
+        """The recipe that recomputes as many layers as an estimate, or else all of them."""
+        counts = fitted.rewrites.recomputed_layers
+        some = replace(recipe, recompute_layers=max(counts))
+        is_all = counts == fitted.recomputing(recipe.recompute).rewrites.recomputed_layers
+        return recipe if is_all or self.objection(some) else some
 
     def _may_keep_pins(self, recipe: Recipe) -> bool:
         """A quick look at the pinned nodes alone. Gradients and updates depend on more than these
@@ -243,7 +271,7 @@ class RecipePlanner:
             self.tables[plain] = planner.table(space, Request(allowed, rewrites))
         return self.tables[plain]
 
-    def estimate(self, recipe: Recipe) -> Estimate:
+    def _estimate(self, recipe: Recipe) -> Estimate:
         """Every chunk gets about as many layers, as in frameworks, if the model has layers."""
         table, rewrites = self.table(recipe), self.rewrites(recipe)
         if rewrites.chunks > len(table.blocks.layers or table.blocks.sequence):

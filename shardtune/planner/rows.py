@@ -52,8 +52,6 @@ class Call(NamedTuple):
     """Equal for the start of a collective and for the wait for it."""
     is_late: Any
     """Whether only the last micro-batch makes it."""
-    is_main: Any
-    """Whether it works on activations, unlike the traffic and the sums of weights."""
     hands_on: Any
     """Whether its result is for another block."""
 
@@ -170,9 +168,9 @@ def _shares(
         yield shares
 
 
-def _on_activations(graph: Graph, main: set[Node]) -> set[Node]:
+def _on_activations(graph: Graph) -> set[Node]:
     """The main nodes but for those that only carry a weight's gradient to its update."""
-    found: set[Node] = set()
+    found, main = set[Node](), main_nodes(graph)
     for node in reversed(graph.nodes):
         readers = (reader for value in node.outputs for reader in graph.consumers[value.name])
         is_needed = node.origin.phase == Phase.FORWARD or node.op.product
@@ -209,13 +207,13 @@ class Row:
 
     def _add_calls(self, graph: Graph, stages: int) -> None:
         job, cost, places = self.candidate.job, self.candidate.predictor.cost, self.places
-        costs, launching = cost.costs_and_launches(job)
+        costs, self.launching = cost.costs_and_launches(job)
         crowding = cost.crowding((job.devices, stages)) / cost.crowding((job.devices,))
         self.seconds = [
             crowding * each for each in cost.predict([c._replace(repeats=1) for c in costs])
         ]
         """Of one call of each of the job's nodes."""
-        background, active = awaited(graph.nodes), _on_activations(graph, main_nodes(graph))
+        background, self.on_activations = awaited(graph.nodes), _on_activations(graph)
         numbers = {value.name: n for n, node in enumerate(graph.nodes) for value in node.outputs}
         for index, node in enumerate(graph.nodes):
             kind, number, axes = Kind.KERNEL, index, 0
@@ -224,11 +222,11 @@ class Row:
             elif node.op in AMONG_RANKS:
                 kind = Kind.START if node.outputs[0].name in background else Kind.BLOCKING
                 axes = sum(1 << axis for axis in node.attrs["axes"])
-            hands_on = node in active and self._add_crossings(node, index, numbers)
-            flags = node.origin.section == Section.LAST_BACKWARD, node in active, hands_on
-            if kind != Kind.KERNEL or hands_on or self.seconds[index] or launching[index]:
+            hands_on = node in self.on_activations and self._add_crossings(node, index, numbers)
+            flags = node.origin.section == Section.LAST_BACKWARD, hands_on
+            if kind != Kind.KERNEL or hands_on or self.seconds[index] or self.launching[index]:
                 for block, share in places.shares[index].items():
-                    times = share * self.seconds[index], share * launching[index]
+                    times = share * self.seconds[index], share * self.launching[index]
                     places.add(index, block, kind, *times, axes, number, *flags)
         for owner in self.blocks:
             owner.calls = places.events(owner.number, len(Call._fields))

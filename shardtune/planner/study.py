@@ -32,7 +32,6 @@ from shardtune.planner.samplers import (
     solver_defaults,
 )
 from shardtune.storage.runs.trials import Record
-from strategy.recipe import Recipe
 
 _DRAWS = 4
 """Fresh proposals to draw for a guided trial, unless one is promising."""
@@ -213,14 +212,11 @@ class Study:
 
     def _baselines(self, search: RecipeSearch) -> Iterator[Proposal]:
         """Of a deep model that is only predicted, one that cannot fit is not worth its time."""
-        planner, whole = self._planner, Recipe()
+        planner = self._planner
         for origin, make in (("single", planner.single), ("data_parallel", planner.data_parallel)):
             if origin in self._done:
                 continue
-            if (
-                planner.prices_by_blocks
-                and search.recipes.lower_bounds.resident(whole) > planner.aim
-            ):
+            if planner.prices_by_blocks and search.recipes.lower_bounds.state_bytes() > planner.aim:
                 continue
             candidate = self._unless_ruled_out(make)
             if candidate and self._is_fresh(candidate):
@@ -268,10 +264,11 @@ class Study:
         best = self._solve(optima if few else optima[:1])
         if best and not best.error and planner.stage_counts[1:]:
             excess, seconds = planner.rating(min(best, self._best or best, key=planner.rating))
+            least = search.recipes.lower_bounds.with_stages
             planner.promising_stages = counts = [
                 count
                 for count in planner.stage_counts[1:]
-                if excess or search.recipes.lower_bounds.with_stages(count) < seconds / _PROMISING
+                if excess or least(count, bounds.devices) < seconds / _PROMISING
                 if count < bounds.devices or not bounds.passes.get("shard-optimizer")
                 if not over_limit(count, count, 1) and planner.meshes_for(count)
             ]

@@ -66,7 +66,7 @@ class Table:
         predictor: Predictor,
     ) -> None:
         self.space, self.picks, self.blocks, self.predictor = space, picks, blocks, predictor
-        self._rewrites, self.devices = rewrites, rewrites.stages * int(np.prod(space.mesh))
+        self.rewrites, self.devices = rewrites, rewrites.stages * int(np.prod(space.mesh))
         self._streams = Streams(space.mesh, self.devices, space.cost.hardware)
         self.row, self.layers_of = cache(self._row), cache(self._layers_of)
         self.runs, self.changes = cache(self._runs), cache(self._changes)
@@ -75,17 +75,17 @@ class Table:
     def _row(self, policy: str) -> Row:
         """A policy's row has it in every layer."""
         rewrites = self.space.recomputing_all(
-            replace(self._rewrites.in_one_piece, recompute=policy)
+            replace(self.rewrites.in_one_piece, recompute=policy)
         )
         candidate = self.predictor.assess(self.space.plan(self.picks, rewrites))
         if candidate.error:
             raise CannotCompile(candidate)
-        return Row(candidate, self.blocks, self._rewrites.stages)
+        return Row(candidate, self.blocks, self.rewrites.stages)
 
     def _layers_of(self, policy: str) -> list[Hashable]:
         """For each block of the model, the layer with which a policy recomputes it, or None."""
         space, of_nodes, layers = self.space, self.blocks.of_nodes, dict[int, int]()
-        [found] = space.recomputable(replace(self._rewrites.in_one_piece, recompute=policy))
+        [found] = space.recomputable(replace(self.rewrites.in_one_piece, recompute=policy))
         for number, layer in enumerate(found):
             readers = (node.name for name in layer.values for node in space.graph.consumers[name])
             own = [of_nodes[name] for name in (*layer.nodes, *readers)]
