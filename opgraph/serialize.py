@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, fields
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from opgraph.ir.dims import Expr, Opaque, polynomial
+from opgraph.ir.dims import Expr, Opaque, Shape, polynomial
 from opgraph.ir.graph import Graph, Guard, Node, Origin, Phase, Section, Value, Weight
 from opgraph.ir.roles import Role
 from opgraph.ir.sources import Detached, Seeded
@@ -47,8 +48,13 @@ def decode(data: Any) -> Any:
     return data
 
 
+@lru_cache(maxsize=1024)
+def _type(dtype: np.dtype, shape: Shape) -> Json:
+    return {"dtype": dtype.name, "shape": encode(shape)}
+
+
 def _value(value: Value) -> Json:
-    return {"name": value.name, "dtype": value.dtype.name, "shape": encode(value.shape)}
+    return {"name": value.name, **_type(value.dtype, value.shape)}
 
 
 def _weight(weight: Weight) -> Json:

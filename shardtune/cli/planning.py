@@ -39,8 +39,8 @@ from shardtune.options.search import SearchOptions
 @click.option("--json", "as_json", is_flag=True, help="Print a list of objects.")
 def strategies(op: str, as_json: bool, **query: object) -> None:
     """List the strategies of one operator, with their device matrices and tensor maps."""
-    from shardtune.common.terminal import print_table
     from shardtune.cli.strategy_query import StrategyQuery
+    from shardtune.common.terminal import print_table
 
     found = StrategyQuery(op, **query).answer()  # type: ignore[arg-type]
     if as_json:

@@ -8,7 +8,7 @@ Where any of that is in doubt, the caller imports every layer.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -27,6 +27,9 @@ from opgraph.structure.repeats import SHORTENED_FROM, Layers, Repeats
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype)
 _PARTS = ("_modules", "_parameters", "_buffers")
+_SHOWN = 4
+"""The layers of each kind whose tensors the export gets to see, since each tensor costs it time.
+Two are traced as a rule: the first, and one that is called with the result of another."""
 
 
 class _Number:
@@ -126,9 +129,17 @@ def _watched(
             if type(vars(owner).get("layer_idx")) is int and owner.layer_idx == index:
                 undo.enter_context(patch.dict(vars(owner), layer_idx=number))
     paths = [f"{path}.{index}" for index in range(len(layers))]
-    stack = _Stack(paths, [tuple(_kind(p, x, owned)) for p, x in zip(paths, layers, strict=True)])
-    for index, layer in enumerate(layers):
-        undo.enter_context(
-            patch.dict(vars(layer), forward=partial(stack.call, index, layer.forward))
-        )
+    kinds: list[Hashable] = [tuple(_kind(p, x, owned)) for p, x in zip(paths, layers, strict=True)]
+    stack = _Stack(paths, kinds)
+    seen = Counter[Hashable]()
+    for index, (layer, kind) in enumerate(zip(layers, kinds, strict=True)):
+        seen[kind] += 1
+        is_hidden = seen[kind] > _SHOWN and index < len(layers) - 1
+        forward = partial(stack.call, index, _hidden if is_hidden else layer.forward)
+        parts: dict[str, Any] = {name: {} for name in _PARTS if is_hidden}
+        undo.enter_context(patch.dict(vars(layer), forward=forward, **parts))
     return stack
+
+
+def _hidden(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ModelError("a late layer is called unlike the earlier ones of its kind.")

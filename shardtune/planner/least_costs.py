@@ -158,7 +158,10 @@ class LeastCosts:
         for name, weight in graph.weights.items():
             readers, stored = graph.consumers[name], graph.at_rest(name)
             part = min((self._of_node[node.name].argmax() for node in readers), default=0)
-            state, size = self._state[int(name in experts), part], evaluate(stored.size, graph.sizes)
+            state, size = (
+                self._state[int(name in experts), part],
+                evaluate(stored.size, graph.sizes),
+            )
             if graph.is_optimizer_state(name):
                 state[1] += size * stored.dtype.itemsize
                 continue
@@ -248,7 +251,7 @@ class LeastCosts:
 
     def _model(self, shapes: Shapes) -> np.ndarray:
         figures = self._figures @ self._shares(shapes)
-        figures[1:, SECONDS] -= figures[0, SECONDS]
+        figures[1:, :KEPT] -= figures[0, :KEPT]
         for node, seconds in self._traffic(shapes):
             figures[0, SECONDS] += seconds * self._of_node[node.name]
         return figures
@@ -260,23 +263,23 @@ class LeastCosts:
             contention = min(self.contention(recipe.degrees, axes) for axes in (_CONTEXT, _TENSOR))
             actual = self._read(table, policy, {}, contention).sum(axis=-1)
             if number:
-                actual[SECONDS] -= self._read(table, "none", {}, contention)[SECONDS].sum(axis=-1)
+                actual[:KEPT] -= self._read(table, "none", {}, contention)[:KEPT].sum(axis=-1)
             self._missed[shapes, number] = actual - self._modelled(shapes)[number]
             self.of_rows.cache_clear()
 
     def _of_rows(self, shapes: Shapes) -> np.ndarray:
-        """The figures of a micro-batch, by policy and part. A policy's seconds are those it adds.
+        """The figures of a micro-batch, by policy and part. A policy has the seconds that it adds.
 
         What the model missed for other shapes carries over if they have the same tensor and expert
         parallelism, and split the positions no more. With fewer tokens, a miss shrinks at most in
-        proportion. With more, kernels may gain on the model, but bytes cannot.
+        proportion. With more, kernels may gain on the model, but launches and bytes cannot.
         """
         modelled = self._modelled(shapes)
         missed = np.zeros_like(modelled)
         for (known, number), each in self._missed.items():
             if known._replace(cp=shapes.cp, rows=shapes.rows) == shapes and known.cp <= shapes.cp:
                 share = shapes.rows * known.cp / (shapes.cp * known.rows)
-                carried = each * (share if share <= 1 else np.c_[[0, 0, 1, 1]])
+                carried = each * (share if share <= 1 else np.c_[[0, 1, 1, 1]])
                 is_more = (carried - missed[number]) @ self.counts > 0
                 missed[number, is_more] = carried[is_more]
         return modelled + missed

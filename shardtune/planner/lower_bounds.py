@@ -103,14 +103,22 @@ class LowerBounds:
         needed = np.maximum(peak[0] - limit, 0) / np.maximum(copies * spared, 1)
         if even and costs.layers:
             needed = np.ceil(needed.max(axis=-1, keepdims=True))
-        needed, added = np.minimum(needed, own_layers), seconds.copy()
-        added[0] = 0
-        least, most = (f(added[..., layers], axis=-1)[..., None, None] for f in (np.min, np.max))
-        extra = np.maximum(needed * least, _on(added, stages.whole) - (own_layers - needed) * most)
+        needed = np.minimum(needed, own_layers)
 
-        contention = np.reshape([costs.contention(r.degrees, REPLICAS) for r in recipes], count.shape)
+        def recomputing(figures: np.ndarray) -> np.ndarray:
+            """What the needed layers add, though they may be the cheapest of the stage."""
+            added = np.concatenate([0 * figures[:1], figures[1:]])
+            least, most = (f(added[..., layers], -1)[..., None, None] for f in (np.min, np.max))
+            others = (own_layers - needed) * most
+            return np.maximum(needed * least, _on(added, stages.whole) - others)
+
+        contention = np.reshape(
+            [costs.contention(r.degrees, REPLICAS) for r in recipes], count.shape
+        )
+        extra = recomputing(seconds)
         own = _on(seconds[0], stages.whole) + weights.accumulating + extra
-        own = np.maximum(own, _on(launching[0], stages.whole) - weights.repeated)
+        host = _on(launching[0], stages.whole) + recomputing(launching)
+        own = np.maximum(own, host - weights.repeated)
         each = own + np.maximum(
             contention * weights.repeated, weights.repeated - (1 - contention) * own
         )

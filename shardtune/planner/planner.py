@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from math import inf, prod
 from typing import Any
 
@@ -211,14 +211,13 @@ class Planner:
 
     def space_for(self, rewrites: Rewrites, mesh: Mesh, recipe: Recipe | None = None) -> Space:
         """With a recipe, the space has only the choices that follow it."""
-        factored, expressible = self.factored(rewrites), self.bounds.expressible
-        key = factored, mesh, recipe and (recipe.axis_sizes, recipe.zero, recipe.sp)
-        if key not in self._spaces:
-            limits = recipe_limits(factored, recipe) if recipe else None
-            self._spaces[key] = Space(
-                factored, mesh, self.cost, expressible, rewrites.micro_batches, limits, self.repeats
-            )
-        return self._spaces[key]
+        factored, count = self.factored(rewrites), rewrites.micro_batches
+        make = partial(Space, factored, mesh, self.cost, self.bounds.expressible, count)
+        if recipe:
+            return make(recipe_limits(factored, recipe), self.repeats)
+        if (factored, mesh) not in self._spaces:
+            self._spaces[factored, mesh] = make(None, self.repeats)
+        return self._spaces[factored, mesh]
 
     def micro_batch_counts(self, rewrites: Rewrites) -> list[int]:
         """Counts that about double each time, and divide the rows if one nearby does. Only a

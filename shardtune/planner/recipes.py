@@ -74,7 +74,9 @@ class RecipePlanner:
         planner = self._planner
         rewrites = replace(planner.usual_rewrites().in_one_piece, micro_batches=1, recompute="none")
         table = planner.table(planner.space_for(rewrites, (1,)), Request(rewrites=rewrites))
-        useful = (p for p in planner.policies() if self._bounds.recompute or any(table.layers_of(p)))
+        useful = (
+            p for p in planner.policies() if self._bounds.recompute or any(table.layers_of(p))
+        )
         policies = list(dict.fromkeys(["none", *useful]))
         costs = LeastCosts(table, policies, self._bounds.devices, planner.rows)
         return LowerBounds(costs, planner.rows, planner.is_training)

@@ -74,9 +74,7 @@ class Table:
 
     def _row(self, policy: str) -> Row:
         """A policy's row has it in every layer."""
-        rewrites = self.space.recomputing_all(
-            replace(self.rewrites.in_one_piece, recompute=policy)
-        )
+        rewrites = self.space.recomputing_all(replace(self.rewrites.in_one_piece, recompute=policy))
         candidate = self.predictor.assess(self.space.plan(self.picks, rewrites))
         if candidate.error:
             raise CannotCompile(candidate)

@@ -56,6 +56,10 @@ def recipe_limits(factored: FactoredGraph, recipe: Recipe) -> list[Limit]:
     graph, roles = factored.graph, _roles(recipe)
     of_data = _depending_on_data(graph)
 
+    def over_replicas(choice: Sharding) -> int:
+        layout = choice.outputs[0]
+        return layout.count([axis for axis in sum(layout.axes, ()) if axis in roles.replicas])
+
     def of_activations(node: Node, kinds: Sequence[FactorKind]) -> Limit:
         is_sequential = recipe.sp and FactorKind.INNER not in kinds
         options = {
@@ -68,9 +72,11 @@ def recipe_limits(factored: FactoredGraph, recipe: Recipe) -> list[Limit]:
         axes = tuple(((), *options[kind]) for kind in kinds)
         if node.op in EXPERT_PRODUCTS:
             return Limit(axes, _spread_by_expert, expert_axes=(roles.expert,))
-        is_bound = node in of_data and any(value.is_float for value in node.outputs)
-        is_free = not is_bound or (node.op.view and node.origin.phase == Phase.BACKWARD)
-        return Limit(axes, None if is_free else _spread)
+        if node not in of_data or not any(value.is_float for value in node.outputs):
+            return Limit(axes)
+        # The view of a gradient may take it as its neighbours have it on the tensor axis.
+        is_free = node.op.view and node.origin.phase == Phase.BACKWARD
+        return Limit(axes, over_replicas if is_free else _spread)
 
     def of_weights(node: Node, kinds: Sequence[FactorKind]) -> Limit:
         replicas = roles.expert_replicas if FactorKind.EXPERT in kinds else roles.replicas

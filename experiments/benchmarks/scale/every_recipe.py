@@ -1,11 +1,11 @@
 """Prices every recipe of twelve jobs by brute force, and compares the planner's answer with them.
 
-    python experiments/benchmarks/scale/every_recipe.py [--only REGEX] [--within 1.2] [--whole]
+    python experiments/benchmarks/scale/every_recipe.py [--only REGEX] [--whole]
 
-Recipes are listed here, without the planner's help, and each is priced by the table. All twelve
-jobs take some hours of one core. `--within` leaves out the recipes whose lower bound is that many
-times the best time or more, and then relies on the bounds to that extent. `--whole` also compiles
-the chosen plan and the best recipe with all their layers, for the table's error.
+Recipes are listed here, without the planner's help or its lower bounds, and each is priced by the
+table. The only ones left out are those whose weights and optimizer state alone exceed the limit.
+All twelve jobs take about half an hour of one core. `--whole` also compiles the chosen plan and the
+best recipe with all their layers, for the table's error.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from typing import Any
 from opgraph.build.rewrite import Replacement, Rewriter, rewrite
 from opgraph.frontends.builtin import BUILT_IN, llama
 from opgraph.ir.graph import Graph, Node
+from opgraph.ops.record import nbytes
 from opgraph.training.recompute import POLICIES
 from passes.variants import StepVariants
 from shardtune.models.model_kinds import open_model
@@ -37,6 +38,7 @@ from shardtune.planner.setup import make_planner
 from strategy.recipe import Recipe
 from strategy.space.repeating import for_all_layers
 
+Priced = tuple[float, Recipe]
 _QWEN = {"vocab": 151_936, "kv_heads": 8}
 MODELS = {
     "0.5B": _QWEN
@@ -110,56 +112,66 @@ def every_sharding(planner: Planner) -> Iterator[Recipe]:
     devices, recipes = planner.bounds.devices, RecipePlanner(planner)
     degrees = [n for n in range(1, devices + 1) if devices % n == 0]
     sizes = [n for n in range(1, planner.rows + 1) if planner.rows % n == 0]
-    for tp, cp, pp, zero, sp, rows in product(degrees, degrees, degrees, range(4), (0, 1), sizes):
+    experts = [n for n in degrees if all(count % n == 0 for count in recipes.experts or [1])]
+    fields = degrees, degrees, degrees, range(4), (False, True), sizes, experts
+    for tp, cp, pp, zero, sp, rows, ep in product(*fields):
         has_replicas = devices > tp * pp
         if devices % (tp * cp * pp) == 0 and (tp > 1 or not sp) and (has_replicas or not zero):
             try:
-                yield recipes.completed(Recipe(None, tp, pp, cp, zero, bool(sp), rows))
+                yield recipes.completed(Recipe(None, tp, pp, cp, zero, sp, rows, ep=ep))
             except RecipeClash:
                 continue
 
 
-def fastest_of(planner: Planner, sharding: Recipe, below: float) -> tuple[float, Recipe]:
+def fastest_of(recipes: RecipePlanner, sharding: Recipe, limit: float, below: float) -> Priced:
     """Among all its interleavings and amounts of recomputation that fit, if any is `below`."""
-    recipes, best = RecipePlanner(planner), (inf, sharding)
+    best = inf, sharding
     for virtual, policy in product(range(1, recipes.layers // sharding.pp + 1), POLICIES):
         try:
             plain = recipes.completed(replace(sharding, virtual=virtual))
-            estimate = recipes.estimate(plain)
         except RecipeClash:
             continue
-        if estimate.simulation.step >= min(below, best[0]):  # Recomputing would only add to it.
+        # Recomputing would only add time, and a stage is at least as slow as its own work.
+        estimate, below = recipes.estimate(plain), min(below, best[0])
+        if estimate.least_seconds >= 1.01 * below or estimate.simulation.step >= below:
             continue
         counts = range(1, -(-recipes.layers // sharding.pp) + 1)
         options = [plain, *(replace(plain, recompute=policy, recompute_layers=n) for n in counts)]
-        at = bisect_left(options, True, key=lambda r: recipes.estimate(r).peak_bytes <= planner.aim)
+        if estimate.peak_bytes > limit and not any(estimate.table.layers_of(policy)):
+            continue
+        at = 0
+        if estimate.peak_bytes > limit:
+            at = bisect_left(options, True, key=lambda r: recipes.estimate(r).peak_bytes <= limit)
         for recipe in options[at : at + 1]:
             best = min(best, (recipes.estimate(recipe).simulation.step, recipe), key=lambda x: x[0])
     return best
 
 
-def brute_force(planner: Planner, cutoff: float = inf) -> tuple[float, Recipe | None, int]:
-    """The least seconds of any recipe that fits, that recipe, and how many shardings were priced.
-
-    With a `cutoff`, only those count whose bounds are under it and near the memory limit.
-    """
-    bounds, best, count = RecipePlanner(planner).lower_bounds, (inf, None), 0
-    for sharding in every_sharding(planner):
-        if cutoff < inf:
-            bound = bounds.of(sharding)
-            extra = min(
-                bounds.recomputing(sharding, p, bound.peak - 1.1 * planner.aim) for p in POLICIES
-            )
-            if bound.seconds + extra >= cutoff:
-                continue
-        best, count = (
-            min(best, fastest_of(planner, sharding, best[0]), key=lambda x: x[0]),
-            count + 1,
-        )
-    return *best, count
+def least_state(step: Graph, planner: Planner, recipe: Recipe) -> float:
+    """The bytes of weights and optimizer state on the average device, if all split perfectly."""
+    total, replicas = 0.0, recipe.degrees[0] * recipe.cp
+    for name in step.weights:
+        level = 1 if step.is_optimizer_state(name) else 3
+        size = nbytes(step.at_rest(name)) * planner.repeats.count_of_value(step, name)
+        total += size / (replicas if recipe.zero >= level else recipe.ep)
+    return total / (recipe.tp * recipe.pp)
 
 
-def study(job: tuple, within: float, is_checked_whole: bool, folder: Path) -> str:
+def brute_force(planner: Planner, below: float = inf) -> tuple[float, Recipe | None, int]:
+    """The least seconds of any recipe that fits and is `below`, that recipe, and how many
+    shardings were priced."""
+    best: tuple[float, Recipe | None] = inf, None
+    step, recipes = planner.step_of(planner.usual_rewrites()), RecipePlanner(planner)
+    shardings = [r for r in every_sharding(planner) if least_state(step, planner, r) <= planner.aim]
+    for sharding in shardings:
+        found = fastest_of(recipes, sharding, planner.aim, min(below, best[0]))
+        best = min(best, found, key=lambda x: x[0])
+        recipes.tables.clear()
+        recipes.estimate.cache_clear()
+    return *best, len(shardings)
+
+
+def study(job: tuple, is_checked_whole: bool, folder: Path) -> str:
     name, rank, cluster, has_pcie, batch, sequence = job
     model = llama(**MODELS[name] | {"batch": batch, "sequence": sequence})
     if has_pcie:
@@ -176,7 +188,7 @@ def study(job: tuple, within: float, is_checked_whole: bool, folder: Path) -> st
     took, (excess, seconds) = time.process_time() - start, planner.rating(plans[0])
     recipe = next(each for each in plans if each.plan.rewrites.recipe)
     own = planner.rating(recipe)[1]
-    least, best, count = brute_force(planner, within * own)
+    least, best, count = brute_force(planner, 1.01 * own)
     line = (
         f"planned in {took:.1f} s, {'over the limit' if excess else f'{seconds * 1e3:.0f} ms'}; "
         f"its best recipe {own * 1e3:.0f} ms; the best of {count} shardings {least * 1e3:.0f} ms "
@@ -193,7 +205,6 @@ def study(job: tuple, within: float, is_checked_whole: bool, folder: Path) -> st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the jobs' labels")
-    parser.add_argument("--within", type=float, default=inf)
     parser.add_argument("--whole", action="store_true")
     arguments = parser.parse_args()
     gc.set_threshold(100_000)
@@ -203,10 +214,7 @@ def main() -> None:
             words = name, "LoRA" if rank else "full", cluster, "PCIe" if has_pcie else "NVLink"
             label = f"{' '.join(words)} {batch}x{sequence}"
             if re.search(arguments.only, label):
-                print(
-                    f"{label}: {study(job, arguments.within, arguments.whole, Path(folder))}",
-                    flush=True,
-                )
+                print(f"{label}: {study(job, arguments.whole, Path(folder))}", flush=True)
 
 
 if __name__ == "__main__":

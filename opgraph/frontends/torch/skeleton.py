@@ -10,6 +10,9 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+_INITIALIZED = "_is_hf_initialized"
+"""transformers draws no values for a tensor with this mark. Drawing is slow even without data."""
+
 
 def is_hugging_face(module: nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
@@ -20,14 +23,21 @@ def skeleton(kind: Any, config: Any) -> nn.Module:
     """A model of this class whose parameters are on the meta device. Its buffers are computed as
     usual, since no checkpoint holds those such as rotary frequencies."""
 
+    made: list[nn.Parameter] = []
+
     def to_meta(owner: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         if parameter.is_meta:  # a weight that is being tied
             return None
-        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        made.append(nn.Parameter(parameter.to("meta"), parameter.requires_grad))
+        setattr(made[-1], _INITIALIZED, True)
+        return made[-1]
 
     hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
     with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        return kind(copy.deepcopy(config))
+        module = kind(copy.deepcopy(config))
+    for parameter in made:
+        vars(parameter).pop(_INITIALIZED, None)
+    return module
 
 
 def recomputed_buffers(module: nn.Module) -> dict[int, torch.Tensor]:

@@ -1,6 +1,7 @@
 """The planner as a pure function. Pricing every recipe is the oracle."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -43,14 +44,23 @@ def test_no_recipe_beats_the_planner_for_a_transformer_that_must_recompute():
     assert planner.rating(best)[1] <= 1.005 * brute_force(planner)[0]
 
 
-def test_lower_bounds_are_under_the_prices_with_lora():
-    model, dims = with_lora(llama(**LLAMA), 16), {"batch": 16, "sequence": 2048}
+@pytest.mark.parametrize("rank", [0, 16])
+def test_lower_bounds_are_under_the_prices_even_after_learning_from_them(rank):
+    model, dims = llama(**LLAMA), {"batch": 16, "sequence": 2048}
+    model = with_lora(model, rank) if rank else model
     _, planner = planner_for(model, cluster="a100-40gb:2x4", dims=dims, loss="causal-lm")
-    recipes = RecipePlanner(planner)
-    for recipe in random.Random(0).sample(list(every_sharding(planner)), 2):
-        bound, estimate = recipes.lower_bounds.of(recipe), recipes.estimate(recipe)
-        assert bound.seconds <= estimate.least_seconds <= 1.001 * estimate.simulation.step, recipe
-        assert bound.peak <= estimate.peak_bytes, recipe
+    recipes, rng = RecipePlanner(planner), random.Random(rank)
+    bounds = recipes.lower_bounds
+    for sharding in rng.sample(list(every_sharding(planner)), 3):
+        virtual, policy = rng.choice(recipes.virtuals(sharding.pp)), rng.choice([1, 2])
+        recipe = replace(sharding, virtual=virtual, recompute=bounds.costs.policies[policy])
+        full, plain = recipes.estimate(recipe), recipes.estimate(replace(recipe, recompute="none"))
+        for each in ("none", recipe.recompute):
+            bounds.costs.learn(sharding, full.table, each)
+        seconds, peaks = bounds.of([sharding], (virtual,), 1.01 * full.peak_bytes)
+        assert seconds[policy].item() <= 1.005 * full.simulation.step, recipe
+        assert peaks[0].item() <= 1.01 * plain.peak_bytes, recipe
+        assert plain.least_seconds <= 1.001 * plain.simulation.step, recipe
 
 
 def test_a_heavy_head_gets_a_stage_with_fewer_layers(tmp_path):
