@@ -28,7 +28,7 @@ from runtime.group import DeviceGroup
 from shardtune.models.memory_needs import fits_this_process
 from shardtune.models.workload import Workload
 from shardtune.trials.comparing import Comparison
-from shardtune.trials.reference import Reference
+from shardtune.trials.reference import Reference, Terms, terms_of_gradients
 
 TOLERANCE = 1e-4
 _NOISE = {"float32": 1e-3, "float64": 1e-9}
@@ -41,7 +41,7 @@ _LEAST_IN_BFLOAT16 = 1e-3
 """A gradient is measured against at least this share of the length of all gradients together."""
 _ZERO, _STEP_OF_BFLOAT16 = 1e-6, 2**-8
 """A gradient below the first share of that length is zero in theory, as that of a key's bias is.
-What is left of it is the rounding of large terms that cancel, and may be the second share."""
+What is left of it is the rounding of its terms, each of which may be off by the second share."""
 _NAMES = {"outputs": "output '{}'", "gradients": "the gradient of '{}'"}
 
 logger = logging.getLogger(__name__)
@@ -168,12 +168,7 @@ class Checker:
         overall = list(errors.values())
         if length := hypot(*(length for _, length in lengths.values())):
             overall.append(hypot(*(error for error, _ in lengths.values())) / length)
-        least = _LEAST_IN_BFLOAT16 * length
-        of_zero = _STEP_OF_BFLOAT16 * length / TOLERANCE_IN_BFLOAT16
-        sizes = {
-            name: (max(size, least) if size > _ZERO * length else of_zero) or 1.0
-            for name, (_, size) in lengths.items()
-        }
+        sizes = {name: self._scale(name, *each, length) for name, each in lengths.items()}
         errors |= {("gradients", name): error / sizes[name] for name, (error, _) in lengths.items()}
         faults = [
             Difference(np.inf if np.isnan(error) else error, _NAMES[kind].format(name))
@@ -183,6 +178,23 @@ class Checker:
         ]
         worst = max((np.inf if np.isnan(error) else error for error in overall), default=0.0)
         return Rounding(worst, max(faults, default=None))
+
+    def _scale(self, name: str, error: float, size: float, length: float) -> float:
+        """What a gradient's error is measured against. `length` is that of all gradients.
+
+        A bias's gradient is a sum over rows, whose terms may cancel while their errors do not. So
+        it counts as no shorter than its terms, which is what terms of random signs add up to.
+        """
+        scale = max(size, _LEAST_IN_BFLOAT16 * length) or 1.0
+        if error <= TOLERANCE_IN_BFLOAT16 * scale:  # Finding the terms takes another step.
+            return scale
+        terms = self._terms.get(name, Terms(0.0, length))
+        of_zero = _STEP_OF_BFLOAT16 * terms.uncancelled / TOLERANCE_IN_BFLOAT16
+        return max(scale, terms.length, of_zero if size <= _ZERO * length else 0.0)
+
+    @cached_property
+    def _terms(self) -> dict[str, Terms]:
+        return terms_of_gradients(self._plain.step, self._plain.inputs)
 
     def _sensitivity(self, kind: str, name: str, size: float) -> float:
         """How far a result moves in float32 when each weight is off by one step of bfloat16."""

@@ -6,16 +6,20 @@ operator at a time then needs to be in memory.
 
 from __future__ import annotations
 
+from collections import defaultdict
+from contextlib import closing
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from opgraph.build.rewrite import without_dead_code
+from opgraph.build.rewrite import Rewriter, without_dead_code
 from opgraph.evaluation.evaluate import Arrays, evaluate_streaming
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph, Value, written_name
 from opgraph.ir.region import Region
 from opgraph.ir.sources import is_mapped
+from passes.graph.expand import expand_for_sharding
 from runtime.execution.tasks import Read
 from runtime.system.spool import IN_MEMORY_BYTES, Allocator, SharedSpool
 from shardtune.models.memory_needs import bytes_of, check_disk, peak_activation_bytes
@@ -89,6 +93,41 @@ class Reference:
             else:
                 scalars[name] = step.weights[name]
         return Graph((gradient, *olds), scalars, tuple(reversed(nodes)), news)
+
+
+class Terms(NamedTuple):
+    """How large the terms of a sum over rows are."""
+
+    length: float
+    """Of all of them as one vector."""
+    uncancelled: float
+    """The length that the sum would have if they all had one sign."""
+
+
+def terms_of_gradients(step: Graph, inputs: Arrays) -> dict[str, Terms]:
+    """For each gradient that is a sum over rows, as those of biases and of norms' weights are."""
+    step = expand_for_sharding(step)
+    sums = defaultdict(list)
+    for name, gradient in step.gradients.items():
+        node = step.producers.get(gradient.name)
+        while node and node.op.name == "Reshape":
+            node = step.producers.get(node.inputs[0].name)
+        if node and node.op.name == "ReduceSum":
+            sums[node].append(name)
+    b, lengths = Rewriter(step), {}
+    for node in step.nodes:
+        b.keep(node)
+        for name in sums.get(node, ()):
+            [terms] = b.tensors(node.inputs)
+            for number, x in enumerate((terms, terms.apply("Abs").sum(node.reduced))):
+                lengths[f"{number}/{name}"] = (x * x).sum().apply("Sqrt").value
+    graph = b.result(outputs=lengths, updates={}, gradients={})
+    with closing(Reference(graph, inputs)) as found:
+        return {
+            name: Terms(*(found.output(f"{number}/{name}").item() for number in range(2)))
+            for names in sums.values()
+            for name in names
+        }
 
 
 def _disk_needed(graph: Graph) -> int:

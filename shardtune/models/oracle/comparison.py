@@ -6,13 +6,14 @@ shows what depends on the first, and has large cotangents, which show a backward
 An error is the length of a difference over the length of the tensor. If it is above the tolerance,
 the module's code runs again with weights that are a little off, to see how far rounding can move
 that tensor. So a tie in a ReLU or a top-k is no false alarm, and neither is a gradient that is zero
-in theory.
+in theory. PyTorch's CPU kernels may themselves lose digits in a long sum, as in the gradients of a
+convolution over large images, so such a gradient may instead agree with the module's in float64.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from math import inf, isfinite, sqrt
 from typing import NamedTuple, Protocol
@@ -35,6 +36,7 @@ from shardtune.models.oracle.own_code import (
     Forward,
     Tensors,
     holding,
+    in_float64,
     left_as_it_was,
     without_other_generators,
 )
@@ -60,6 +62,7 @@ _NOISY_RUNS, _MARGIN = 2, 4.0
 """An error passes if it is at most `_MARGIN` times the most that one of the noisy runs shows."""
 _LEAST_GRADIENT = 1e-2
 """A gradient is measured against at least this share of the largest, element for element."""
+_GRADIENT_OF = "the gradient of"
 _ROWS, _LENGTH = 3, 64
 """Of the small batch. The module's own code runs it whole, on every rank."""
 
@@ -195,6 +198,14 @@ class Oracle:
         for seed in range(_NOISY_RUNS if faults else 0):
             spread = self._errors(inputs, differentiated, None, seed)
             faults = {n: x for n, x in faults.items() if not x <= _MARGIN * spread.get(n, 0)}
+        on_cpu = self.precision is FULL and all(x.is_cpu for x in inputs.values())
+        if faults and on_cpu and all(what.startswith(_GRADIENT_OF) for _, what in faults):
+            with suppress(_Unusable):
+                wide = replace(self, forward=in_float64(self.forward))
+                errors = wide._errors(inputs, differentiated, other)
+                faults = {
+                    n: x for n, x in faults.items() if not errors.get(n, inf) <= FULL.tolerance
+                }
         return faults
 
     def _errors(
@@ -281,7 +292,7 @@ class Oracle:
         ]
         return [
             (
-                f"the gradient of '{name.removeprefix(GRADIENT)}'",
+                f"{_GRADIENT_OF} '{name.removeprefix(GRADIENT)}'",
                 error,
                 max(sizes.get(name, 0), _LEAST_GRADIENT * largest * sqrt(gap.numel())),
             )

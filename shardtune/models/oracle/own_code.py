@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CellType
@@ -41,6 +41,19 @@ def forward_of(arguments: Arguments, loss: Training | None, root_hooks: bool = T
         return {LOSS: _built_in_loss(loss, outputs[str(loss.loss_output)], inputs[LABELS])}
 
     return forward
+
+
+def in_float64(forward: Forward) -> Forward:
+    """The same call on widened copies, through which gradients reach the module's tensors."""
+
+    def widened(tensors: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
+        return {name: x.double() if x.is_floating_point() else x for name, x in tensors}
+
+    def wide_forward(module: nn.Module, inputs: Mapping[str, torch.Tensor]) -> Tensors:
+        with holding(module, widened(named_tensors(module))):
+            return forward(module, widened(inputs.items()))
+
+    return wide_forward
 
 
 def _built_in_loss(training: Training, y: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -51,8 +51,12 @@ def run(tmp_path_factory):
 
 def other_value(net, h):
     if torch.compiler.is_exporting():
-        return h * 1.01
+        return h * 1.5
     return h
+
+
+def slightly_other_value(net, h):
+    return h * 1.01 if torch.compiler.is_exporting() else h
 
 
 def lost_gradient(net, h):
@@ -84,7 +88,7 @@ def lost_draw(net, h):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        (other_value, r"(?s)in step 1, the .* differs.* only when it is exported.*h \* 1\.01"),
+        (other_value, r"(?s)in step 1, the output 'loss' .* only when it is exported.*h \* 1\.5"),
         (lost_gradient, r"in step 1, the gradient of 'up\.\w+' differs"),
         (lost_write, "the new value of 'level' differs"),
         (lost_clipping, r"in step 2, the gradient of 'up\.\w+' differs"),
@@ -105,6 +109,30 @@ def test_what_the_export_loses_is_refused_by_the_search_and_by_parallelize(
     )
     assert all(type(x) is nn.Parameter and x.grad is None for x in model.parameters())
     torch.testing.assert_close(model.state_dict(), Net().state_dict(), rtol=0, atol=0)
+
+
+def test_a_fault_that_the_loss_hides_shows_in_the_first_other_result(run, tmp_path):
+    """A search keeps only the loss, which hardly moves here. `parallelize` keeps all outputs."""
+    with pytest.raises(ModelError, match=r"in step 1, the gradient of 'up\.weight' .* by 0\.01 "):
+        search(Net(slightly_other_value), tmp_path)
+    with pytest.raises(ModelError, match="in step 1, the output 'scores' differs"):
+        shardtune.parallelize(Net(slightly_other_value), run)
+
+
+def image_classifier():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.AdaptiveAvgPool2d(1)
+    return nn.Sequential(*layers, nn.Flatten())
+
+
+def test_digits_that_pytorch_loses_in_a_long_sum_are_no_fault_of_the_graph(tmp_path):
+    inputs = {"input": torch.randn(3, 3, 224, 224), "labels": torch.arange(3)}
+    search(image_classifier(), tmp_path, inputs=inputs, loss="cross-entropy")
+    model, plain = shardtune.parallelize(image_classifier(), tmp_path), image_classifier().double()
+    model.train_step(**inputs)
+    nn.functional.cross_entropy(plain(inputs["input"].double()), inputs["labels"]).backward()
+    for ours, exact in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(whole(ours.grad), exact.grad.float(), rtol=1e-4, atol=1e-5)
 
 
 def test_in_bfloat16_each_tensor_is_bounded(tmp_path):

@@ -49,6 +49,53 @@ def test_a_gradient_that_only_bfloat16_gets_wrong_is_a_mismatch(model, tmp_path,
     assert row.status == "mismatch" and "in bfloat16, the gradient of 'b' is off" in row.error
 
 
+def trial_of_a_new_classifier(out, biases, magnitude=1):
+    """It gives each of two classes about a half, and the labels are even."""
+    b = shardtune.Builder()
+    scores = b.input("x", (6, 8)) @ b.weight("w", 1e-3 / magnitude * normal(8, 2, seed=2))
+    graph = b.finish({"y": scores + b.weight("c", np.zeros(biases, "float32"))})
+    inputs = {"x": magnitude * BATCH["x"], "labels": np.arange(6) % 2}
+    options = {"train": True, "loss": "cross-entropy", "trials": 1, "dtype": "bfloat16"}
+    [row] = shardtune.search(graph, 1, out=out, inputs=inputs, **options).results.itertuples()
+    return row
+
+
+@pytest.mark.parametrize("biases", [1, 2])
+def test_a_bias_whose_terms_cancel_is_no_mismatch(tmp_path, on_threads, biases):
+    row = trial_of_a_new_classifier(tmp_path, biases)
+    assert row.status == "ok", row.error
+
+
+def test_a_bias_before_batch_normalisation_is_no_mismatch(tmp_path, on_threads):
+    """Its gradient is zero in theory, and the errors of its many terms have one sign."""
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    inputs = {"input": torch.randn(4, 3, 48, 48), "labels": torch.arange(4)}
+    options = {"train": True, "loss": "cross-entropy", "trials": 1, "dtype": "bfloat16"}
+    run = shardtune.search(nn.Sequential(*layers), 1, out=tmp_path, inputs=inputs, **options)
+    [row] = run.results.itertuples()
+    assert row.status == "ok", row.error
+
+
+def test_a_gradient_that_is_zero_in_theory_is_bounded_by_its_terms(
+    tmp_path, on_threads, monkeypatch
+):
+    """One bias for both classes changes nothing. The fault is less than one step of bfloat16 of
+    all gradients, but a third of the length of the bias's own terms."""
+    call = WidenedKernel.__call__
+
+    def faulty(kernel):
+        call(kernel)
+        if kernel._op.name == "ReduceSum" and kernel._outputs[0].dtype == BFLOAT16:
+            kernel._outputs[0][...] += BFLOAT16.type(0.1)
+
+    monkeypatch.setattr(WidenedKernel, "__call__", faulty)
+    row = trial_of_a_new_classifier(tmp_path, biases=1, magnitude=100)
+    assert row.status == "mismatch" and "the gradient of 'c' is off" in row.error
+
+
 @pytest.mark.parametrize("micro_batches", [1, 2])
 def test_training_saves_the_master_weights(model, tmp_path, micro_batches):
     losses, weights = {}, {}
