@@ -11,6 +11,7 @@ from math import inf
 
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ops.collectives import COLLECTIVES, SEND, STAGE_RECEIVE, STAGE_SEND
+from opgraph.ops.micro_batches import ACCUMULATE
 
 Group = tuple[Node, ...]
 Needs = Mapping[Node, Sequence[Node]]
@@ -91,7 +92,8 @@ def independent_groups(
 def _can_wait(unit: Group) -> bool:
     node = unit[0]
     moves_data = node.op.view is not None or node.op in COLLECTIVES
-    return len(unit) > 1 or moves_data or node.origin.phase == Phase.UPDATE
+    is_state = node.op is ACCUMULATE or node.origin.phase == Phase.UPDATE
+    return len(unit) > 1 or moves_data or is_state
 
 
 def _earliest_first(before: Mapping[int, set[int]]) -> list[int]:
@@ -110,8 +112,8 @@ def _earliest_first(before: Mapping[int, set[int]]) -> list[int]:
 def regrouped(graph: Graph, needs: Needs, groups: Sequence[Group]) -> list[Group]:
     """Every node, alone or in its group, in an order in which they can run.
 
-    The order changes little, since it decides how long values live: updates wait for a group,
-    and any other reader pulls forward just what the group needs.
+    The order changes little, since it decides how long values live: updates and sums over
+    micro-batches wait for a group, and any other reader pulls forward just what the group needs.
     """
     # Links keep their order, so no other collective may come between a Send and its Receive.
     messages = [(n, *graph.consumers[n.outputs[0].name]) for n in graph.nodes if n.op is SEND]
