@@ -59,6 +59,10 @@ class Rewrites:
     """The most that the collectives which `overlap` has under way at once may carry."""
     imbalance: float = 1.0
     """Under expert parallelism, the rows of the busiest rank over the mean."""
+    devices_per_host: int | None = None
+    """Set if the experts' rows may have to travel between hosts."""
+    overlaps_experts: bool = False
+    """Whether `overlap` also covers their all-to-alls, which other frameworks wait for."""
 
     @property
     def is_pipelined(self) -> bool:

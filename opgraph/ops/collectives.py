@@ -54,7 +54,7 @@ RECEIVE = Operator("Receive", _moved)
 
 COLLECTIVES = (ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, ALL_TO_ALL_V, SEND, RECEIVE)
 
-WAIT = Operator("Wait", like_first, view=lambda result, operand: result, work=no_work)
+WAIT = Operator("Wait", like_first, view=lambda result, *operands: result, work=no_work)
 """Gives the result of a collective that runs in the background, once it has ended. It reads the
 collective's operand too, so that nothing is written over that before."""
 

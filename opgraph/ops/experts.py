@@ -14,7 +14,7 @@ each row travels to its expert. Devices run these operators in the sorted form o
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -66,16 +66,16 @@ def _rule(inputs: Sequence[Any], output: Any, experts: int) -> Rule:
     return Rule([*inputs, "tk"], [output], order="tdf", whole="ek", experts=experts)
 
 
-def _owned(stack: Box) -> dict[str, Dim]:
-    """The first expert that a rank has, and how many there are in all, unless it has them all."""
-    total = stack.global_shape[0]
-    return {} if stack.shape[0] == total else {"first": stack.offset(0), "total": total}
+def _owned(stack: Box, slots: Box) -> dict[str, Dim]:
+    """Unless a rank has all experts: its first, how many there are in all, and a number that
+    depends on just those mesh axes that split the hidden features."""
+    total, hidden = stack.global_shape[0], sum(slots.starts[len(slots.factors[0]) :])
+    owned = {"first": stack.offset(0), "total": total, "hidden": hidden}
+    return {} if stack.shape[0] == total else owned
 
 
-def _localize(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
-    if "experts" in attrs:
-        return {"experts": outputs[0].shape[0], **_owned(outputs[0])}
-    return _owned(inputs[1])
+def _localize_gradient(attrs: object, inputs: Sequence[Box], outputs: Sequence[Box]) -> dict:
+    return {"experts": outputs[0].shape[0], **_owned(outputs[0], inputs[1])}
 
 
 def _dispatch(
@@ -154,7 +154,7 @@ DISPATCH = Operator(
     lambda *_, transposed, **owned: _rule(["td", "efd" if transposed else "edf"], _SLOTS, 1),
     _dispatch,
     normalize=_form,
-    localize=_localize,
+    localize=lambda attrs, inputs, outputs: _owned(inputs[1], outputs[0]),
     gradient=_of_dispatch,
     product=_matrices,
     index_bounds=lambda x, w, ids, **attrs: {2: (attrs.get("total", w.shape[0]),)},
@@ -166,7 +166,7 @@ COMBINE = Operator(
     lambda *_, transposed, **owned: _rule([_SLOTS, "edf" if transposed else "efd"], "td", 1),
     _combine,
     normalize=_form,
-    localize=_localize,
+    localize=lambda attrs, inputs, outputs: _owned(inputs[1], inputs[0]),
     gradient=_of_combine,
     product=_matrices,
     index_bounds=DISPATCH.index_bounds,
@@ -177,7 +177,7 @@ EXPERT_GRADIENT = Operator(
     _gradient_type,
     lambda *_, transposed, **owned: _rule(["td", _SLOTS], "efd" if transposed else "edf", 3),
     _expert_gradient,
-    localize=_localize,
+    localize=_localize_gradient,
     product=_matrices,
     samples=[
         Sample((5, 7), (10, 4), _IDS, transposed=False, experts=3),

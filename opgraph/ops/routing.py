@@ -2,14 +2,14 @@
 
 Route sorts a rank's slots by expert, and counts them. The rows then stay in that order from one
 grouped product to the next. Under expert parallelism, `counts` has a row for each member of the
-group, and a rank has `experts` of them from number `first` on. The rows that it gets lie expert by
-expert, and for each expert member by member. How many they are depends on the data, so their shape
+group, and a rank has `experts` of them from number `first` on. The rows that it gets arrive member
+by member, and are sorted by expert once more. How many they are depends on the data, so their shape
 in the program is only a plan: see `passes/program/route_experts.py`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from math import ceil
 from typing import Any
@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 
 from opgraph.errors import ModelError
-from opgraph.ir.box import coordinates, group_of
+from opgraph.ir.box import Box, coordinates, group_of
 from opgraph.ir.dims import Dim, concrete, evaluate
 from opgraph.ir.graph import Node, Type, Value
 from opgraph.ops.record import Matrices, Operator, streaming
-from opgraph.ops.shapes import with_dim
+from opgraph.ops.shapes import like_first, with_dim
 
 _INDEX = np.dtype("int64")
 
@@ -40,6 +40,24 @@ def route(ids: np.ndarray, experts: int) -> tuple[np.ndarray, np.ndarray, np.nda
 def _route(ids: np.ndarray, *, out: Sequence[np.ndarray], experts: int) -> None:
     for target, result in zip(out, route(ids, experts), strict=True):
         target[...] = result
+
+
+def _arrivals(
+    counts: np.ndarray,
+    read: np.ndarray,
+    *,
+    out: Sequence[np.ndarray],
+    first: int,
+    experts: int,
+    rows: int,
+) -> None:
+    """Spare rows stay behind the others."""
+    own, (order, places) = counts[:, first : first + experts], out
+    arriving = own.ravel()
+    targets = (own.T.cumsum() - own.T.ravel()).reshape(own.T.shape).T.ravel()
+    places[...] = np.arange(rows)
+    places[: arriving.sum()] += np.repeat(targets - arriving.cumsum() + arriving, arriving)
+    order[places] = np.arange(rows)
 
 
 def _sort_rows(x: np.ndarray, order: np.ndarray, *, out: np.ndarray, slots: int) -> None:
@@ -111,6 +129,18 @@ ROUTE = Operator(
     work=streaming(20),
     gpu_passes=20,
 )
+READ_COUNTS = Operator(
+    "ReadCounts",  # The host waits for them, since it must know the sizes of the all-to-alls.
+    like_first,
+    kernel=lambda counts, *, out: np.copyto(out, counts),
+)
+ARRIVALS = Operator(
+    "Arrivals",  # Route's first two results, for the rows that come from all members.
+    lambda counts, read, rows, **attrs: [Type(_INDEX, (rows,))] * 2,
+    kernel=_arrivals,
+    work=streaming(4),
+    gpu_passes=4,
+)
 SORT_ROWS = Operator(
     "SortRows",  # Each row of `x` goes to `slots` sorted rows.
     lambda x, order, slots: _with_rows(x, order, order.size),
@@ -133,11 +163,22 @@ GROUPED_GRADIENT = Operator(
 )
 
 TO_EXPERTS = Operator("ToExperts", _with_rows)
-"""An all-to-all among the ranks that differ on `axes`, of as many rows as `counts` says. It takes
+"""An all-to-all among the ranks that differ on `axes`, of as many rows as ReadCounts says. It takes
 sorted rows to their experts. The busiest rank is planned to get `imbalance` times what it sends."""
 FROM_EXPERTS = Operator("FromExperts", _with_rows)
 """The way back."""
 EXPERT_EXCHANGES = (TO_EXPERTS, FROM_EXPERTS)
+
+
+def with_rows(attrs: Mapping[str, Any], rows: Dim) -> dict[str, Any]:
+    """The attributes of a node that works on each row alone, for another number of rows."""
+    changed: dict[str, Any] = {}
+    if "shape" in attrs:
+        changed["shape"] = with_dim(attrs["shape"], 0, rows)
+    for side in {"have", "want"} & attrs.keys():
+        box = attrs[side]
+        changed[side] = Box(((rows,), *box.factors[1:]), box.starts, (rows, *box.extents[1:]))
+    return {**attrs, **changed}
 
 
 def of_tokens(exchange: Node) -> Value:
@@ -153,9 +194,11 @@ def owners(node: Node, mesh: Sequence[int], rank: int) -> dict[int, slice]:
     return {member: slice(*pair) for member, pair in zip(members, ranges, strict=True)}
 
 
-def arrival_places(counts: np.ndarray) -> np.ndarray:
-    """Where each row that arrives, member by member, lies among a rank's rows. `counts` has only
-    the columns of that rank's experts."""
-    arriving = counts.ravel()
-    targets = (counts.T.cumsum() - counts.T.ravel()).reshape(counts.T.shape).T.ravel()
-    return np.repeat(targets - arriving.cumsum() + arriving, arriving) + np.arange(arriving.sum())
+def exchanged_rows(
+    counts: np.ndarray, node: Node, owned: Mapping[int, slice], rank: int
+) -> tuple[list[int], list[int]]:
+    """How many rows a rank sends to each member, and how many it gets from each."""
+    own = counts[list(owned).index(rank)]
+    of_tokens = [int(own[experts].sum()) for experts in owned.values()]
+    of_experts = counts[:, owned[rank]].sum(1).tolist()
+    return (of_tokens, of_experts) if node.op is TO_EXPERTS else (of_experts, of_tokens)

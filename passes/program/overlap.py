@@ -29,6 +29,7 @@ from opgraph.ops.fused import FUSED
 from opgraph.ops.micro_batches import ACCUMULATE
 from opgraph.ops.packing import JOIN_RANKS, PACK
 from opgraph.ops.record import nbytes
+from opgraph.ops.routing import EXPERT_EXCHANGES, SORT_ROWS
 from passes.program.regroup import Needs, dependencies
 from strategy.layouts.layout import Mesh
 
@@ -37,17 +38,20 @@ _REACH = 2
 _WINDOW = 16
 """but with no more than this many of them."""
 _SPLITTABLE = frozenset(COLLECTIVES) - {SEND, RECEIVE}
-_MOVING = _SPLITTABLE | {CAST, JOIN_RANKS, KEEP_FIRST, PACK}
+_MOVING = _SPLITTABLE | {CAST, JOIN_RANKS, KEEP_FIRST, PACK, SORT_ROWS, *EXPERT_EXCHANGES}
 
 
-def overlap(graph: Graph, mesh: Mesh, overlap_bytes: int | None) -> Graph:
+def overlap(
+    graph: Graph, mesh: Mesh, overlap_bytes: int | None, overlaps_experts: bool = False
+) -> Graph:
     """The operands and results of the collectives that are under way in the background take at
     most `overlap_bytes`: half for those that start early, and half for those that end late."""
     sizes = {**graph.sizes, **coordinates(mesh, 0)}
     carried = {
         node: sum(nbytes(value.at(sizes)) for value in node.inputs + node.outputs)
         for node in graph.nodes
-        if node.op in _SPLITTABLE
+        if (node.op in _SPLITTABLE and not node.origin.varying_rows)
+        or (overlaps_experts and node.op in EXPERT_EXCHANGES)
     }
     if not carried or any(node.op is WAIT for node in graph.nodes):
         return graph
@@ -134,7 +138,7 @@ class _Scheduler:
                 self._run_released()
             else:
                 self._run(node)
-                if node.op not in _SPLITTABLE:
+                if node not in self._carried:
                     self._end(node)
         while self._end_oldest():
             self._run_released()
@@ -162,7 +166,7 @@ class _Scheduler:
         ready = self._ready(nodes)
         place = {node: position for position, node in enumerate(nodes)}
         for node in reversed(nodes):
-            if node in self._tail and node.op in _SPLITTABLE and ready[node] >= 0:
+            if node in self._tail and node in self._carried and ready[node] >= 0:
                 place[node] = ready[node]
             for need in self._needs[node]:
                 place[need] = min(place[need], place[node])
@@ -173,7 +177,7 @@ class _Scheduler:
         ready = self._ready(self._nodes)
         streams: dict[Hashable, list[tuple[int, Node]]] = defaultdict(list)
         for position, node in enumerate(self._nodes):
-            if node.op in _SPLITTABLE and node not in self._tail:
+            if node in self._carried and node not in self._tail:
                 streams[node.attrs["axes"]].append((position, node))
         queues = []
         for stream in streams.values():
@@ -228,7 +232,7 @@ class _Scheduler:
             self._ended.add(node)
             self._prefetched.pop(node, None)
             self._released += self._deferred.pop(node, ())
-            if node.op in _SPLITTABLE:
+            if node in self._carried:
                 self._events.append((node, True))
 
     def _run_released(self) -> None:
@@ -241,7 +245,7 @@ class _Scheduler:
                 continue
             for need in open_needs:
                 self._end(need)
-            if node.op in _SPLITTABLE:
+            if node in self._carried:
                 self._start_in_tail(node)
             else:
                 self._begin(node)

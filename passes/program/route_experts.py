@@ -5,6 +5,9 @@ includes an all-to-all. Nodes that work on each row alone, such as the activatio
 a row lies, so they run on the *routed* rows too. A layer thus needs one trip a pass. Any other
 reader gets the rows back in the tokens' order, so an unusual layer is slower but still right.
 
+Ranks that split the experts' hidden features all need the same rows. If those come from other
+hosts, each rank fetches only its share of the columns, and they gather those within the host.
+
 The rows that a rank gets from others depend on the data. PyTorch's devices allocate what arrives,
 and the program has the number that `imbalance` predicts. numpy devices fix their arrays ahead, so
 they have room for all rows of the group. No token is dropped in either case.
@@ -12,18 +15,21 @@ they have room for all rows of the group. No token is dropped in either case.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil, prod
 from typing import Any
 
 from opgraph.build.rewrite import Rewriter, without_dead_code
-from opgraph.ir.box import Box, coordinate
+from opgraph.ir.box import Box, chunk, coordinate
 from opgraph.ir.dims import Dim, evaluate, product, substitute, symbols_in
 from opgraph.ir.graph import Graph, Node, Origin, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.experts import COMBINE, DISPATCH, EXPERT_PRODUCTS, stack_of
+from opgraph.ops.routing import with_rows
 from opgraph.ops.shapes import with_dim
+from strategy.cost.collectives import shares_trips
 from strategy.layouts.factoring import factor_node
 from strategy.layouts.layout import Axes, Mesh
 
@@ -31,10 +37,12 @@ _PRECISION = 256
 """The planned rows are a whole number of these parts of a group's rows."""
 
 
-def route_experts(graph: Graph, mesh: Mesh, imbalance: float, has_arena: bool) -> Graph:
+def route_experts(
+    graph: Graph, mesh: Mesh, imbalance: float, has_arena: bool, devices_per_host: int | None
+) -> Graph:
     if all(node.op not in EXPERT_PRODUCTS for node in graph.nodes):
         return graph
-    return _Router(graph, mesh, imbalance, has_arena).result()
+    return _Router(graph, mesh, imbalance, has_arena, devices_per_host).result()
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +54,22 @@ class _Routing:
     counts: Tensor
     rows: Dim
     """How many a routed tensor has."""
+    owned: Dim
+    """How many experts the rank has."""
     grouped: dict[str, Any]
     exchange: dict[str, Any]
     """The attributes of its grouped products, and of its all-to-alls if it has any."""
+
+    @cached_property
+    def read(self) -> Tensor:
+        """This and `arrivals` are made at their first use, so that the device has work while the
+        host waits for the counts, and while it launches the small kernels."""
+        return self.counts.apply("ReadCounts")
+
+    @cached_property
+    def arrivals(self) -> tuple[Tensor, ...]:
+        attrs = {"first": self.grouped["first"], "experts": self.owned, "rows": self.rows}
+        return self.counts.apply("Arrivals", self.read, **attrs)
 
 
 def _operands_with_rows(node: Node) -> tuple[int, ...]:
@@ -74,14 +95,19 @@ def _operands_with_rows(node: Node) -> tuple[int, ...]:
 
 
 class _Router:
-    def __init__(self, graph: Graph, mesh: Mesh, imbalance: float, has_arena: bool) -> None:
-        self._graph, self._b = graph, Rewriter(graph)
+    def __init__(
+        self, graph: Graph, mesh: Mesh, imbalance: float, has_arena: bool, per_host: int | None
+    ) -> None:
+        self._graph, self._b, self._per_host = graph, Rewriter(graph), per_host
         self._mesh, self._imbalance, self._has_arena = mesh, imbalance, has_arena
         self._routings: dict[Hashable, _Routing] = {}
         self._made: dict[str, tuple[Tensor, _Routing, Origin]] = {}
         """The values that were computed on routed rows."""
         self._copies: dict[Hashable, Tensor] = {}
         self._restored: set[str] = set()
+        self._under_way: dict[str, Callable[[], None]] = {}
+        """What ends each value's way back. It waits for a reader, so that kernels may run while
+        the rows travel."""
 
     def result(self) -> Graph:
         results = {value.name for value in self._graph.results}
@@ -102,26 +128,48 @@ class _Router:
         total, owned = node.attrs.get("total"), stack_of(node).shape[0]
         key = ids.name, first, total or owned, node.origin.section.is_repeated
         if key not in self._routings:
-            names = set(symbols_in(first))
-            axes = tuple(a for a in range(len(self._mesh)) if str(coordinate(a)) in names)
             with self._b.naming(f"{ids.name}/Route", node.origin):
                 sorting = self._in_order(ids, node.origin).apply("Route", experts=total or owned)
                 if total:
-                    self._routings[key] = self._between_ranks(sorting, axes, first, total)
+                    self._routings[key] = self._between_ranks(sorting, first, owned, total)
                 else:
                     grouped = {"first": 0, "filled": 1.0}
                     order, places, counts = sorting
-                    self._routings[key] = _Routing(order, places, counts, ids.size, grouped, {})
+                    routing = _Routing(order, places, counts, ids.size, owned, grouped, {})
+                    self._routings[key] = routing
         return self._routings[key]
 
+    def _axes_in(self, place: Dim) -> Axes:
+        names = set(symbols_in(place))
+        return tuple(axis for axis in range(len(self._mesh)) if str(coordinate(axis)) in names)
+
+    def _members(self, axes: Axes) -> tuple[int, Dim]:
+        """How many ranks a group has, and which of them this one is."""
+        sizes = [self._mesh[axis] for axis in axes]
+        return prod(sizes), sum(coordinate(a) * prod(sizes[n + 1 :]) for n, a in enumerate(axes))
+
+    def _sharing(self, node: Node, routing: _Routing, width: Dim) -> Axes:
+        """The axes among whose ranks the columns of a product's tokens are dealt out to travel."""
+        axes, trip = self._axes_in(node.attrs.get("hidden", 0)), routing.exchange.get("axes", ())
+        return axes if shares_trips(self._mesh, trip, axes, width, self._per_host) else ()
+
+    def _own_columns(self, rows: Dim, width: Dim, sharing: Axes) -> tuple[Box, Box]:
+        """The rank's share of a matrix, and all of it."""
+        start, count = chunk(width, *self._members(sharing))
+        factors = (rows,), (width,)
+        return Box(factors, (0, start), (rows, count)), Box(factors, (0, 0), (rows, width))
+
+    def _on_rows(self, origin: Origin, routing: _Routing, positions: tuple[int, ...]) -> Origin:
+        """The origin of a node whose operands at these positions have routed rows."""
+        varies = routing.exchange and not self._has_arena
+        return replace(origin, varying_rows=positions if varies else ())
+
     def _between_ranks(
-        self, sorting: tuple[Tensor, ...], axes: Axes, first: Dim, total: int
+        self, sorting: tuple[Tensor, ...], first: Dim, owned: Dim, total: int
     ) -> _Routing:
         """Every member learns all members' counts, from which each works out what it exchanges."""
-        order, places, counts = sorting
-        sizes = [self._mesh[axis] for axis in axes]
-        members = prod(sizes)
-        member = sum(coordinate(axis) * prod(sizes[n + 1 :]) for n, axis in enumerate(axes))
+        (order, places, counts), axes = sorting, self._axes_in(first)
+        members, member = self._members(axes)
         factors = (members,), (total,)
         have, want = Box(factors, (member, 0), (1, total)), Box(factors, (0, 0), (members, total))
         counts = counts.apply("AllGather", axes=axes, have=have, want=want)
@@ -131,12 +179,16 @@ class _Router:
         rows = most * members if self._has_arena else (most * parts + _PRECISION - 1) // _PRECISION
         grouped = {"first": first, "filled": share if self._has_arena else 1.0}
         exchange = {"axes": axes, "first": first, "imbalance": share * members}
-        return _Routing(order, places, counts, rows, grouped, exchange)
+        return _Routing(order, places, counts, rows, owned, grouped, exchange)
 
     def _product(self, node: Node) -> None:
         routing, (first, second, ids), (result,) = self._routing(node), node.inputs, node.outputs
         slots, origin = evaluate(ids.shape[1], {}), node.origin
-        rows = self._routed(first, routing, origin, 1 if node.op is COMBINE else slots)
+        sharing = self._sharing(node, routing, (result if node.op is COMBINE else first).shape[1])
+        if node.op is COMBINE:
+            rows = self._routed(first, routing, origin, 1)
+        else:
+            rows = self._routed(first, routing, origin, slots, sharing)
         if node.op in (DISPATCH, COMBINE):
             operands = rows, self._in_order(second, origin)
             name, attrs = "GroupedMatMul", {"transposed": node.attrs["transposed"]}
@@ -149,7 +201,7 @@ class _Router:
         if node.op is DISPATCH:
             self._made[result.name] = y, routing, origin
         elif node.op is COMBINE:
-            self._bring_back(y, routing, origin, slots, result)
+            self._bring_back(y, routing, origin, slots, result, sharing)
         else:
             self._b.name_last(result)
 
@@ -180,15 +232,16 @@ class _Router:
             Value(f"{value.name}/routed", value.dtype, with_dim(value.shape, 0, routing.rows))
             for value in node.outputs
         )
-        attrs = {**node.attrs, "shape": outputs[0].shape} if "shape" in node.attrs else node.attrs
-        varies = routing.exchange and not self._has_arena
-        origin = replace(node.origin, varying_rows=positions if varies else ())
+        attrs = with_rows(node.attrs, routing.rows)
+        origin = self._on_rows(node.origin, routing, positions)
         made = self._b.keep(Node(node.name, node.op, inputs, outputs, attrs, origin))
         for value, rows in zip(node.outputs, made, strict=True):
             self._made[value.name] = rows, routing, node.origin
         return True
 
-    def _routed(self, value: Value, routing: _Routing, origin: Origin, slots: int) -> Tensor:
+    def _routed(
+        self, value: Value, routing: _Routing, origin: Origin, slots: int, sharing: Axes = ()
+    ) -> Tensor:
         """A copy that took an all-to-all is kept for the backward pass. Others are made again."""
         if slots == 1 and value.name in self._made and self._made[value.name][1] is routing:
             return self._made[value.name][0]
@@ -196,10 +249,18 @@ class _Router:
         if key not in self._copies:
             x = self._in_order(value, origin)
             with self._b.naming(f"{value.name}/SortRows", origin):
+                if sharing:
+                    own, whole = self._own_columns(*value.shape, sharing)
+                    x = x.apply("LocalSlice", have=whole, want=own)
                 x = x.apply("SortRows", routing.order, slots=slots)
             if routing.exchange:
                 with self._b.naming(f"{value.name}/ToExperts", origin):
-                    x = x.apply("ToExperts", routing.counts, rows=routing.rows, **routing.exchange)
+                    x = x.apply("ToExperts", routing.read, rows=routing.rows, **routing.exchange)
+                    x = x.apply("SortRows", routing.arrivals[0], slots=1)
+            if sharing:
+                own, whole = self._own_columns(routing.rows, value.shape[1], sharing)
+                with self._b.naming(f"{value.name}/columns", self._on_rows(origin, routing, (0,))):
+                    x = x.apply("AllGather", axes=sharing, have=own, want=whole)
             self._copies[key] = x
         return self._copies[key]
 
@@ -211,15 +272,40 @@ class _Router:
             self._bring_back(
                 rows, routing, reader if reader.when == maker.when else maker, 1, value
             )
+        if value.name in self._under_way:
+            self._under_way.pop(value.name)()
         return Tensor(self._b, value)
 
     def _bring_back(
-        self, rows: Tensor, routing: _Routing, origin: Origin, slots: int, result: Value
+        self,
+        rows: Tensor,
+        routing: _Routing,
+        origin: Origin,
+        slots: int,
+        result: Value,
+        sharing: Axes = (),
     ) -> None:
+        """Over the axes `sharing`, the result is a pending sum. So a rank may give the whole sum of
+        some columns, and zeros for the others."""
+        if sharing:
+            own, whole = self._own_columns(*rows.shape, sharing)
+            with self._b.naming(f"{result.name}/columns", self._on_rows(origin, routing, (0,))):
+                rows = rows.apply(
+                    "ReduceScatter", axes=sharing, reduction="sum", have=whole, want=own
+                )
         if routing.exchange:
             with self._b.naming(f"{result.name}/FromExperts", origin):
                 count = routing.order.shape[0]
-                rows = rows.apply("FromExperts", routing.counts, rows=count, **routing.exchange)
-        with self._b.naming(f"{result.name}/UnsortRows", origin):
-            rows.apply("UnsortRows", routing.places, slots=slots)
-        self._b.name_last(result)
+                rows = rows.apply("SortRows", routing.arrivals[1], slots=1)
+                rows = rows.apply("FromExperts", routing.read, rows=count, **routing.exchange)
+
+        def unsort() -> None:
+            with self._b.naming(f"{result.name}/UnsortRows", origin):
+                y = rows.apply("UnsortRows", routing.places, slots=slots)
+                if sharing:
+                    y.apply("Unslice", axis=1, start=own.offset(1), step=1, size=result.shape[1])
+            self._b.name_last(result)
+
+        self._under_way[result.name] = unsort
+        if not routing.exchange:
+            self._in_order(result, origin)

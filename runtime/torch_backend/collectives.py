@@ -8,22 +8,20 @@ box. A collective starts where its node stands, and is waited for where its resu
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
 import torch
-import torch.distributed as dist
 import torch.distributed._functional_collectives  # registers the operators for torch.compile
 
 from opgraph.ir.box import Box, coordinates, group_of
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node
 from opgraph.ops.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
-from opgraph.ops.routing import TO_EXPERTS, arrival_places, owners
-from runtime.torch_backend.forms.site import Operand, Site
+from opgraph.ops.routing import exchanged_rows, owners
+from runtime.torch_backend.forms.site import Operand, Site, in_step
 from runtime.torch_backend.forms.views import join, pack, unpack
 from runtime.torch_backend.groups import process_group
 from runtime.torch_backend.sizes import SizeTrace
@@ -188,25 +186,18 @@ def start_collective(node: Node, site: Site, x: Operand, place: Place, trace: Si
     return lambda: finish().to(site.dtype)
 
 
-def exchange_call(node: Node, place: Place) -> Callable[..., torch.Tensor]:
-    """ToExperts or FromExperts, as a function of the rows and the counts."""
+def start_exchange(node: Node, x: Operand, counts: Operand, place: Place) -> Finish:
+    """ToExperts or FromExperts. The `counts` are on the host."""
     experts = owners(node, place.mesh, place.rank)
-    me, group = list(experts).index(place.rank), process_group([place.first + r for r in experts])
-
-    def all_to_all(rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        arrived = rows.new_empty(sum(received), *rows.shape[1:])
-        dist.all_to_all_single(arrived, rows.contiguous(), received, sent, group)
-        return arrived
+    group = process_group([place.first + member for member in experts]).group_name
 
     @torch.compiler.disable
-    def exchange_rows(rows: torch.Tensor, all_counts: torch.Tensor) -> torch.Tensor:
-        counts = np.array(all_counts.tolist())
-        own = counts[:, experts[place.rank]]
-        of_tokens = [int(counts[me, each].sum()) for each in experts.values()]
-        places = torch.from_numpy(arrival_places(own)).to(rows.device)
-        if node.op is not TO_EXPERTS:
-            return all_to_all(rows.index_select(0, places), own.sum(1).tolist(), of_tokens)
-        arrived = all_to_all(rows, of_tokens, own.sum(1).tolist())
-        return torch.empty_like(arrived).index_copy_(0, places, arrived)
+    def exchange_rows(rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        sent, received = exchanged_rows(counts.numpy(), node, experts, place.rank)
+        return functional.all_to_all_single.default(rows.contiguous(), received, sent, group)
 
-    return exchange_rows
+    @torch.compiler.disable
+    def wait_for_rows(rows: torch.Tensor) -> torch.Tensor:
+        return functional.wait_tensor.default(rows)
+
+    return partial(in_step, wait_for_rows, in_step(exchange_rows, x, counts))

@@ -23,12 +23,12 @@ from opgraph.build.rewrite import as_tuple
 from opgraph.evaluation.evaluate import run_node
 from opgraph.ir.dims import symbol
 from opgraph.ir.graph import Node, Value
-from opgraph.ops.collectives import COLLECTIVES, SEND, STAGE_TRANSFERS, WAIT, awaited
+from opgraph.ops.collectives import AMONG_RANKS, SEND, STAGE_TRANSFERS, WAIT, awaited
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
-from opgraph.ops.routing import EXPERT_EXCHANGES, GROUPED_MATMUL
-from runtime.torch_backend.collectives import Place, exchange_call, start_collective
+from opgraph.ops.routing import GROUPED_MATMUL, SORT_ROWS
+from runtime.torch_backend.collectives import Place, start_collective, start_exchange
 from runtime.torch_backend.forms import FORMS
-from runtime.torch_backend.forms.site import IndexCheck, Operand, Site, in_step
+from runtime.torch_backend.forms.site import IndexCheck, Operand, Site
 from runtime.torch_backend.sizes import Shape, Sizes, SizeTrace
 from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
@@ -224,13 +224,10 @@ class _Emitter:
             return operands
         if node.op is ACCUMULATE:
             return [self._accumulate(node, operands[0])]
-        if node.op in COLLECTIVES:
-            return [self._collective(node, site, operands[0])]
+        if node.op in AMONG_RANKS and not node.origin.varying_rows:
+            return [self._collective(node, site, *operands)]
         if node.op in STAGE_TRANSFERS:
             return self._transfer(node, site, operands)
-        if node.op in EXPERT_EXCHANGES:
-            call, self._tracer.current = exchange_call(node, self._target.place), node.name
-            return self._new(site, [in_step(call, *(operand.proxy for operand in operands))])
         if node.origin.varying_rows:
             for operand in operands:
                 operand.memory.writable = False  # a result may be a view of it
@@ -238,8 +235,8 @@ class _Emitter:
             for result in results:
                 result.memory.writable = False
             return results
-        # Only a grouped product's operand knows how many rows even an empty result has.
-        if not any(map(prod, site.shapes)) and node.op is not GROUPED_MATMUL:
+        # Only the operands of these know how many rows even an empty result has.
+        if not any(map(prod, site.shapes)) and node.op not in (GROUPED_MATMUL, SORT_ROWS):
             empty = partial(site.precomputed, torch.empty, device=site.device)
             pairs = zip(site.shapes, site.dtypes, strict=True)
             return [self._precomputed(s, d, empty(s, dtype=d)) for s, d in pairs]
@@ -341,12 +338,17 @@ class _Emitter:
         self._tracer.current = node.name
         return self._new(site, [self._tracer.create_proxy("call_function", call, proxies, {})])
 
-    def _collective(self, node: Node, site: Site, x: _Local) -> _Local:
+    def _collective(
+        self, node: Node, site: Site, x: _Local, counts: _Local | None = None
+    ) -> _Local:
         while len(self._under_way) >= _IN_FLIGHT:
             _ = self._under_way.popleft().proxy
-        site.spare, operand = self._spare(node, site, [x]), x.proxy
+        site.spare, operand = None if counts else self._spare(node, site, [x]), x.proxy
         self._tracer.current = node.name
-        finish = start_collective(node, site, operand, self._target.place, self._trace)
+        if counts:
+            finish = start_exchange(node, operand, counts.proxy, self._target.place)
+        else:
+            finish = start_collective(node, site, operand, self._target.place, self._trace)
         x.memory.writable = False  # the collective may still be reading it
 
         def wait() -> Operand:

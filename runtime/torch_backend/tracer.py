@@ -17,6 +17,7 @@ from torch import fx
 from opgraph.frontends.torch.capture.fx_source import forget_source
 from opgraph.ir.dims import MayBeZero, symbol
 from opgraph.ir.graph import Node, Value
+from opgraph.ops.routing import with_rows
 from opgraph.ops.shapes import with_dim
 from runtime.torch_backend.forms.site import IndexCheck
 from runtime.torch_backend.sizes import Shape, Size, Sizes, SizeTrace, filled_in, has_sizes
@@ -126,7 +127,7 @@ def varying_call(
 
     inputs = tuple(free(x) if at in positions else x for at, x in enumerate(node.inputs))
     outputs = tuple(map(free, node.outputs))
-    attrs = {**node.attrs, "shape": outputs[0].shape} if "shape" in node.attrs else node.attrs
+    attrs = with_rows(node.attrs, symbol(_ROWS))
     general = Node(
         node.name, node.op, inputs, outputs, attrs, replace(node.origin, varying_rows=())
     )

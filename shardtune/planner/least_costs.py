@@ -246,8 +246,10 @@ class LeastCosts:
             elif node.op in (DISPATCH, COMBINE) and ep > 1:
                 tokens = node.outputs[0] if node.op is COMBINE else node.inputs[0]
                 slots = evaluate(node.inputs[2].shape[1], {}) * self.cost.imbalance
-                sent = size(tokens) * slots / cp
-                yield node, self.cost.all_to_all((1, ep, cp, tp), _EXPERT, sent)
+                sent, mesh = size(tokens) * slots / cp, (1, ep, cp, tp)
+                each = self.cost.trip(mesh, _EXPERT, (3,), sent, evaluate(tokens.shape[1], {}))
+                hides = self._table.rewrites.overlaps_experts and node.origin.phase != Phase.FORWARD
+                yield node, each * (self.contention(mesh, _EXPERT) if hides else 1)
 
     def _model(self, shapes: Shapes) -> np.ndarray:
         figures = self._figures @ self._shares(shapes)

@@ -30,7 +30,7 @@ from strategy.space.baselines import data_parallel, sharded_state
 from strategy.space.cutting import Blocks
 from strategy.space.meshes import meshes
 from strategy.space.pins import impossible_pins, pinned_choices, resolve_pins
-from strategy.space.recipes import recipe_limits
+from strategy.space.recipes import expert_counts, recipe_limits
 from strategy.space.repeating import for_all_layers
 from strategy.space.space import FactoredGraph, Request, Space
 
@@ -119,6 +119,7 @@ class Planner:
         self.compile = self._predictor.compile
         step = variants.graph(Variant())
         self.node_count, self.is_training = len(step.nodes), bool(step.gradients)
+        self._has_experts = bool(expert_counts(step))
         self.pinned = resolve_pins(variants.for_pins(bounds.pins), bounds.pins)
         self._with_pins = Rewrites(variants.with_nodes(bounds.pins).passes)
         self._factored, self.blocks = cache(FactoredGraph.of), cache(lambda g: Blocks(g, repeats))
@@ -190,7 +191,10 @@ class Planner:
         others |= {name: value for name, value in given.items() if value is not None}
         if "overlap" in passes and self.bounds.memory_limit:
             others["overlap_bytes"] = int(_OVERLAP_SHARE * self.bounds.memory_limit)
-        others["imbalance"] = self.cost.imbalance
+        others["imbalance"], hardware = self.cost.imbalance, self.cost.hardware
+        if self._has_experts:
+            others["devices_per_host"] = hardware.devices_per_domain
+            others["overlaps_experts"] = hardware.software.is_shardtune
         return Rewrites(passes, device_profile=self.bounds.device_profile, **others)
 
     def usual_rewrites(self, *chosen: str) -> Rewrites:

@@ -22,6 +22,7 @@ from opgraph.ir.graph import Graph, Node, Phase, Section
 from opgraph.ops.collectives import AMONG_RANKS, COLLECTIVES, WAIT, awaited
 from opgraph.ops.packing import PACK
 from opgraph.ops.record import nbytes
+from opgraph.ops.routing import READ_COUNTS
 from opgraph.structure.chunks import main_nodes
 from shardtune.planner.predict import Candidate
 from strategy.cost.memory import COLUMN, Use, stage_memory
@@ -35,7 +36,8 @@ _IN_ORDER = (Section.SETUP, Section.FORWARD)
 
 
 class Kind(IntEnum):
-    KERNEL, BLOCKING, START, WAIT = range(4)
+    KERNEL, BLOCKING, START, WAIT, READ = range(5)
+    """The last is a kernel whose result the host waits for."""
 
 
 class Call(NamedTuple):
@@ -216,7 +218,7 @@ class Row:
         background, self.on_activations = awaited(graph.nodes), _on_activations(graph)
         numbers = {value.name: n for n, node in enumerate(graph.nodes) for value in node.outputs}
         for index, node in enumerate(graph.nodes):
-            kind, number, axes = Kind.KERNEL, index, 0
+            kind, number, axes = Kind.READ if node.op is READ_COUNTS else Kind.KERNEL, index, 0
             if node.op is WAIT:
                 kind, number = Kind.WAIT, numbers[node.inputs[0].name]
             elif node.op in AMONG_RANKS:

@@ -131,8 +131,9 @@ class Table:
             is_chosen = Call(*columns).is_late == late
             columns, blocks = columns[:, is_chosen], blocks[is_chosen]
         calls, streams = Call(*columns), self._streams
-        is_kernel = calls.kind == Kind.KERNEL
-        seconds = calls.seconds + host_waits(calls.launch, calls.seconds, is_kernel)
+        is_read = calls.kind == Kind.READ
+        is_kernel = (calls.kind == Kind.KERNEL) | is_read
+        seconds = calls.seconds + host_waits(calls.launch, calls.seconds, is_kernel, is_read)
         computed = np.append(0, np.cumsum(seconds * is_kernel)).tolist()
         middle = int(np.flatnonzero(calls.hands_on).max(initial=-1)) + 1
         axes_of = cache(lambda bits: tuple(n for n in range(bits.bit_length()) if bits >> n & 1))

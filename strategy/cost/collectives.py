@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opgraph.ir.dims import Dim
 from strategy.cost.hardware import Hardware, LinkSpeed
 from strategy.layouts.layout import Axes, Mesh
 
@@ -34,6 +35,15 @@ def widest_group(mesh: Mesh, axes: Axes, devices: int, devices_per_host: int) ->
     groups = np.moveaxis(hosts, [axis + 1 for axis in axes], range(-len(axes), 0))
     changes = np.diff(np.sort(groups.reshape(-1, members)), axis=1) != 0
     return Group(members, 1 + int(changes.sum(axis=1).max()))
+
+
+def shares_trips(mesh: Mesh, trip: Axes, hidden: Axes, width: Dim, per_host: int | None) -> bool:
+    """Whether the ranks that split the `hidden` features of experts should each send only a share
+    of a row's `width` along the axes `trip`. That pays if it spares the network."""
+    if not per_host or not isinstance(width, int) or not 1 < prod(mesh[a] for a in hidden) <= width:
+        return False
+    far, near = (widest_group(mesh, axes, prod(mesh), per_host) for axes in (trip, hidden))
+    return near.hosts == 1 < far.hosts
 
 
 class Traffic(NamedTuple):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from opgraph.ops.elementwise import CAST
 from opgraph.ops.head_loss import HEAD_LOSS
 from opgraph.ops.micro_batches import ACCUMULATE
 from opgraph.ops.record import nbytes
+from opgraph.ops.routing import ARRIVALS, GROUPED_GRADIENT, GROUPED_MATMUL, ROUTE
 from opgraph.structure.layers import layer_paths
 from strategy.cost.gpu_attention import EmittedAttention
 from strategy.cost.gpu_kernels import (
@@ -37,6 +39,14 @@ TENSOR_OVERLAP = 0.54
 """The share of a collective that is hidden if it runs in pieces between those of its product."""
 _RECOMPUTED_LAUNCHES = 2
 """In a recomputed layer, the host takes this many times as long over each forward kernel."""
+_SEVERAL_KERNELS = {
+    DROPOUT: DROPOUT_KERNELS,
+    ROUTE: 8,
+    ARRIVALS: 10,
+    GROUPED_MATMUL: 3,
+    GROUPED_GRADIENT: 3,
+}
+"""How many calls of PyTorch the forms of these operators make."""
 
 
 def in_context(
@@ -60,14 +70,21 @@ def in_context(
     return stage.seconds, launching
 
 
-def host_waits(launching: np.ndarray, running: np.ndarray, is_kernel: np.ndarray) -> np.ndarray:
+def host_waits(
+    launching: np.ndarray, running: np.ndarray, is_kernel: np.ndarray, is_read: np.ndarray
+) -> np.ndarray:
     """For how long the device waits before each call of a section, until the host has launched it.
 
-    The host runs ahead of the device if it can. Only kernels wait for it, and no collective does.
+    The host runs ahead of the device if it can, but loses its lead at each call whose result it
+    reads. Only kernels wait for it, and no collective does.
     """
-    behind = np.cumsum(launching - running) + running
-    waited = np.maximum.accumulate(np.where(is_kernel & (launching > 0), behind, 0).clip(0))
-    return np.diff(waited, prepend=0)
+    waits = np.zeros(len(running))
+    for start, end in pairwise([0, *(np.flatnonzero(is_read) + 1).tolist(), len(running)]):
+        run = slice(start, end)
+        behind = np.cumsum(launching[run] - running[run]) + running[run]
+        late = np.where(is_kernel[run] & (launching[run] > 0), behind, 0).clip(0)
+        waits[run] = np.diff(np.maximum.accumulate(late), prepend=0)
+    return waits
 
 
 def _launches(hardware: Hardware, node: Node) -> int:
@@ -78,7 +95,7 @@ def _launches(hardware: Hardware, node: Node) -> int:
     if node.op is HEAD_LOSS:
         slices = slices_of(node)
         return slices.number * (len(slices.kernels) + SMALL_KERNELS)
-    return DROPOUT_KERNELS if node.op is DROPOUT else 1
+    return _SEVERAL_KERNELS.get(node.op, 1)
 
 
 class _Stage:

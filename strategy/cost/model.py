@@ -31,8 +31,15 @@ from opgraph.ops.experts import COMBINE, EXPERT_GRADIENT
 from opgraph.ops.fused import FUSED
 from opgraph.ops.head_loss import HEAD_LOSS
 from opgraph.ops.record import nbytes
-from opgraph.ops.routing import EXPERT_EXCHANGES, of_tokens
-from strategy.cost.collectives import Group, Traffic, collective_seconds, traffic, widest_group
+from opgraph.ops.routing import EXPERT_EXCHANGES, READ_COUNTS, of_tokens
+from strategy.cost.collectives import (
+    Group,
+    Traffic,
+    collective_seconds,
+    shares_trips,
+    traffic,
+    widest_group,
+)
 from strategy.cost.corrections import Corrections, NodeCost
 from strategy.cost.gpu_attention import EmittedAttention
 from strategy.cost.gpu_job import host_waits, in_context
@@ -54,6 +61,7 @@ _PLACING = {
     "channel",
     "first",
     "have",
+    "hidden",
     "offset",
     "position",
     "shape",
@@ -136,11 +144,22 @@ class CostModel:
         if node.op is EXPERT_GRADIENT:
             return 0.0
         tokens = sharding.outputs[0] if node.op is COMBINE else sharding.inputs[0]
+        hidden = (sharding.inputs[0] if node.op is COMBINE else sharding.outputs[0]).dim_axes[1]
         slots = prod(sharding.inputs[2].largest_shape(sizes))
-        size = slots * tokens.largest_shape(sizes)[1] * node.outputs[0].dtype.itemsize
-        return self.all_to_all(tokens.mesh, axes, size) * self.crowding(tokens.mesh)
+        mesh, width = tokens.mesh, tokens.largest_shape(sizes)[1]
+        size = slots * width * node.outputs[0].dtype.itemsize
+        return self.trip(mesh, axes, hidden, size, width) * self.crowding(mesh)
 
-    def all_to_all(self, mesh: Mesh, axes: Axes, size: float) -> float:
+    def trip(self, mesh: Mesh, axes: Axes, hidden: Axes, size: float, width: int) -> float:
+        """The collectives that take `size` bytes, in rows of this `width`, to experts whose hidden
+        features are split over the axes `hidden`."""
+        if not shares_trips(mesh, axes, hidden, width, self.hardware.devices_per_domain):
+            return self._all_to_all(mesh, axes, size)
+        share = size / prod(mesh[axis] for axis in hidden)
+        gathering = self._step("AllGather", mesh, hidden, share, size, 0)
+        return self._all_to_all(mesh, axes, share) + gathering
+
+    def _all_to_all(self, mesh: Mesh, axes: Axes, size: float) -> float:
         """The seconds in which each member deals `size` bytes out evenly among all of them."""
         kept = size / prod(mesh[axis] for axis in axes)
         return self._step("AllToAllv", mesh, axes, size, size, kept)
@@ -227,8 +246,10 @@ class CostModel:
             range(len(nodes)), lambda i: (nodes[i][0], nodes[i][1].origin.when)
         ):
             own = list(section)
+            ops = {i: nodes[i][1].op for i in own}
             calls = [
-                (launching[i], costs[i].modelled, nodes[i][1].op not in COMMUNICATION) for i in own
+                (launching[i], costs[i].modelled, op not in COMMUNICATION, op is READ_COUNTS)
+                for i, op in ops.items()
             ]
             waits = host_waits(*map(np.array, zip(*calls, strict=True)))
             for index, wait in zip(own, waits.tolist(), strict=True):
@@ -255,7 +276,7 @@ class CostModel:
                 kind, key = kind + (_FAR if group.hosts > 1 else ""), _digest((key, program.mesh))
             elif node.op in EXPERT_EXCHANGES:
                 size = node.attrs["imbalance"] * nbytes(of_tokens(node))
-                seconds = self.all_to_all(program.mesh, node.attrs["axes"], size)
+                seconds = self._all_to_all(program.mesh, node.attrs["axes"], size)
                 key = _digest((key, program.mesh))
             elif node.op is STAGE_RECEIVE:
                 stages = node.origin.chunk % len(job.stages), node.attrs["peer"]

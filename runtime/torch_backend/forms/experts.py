@@ -23,6 +23,21 @@ def route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return order, places, starts.diff()[None]
 
 
+@torch.compiler.disable
+def read_counts(counts: Tensor) -> Tensor:
+    return counts.to("cpu", copy=True)
+
+
+@torch.compiler.disable
+def arrivals(counts: Tensor, read: Tensor, first: int, experts: int) -> tuple[Tensor, Tensor]:
+    own, rows = counts[:, first : first + experts], int(read[:, first : first + experts].sum())
+    arriving, numbers = own.flatten(), torch.arange(rows, device=counts.device)
+    ends = own.T.flatten().cumsum(0).view(own.T.shape).T.flatten()
+    shifts = ends - arriving.cumsum(0)
+    places = numbers + shifts.repeat_interleave(arriving, output_size=rows)
+    return torch.empty_like(places).scatter_(0, places, numbers), places
+
+
 def _is_aligned(x: Tensor) -> bool:
     lengths = *x.shape[-2:][x.dim() == 2 :], x.storage_offset()
     is_taken = x.numel() > 0 and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
@@ -66,6 +81,13 @@ def _route(site: Site, ids: Operand, experts: int) -> tuple[Operand, ...]:
     return found[0], found[1], found[2]
 
 
+def _arrivals(
+    site: Site, counts: Operand, read: Operand, first: int, experts: int, rows: int
+) -> tuple[Operand, ...]:
+    found = in_step(arrivals, counts, read, first, experts)
+    return found[0], found[1]
+
+
 def _sort_rows(site: Site, x: Operand, order: Operand, slots: int) -> Operand:
     return torch.index_select(x, 0, order if slots == 1 else order // slots)
 
@@ -97,6 +119,7 @@ def _expert_gradient(
 
 
 FORMS: dict[str, Form] = {
+    "Arrivals": _arrivals,
     "Combine": _combine,
     "Dispatch": _dispatch,
     "ExpertGradient": _expert_gradient,
@@ -106,6 +129,7 @@ FORMS: dict[str, Form] = {
     "GroupedMatMul": lambda site, rows, w, counts, transposed, first, filled: in_step(
         grouped_matmul, rows, w, counts, transposed, first
     ),
+    "ReadCounts": lambda site, counts: in_step(read_counts, counts),
     "Route": _route,
     "SortRows": _sort_rows,
     "UnsortRows": _unsort_rows,

@@ -14,9 +14,11 @@ from opgraph.evaluation.evaluate import evaluate
 from opgraph.evaluation.imbalance import measured_imbalance
 from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import llama
+from opgraph.ops.routing import EXPERT_EXCHANGES
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import StepVariants
+from runtime.group import assemble
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.layouts.factoring import FactoredGraph
@@ -32,13 +34,14 @@ EXPERTS, TOKENS = 5, 9
 MOE = replace(llama(6, 4, 8, 2, 2, 4, 1, 20, experts=5, top_k=2), sizes={"batch": 6, "sequence": 4})
 
 
-def layer():
+def layer(width=4):
     """Its ids are an input. The scale is read by all rows, so its gradient mixes them."""
     b = Builder()
-    x, ids = b.input("x", ("batch", 4)), b.input("ids", ("batch", 3), "int64")
-    hidden = (x @ b.weight("first", (4, 4))).apply("Dispatch", b.weight("up", (EXPERTS, 4, 6)), ids)
+    x, ids = b.input("x", ("batch", width)), b.input("ids", ("batch", 3), "int64")
+    x = x @ b.weight("first", (width, width))
+    hidden = x.apply("Dispatch", b.weight("up", (EXPERTS, width, 6)), ids)
     hidden = (hidden * b.weight("scale", (6,))).apply("Tanh")
-    y = hidden.apply("Combine", b.weight("down", (EXPERTS, 6, 4)), ids)
+    y = hidden.apply("Combine", b.weight("down", (EXPERTS, 6, width)), ids)
     return replace(b.finish({"loss": (y * y).sum().reshape(())}), sizes={"batch": TOKENS})
 
 
@@ -50,14 +53,14 @@ def gradients_by_loop(model, inputs):
     return {name: x.grad.numpy() for name, x in w.items()}
 
 
-def recipe_plan(model, training, text, **rewrites):
+def recipe_plan(model, training, text, *passes, **rewrites):
     recipe, factored = (
         Recipe.parse(text),
         FactoredGraph.of(StepVariants(model, training).graph(Variant())),
     )
     cost = CostModel(Hardware(devices_per_host=4))
     space = Space(factored, recipe.mesh, cost, limits=recipe_limits(factored, recipe))
-    passes = ("shard-optimizer",) if recipe.zero else ()
+    passes += ("shard-optimizer",) if recipe.zero else ()
     return space.complete(Request(recipe_holding(space, recipe), Rewrites(passes, **rewrites)))
 
 
@@ -68,6 +71,25 @@ def test_any_routing_gives_the_gradients_of_a_loop_over_tokens(recipe):
     for ids in (rng.integers(EXPERTS, size=(TOKENS, 3)), np.full((TOKENS, 3), 4), np.eye(1, 3)):
         inputs = {"x": rng.normal(size=(len(ids), 4)).astype("f"), "ids": ids.astype("int64")}
         assert_close(run_plan(plan, inputs)[2], gradients_by_loop(model, inputs))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_between_hosts_each_tensor_parallel_rank_sends_its_share(ranks, backend):
+    model, rng = layer(width=9), np.random.default_rng(0)
+    rewrites = {"devices_per_host": 2, "overlaps_experts": True}
+    plan = recipe_plan(model, Training(), "dp=2,ep=2,tp=2", "overlap", **rewrites)
+    nodes = compile_plan(plan, backend).program.graph.nodes
+    sizes = {"batch": TOKENS, "@0": 0, "@1": 0}
+    widths = Counter(n.outputs[0].at(sizes).shape[1] for n in nodes if n.op in EXPERT_EXCHANGES)
+    assert (widths[5], widths[9]) == (4, 0), widths
+    for ids in (rng.integers(EXPERTS, size=(TOKENS, 3)), np.full((TOKENS, 3), 4), np.eye(1, 3)):
+        inputs = {"x": rng.normal(size=(len(ids), 9)).astype("f"), "ids": ids.astype("int64")}
+        if backend == "torch":
+            [(_, shards)] = loaded(ranks, plan).run(inputs, {"batch": len(ids)}, 1, True)
+            found = {name: assemble(each) for name, each in shards.items()}
+        else:
+            found = run_plan(plan, inputs)[2]
+        assert_close(found, gradients_by_loop(model, inputs))
 
 
 def test_an_expert_that_does_not_exist_is_an_error(ranks):
