@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ class _Cause(NamedTuple):
 
 
 def first_not_finite(
-    step: Graph, weights: Arrays, batches: Sequence[Arrays]
+    step: Graph, weights: Arrays, batches: Iterable[Arrays]
 ) -> tuple[int, str] | None:
     """Take a step on each batch until a loss or a weight is not finite. Gives that batch's index
     and a description of the first value to blame, or None if everything stays finite.

@@ -54,20 +54,32 @@ class Spool:
     """Copies of arrays by key. Those that come after the first `budget` bytes go to a file."""
 
     def __init__(self, budget: int = IN_MEMORY_BYTES) -> None:
-        self._budget = budget
+        self._budget = self._free = budget
+        self._spare: dict[Hashable, np.ndarray] = {}
         self._file: IO[bytes] | None = None
         self._entries: dict[Hashable, np.ndarray | tuple[np.dtype, int, tuple[int, ...]]] = {}
         self._opened = ExitStack()
         self.close = weakref.finalize(self, self._opened.close)
 
     def __setitem__(self, key: Hashable, array: np.ndarray) -> None:
-        if array.nbytes <= self._budget:
-            self._budget -= array.nbytes
-            self._entries[key] = array.copy()
+        if array.nbytes <= self._free:
+            self._free -= array.nbytes
+            copy = self._spare.pop(key, None)
+            if copy is None or (copy.shape, copy.dtype) != (array.shape, array.dtype):
+                copy = np.empty(array.shape, array.dtype)
+            copy[...] = array
+            self._entries[key] = copy
             return
         with _naming_the_folder():
             self._file = self._file or self._opened.enter_context(self._new_file())
             self._entries[key] = array.dtype, _append(self._file, array), array.shape
+
+    def clear(self) -> None:
+        """Forget all arrays. A key that comes again is written over its old copy, since the first
+        touch of new memory takes several times as long as the copying."""
+        self._spare = {key: x for key, x in self._entries.items() if isinstance(x, np.ndarray)}
+        self._entries, self._file, self._free = {}, None, self._budget
+        self._opened.close()
 
     def _new_file(self) -> IO[bytes]:
         return tempfile.TemporaryFile()

@@ -11,6 +11,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+import numpy as np
+
 from opgraph.errors import InputError
 from opgraph.evaluation.evaluate import Arrays
 from shardtune.storage.checkpoints.contents import History
@@ -23,7 +25,7 @@ logger = logging.getLogger(__name__)
 def digest_of(batch: Arrays) -> str:
     hashes = hashlib.sha256()
     for name in sorted(batch.keys() - {RATE}):
-        hashes.update(batch[name].tobytes())
+        hashes.update(np.ravel(batch[name]).view(np.uint8).data)
     return hashes.hexdigest()[:16]
 
 

@@ -29,8 +29,8 @@ from shardtune.storage.runs.reader import RunFolder
 from shardtune.training.checkpointing import Checkpoints
 from shardtune.training.controls import with_controls
 from shardtune.training.devices import Devices, outputs_of
-from shardtune.training.divergence import RecentSteps
 from shardtune.training.forward_only import forward_only
+from shardtune.training.recent_steps import RecentSteps
 from shardtune.training.trainer import Trainer
 from shardtune.training.training import LoopOptions, Progress, TrainingLoop
 from strategy.plan import Plan
@@ -99,8 +99,8 @@ class Session:
         arrays, graph = self._accept(trial, inputs), self._attached(trial).graph
         loss = self._loss(trial, graph.weights, arrays, is_training=True)
         if not np.isfinite(loss):
-            recent = RecentSteps(graph, dict, from_model=True)
-            recent.add(arrays)
+            recent = RecentSteps(graph)
+            recent.add(0, arrays)
             raise recent.error([float(loss)])
         return loss
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
@@ -14,11 +15,11 @@ from opgraph.errors import RunError
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.ir.graph import Weight
 from opgraph.ir.job import Job
+from opgraph.ir.sources import InMemory
 from opgraph.serialize import Json
 from opgraph.training.step import LOSS
 from passes.compile import compile_plan
 from runtime.group import DeviceGroup, DeviceLost, assemble
-from runtime.system.spool import Spool
 from shardtune.common.interrupts import Interrupts
 from shardtune.storage.checkpoints.contents import Contents, History
 from shardtune.storage.checkpoints.format import has_manifest, read_manifest
@@ -29,6 +30,7 @@ from shardtune.training.clipping import check_room
 from shardtune.training.controls import GRADIENT_NORM, RATE
 from shardtune.training.devices import Devices, outputs_of
 from shardtune.training.forward_only import forward_only
+from shardtune.training.recent_steps import RecentSteps
 from shardtune.training.resuming import digest_of
 from strategy.plan import Plan
 
@@ -41,8 +43,8 @@ logger = logging.getLogger(__name__)
 
 
 class Trainer:
-    """It keeps the batches since the last checkpoint. When a device is lost, it starts the devices
-    again, loads that checkpoint and takes those steps again."""
+    """When a device is lost, it starts the devices again, loads the last checkpoint or a later copy
+    of the state, and takes the steps since then again."""
 
     def __init__(
         self,
@@ -68,7 +70,8 @@ class Trainer:
         self.is_loaded = False
         """Whether the devices hold the state that `losses` led to."""
         self.interrupts = Interrupts()
-        self._unsaved, self._names = Spool(), [value.name for value in self.graph.inputs]
+        self.recent = RecentSteps(self.graph, self.saved_steps, from_model=not origin)
+        self._hashing = ThreadPoolExecutor(1)
 
     def is_at(self, folder: Location | None) -> bool:
         """Whether the folder holds the checkpoint that this trainer has last read or written."""
@@ -105,13 +108,12 @@ class Trainer:
         return compile_plan(forward_only(self._plan, is_training=False)).job
 
     def step(self, batch: Arrays) -> Arrays:
-        for name in self._names:
-            self._unsaved[len(self.losses), name] = batch[name]
-        digest = digest_of(batch)
+        digest = self._hashing.submit(digest_of, batch)  # while the batch goes to the devices
+        self.recent.add(len(self.losses), batch, self.state)
         with self.interrupts.deferred():
             outputs = self._surviving(lambda group: self._run(group, self.job, batch))
             self.losses.append(float(outputs[LOSS]))
-            self.history.batches.append(digest)
+            self.history.batches.append(digest.result())
         return outputs
 
     def forget_step(self) -> None:
@@ -138,7 +140,8 @@ class Trainer:
             with self.interrupts.deferred():
                 self.parts = self._surviving(write, changes=False)
                 self.origin, self._saved = writer.folder, None
-                self.saved_steps, self._unsaved = len(self.losses), Spool()
+                self.saved_steps = len(self.losses)
+                self.recent.note_checkpoint(self.saved_steps)
 
     def export(self, save: Callable[[Mapping[str, Weight]], None], names: Iterable[str]) -> None:
         """Call `save` with these weights, which it can read from the devices a block at a time,
@@ -188,9 +191,8 @@ class Trainer:
                 restarts += 1
                 if restarts > _RESTARTS:
                     raise
-                logger.warning(
-                    "%s; starting the devices again from step %d.", fault, self.saved_steps
-                )
+                start = max(self.saved_steps, self.recent.start)
+                logger.warning("%s; starting the devices again from step %d.", fault, start)
             except BaseException:
                 if changes or not self.is_loaded:
                     self._give_up_devices()
@@ -206,7 +208,11 @@ class Trainer:
         sources, group = self._last_saved().sources, self._devices.started()
         if GRADIENT_NORM in self.graph.outputs:
             check_room(self.job, group.pool)
-        group.load(self.job, self.graph.with_sources(sources).weights)
-        for number in range(self.saved_steps, len(self.losses)):
-            self._run(group, self.job, {name: self._unsaved[number, name] for name in self._names})
+        start, copied = self.saved_steps, {}
+        if self.recent.state is not None and self.recent.start > start:
+            start = self.recent.start
+            copied = {name: InMemory(array.view) for name, array in self.recent.state.items()}
+        group.load(self.job, self.graph.with_sources({**sources, **copied}).weights)
+        for number in range(start, len(self.losses)):
+            self._run(group, self.job, self.recent.batch(number))
         self.is_loaded = True

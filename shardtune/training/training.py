@@ -19,7 +19,6 @@ from shardtune.storage.checkpoints.format import has_manifest, read_manifest
 from shardtune.storage.checkpoints.writer import Writer
 from shardtune.storage.location import Location
 from shardtune.training.controls import GRADIENT_NORM, RATE
-from shardtune.training.divergence import RecentSteps
 from shardtune.training.resuming import pass_over
 from shardtune.training.trainer import Trainer
 
@@ -143,19 +142,15 @@ class TrainingLoop:
     def _take_steps(self, batches: Iterable[Arrays], start: int) -> int:
         """Gives their number."""
         trainer, options = self.trainer, self.options
-        from_model = not (trainer.losses or trainer.origin)
-        recent = RecentSteps(trainer.graph, trainer.state, from_model)
         last_save, before = time.monotonic(), len(trainer.losses)
         for arrays in batches:
             number = trainer.history.earlier_steps + len(trainer.losses)
             self._rate = options.rate(number, self.usual_rate)
-            batch = {**arrays, RATE: np.array(self._rate, "float32")}
-            recent.add(batch)
-            outputs = trainer.step(batch)
+            outputs = trainer.step({**arrays, RATE: np.array(self._rate, "float32")})
             if not np.isfinite(outputs[LOSS]):
                 losses, self._can_save = list(trainer.losses), False
                 trainer.forget_step()
-                error = recent.error(losses, trainer.saved_steps)
+                error = trainer.recent.error(losses, trainer.saved_steps)
                 # The steps before a bad batch are sound. Those before a divergence may not be.
                 self._can_save = isinstance(error, InputError)
                 raise error

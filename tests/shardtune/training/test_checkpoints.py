@@ -16,7 +16,7 @@ from runtime.group import DeviceGroup, DeviceLost
 from shardtune.storage.checkpoints.format import read_manifest
 from shardtune.storage.location import Local, locate
 from shardtune.storage.runs.reader import RunFolder
-from shardtune.training import clipping
+from shardtune.training import clipping, recent_steps
 from tests.support.cli import invoke, refusal
 from tests.support.threads import ThreadPool
 
@@ -146,6 +146,39 @@ def test_a_lost_device_costs_no_step(lost_in, folder, monkeypatch):
 
     monkeypatch.setattr(DeviceGroup, "run", unreliable)
     np.testing.assert_array_equal(with_evaluations(checkpoint_every=3), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("limits", "options", "restart"),
+    [
+        ({"_STEPS_BETWEEN_COPIES": 2}, {}, 4),
+        ({"_BATCH_BYTES": 600}, {"dtype": "bfloat16"}, 4),
+        ({"_STEPS_BETWEEN_COPIES": 2}, {"stages": 2, "micro_batches": 2}, 4),
+        ({"_MOST_BYTES": 0, "_BATCH_BYTES": 300}, {}, 3),
+    ],
+)
+def test_a_lost_device_goes_back_to_the_latest_state(
+    limits, options, restart, search, monkeypatch, caplog
+):
+    """That is a copy on the driver or, if the state is too large for one, the checkpoint."""
+    path, calls, step = search(**options).path, iter(range(1, 99)), DeviceGroup.run
+
+    def losses():
+        with shardtune.load(path, model=model()) as run:
+            return run.train([*BATCHES, *BATCHES[:2]], checkpoint_every=3, **OPTIONS)
+
+    def unreliable(*arguments):
+        results = step(*arguments)
+        if next(calls) == 6:
+            raise DeviceLost("device 1 was lost")
+        return results
+
+    unbroken = losses()
+    for name, value in {"_COPYING_SHARE": np.inf, **limits}.items():
+        monkeypatch.setattr(recent_steps, name, value)
+    monkeypatch.setattr(DeviceGroup, "run", unreliable)
+    np.testing.assert_array_equal(losses(), unbroken)
+    assert f"again from step {restart}." in caplog.text
 
 
 @pytest.mark.parametrize(

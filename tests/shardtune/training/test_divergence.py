@@ -48,6 +48,7 @@ def test_a_bad_gradient_is_named_although_its_own_loss_was_finite(good_steps, tm
 
 
 def test_state_too_large_to_copy_is_not_traced(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardtune.training.divergence._MOST_BYTES", 0)
+    monkeypatch.setattr("shardtune.training.recent_steps._MOST_BYTES", 0)
+    monkeypatch.setattr("shardtune.training.recent_steps._BATCH_BYTES", 0)
     with pytest.raises(shardtune.Error, match=r"at step 3 after \S+\. Nothing was saved"):
         train(masked_log, [GOOD, GOOD, GOOD | {"x": -GOOD["x"]}], tmp_path)
