@@ -24,20 +24,32 @@ def _gelu_form(*inputs: Value, approximate: str = "none") -> dict:
     return {"approximate": approximate}
 
 
-def _odd_part(x: Tensor, approximate: str) -> Tensor:
-    """Twice the normal distribution function, less one."""
-    if approximate == "tanh":
-        return ((x * x * (_SLOPE * _CUBIC) + _SLOPE) * x).apply("Tanh")
-    return (x * math.sqrt(0.5)).apply("Erf")
+def _odds_against(x: Tensor, square: Tensor) -> Tensor:
+    """The approximate GELU scales `x` by (1 + tanh u) / 2, which is one over this plus one. Exp is
+    up to twice as fast as Tanh, and with it nothing cancels where that factor is near 0 or 1."""
+    return ((square * (-2 * _SLOPE * _CUBIC) - 2 * _SLOPE) * x).apply("Exp")
+
+
+def _twice_normal_cdf(x: Tensor) -> Tensor:
+    return (x * math.sqrt(0.5)).apply("Erf") + 1
+
+
+def _gelu(x: Tensor, approximate: str) -> Tensor:
+    if approximate == "none":
+        return _twice_normal_cdf(x) * x * 0.5
+    return x / (_odds_against(x, x * x) + 1)
 
 
 def _gelu_grad(g: Tensor, x: Tensor, approximate: str) -> Tensor:
-    odd = _odd_part(x, approximate)
-    if approximate == "tanh":
-        density = (1 - odd * odd) * (x * x * (3 * _SLOPE * _CUBIC) + _SLOPE)
-    else:
+    if approximate == "none":
         density = (x * x * -0.5).apply("Exp") * _SLOPE
-    return (density * x + odd + 1) * 0.5 * g
+        return (density * x + _twice_normal_cdf(x)) * 0.5 * g
+    square = x * x
+    odds = _odds_against(x, square)
+    factor = 1 / (odds + 1)
+    # This order stays finite where the odds are zero or infinite.
+    density = (square * (6 * _SLOPE * _CUBIC) + 2 * _SLOPE) * factor / (1 / odds + 1)
+    return (density * x + factor) * g
 
 
 def _silu_grad(g: Tensor, x: Tensor) -> Tensor:
@@ -76,7 +88,7 @@ SIGMOID = elementwise(
 SILU = elementwise(
     "Silu",  # x * Sigmoid(x), whose gradient needs only x to be kept
     dtype=floating,
-    expansion=lambda x: x * _sigmoid(x),
+    expansion=lambda x: x / ((-x).apply("Exp") + 1),
     gradient=lambda g, y, x: g.apply("SiluGrad", x),
 )
 SILU_GRAD = elementwise("SiluGrad", samples=[Sample((5, 7), (5, 7))], expansion=_silu_grad)
@@ -85,7 +97,7 @@ GELU = elementwise(
     samples=[Sample((5, 7)), Sample((5, 7), approximate="tanh")],
     dtype=floating,
     normalize=_gelu_form,
-    expansion=lambda x, approximate: (_odd_part(x, approximate) + 1) * x * 0.5,
+    expansion=_gelu,
     gradient=lambda g, y, x, approximate: g.apply("GeluGrad", x, approximate=approximate),
 )
 GELU_GRAD = elementwise(
