@@ -61,15 +61,16 @@ def _rows(node: Node) -> Hashable:
     return (shape[:-1], reduced) if len(shape) > 1 else shape
 
 
-def _belongs(node: Node, run: list[Node]) -> bool:
+def _belongs(node: Node, run: list[Node], shares_values: bool) -> bool:
+    """Parts of one composite need share no value yet: Adam's two moments meet only at its end."""
     last = run[-1]
     if node.origin.when != last.origin.when:
         return False
     if node.outputs[0].rank != last.outputs[0].rank or node.origin.phase != last.origin.phase:
         return False
     if node.origin.composite and node.origin.instance == last.origin.instance:
-        return True
-    return _rows(node) == _rows(last) and _rows(last) == _rows(run[0])
+        return shares_values or _rows(node) == _rows(last)
+    return shares_values and _rows(node) == _rows(last) and _rows(last) == _rows(run[0])
 
 
 def _runs(graph: Graph, casts: Mapping[str, Node]) -> Iterator[list[Node]]:
@@ -83,7 +84,7 @@ def _runs(graph: Graph, casts: Mapping[str, Node]) -> Iterator[list[Node]]:
             continue
         read = (casts[v.name].inputs[0] if v.name in casts else v for v in node.inputs)
         inputs, fusable = {value.name for value in read if value.rank}, _is_fusable(node)
-        if not (run and fusable and inputs & touched and _belongs(node, run)):
+        if not (run and fusable and _belongs(node, run, bool(inputs & touched))):
             minor = node.op.view or (run and node.outputs[0].rank < run[0].outputs[0].rank)
             if run and minor and not inputs & made and (node.op.view or node.op.blockwise):
                 yield [node]
