@@ -38,6 +38,7 @@ from runtime.collectives.flat import Endpoint, combined, schedule
 from runtime.execution.background import Background
 from runtime.execution.kernels import Scratch, kernel_calls
 from runtime.execution.stage_links import StageLinks
+from runtime.execution.thin_gradients import thin_gradients
 from runtime.execution.unroll import unroll
 from runtime.transport.link import Call
 
@@ -83,7 +84,7 @@ class Executable:
         endpoint = endpoint.within(range(number * size, (number + 1) * size))
         stage, (graph, originals) = job.stages[number], unroll(job, number)
         numbers = {node: number for number, node in enumerate(job.program.graph.nodes)}
-        self._numbers = [numbers[node] for node in originals]
+        numbers = {node: numbers[of] for node, of in zip(graph.nodes, originals, strict=True)}
         self.job, self.sizes = job, dict(sizes)
         self.program = program = replace(stage.program, graph=graph)
         self.received_bytes = self._collective_bytes = 0
@@ -96,18 +97,25 @@ class Executable:
         for value in program.graph.inputs:
             self._arrays[value.name] = np.zeros(self._storage.shapes[value.name], value.dtype)
         self._arena = allocate((self._storage.place(),), np.dtype(np.uint8))
-        self._calls = [self._bind(node) for node in program.graph.nodes]
+        self._calls = {node: self._bind(node) for node in graph.nodes}
         self._run_once()
+        turns = {node: [(node, calls)] for node, calls in self._calls.items()}
+        self._whole_gradients: dict[Node, list[Call]] = {}
+        """The products that a step computes in bands, as they run when a check wants them whole."""
+        for bands in thin_gradients(graph, self._arrays, self._bound, self._scratch):
+            self._whole_gradients[bands.product] = self._calls[bands.product]
+            turns[bands.product], turns[bands.update] = [(bands.product, bands.copies)], bands.turns
+        self._calls = {n: [x for _, calls in turns[n] for x in calls] for n in graph.nodes}
         self._write_back: list[Call] = [self._stage_links.flush]
         self._write_back += [
             partial(np.copyto, weights[name], self._arrays[value.name])
             for name, value in program.graph.updates.items()
             if value.name != name and name not in self._storage.updated_in_place
         ]
-        busy = [index for index, calls in enumerate(self._calls) if calls]
-        self._busy_calls = [(place, self._calls[index]) for place, index in enumerate(busy, 1)]
-        self._busy_kinds = np.array([_KINDS.get(graph.nodes[i].op, _COMPUTE) for i in busy], int)
-        self._busy_numbers = np.array([self._numbers[index] for index in busy], int)
+        busy = [(node, calls) for each in turns.values() for node, calls in each if calls]
+        self._busy_calls = [(place, calls) for place, (_, calls) in enumerate(busy, 1)]
+        self._busy_kinds = np.array([_KINDS.get(node.op, _COMPUTE) for node, _ in busy], int)
+        self._busy_numbers = np.array([numbers[node] for node, _ in busy], int)
         self._moments = np.zeros(len(busy) + 2)
         """When the last step began, when each of its busy nodes ended, and when it ended."""
 
@@ -161,10 +169,13 @@ class Executable:
                     keep(kind, name, self._arrays[value.name])
 
         show(graph.arguments)
-        for node, calls in zip(graph.nodes, self._calls, strict=True):
+        for node, calls in self._calls.items():
+            if with_gradients and node in self._whole_gradients:
+                calls = [*self._whole_gradients[node], partial(show, node.outputs), *calls]
             for call in calls:
                 call()
-            show(node.outputs)
+            if node not in self._whole_gradients:
+                show(node.outputs)
         for name, value in graph.outputs.items():
             keep("outputs", name, self._arrays[value.name])
         for call in self._write_back:
@@ -183,7 +194,7 @@ class Executable:
     def _run_once(self) -> None:
         graph = self.program.graph
         early = set(graph.needed_for(v for n in graph.nodes if n.origin.once for v in n.outputs))
-        for node, calls in zip(graph.nodes, self._calls, strict=True):
+        for node, calls in self._calls.items():
             for call in calls if node in early else ():
                 call()
             if node.origin.once:

@@ -52,14 +52,14 @@ def kernel_calls(
     scratch: Scratch,
 ) -> list[Call]:
     if node.op is FUSED:
-        return _blockwise(node.attrs["body"], [*inputs, *outputs], sizes, scratch)
+        return blockwise(node.attrs["body"], [*inputs, *outputs], sizes, scratch)
     if needs_widening(node):  # tiles can cut the axis of a reduction, which blocks cannot
         in_blocks = node.is_elementwise
     else:  # any kernel but a ufunc may make temporaries
         in_blocks = node.op.blockwise and not isinstance(node.op.kernel, np.ufunc)
     if in_blocks:
         body = Graph(node.inputs, {}, (node,), {"out": node.outputs[0]})
-        return _blockwise(body, [*inputs, *outputs], sizes, scratch)
+        return blockwise(body, [*inputs, *outputs], sizes, scratch)
     return kernel_call(node, inputs, outputs, bind_attrs(node.attrs, sizes))
 
 
@@ -90,12 +90,19 @@ def _part(array: np.ndarray, index: Index, rank: int) -> np.ndarray:
     return array[(*cuts, ...)]
 
 
-def _blockwise(
-    body: Graph, arrays: Sequence[np.ndarray], sizes: Mapping[str, int], scratch: Scratch
+def blockwise(
+    body: Graph,
+    arrays: Sequence[np.ndarray],
+    sizes: Mapping[str, int],
+    scratch: Scratch,
+    rows: int | None = None,
 ) -> list[Call]:
+    """`arrays` are the body's inputs and outputs or, with `rows`, only so many rows of each."""
     values = (*body.inputs, *body.outputs.values())
     outer = {value.name: array for value, array in zip(values, arrays, strict=True)}
     shapes = [concrete(node.outputs[0].shape, sizes) for node in body.nodes]
+    if rows is not None:
+        shapes = [(rows, *shape[1:]) for shape in shapes]
     frame = tuple(
         map(max, zip(*shapes, *(a.shape for a in arrays if a.ndim == len(shapes[0])), strict=True))
     )
