@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -13,6 +13,7 @@ from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
 from shardtune.planner.recipe_search import RecipeSearch
 from strategy.recipe import RECIPE_MARGIN, Recipe
+from strategy.space.baselines import sharded_state
 from strategy.space.space import Request
 
 
@@ -24,16 +25,24 @@ def ranked_plans(planner: Planner) -> list[Candidate]:
     """
     search = RecipeSearch(planner)
     found = [*map(search.recipes.follow, planner.bounds.recipes)]
-    found += (candidate for _, candidate in leading_recipes(planner, search))
-    if not planner.bounds.recipes_only:
-        with suppress(StrategyError):
-            found.append(solved_near(planner, min(found, key=planner.rating, default=None)))
+    found += (candidate for _, candidate in leading_plans(planner, search))
 
     def preference(candidate: Candidate) -> tuple[float, float]:
         excess, seconds = planner.rating(candidate)
         return excess, seconds * (1 - RECIPE_MARGIN if candidate.plan.rewrites.recipe else 1)
 
     return sorted({each.key: each for each in reversed(found)}.values(), key=preference)
+
+
+def leading_plans(planner: Planner, search: RecipeSearch) -> Iterator[tuple[str, Candidate]]:
+    """With their origins: the leading recipes, and the solver's plan near the best of them."""
+    found = []
+    for origin, candidate in leading_recipes(planner, search):
+        found.append(candidate)
+        yield origin, candidate
+    if not planner.bounds.recipes_only:
+        with suppress(StrategyError):
+            yield "solver", _solved_near(planner, found)
 
 
 def leading_recipes(planner: Planner, search: RecipeSearch) -> Iterator[tuple[str, Candidate]]:
@@ -52,11 +61,19 @@ def leading_recipes(planner: Planner, search: RecipeSearch) -> Iterator[tuple[st
             yield "recipe", candidate
 
 
-def solved_near(planner: Planner, start: Candidate | None) -> Candidate:
-    """The solver's plan on the mesh and with the pipeline of `start`, with every layout free."""
-    if start is None:
+def _solved_near(planner: Planner, leading: Sequence[Candidate]) -> Candidate:
+    """The solver's plan on the mesh and with the pipeline of the best of the `leading` plans.
+
+    It shards at least the state that the best recipe does, since it cannot see that those
+    collectives are hidden, and would rather recompute. Every other layout is free.
+    """
+    if not leading:
         rewrites, mesh = planner.usual_rewrites("shard-optimizer"), planner.meshes[0]
         rewrites = replace(rewrites, micro_batches=planner.micro_batches(rewrites, mesh))
-    else:
-        rewrites, mesh = planner.near(start.plan, *start.plan.rewrites.passes), start.plan.mesh
-    return planner.solve(planner.space_for(rewrites, mesh), Request(rewrites=rewrites))
+        return planner.solve(planner.space_for(rewrites, mesh), Request(rewrites=rewrites))
+    start, first = min(leading, key=planner.rating).plan, leading[0].plan.rewrites.recipe
+    rewrites = planner.near(start, *start.rewrites.passes)
+    space, zero = planner.space_for(rewrites, start.mesh), Recipe.parse(first or "zero=0").zero
+    is_sharded = zero and "shard-optimizer" in rewrites.passes
+    allowed = sharded_state(space, zero == 3, zero >= 2) if is_sharded else {}
+    return planner.solve(space, Request(allowed, rewrites))

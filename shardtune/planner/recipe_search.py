@@ -43,9 +43,8 @@ _Closer = Iterator["float | Candidate"]
 
 
 class RecipeSearch:
-    def __init__(self, planner: Planner, slack: float = 0.0) -> None:
-        """With `slack`, fewer recipes are priced, and the first may be that share off the best."""
-        self._planner, self.recipes, self._slack = planner, RecipePlanner(planner), slack
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self.recipes = planner, RecipePlanner(planner)
         self._mixes_rows, self._learned = False, set[tuple[Recipe, str]]()
         self._latest_bounds = cache(lambda recipe, even: self._bounds([recipe], even)[0])
 
@@ -82,8 +81,7 @@ class RecipeSearch:
 
     def _bounds(self, recipes: list[Recipe], even: bool) -> tuple[np.ndarray, np.ndarray]:
         virtuals = self.recipes.virtuals(recipes[0].pp)[: None if even else _MOST_BALANCED_VIRTUAL]
-        seconds, peaks = self.recipes.lower_bounds.of(recipes, virtuals, self._planner.aim, even)
-        return seconds * (1 + self._slack), peaks
+        return self.recipes.lower_bounds.of(recipes, virtuals, self._planner.aim, even)
 
     def _best_first(
         self, recipes: Iterable[Recipe], even: bool, below: float

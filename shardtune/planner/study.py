@@ -19,7 +19,7 @@ from optuna.trial import Trial, TrialState
 from opgraph.errors import StrategyError
 from shardtune.planner.planner import Planner, over_limit
 from shardtune.planner.predict import Candidate
-from shardtune.planner.ranking import leading_recipes
+from shardtune.planner.ranking import leading_plans, leading_recipes
 from shardtune.planner.recipe_search import RecipeSearch
 from shardtune.planner.resuming import ResumingTPESampler
 from shardtune.planner.samplers import (
@@ -54,13 +54,14 @@ _EVERY_MESH_UP_TO = 8
 _MESHES_SHARE = 0.2
 """Of the time that is left, how much may go into comparing meshes before that plan runs."""
 _CHANGES: tuple[Params, ...] = (
+    {},
     {"comm_weight": 0.25},  # The solver does not know which collectives will be hidden.
     {"shard_gradients": True, "comm_weight": 0.25},
     {"shard_weights": True},
     {"concat-matmul": True},
     {"bucket_kib": 32768},
 )
-"""What is tried first near the best recipe, after the solver's own optimum."""
+"""What is tried first near the best recipe. With no change, the solver may shard less state."""
 
 logger = logging.getLogger(__name__)
 Sampler = Callable[[Trial, Planner], Candidate]
@@ -184,19 +185,20 @@ class Study:
             self._is_fresh(given := search.recipes.follow(recipe))
             yield Proposal("recipe", given, is_required=True)
         if planner.bounds.recipes_only:
-            yield from self._leading(search)
+            yield from self._required(leading_recipes(planner, search))
             self.why_ended = "no other recipe is faster"
             if not self._stops_early:
                 yield from self._fresh(search.ranked())
             return
         yield from self._baselines(search)
         if planner.prices_by_blocks:
-            yield from self._leading(search)
-        is_near = planner.prices_by_blocks and self._best and self._best.plan.devices > 1
-        if self._kind == "tpe" and is_near and self._best and not planner.rating(self._best)[0]:
-            yield from self._near(self._best, search)
+            yield from self._required(leading_plans(planner, search))
+        best = self._best if planner.prices_by_blocks and self._kind == "tpe" else None
+        if best and best.plan.devices > 1 and not planner.rating(best)[0]:
             if self._stops_early:
+                self.why_ended = "no other recipe is faster, and the solver has refined the best"
                 return
+            yield from self._near(best, search)
         else:
             yield from self._on_every_mesh(search)
         self._study.sampler = self._random  # TPE is slow and blind among so many parameters
@@ -222,17 +224,13 @@ class Study:
             if candidate and self._is_fresh(candidate):
                 yield Proposal(origin, candidate, is_required=True)
 
-    def _leading(self, search: RecipeSearch) -> Iterator[Proposal]:
-        for origin, candidate in leading_recipes(self._planner, search):
+    def _required(self, plans: Iterable[tuple[str, Candidate]]) -> Iterator[Proposal]:
+        for origin, candidate in plans:
             if self._is_fresh(candidate):
                 yield Proposal(origin, candidate, is_required=True)
 
     def _fresh(self, recipes: Iterable[Candidate]) -> Iterator[Proposal]:
         return (Proposal("recipe", candidate) for candidate in filter(self._is_fresh, recipes))
-
-    @property
-    def _lacks_solver(self) -> bool:
-        return self._done <= {"single", "data_parallel", "recipe", "balanced"}
 
     def _near(self, best: Candidate, search: RecipeSearch) -> Iterator[Proposal]:
         """For a deep model whose plans are only predicted. Recipes have found where to look.
@@ -242,13 +240,7 @@ class Study:
         planner, rewrites = self._planner, best.plan.rewrites
         name = rewrites.recipe or f"{best.plan.mesh} in {rewrites.stages} stages"
         planner.starts = {name: best.plan}
-        start = near_defaults(planner, name)
-        if self._lacks_solver and (proposal := self._draw(guided, start)):
-            yield replace(proposal, origin="solver", is_required=True)
-        if self._stops_early:
-            self.why_ended = "no other recipe is faster, and the solver has refined the best"
-            return
-        others = self._fresh(search.ranked())
+        start, others = near_defaults(planner, name), self._fresh(search.ranked())
         for change in _CHANGES:
             yield from islice(others, 1)
             yield from filter(None, [self._draw(guided, start | change)])
@@ -283,10 +275,10 @@ class Study:
             # A search of few trials must not end without a plan while a recipe fits.
             for proposal in self._fresh(islice(search.ranked(), 1)):
                 yield replace(proposal, is_required=True)
-        if is_new and self._lacks_solver:
+        if is_new and self._done <= {"single", "data_parallel", "recipe", "balanced"}:
             yield replace(self._waiting.pop(0), origin="solver", is_required=True)
         if has_recipes:
-            yield from self._leading(search)
+            yield from self._required(leading_recipes(planner, search))
         if self._kind == "tpe":
             yield from self._guided(best, optima)
             while self._waiting:

@@ -17,7 +17,7 @@ from shardtune.models.model_kinds import ModelSpec
 from shardtune.options.settings import Settings, read_settings
 from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
-from shardtune.planner.ranking import solved_near
+from shardtune.planner.ranking import leading_plans
 from shardtune.planner.recipe_search import RecipeSearch
 from shardtune.planner.recipes import RecipePlanner
 from shardtune.planner.study import Proposal
@@ -31,9 +31,6 @@ from shardtune.trials.recording import Recorder
 from shardtune.trials.result import StartedTrial
 from strategy.cost.hardware import MAX_DEVICES
 
-_SLACK = 0.06
-"""Proving that no recipe is a little faster takes most of a search's time, and predictions are no
-finer than this."""
 _COMPLETE = "planned"
 """The note with which a run says that all its plans are stored."""
 _Plans = Iterable[tuple[str, Candidate]]
@@ -103,18 +100,13 @@ class Runs:
         return None
 
     def _made(self, label: str, settings: Settings, must_fit: bool) -> RunFolder | None:
-        """With the best recipe, and the solver's plan on its mesh."""
         planner = self._planner(settings)
-        search = RecipeSearch(planner, _SLACK)
-        best = next(search.ranked(), None)
+        search = RecipeSearch(planner)
         # Without layers, recipes say little about what fits, and the solver is quick.
-        if best is None and must_fit and (search.recipes.layers > 1 or not search.every):
+        is_decided = search.recipes.layers > 1 or not search.every
+        if must_fit and is_decided and next(search.ranked(), None) is None:
             return None
-        plans = [("recipe", each) for each in [best or search.smallest()] if each]
-        if not planner.bounds.recipes_only:
-            start = min((each for _, each in plans), key=planner.rating, default=None)
-            with suppress(StrategyError):
-                plans.append(("solver", solved_near(planner, start)))
+        plans = list(leading_plans(planner, search))
         if not plans:
             raise StrategyError(f"no recipe suits this model and batch on {label}.")
         return self._write(label, settings, planner, plans)
