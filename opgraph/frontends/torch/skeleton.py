@@ -9,9 +9,23 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 _INITIALIZED = "_is_hf_initialized"
 """transformers draws no values for a tensor with this mark. Drawing is slow even without data."""
+_LARGEST_EMPTY = 1 << 30
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """A parameter is first made as an empty tensor, and one stack of experts may be larger than the
+    machine's memory. No buffer begins as so large an empty tensor."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty:
+            absent = func(*args, **{**(kwargs or {}), "device": "meta"})
+            if absent.nbytes > _LARGEST_EMPTY:
+                return absent
+        return func(*args, **(kwargs or {}))
 
 
 def is_hugging_face(module: nn.Module) -> bool:
@@ -25,15 +39,15 @@ def skeleton(kind: Any, config: Any) -> nn.Module:
 
     made: list[nn.Parameter] = []
 
-    def to_meta(owner: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if parameter.is_meta:  # a weight that is being tied
-            return None
-        made.append(nn.Parameter(parameter.to("meta"), parameter.requires_grad))
-        setattr(made[-1], _INITIALIZED, True)
-        return made[-1]
+    def to_meta(owner: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if not parameter.is_meta:  # A weight that is being tied must stay the same object.
+            parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        setattr(parameter, _INITIALIZED, True)
+        made.append(parameter)
+        return parameter
 
     hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
-    with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]):
+    with hook, torch.device("cpu"), _LargeOnMeta(), torch.random.fork_rng(devices=[]):
         module = kind(copy.deepcopy(config))
     for parameter in made:
         vars(parameter).pop(_INITIALIZED, None)
