@@ -47,12 +47,13 @@ def absorbs_scores(attrs: Mapping[str, Any]) -> bool:
 
 
 def has_gpu_kernel(attrs: Mapping[str, Any], itemsize: int, size: int, value_size: int) -> bool:
-    """If not, the scores are written out. `passes/lower.py` says what `resharded` means."""
+    """If not, the scores are written out. Values that are narrower than the keys are padded for the
+    kernel. `passes/lower.py` says what `resharded` means."""
     if "bias" in attrs["operands"] or attrs.get("resharded") or attrs["dropout"] == 1:
         return False
     if is_masked(attrs) and attrs["fill"] > -math.inf and not averages_blind_rows(attrs):
         return False
-    return itemsize <= 4 and size == value_size <= _WIDEST_HEAD and not size % HEAD_ALIGNMENT
+    return itemsize <= 4 and value_size <= size <= _WIDEST_HEAD and not size % HEAD_ALIGNMENT
 
 
 def kernel_calls(attrs: Mapping[str, Any], band: Band, queries: int, keys: int) -> list[list[Call]]:

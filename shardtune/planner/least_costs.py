@@ -36,7 +36,7 @@ from strategy.space.factor_kinds import FactorKind, expert_places, factor_kinds
 
 SECONDS, LAUNCHING, KEPT, RISE = range(4)
 """The figures of one micro-batch: the device's seconds, the host's seconds, the bytes that are kept
-for the backward pass, and the most bytes on top of those while the part or an earlier one runs."""
+for the backward pass, and the most bytes on top of those while the part runs."""
 _POSITION, _INNER, _FIXED = 1, 2, 4
 """Bits that say by which kinds of factor, besides the batch, a node or a value can be split.
 `_FIXED` is for a cost that no split reduces."""
@@ -121,15 +121,15 @@ class LeastCosts:
         """A row's figures, by part and by bits. What has no bits counts as split in every way."""
         row, part, both = table.row(policy), _parts(table.blocks), _POSITION | _INNER
         figures, nodes = np.zeros((4, len(self.counts), 5)), row.candidate.program.graph.nodes
-        background = awaited(nodes)
+        hardware, background = self.cost.hardware, awaited(nodes)
+        least = np.array([hardware.kernel_overhead, hardware.software.launch_cost])
         for index, node in enumerate(nodes):
             if node in row.on_activations and row.places.sections[index].is_repeated:
-                own, seconds = figures[:, part[row.places.blocks[index]]], row.seconds[index]
-                seconds *= contention if node.outputs[0].name in background else 1
-                fixed = min(seconds, self.cost.hardware.kernel_overhead)
-                own[SECONDS, bits.get(node.origin.planned, both)] += seconds - fixed
-                own[SECONDS, _FIXED] += fixed
-                own[LAUNCHING, _FIXED] += row.launching[index]
+                exposed = contention if node.outputs[0].name in background else 1
+                seconds = np.array([exposed * row.seconds[index], row.launching[index]])
+                own, fixed = figures[:KEPT, part[row.places.blocks[index]]], seconds.clip(0, least)
+                own[:, bits.get(node.origin.planned, both)] += seconds - fixed
+                own[:, _FIXED] += fixed
         places = row.memory_places
         changes = np.zeros((len(places.blocks) + 2, 5))
         for block, column, *_, value in row.memory.allocations:
@@ -144,7 +144,9 @@ class LeastCosts:
                     figures[KEPT, owner, bits.get(value, both)] += block.nbytes
         levels, running = changes.cumsum(axis=0)[:-2], np.take(part, places.running)
         for number, kept in enumerate(figures[KEPT].cumsum(axis=0)):
-            fullest = (levels.sum(axis=1) * (running <= number)).argmax()
+            # Where the layers end, the last of them may take more than the head.
+            is_own = running >= number - 1 if number == len(self.counts) - 1 else running == number
+            fullest = (levels.sum(axis=1) * is_own).argmax()
             figures[RISE, number] = levels[fullest] - kept
         return figures
 

@@ -127,6 +127,8 @@ class EmittedAttention:
         of_one_head = 2 * shapes.batch * shapes.keys * shapes.size
         if self.kernel == "efficient" and shapes.heads > shapes.key_heads:
             scratch += of_one_head * shapes.heads * itemsize * (2 if self._backward else 1)
+        if shapes.value_size < shapes.size:  # Padded copies of values, results and their gradients.
+            scratch += of_one_head * shapes.heads * itemsize * (2 if self._backward else 1)
         if len(self.calls) > 1 and self._backward:
             scratch += of_one_head * shapes.key_heads * 4
         return scratch
@@ -146,6 +148,9 @@ class EmittedAttention:
             pairs = sum(map(_area, self.calls))
             flops = float(shapes.batch * shapes.heads * pairs * per_score)
             work = work._replace(flops=flops, seen=pairs / shapes.queries)
+        elif shapes.value_size < shapes.size:  # The kernel works on the padding too.
+            padded = 2 * shapes.size / (shapes.size + shapes.value_size)
+            work = work._replace(flops=work.flops * padded, traffic=work.traffic * padded)
         share = 1.0
         if self._itemsize == 2 and self.kernel != "cudnn":
             share = _FLASH_SHARE if self._prefers_cudnn else 1.0

@@ -35,9 +35,10 @@ def error_of(found, wanted):
     return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
 
 
-def attention(dtype, operands=(), queries=12, **attrs):
+def attention(dtype, operands=(), queries=12, value_size=8, **attrs):
     rng = np.random.default_rng(0)
     shapes = dict.fromkeys("gq", (2, 4, queries, 8)) | dict.fromkeys("kv", (2, 2, 12, 8))
+    shapes |= {name: (*shapes[name][:3], value_size) for name in "gv"}
     arrays = {name: rng.standard_normal(shape).astype(dtype) for name, shape in shapes.items()}
     documents = np.array([[0] * 5 + [1] * 7, [0] * 9 + [1] * 3])
     extras = {
@@ -72,10 +73,12 @@ UNMASKED = {
     "all keys": {},
     "causal": {"causal": True, "fill": LOWEST},
     "later queries": {"causal": True, "queries": 4, "offset": 6},
+    "narrow values": {"causal": True, "queries": 4, "offset": 6, "value_size": 5},
     "stripes": {"causal": True, "queries": 6, "offset": 3, "stripes": 2, "stride": 6},
 }
 MASKED = {
     "padding": PADDED,
+    "padding and narrow values": PADDED | {"fill": LOWEST, "value_size": 4},
     "padding alone": {"operands": ("padding",)},
     "documents": {"causal": True, "operands": ("padding", "mask")},
     "window": {"causal": True, "window": 3, "fill": -1e4},

@@ -55,9 +55,19 @@ def _aligned(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
+def _widened(x: Tensor, like: Tensor) -> Tensor:
+    """With zeros up to the keys' size, since flash attention takes no narrower values."""
+    missing = like.shape[3] - x.shape[3]
+    return aten.constant_pad_nd.default(x, [0, missing]) if missing else x
+
+
+def _narrowed(x: Tensor, like: Tensor) -> Tensor:
+    return x if x.shape[3] == like.shape[3] else _by_position(x[..., : like.shape[3]])
+
+
 def _operands(kernel: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
     """cuDNN and flash attention give their result the order of `q`, so that is fixed here."""
-    q, k, v = _aligned(q), _aligned(k), _aligned(v)
+    q, k, v = _aligned(q), _aligned(k), _aligned(_widened(v, k))
     if q.stride(1) > q.stride(2):
         q = _by_position(q)
     if kernel != "efficient":
@@ -93,7 +103,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """`inputs` are q, k, v and a mask to add, which may be None."""
     y, logsumexp, *_ = _launch(kernel, _operands(kernel, *inputs), causal, scale, dropout)
-    return y, logsumexp.flatten(2)[:, :, : y.shape[2]]
+    return _narrowed(y, inputs[2]), logsumexp.flatten(2)[:, :, : y.shape[2]]
 
 
 def backward(
@@ -106,9 +116,24 @@ def backward(
     drawn: tuple[Any, ...] = (),
 ) -> tuple[Tensor, ...]:
     """`results` are the result's gradient, the result and its logsumexp."""
-    q, k, v, mask = _operands(kernel, *inputs)
     # The backward kernels do not read all of these strides, but assume them.
-    g, y, logsumexp = _by_position(results[0]), _by_position(results[1]), results[2].contiguous()
+    g, y = (_by_position(_widened(each, inputs[1])) for each in results[:2])
+    found = _gradients(
+        kernel, inputs, (g, y, results[2].contiguous()), causal, scale, dropout, drawn
+    )
+    return found[0], found[1], _narrowed(found[2], inputs[2])
+
+
+def _gradients(
+    kernel: str,
+    inputs: tuple[Any, ...],
+    results: tuple[Tensor, Tensor, Tensor],
+    causal: bool,
+    scale: float,
+    dropout: float,
+    drawn: tuple[Any, ...],
+) -> tuple[Tensor, ...]:
+    (q, k, v, mask), (g, y, logsumexp) = _operands(kernel, *inputs), results
     drawn = drawn or (q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64))
     lengths = None, None, q.shape[2], k.shape[2]
     if kernel == "flash":

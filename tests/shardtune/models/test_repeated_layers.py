@@ -73,3 +73,11 @@ def test_only_a_model_that_really_repeats_is_imported_by_kinds(habit):
         assert quick is None
     else:
         assert structural_difference(quick, importing()) is None
+
+
+def test_a_model_is_opened_though_one_stack_of_experts_exceeds_the_machines_memory(tmp_path):
+    sizes = {"hidden_size": 1 << 15, "intermediate_size": 1 << 17, "num_local_experts": 256}
+    transformers.MixtralConfig(num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
+    module = open_model(f"hf:{tmp_path}", {}, predict_only=True).module
+    assert sum(each.nbytes for each in module.parameters()) > 10 << 40
+    assert not any(each.is_meta for each in module.buffers())

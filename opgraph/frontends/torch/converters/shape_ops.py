@@ -29,7 +29,10 @@ def _copy(call: AtenCall, x: Tensor, *ignored: Any, **named: Any) -> Tensor:
 
 
 def _full(call: AtenCall, shape: Sequence[Dim], value: Operand) -> Tensor:
-    return call.tensor(value).expand(shape)
+    """FillV2 cannot be split along a dynamic size, so each device would fill the whole batch."""
+    is_static = all(isinstance(size, int) for size in shape)
+    scalar = call.tensor(value)
+    return scalar.expand(shape) if is_static else scalar.apply("Expand", shape=shape)
 
 
 def _filling(word: str, value: int) -> Converters:
