@@ -11,7 +11,8 @@ from dataclasses import replace
 from math import prod
 
 from opgraph.build.rewrite import Rewriter
-from opgraph.ir.box import coordinates
+from opgraph.ir.box import coordinate, coordinates
+from opgraph.ir.dims import symbols_in
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
@@ -21,6 +22,9 @@ from passes.program.flat_buffers import of_each_member, own_chunk, whole_buffer
 from passes.program.regroup import Group, dependencies, independent_groups, regrouped
 from passes.program.split_scatter_inputs import split_scatter_inputs
 from strategy.layouts.layout import Mesh
+
+_MOST_TERMS = 16
+"""Working with a size takes time in the square of its terms."""
 
 
 def fuse_collectives(graph: Graph, mesh: Mesh, bucket_bytes: int) -> Graph:
@@ -39,7 +43,7 @@ def pack_buckets(graph: Graph, mesh: Mesh, bucket_bytes: int) -> Graph:
     carried = {
         node: max(nbytes(value.at(sizes)) for value in node.inputs + node.outputs)
         for node in graph.nodes
-        if _may_fuse(node)
+        if _may_fuse(node) and not _has_many_unlike_chunks(node, mesh)
     }
     keys = {node: _key(node) for node, size in carried.items() if size < bucket_bytes}
     needs = dependencies(graph)
@@ -66,6 +70,16 @@ def _fusion_id(node: Node) -> int:
 def _may_fuse(node: Node) -> bool:
     plain = node.attrs.get("format", "default") == "default"
     return node.op in (ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER) and plain and _fusion_id(node) > 0
+
+
+def _has_many_unlike_chunks(node: Node, mesh: Mesh) -> bool:
+    """A chunk's place in the buffer has a term for each change in size from a member to the next.
+    There is at most one if a static size is split along a single axis."""
+    axes, boxes = node.attrs["axes"], (node.attrs["have"], node.attrs["want"])
+    if node.op is ALL_REDUCE or prod(mesh[axis] for axis in axes) <= _MOST_TERMS:
+        return False
+    symbols = {name for box in boxes for extent in box.extents for name in symbols_in(extent)}
+    return not symbols <= {str(coordinate(axis)) for axis in axes if len(axes) == 1}
 
 
 def _key(node: Node) -> Hashable:

@@ -83,7 +83,7 @@ def cli() -> None:
 def main() -> None:
     # Graphs are many small objects that live long. At Python's own threshold, walking over them
     # again and again takes a quarter of the time to plan a large model.
-    gc.set_threshold(20_000)
+    gc.set_threshold(20_000, 20, 20)
     # `ray job stop` then ends a search as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(OSError):  # for matplotlib's list of fonts
