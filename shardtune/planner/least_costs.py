@@ -72,6 +72,11 @@ class Shapes(NamedTuple):
     ep: int
     rows: int
 
+    @property
+    def tokens(self) -> float:
+        """What a device has to do, in whole rows."""
+        return self.rows / (self.cp * self.tp)
+
     @classmethod
     def of(cls, recipe: Recipe) -> Shapes:
         return cls(recipe.tp, recipe.sp, recipe.cp, recipe.ep, recipe.micro_batch or 1)
@@ -274,15 +279,16 @@ class LeastCosts:
     def _of_rows(self, shapes: Shapes) -> np.ndarray:
         """The figures of a micro-batch, by policy and part. A policy has the seconds that it adds.
 
-        What the model missed for other shapes carries over if they have the same tensor and expert
-        parallelism, and split the positions no more. With fewer tokens, a miss shrinks at most in
+        What the model missed for other shapes carries over if they have the same expert
+        parallelism, and split each row no more. With fewer tokens, a miss shrinks at most in
         proportion. With more, kernels may gain on the model, but launches and bytes cannot.
         """
         modelled = self._modelled(shapes)
         missed = np.zeros_like(modelled)
         for (known, number), each in self._missed.items():
-            if known._replace(cp=shapes.cp, rows=shapes.rows) == shapes and known.cp <= shapes.cp:
-                share = shapes.rows * known.cp / (shapes.cp * known.rows)
+            is_alike = known.ep == shapes.ep and (known.sp == shapes.sp or known.tp == 1)
+            if is_alike and known.tp <= shapes.tp and known.cp <= shapes.cp:
+                share = shapes.tokens / known.tokens
                 carried = each * (share if share <= 1 else np.c_[[0, 1, 1, 1]])
                 is_more = (carried - missed[number]) @ self.counts > 0
                 missed[number, is_more] = carried[is_more]
