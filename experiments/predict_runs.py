@@ -34,7 +34,7 @@ DESCRIBING = (
     "micro_batches gpus gpu gpu_memory_gb gpus_per_host network network_gbps_per_gpu tp pp dp cp "
     "virtual_stages schedule zero sequence_parallel recompute attention precision compile "
     "tp_overlap nvlink_domain task lora_rank cuda_graphs ep experts top_k expert_ffn shared_ffn "
-    "head_dim attention_kind routing"
+    "head_dim attention_kind routing dispatcher"
 )
 """The only columns that a prediction sees."""
 
@@ -221,6 +221,7 @@ def cluster_of(row: Row) -> str:
         "keeps_gathered_activations": not has_own_kernels(row),
         "plain_modules": not has_own_kernels(row) and not number(row, "compile"),
         "static_buffers": not is_fsdp(row),
+        "sends_tokens_once": row["dispatcher"] in ("deepep", "hybridep"),
         # Loss scaling keeps gradients in float16, and FSDP reduces them in the weights' type.
         "narrow_gradients": row["precision"] == "fp16" or is_fsdp(row),
     }

@@ -164,7 +164,8 @@ GROUPED_GRADIENT = Operator(
 
 TO_EXPERTS = Operator("ToExperts", _with_rows)
 """An all-to-all among the ranks that differ on `axes`, of as many rows as ReadCounts says. It takes
-sorted rows to their experts. The busiest rank is planned to get `imbalance` times what it sends."""
+sorted rows to their experts. The busiest rank is planned to get `imbalance` times what it sends.
+`slots` rows are of one token."""
 FROM_EXPERTS = Operator("FromExperts", _with_rows)
 """The way back."""
 EXPERT_EXCHANGES = (TO_EXPERTS, FROM_EXPERTS)

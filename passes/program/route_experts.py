@@ -255,7 +255,13 @@ class _Router:
                 x = x.apply("SortRows", routing.order, slots=slots)
             if routing.exchange:
                 with self._b.naming(f"{value.name}/ToExperts", origin):
-                    x = x.apply("ToExperts", routing.read, rows=routing.rows, **routing.exchange)
+                    x = x.apply(
+                        "ToExperts",
+                        routing.read,
+                        rows=routing.rows,
+                        slots=slots,
+                        **routing.exchange,
+                    )
                     x = x.apply("SortRows", routing.arrivals[0], slots=1)
             if sharing:
                 own, whole = self._own_columns(routing.rows, value.shape[1], sharing)
@@ -297,7 +303,9 @@ class _Router:
             with self._b.naming(f"{result.name}/FromExperts", origin):
                 count = routing.order.shape[0]
                 rows = rows.apply("SortRows", routing.arrivals[1], slots=1)
-                rows = rows.apply("FromExperts", routing.read, rows=count, **routing.exchange)
+                rows = rows.apply(
+                    "FromExperts", routing.read, rows=count, slots=slots, **routing.exchange
+                )
 
         def unsort() -> None:
             with self._b.naming(f"{result.name}/UnsortRows", origin):

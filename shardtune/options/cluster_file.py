@@ -122,6 +122,7 @@ _SECTIONS = {
         "keeps_gathered_activations": _SWITCH,
         "plain_modules": _SWITCH,
         "static_buffers": _SWITCH,
+        "sends_tokens_once": _SWITCH,
         "launch_cost": _time("10 us", False),
     },
     "within_host": _LINK,

@@ -252,9 +252,9 @@ class LeastCosts:
                 yield node, times * each * self.contention(degrees, _CONTEXT)
             elif node.op in (DISPATCH, COMBINE) and ep > 1:
                 tokens = node.outputs[0] if node.op is COMBINE else node.inputs[0]
-                slots = evaluate(node.inputs[2].shape[1], {}) * self.cost.imbalance
-                sent, mesh = size(tokens) * slots / cp, (1, ep, cp, tp)
-                each = self.cost.trip(mesh, _EXPERT, (3,), sent, evaluate(tokens.shape[1], {}))
+                slots, width = (evaluate(x.shape[1], {}) for x in (node.inputs[2], tokens))
+                sent, mesh = size(tokens) * slots * self.cost.imbalance / cp, (1, ep, cp, tp)
+                each = self.cost.trip(mesh, _EXPERT, (3,), sent, slots, width)
                 hides = self._table.rewrites.overlaps_experts and node.origin.phase != Phase.FORWARD
                 yield node, each * (self.contention(mesh, _EXPERT) if hides else 1)
 

@@ -194,7 +194,9 @@ class Planner:
         others["imbalance"], hardware = self.cost.imbalance, self.cost.hardware
         if self._has_experts:
             others["devices_per_host"] = hardware.devices_per_domain
-            others["overlaps_experts"] = hardware.software.is_shardtune
+            others["overlaps_experts"] = (
+                hardware.software.is_shardtune and not self.bounds.framework
+            )
         return Rewrites(passes, device_profile=self.bounds.device_profile, **others)
 
     def usual_rewrites(self, *chosen: str) -> Rewrites:

@@ -92,6 +92,20 @@ def transfer_seconds(link: LinkSpeed, size: float) -> float:
     return (size + sqrt(size * link.half_rate_bytes)) / link.bandwidth
 
 
+def once_per_place(hardware: Hardware, group: Group, size: float, slots: int) -> float:
+    """The seconds of an all-to-all that carries `size` bytes as `slots` copies of each token, if
+    only one copy goes to each host, which hands one to each device. Experts are equally likely."""
+
+    def moving(link: LinkSpeed, places: int) -> float:
+        copies = (places - 1) * (1 - (1 - 1 / places) ** slots)
+        return transfer_seconds(link, size * copies / slots)
+
+    near, far = hardware.within_host, hardware.between_hosts
+    latency = far.latency if group.hosts > 1 else (group.members - 1) * near.latency
+    within = moving(near, group.members) if group.per_host > 1 else 0
+    return hardware.kernel_overhead + latency + max(within, moving(far, group.hosts))
+
+
 def _nccl_seconds(
     hardware: Hardware, op: str, group: Group, have: float, want: float, kept: float
 ) -> float:

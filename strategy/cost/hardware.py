@@ -74,6 +74,8 @@ class Software:
     the loss stores log-probabilities, and 16-bit gradients stay until the backward pass ends."""
     static_buffers: bool = False
     """The float32 gradients and the rounded weights are allocated once, as in Megatron."""
+    sends_tokens_once: bool = False
+    """A token goes once to each host and device that has some of its experts, as in DeepEP."""
     launch_cost: float = 10e-6
     """Seconds of the host's time for each kernel. The host runs ahead of the device."""
 

@@ -36,6 +36,7 @@ from strategy.cost.collectives import (
     Group,
     Traffic,
     collective_seconds,
+    once_per_place,
     shares_trips,
     traffic,
     widest_group,
@@ -145,22 +146,26 @@ class CostModel:
             return 0.0
         tokens = sharding.outputs[0] if node.op is COMBINE else sharding.inputs[0]
         hidden = (sharding.inputs[0] if node.op is COMBINE else sharding.outputs[0]).dim_axes[1]
-        slots = prod(sharding.inputs[2].largest_shape(sizes))
-        mesh, width = tokens.mesh, tokens.largest_shape(sizes)[1]
-        size = slots * width * node.outputs[0].dtype.itemsize
-        return self.trip(mesh, axes, hidden, size, width) * self.crowding(mesh)
+        (rows, slots), mesh = sharding.inputs[2].largest_shape(sizes), tokens.mesh
+        width = tokens.largest_shape(sizes)[1]
+        size = rows * slots * width * node.outputs[0].dtype.itemsize
+        return self.trip(mesh, axes, hidden, size, slots, width) * self.crowding(mesh)
 
-    def trip(self, mesh: Mesh, axes: Axes, hidden: Axes, size: float, width: int) -> float:
-        """The collectives that take `size` bytes, in rows of this `width`, to experts whose hidden
-        features are split over the axes `hidden`."""
+    def trip(
+        self, mesh: Mesh, axes: Axes, hidden: Axes, size: float, slots: int, width: int
+    ) -> float:
+        """The collectives that take `size` bytes, `slots` rows of this `width` for each token, to
+        experts whose hidden features are split over the axes `hidden`."""
         if not shares_trips(mesh, axes, hidden, width, self.hardware.devices_per_domain):
-            return self._all_to_all(mesh, axes, size)
+            return self._all_to_all(mesh, axes, size, slots)
         share = size / prod(mesh[axis] for axis in hidden)
         gathering = self._step("AllGather", mesh, hidden, share, size, 0)
-        return self._all_to_all(mesh, axes, share) + gathering
+        return self._all_to_all(mesh, axes, share, slots) + gathering
 
-    def _all_to_all(self, mesh: Mesh, axes: Axes, size: float) -> float:
+    def _all_to_all(self, mesh: Mesh, axes: Axes, size: float, slots: int) -> float:
         """The seconds in which each member deals `size` bytes out evenly among all of them."""
+        if self.hardware.gpu and self.hardware.software.sends_tokens_once:
+            return once_per_place(self.hardware, self._group(mesh, axes), size, slots)
         kept = size / prod(mesh[axis] for axis in axes)
         return self._step("AllToAllv", mesh, axes, size, size, kept)
 
@@ -276,7 +281,9 @@ class CostModel:
                 kind, key = kind + (_FAR if group.hosts > 1 else ""), _digest((key, program.mesh))
             elif node.op in EXPERT_EXCHANGES:
                 size = node.attrs["imbalance"] * nbytes(of_tokens(node))
-                seconds = self._all_to_all(program.mesh, node.attrs["axes"], size)
+                seconds = self._all_to_all(
+                    program.mesh, node.attrs["axes"], size, node.attrs["slots"]
+                )
                 key = _digest((key, program.mesh))
             elif node.op is STAGE_RECEIVE:
                 stages = node.origin.chunk % len(job.stages), node.attrs["peer"]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from opgraph.ir.graph import Graph, Phase
 from opgraph.ops.experts import EXPERT_PRODUCTS, stack_of
+from opgraph.ops.joining import SPLIT
 from opgraph.ops.micro_batches import MICRO_BATCH
 from opgraph.structure.layers import layer_paths
 from strategy.layouts.batch import Place, batched_inputs, factor_places, linked_places
@@ -30,6 +31,8 @@ class FactorKind(Enum):
     """A feature of the values that pass from one layer to the next."""
     INNER = auto()
     """Any other dimension of a weight matrix, such as heads, a hidden size or the vocabulary."""
+    FUSED = auto()
+    """Of the parts of a weight that makes several results at once, such as q, k and v."""
     EXPERT = auto()
     """Of a stack of weights with a matrix for each expert, or of their state."""
 
@@ -63,12 +66,15 @@ def factor_kinds(factored: FactoredGraph) -> list[Sequence[FactorKind]]:
     matrices = (name for name, w in graph.weights.items() if w.value.rank in (2, 4))
     features, experts = linked(chain(matrices, _stacks(graph))), expert_places(factored)
     width = linked(_between_layers(graph), _kept_whole(factored))
+    fused = _fused_places(factored) & features
 
     def kind(places: list[Place]) -> FactorKind:
         if places and places[0] in batch:
             return FactorKind.BATCH
         if places and places[0] in experts:
             return FactorKind.EXPERT
+        if places and places[0] in fused:
+            return FactorKind.FUSED
         if places and places[0] not in features:
             return FactorKind.POSITION
         return FactorKind.WIDTH if places and places[0] in width else FactorKind.INNER
@@ -85,6 +91,18 @@ def expert_places(factored: FactoredGraph) -> set[Place]:
     """The factors that expert parallelism splits."""
     stacks = _stacks(factored.graph)
     return linked_places(factored, ((name, 0) for name in stacks)) if stacks else set()
+
+
+def _fused_places(factored: FactoredGraph) -> set[Place]:
+    """A Split needs all parts, so tensor parallelism must split within each of them."""
+    starts = []
+    for node in factored.graph.nodes:
+        if node.op is SPLIT:
+            name, axis = node.inputs[0].name, node.attrs["axis"]
+            factors = factored.shapes[name]
+            if len(factors[axis]) > 1 and factors[axis][0] == len(node.outputs):
+                starts.append((name, sum(map(len, factors[:axis]))))
+    return linked_places(factored, starts) if starts else set()
 
 
 def _kept_whole(factored: FactoredGraph) -> Iterator[list[Place]]:

@@ -66,6 +66,7 @@ def recipe_limits(factored: FactoredGraph, recipe: Recipe) -> list[Limit]:
             FactorKind.BATCH: [roles.data],
             FactorKind.POSITION: [roles.context, *[roles.context + roles.tensor] * is_sequential],
             FactorKind.WIDTH: [],
+            FactorKind.FUSED: [],
             FactorKind.INNER: [roles.tensor],
             FactorKind.EXPERT: [roles.expert],
         }

@@ -62,6 +62,7 @@ UNSTATED: dict[tuple[str, ...], dict[str, Any]] = {
         "keeps_gathered_activations": False,
         "plain_modules": False,
         "static_buffers": False,
+        "sends_tokens_once": False,
         "launch_cost": 10e-6,
     },
 }

@@ -19,8 +19,9 @@ from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import StepVariants
 from runtime.group import assemble
-from strategy.cost.hardware import Hardware
+from strategy.cost.hardware import Hardware, Software
 from strategy.cost.model import CostModel
+from strategy.cost.presets import preset
 from strategy.layouts.factoring import FactoredGraph
 from strategy.plan import Rewrites, Variant
 from strategy.recipe import Recipe
@@ -123,6 +124,24 @@ def test_rows_make_one_trip_in_each_pass_and_the_planned_imbalance_sizes_them():
     sent = Counter(n.outputs[0].at(sizes).shape for n in graph.nodes if n.op.name == "ToExperts")
     # Three of five experts get 3/5 of 48 slots, times 1.25. The gates travel too.
     assert sent == {(36, 8): 2, (36, 1): 1}
+
+
+def test_tensor_parallelism_keeps_a_fused_weight_as_its_product_reads_it():
+    plan = recipe_plan(MOE, Training(loss="causal-lm", optimizer="adam"), "tp=2")
+    fused = [name for name in plan.graph.weights if "gate_up_proj" in name]
+    assert len(fused) == 3 and all(plan.held[name].is_strided for name in fused)
+    assert all(node.op.name != "AllToAllv" for node in compile_plan(plan).program.graph.nodes)
+
+
+def test_a_token_that_is_sent_once_crosses_the_network_as_often_as_random_routing_says():
+    hosts_met = np.random.default_rng(0).integers(4, size=(10_000, 8, 1)) == np.arange(1, 4)
+    share = hosts_met.any(1).sum() / hosts_met.sum()
+    usual = preset("h100", hosts=4)
+    once = replace(usual, software=Software(sends_tokens_once=True))
+    before, after = (
+        CostModel(x, devices=32).trip((32,), (0,), (), 1e12, 8, 1) for x in (usual, once)
+    )
+    assert after / before == pytest.approx(share, rel=0.02)
 
 
 def test_the_imbalance_is_that_of_the_busiest_device():
