@@ -69,7 +69,7 @@ def sum_into(x: np.ndarray, *, out: np.ndarray, axes: Axes) -> None:
 
 
 def _mean(x: np.ndarray, *, out: np.ndarray, axes: Axes, count: int) -> None:
-    if np.issubdtype(x.dtype, np.integer):
+    if x.dtype.kind in "iu":
         out[...] = _integer_mean(x, axes, count)
         return
     sum_into(x, out=out, axes=axes)

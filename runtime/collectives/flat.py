@@ -17,12 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from opgraph.ir.box import Box, chunk, coordinates, group_of
-from opgraph.ir.dtypes import BFLOAT16
 from opgraph.ir.graph import Node
 from opgraph.ops.rule import UFUNCS
 from runtime.blocks import blocks
 from runtime.collectives.hierarchical import Hierarchical, by_host
-from runtime.collectives.widened_sum import reduce_widened
+from runtime.collectives.terms import reduce_terms
 from runtime.transport.link import Call, Link
 
 _SMALL_BYTES = 32 << 10
@@ -55,27 +54,6 @@ class CollectiveCalls:
     """Bytes of the buffers that the calls keep for partial sums."""
 
 
-def _reduce_pair(
-    ufunc: np.ufunc, link: Link, own: np.ndarray, first: bool, out: np.ndarray
-) -> None:
-    if first:
-        ufunc(own, link.receive(out), out=out)
-    else:
-        ufunc(link.receive(out), own, out=out)
-    link.release()
-
-
-def _reduce_more(ufunc: np.ufunc, link: Link, out: np.ndarray) -> None:
-    ufunc(out, link.receive(out), out=out)
-    link.release()
-
-
-def _reduce_peers(ufunc: np.ufunc, first: Link, second: Link, out: np.ndarray) -> None:
-    ufunc(first.receive(out), second.receive(out), out=out)
-    first.release()
-    second.release()
-
-
 class _Group:
     """The members of one collective, seen from one of them."""
 
@@ -103,29 +81,13 @@ class _Group:
             for member, link in self.links.items()
         ]
 
-    def reductions(self, ufunc: np.ufunc, own: np.ndarray, out: np.ndarray) -> list[list[Call]]:
-        """Lists with a call for each piece, which together take the terms in the members' order."""
+    def reductions(self, ufunc: np.ufunc, own: np.ndarray, out: np.ndarray) -> list[Call]:
+        """A call for each piece, which takes the terms in the members' order."""
         self.schedule.received += out.nbytes * len(self.links)
-        pairs = list(zip(self.pieces(own), self.pieces(out), strict=True))
-        if out.dtype == BFLOAT16:
-            order = [self.links.get(member) for member in range(self.size)]
-            return [[partial(reduce_widened, ufunc, [t or x for t in order], y) for x, y in pairs]]
-        by_term: list[list[Call]]
-        if self.me < 2:
-            peer = self.links[1 - self.me]
-            by_term = [[partial(_reduce_pair, ufunc, peer, x, not self.me, y) for x, y in pairs]]
-        else:
-            by_term = [
-                [partial(_reduce_peers, ufunc, self.links[0], self.links[1], y) for _, y in pairs]
-            ]
-        for member in range(2, self.size):
-            if member == self.me:
-                by_term.append([partial(ufunc, y, x, out=y) for x, y in pairs])
-            else:
-                by_term.append(
-                    [partial(_reduce_more, ufunc, self.links[member], y) for _, y in pairs]
-                )
-        return by_term
+        return [
+            partial(reduce_terms, ufunc, [self.links.get(m, x) for m in range(self.size)], y)
+            for x, y in zip(self.pieces(own), self.pieces(out), strict=True)
+        ]
 
     def interleave(self, *sequences: list[Call]) -> None:
         """Add the first call of each sequence, then the second of each, and so on."""
@@ -135,12 +97,12 @@ class _Group:
 def _all_reduce(group: _Group, ufunc: np.ufunc, x: np.ndarray, out: np.ndarray) -> None:
     flat, out = x.reshape(-1, copy=False), out.reshape(-1, copy=False)
     if group.size == 2 or x.nbytes <= _SMALL_BYTES:
-        group.interleave(*group.sends([flat] * group.size), *group.reductions(ufunc, flat, out))
+        group.interleave(*group.sends([flat] * group.size), group.reductions(ufunc, flat, out))
         return
     shares = [chunk(x.size, group.size, member) for member in range(group.size)]
     parts, results = ([a[start : start + n] for start, n in shares] for a in (flat, out))
     mine = results[group.me]
-    group.interleave(*group.sends(parts), *group.reductions(ufunc, parts[group.me], mine))
+    group.interleave(*group.sends(parts), group.reductions(ufunc, parts[group.me], mine))
     group.interleave(*group.sends([mine] * group.size), *group.takes(results))
 
 
@@ -158,7 +120,7 @@ def _exchange(
     group.schedule.opening = sum(map(bool, sends))
     if ufunc:
         mine = want[me].select(out, want[me])
-        group.interleave(*sends, *group.reductions(ufunc, outgoing[me], mine))
+        group.interleave(*sends, group.reductions(ufunc, outgoing[me], mine))
         return
     incoming = [want[me].overlap(box).select(out, want[me]) for box in have]
     # Copied piece by piece too, while the piece that was just sent is still in cache.

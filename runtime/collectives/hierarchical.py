@@ -19,9 +19,8 @@ from itertools import groupby
 import numpy as np
 
 from opgraph.ir.box import Box, chunk
-from opgraph.ir.dtypes import BFLOAT16
 from runtime.blocks import blocks
-from runtime.collectives.widened_sum import reduce_widened
+from runtime.collectives.terms import reduce_terms
 from runtime.transport.link import Call, Link
 
 Summand = int | np.ndarray
@@ -37,19 +36,6 @@ def by_host(members: Sequence[int], hosts: Sequence[str]) -> list[list[int]] | N
         return None
     host_groups = [list(group) for _, group in groupby(members, key=hosts.__getitem__)]
     return host_groups if 1 < len(host_groups) < len(members) else None
-
-
-def _absorb(ufunc: np.ufunc | None, source: Link | np.ndarray, out: np.ndarray) -> None:
-    if isinstance(source, np.ndarray):
-        if ufunc:
-            ufunc(out, source, out=out)
-        else:
-            out[...] = source
-    elif ufunc:
-        ufunc(out, source.receive(out), out=out)
-        source.release()
-    else:
-        source.receive_into(out)
 
 
 class Hierarchical:
@@ -194,13 +180,7 @@ class Hierarchical:
             for index in self._pieces(out, peers):
                 turn = rounds[max((taken[peer] for peer in peers), default=0)]
                 sources = [self._links[t] if isinstance(t, int) else t[index] for t in terms]
-                if self._ufunc and out.dtype == BFLOAT16:
-                    turn.append(partial(reduce_widened, self._ufunc, sources, out[index]))
-                else:
-                    turn += [
-                        partial(_absorb, self._ufunc if position else None, source, out[index])
-                        for position, source in enumerate(sources)
-                    ]
+                turn.append(partial(reduce_terms, self._ufunc, sources, out[index]))
                 taken.update(peers)
         self.calls += [call for number in sorted(rounds) for call in rounds[number]]
 
