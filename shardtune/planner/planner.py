@@ -39,7 +39,8 @@ _USUAL_PASSES = ("fuse-attention", "chunk-loss", "fuse-collectives", "overlap")
 _SAVE_MEMORY = ("fuse-attention", "shard-optimizer")
 """The optional passes that change much how many micro-batches a step needs."""
 _OVERLAP_SHARE = 1 / 8
-"""The share of the memory limit that collectives in the background may take."""
+"""The share of the memory limit that collectives in the background may take. That is room for a
+layer or two of most models, which is all that prefetching needs."""
 _ROUNDS = 3
 """How often the solver's limit is corrected. Its own model of memory is off by a steady factor."""
 _ROOMY = 0.9
@@ -258,6 +259,7 @@ class Planner:
             return self._best_within_limit(space, self._bounded(space, Request(rewrites=asked)))
 
         def best() -> int:
+            # With this many, a pipeline's bubble is about a fifth of the step.
             at = max(n for n, count in enumerate(counts) if count <= 4 * rewrites.stages - 3)
             is_roomy = estimate(at).peak_bytes < _ROOMY * self.aim
             if is_roomy and not (
@@ -430,6 +432,7 @@ class Planner:
                 )
                 if peak <= self.aim and (not turn or peak > _ROOMY * self.aim):
                     break
+                # A hundredth less, so that the next round does not end just above the limit again.
                 budget = int(0.99 * solved.peak_bytes * self.aim / peak)
                 solved = space.solve(replace(asked, memory_limit=budget), track_memory=True)
                 if solved.peak_bytes > budget and policy != policies[-1]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from itertools import islice
 from math import inf
@@ -12,6 +13,7 @@ from opgraph.errors import StrategyError
 from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
 from shardtune.planner.recipe_search import RecipeSearch
+from shardtune.planner.recipes import RecipePlanner
 from strategy.recipe import RECIPE_MARGIN, Recipe
 from strategy.space.baselines import sharded_state
 from strategy.space.space import Request
@@ -40,6 +42,9 @@ def leading_plans(planner: Planner, search: RecipeSearch) -> Iterator[tuple[str,
     for origin, candidate in leading_recipes(planner, search):
         found.append(candidate)
         yield origin, candidate
+    for candidate in _with_whole_logits(planner, found[:1]):
+        found.append(candidate)
+        yield "recipe", candidate
     if not planner.bounds.recipes_only:
         with suppress(StrategyError):
             yield "solver", _solved_near(planner, found)
@@ -59,6 +64,19 @@ def leading_recipes(planner: Planner, search: RecipeSearch) -> Iterator[tuple[st
     if planner.is_training and planner.bounds.memory_limit:
         for candidate in islice(search.ranked(Recipe.is_fsdp), 1):
             yield "recipe", candidate
+
+
+def _with_whole_logits(planner: Planner, recipes: Sequence[Candidate]) -> Iterator[Candidate]:
+    """A recipe has `chunk-loss`, which saves memory. With room, it may be faster without."""
+    for best in recipes if "chunk-loss" in planner.free_passes else ():
+        rewrites = best.plan.rewrites
+        if "chunk-loss" in best.passes and not any(rewrites.recomputed_layers):
+            other = copy(planner)
+            passes = {**planner.bounds.passes, "chunk-loss": False}
+            other.bounds = replace(planner.bounds, passes=passes)
+            candidate = RecipePlanner(other).follow(Recipe.parse(rewrites.recipe))
+            if planner.rating(candidate) < planner.rating(best):
+                yield candidate
 
 
 def _solved_near(planner: Planner, leading: Sequence[Candidate]) -> Candidate:

@@ -35,6 +35,7 @@ _SHIFTS = {"best": 0, "fewer": -1, "more": 1}
 _PLANNERS_OWN = {"micro_batches": "best", "recompute": "best"}
 ON_AT_FIRST = ("shard-optimizer", "fuse-attention", "chunk-loss", "channels-last", "overlap")
 _HEAVY_CLASSES = 6
+"""About as many as a Transformer has kinds of large product."""
 _PLAIN_COSTS = CostModel(Hardware())
 
 

@@ -34,7 +34,8 @@ from shardtune.planner.samplers import (
 from shardtune.storage.runs.trials import Record
 
 _DRAWS = 4
-"""Fresh proposals to draw for a guided trial, unless one is promising."""
+"""Fresh proposals to draw for a guided trial, unless one is promising. More would take longer
+than to run the trial."""
 _LARGE_GRAPH = 3000
 """Nodes. From here on a proposal takes seconds to make, so only one is drawn for a trial."""
 _PROMISING = 1.05
@@ -44,15 +45,19 @@ _UNTIMED_DOUBT = 0.12
 _LEAST_GAIN = 0.015
 """A smaller gain could not be told from noise."""
 _REPEATS = 30
-"""Duplicates in a row after which a sampler counts as used up."""
+"""Duplicates in a row after which a sampler counts as used up. If a tenth of its plans were still
+new, so many would be unlikely."""
 _WAITING = 8
 """Proposals that are kept for later trials. Each holds a compiled job."""
 _PATIENCE = 8
-"""With `--trials auto`, the search ends after this many proposals in a row that cannot win."""
+"""With `--trials auto`, the search ends after this many proposals in a row that cannot win.
+That is about one for each optional pass, and those are tried first."""
 _EVERY_MESH_UP_TO = 8
-"""With more devices, the solver's first plan is on the most promising mesh alone."""
+"""With more devices, meshes are many and each takes seconds to solve. The solver's first plan is
+then on the most promising one alone."""
 _MESHES_SHARE = 0.2
-"""Of the time that is left, how much may go into comparing meshes before that plan runs."""
+"""Of the time that is left, how much may go into comparing meshes before that plan runs. The
+rest is for trials, without which a search has no result."""
 _CHANGES: tuple[Params, ...] = (
     {},
     {"comm_weight": 0.25},  # The solver does not know which collectives will be hidden.

@@ -21,9 +21,8 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from opgraph.build.rewrite import Replacement, Rewriter, rewrite
-from opgraph.frontends.builtin import BUILT_IN, llama
-from opgraph.ir.graph import Graph, Node
+from opgraph.frontends.builtin import BUILT_IN
+from opgraph.ir.graph import Graph
 from opgraph.ops.record import nbytes
 from opgraph.training.recompute import POLICIES
 from passes.variants import StepVariants
@@ -60,39 +59,24 @@ JOBS = (
     ("0.5B", 0, "a100-40gb:1x2", True, 16, 2048),
     ("0.5B", 0, "h100:1x8", False, 64, 1024),
     ("3B", 0, "a100-40gb:1x4", True, 16, 4096),
+    ("3B", 0, "a100-40gb:1x8", True, 8, 8192),
     ("8B", 16, "a100-40gb:1x2", True, 8, 2048),
     ("8B", 0, "h100:1x8", False, 128, 8192),
     ("8B", 0, "h100:2x8", False, 2, 131_072),
-    ("8B", 0, "h100:8x8", False, 128, 8192),
     ("32B", 16, "a100-80gb:1x4", True, 8, 4096),
     ("32B", 0, "h100:4x8", False, 256, 4096),
     ("70B", 16, "a100-80gb:1x8", False, 16, 4096),
-    ("70B", 0, "h100:32x8", False, 256, 8192),
+    ("70B", 0, "h100:32x8", False, 8, 32_768),
     ("70B", 0, "h100:16x8", False, 4, 131_072),
 )
 _PCIE = 'device = "{}"\nhosts = {}\ndevices_per_host = {}\n[within_host]\nbandwidth = "12 GB/s"\n'
-
-
-def with_lora(model: Graph, rank: int) -> Graph:
-    """Adapters beside each product of the layers. All other weights are frozen."""
-
-    def adapted(b: Rewriter, node: Node) -> Replacement:
-        if node.op.name != "MatMul" or not node.inputs[1].name.endswith("_proj.weight"):
-            return None
-        (x, weight), name = b.tensors(node.inputs), node.origin.scope
-        base = x.apply("MatMul", weight, transpose_b=True)
-        narrow = x @ b.weight(f"{name}.lora_A", (weight.shape[1], rank))
-        return base + narrow @ b.weight(f"{name}.lora_B", (rank, weight.shape[0]))
-
-    frozen = {name: replace(weight, trainable=False) for name, weight in model.weights.items()}
-    return rewrite(replace(model, weights=frozen), adapted)
 
 
 def planner_for(model: Any, **options: Any) -> tuple[Workload, Planner]:
     """Of a predicted search, which by default trains in bfloat16 with AdamW."""
     usual = {"train": True, "optimizer": "adamw", "dtype": "bfloat16", "predict_only": True}
     settings = read_settings(usual | options)
-    opened = open_model(model, settings.dims, predict_only=True)
+    opened = open_model(model, settings.dims, True, settings.lora)
     settings = settings.with_default_loss(opened.loss)
     workload = make_workload(opened, settings, None)
     return workload, make_planner(workload, settings, settings.cluster)
@@ -173,20 +157,16 @@ def brute_force(planner: Planner, below: float = inf) -> tuple[float, Recipe | N
 
 def study(job: tuple, is_checked_whole: bool, folder: Path) -> str:
     name, rank, cluster, has_pcie, batch, sequence = job
-    model = llama(**MODELS[name] | {"batch": batch, "sequence": sequence})
+    dims = MODELS[name] | {"batch": batch, "sequence": sequence}
     if has_pcie:
         (folder / "pcie.toml").write_text(_PCIE.format(*re.split(r"[:x]", cluster)))
         cluster = folder / "pcie.toml"
-    workload, planner = planner_for(
-        with_lora(model, rank) if rank else model,
-        cluster=cluster,
-        dims={"batch": batch, "sequence": sequence},
-        loss="causal-lm",
-    )
+    workload, planner = planner_for("llama", cluster=cluster, dims=dims, lora=rank or None)
     start = time.process_time()
     plans = ranked_plans(planner)
     took, (excess, seconds) = time.process_time() - start, planner.rating(plans[0])
-    recipe = next(each for each in plans if each.plan.rewrites.recipe)
+    recipes = (each for each in plans if each.plan.rewrites.recipe)
+    recipe = next(each for each in recipes if "chunk-loss" in each.plan.rewrites.passes)
     own = planner.rating(recipe)[1]
     least, best, count = brute_force(planner, 1.01 * own)
     line = (

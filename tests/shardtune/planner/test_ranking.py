@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from math import inf
 
 import pytest
 
@@ -9,9 +10,7 @@ from experiments.benchmarks.scale.every_recipe import (
     brute_force,
     every_sharding,
     planner_for,
-    with_lora,
 )
-from opgraph.frontends.builtin import llama
 from shardtune.planner.ranking import leading_recipes, ranked_plans
 from shardtune.planner.recipe_search import RecipeSearch
 from shardtune.planner.recipes import RecipePlanner
@@ -44,11 +43,36 @@ def test_no_recipe_beats_the_planner_for_a_transformer_that_must_recompute():
     assert planner.rating(best)[1] <= 1.005 * brute_force(planner)[0]
 
 
+EXPERTS = LLAMA | {"batch": 4, "experts": 8, "top_k": 2, "hidden": 1024}
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (two_kinds(12), {"loss": "mse", "freeze": ["layers.[0-4].*"], "memory_limit": "380MiB"}),
+        ("moe", {"dims": EXPERTS, "memory_limit": "9GiB"}),
+        ("llama", {"dims": LLAMA | {"batch": 2}, "memory_limit": "7GiB", "for_": "megatron"}),
+    ],
+    ids=["unlike and frozen layers", "experts", "for a framework"],
+)
+def test_no_recipe_beats_the_planner_in_other_kinds_of_job(model, options):
+    _, planner = planner_for(model, cluster="h100:1x2", **options)
+    excess, seconds = planner.rating(ranked_plans(planner)[0])
+    assert not excess and seconds <= 1.005 * brute_force(planner)[0] < inf
+
+
+def test_logits_are_chunked_only_where_memory_is_short():
+    dims = LLAMA | {"batch": 8, "width": 512, "hidden": 1024, "vocab": 128_000}
+    for limit, is_chunked in (("70GiB", False), ("4GiB", True)):
+        options = {"dims": dims, "memory_limit": limit, "micro_batches": 1}
+        _, planner = planner_for("llama", cluster="h100:1x2", **options)
+        best = ranked_plans(planner)[0]
+        assert ("chunk-loss" in best.passes) == is_chunked and not planner.rating(best)[0]
+
+
 @pytest.mark.parametrize("rank", [0, 16])
 def test_lower_bounds_are_under_the_prices_even_after_learning_from_them(rank):
-    model, dims = llama(**LLAMA), {"batch": 16, "sequence": 2048}
-    model = with_lora(model, rank) if rank else model
-    _, planner = planner_for(model, cluster="a100-40gb:2x4", dims=dims, loss="causal-lm")
+    _, planner = planner_for("llama", cluster="a100-40gb:2x4", dims=LLAMA, lora=rank or None)
     recipes, rng = RecipePlanner(planner), random.Random(rank)
     bounds = recipes.lower_bounds
     for sharding in rng.sample(list(every_sharding(planner)), 3):
