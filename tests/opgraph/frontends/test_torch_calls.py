@@ -224,3 +224,13 @@ def test_a_count_that_does_not_fit_fails_the_step():
 def test_refusals_name_the_cause(function, cause):
     with pytest.raises(ModelError, match=cause):
         imported(Between(function), rows(), Training())
+
+
+def test_a_refusal_shows_only_lines_of_the_model():
+    class Distinct(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).mean() * x.unique().sum()
+
+    with pytest.raises(ModelError) as refused:
+        imported(Distinct(3, 3), {"x": torch.ones(4, 3)}, Training())
+    assert str(refused.value).count(".py:") == 1, refused.value

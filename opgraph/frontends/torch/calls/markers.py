@@ -24,7 +24,7 @@ _LIBRARY = torch.library.Library("shardtune", "DEF")
 _LINE = "line"
 _NODES = 16
 """At most how many nodes one call of a function of PyTorch adds, from its data-dependent one on."""
-_TRACING = str(Path(__file__).parents[1] / "capture" / "calling.py")
+_TRACING = str(Path(__file__).parents[1] / "forward" / "calling.py")
 
 
 def _marker(schema: str, results: Callable[..., Any] | None = None) -> Any:
