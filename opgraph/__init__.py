@@ -1,6 +1,6 @@
 """The graph IR and everything that needs no devices: operators, importers and autodiff.
 
 `ir` defines graphs, `ops` the operators, `build` makes and rewrites graphs, `training` turns a
-model into a training step, and `frontends` reads models. `evaluate.py` runs a graph unsharded, and
-`memory_plan.py` decides where its values live. Start with `ir/graph.py`.
+model into a training step, and `frontends` reads models. `evaluation` runs a graph unsharded, and
+`structure` finds its layers and the lifetimes of its values. Start with `ir/graph.py`.
 """

@@ -104,6 +104,11 @@ def _origin(phase: str, section: str = "", **others: Any) -> Origin:
     return Origin(phase=Phase(phase), section=Section(section), **others)
 
 
+def _role(exact: bool = False, **others: Any) -> Role:
+    """Runs of format 2 have the field `exact`, which nothing reads now."""
+    return Role(**others)
+
+
 def graph_from_json(data: Json) -> Graph:
     values: dict[str, Value] = {}
 
@@ -139,5 +144,5 @@ def graph_from_json(data: Json) -> Graph:
         named("probes"),
         data["sizes"],
         tuple(Guard(*decode(guard)) for guard in data["guards"]),
-        roles={name: Role(**decode_fields(role)) for name, role in data.get("roles", {}).items()},
+        roles={name: _role(**decode_fields(role)) for name, role in data.get("roles", {}).items()},
     )

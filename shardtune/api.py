@@ -40,7 +40,6 @@ from shardtune.run import Run
 from shardtune.storage.location import check_outlives_job
 from shardtune.storage.runs.continuing import default_runs, settings_for
 from shardtune.storage.runs.identity import default_folder, describe, differences
-from shardtune.storage.runs.reader import RunFolder
 from shardtune.storage.runs.trials import WHOLE_MODEL
 from shardtune.storage.runs.writer import RunWriter, writing
 from shardtune.training import devices as device_groups
@@ -96,9 +95,7 @@ def search(model: ModelSpec, devices: int | None = None, **keywords: Any) -> Run
         with _reading_until(deadline + _REPORT_SECONDS):
             writer = stack.enter_context(writing(out, description))
             if writer.records:
-                continued = continuing(
-                    RunFolder(writer.path, writer.name), source, workload, settings
-                )
+                continued = continuing(writer.folder(), source, workload, settings)
                 if continued is not workload:
                     workload, checker = continued, checker and _checker(stack, continued)
         has_enough = len(writer.records) >= count if count else writer.has_stopped
@@ -298,7 +295,7 @@ def _kept_limit(writer: RunWriter, settings: Settings, hardware: Hardware) -> in
     if settings.memory_limit:
         return None
     if writer.records:
-        return RunFolder(writer.path, writer.name).memory_limit
+        return writer.folder().memory_limit
     return default_limit(settings, hardware)
 
 
@@ -314,7 +311,7 @@ def _hardware(settings: Settings, groups: Sequence[DeviceGroup]) -> tuple[Hardwa
 def _report(writer: RunWriter, deadline: float) -> None:
     try:
         with time_limit(deadline):
-            write_report(RunFolder(writer.path, writer.name))
+            write_report(writer.folder())
     except TimeIsUp:
         for outdated in (REPORT, TRACE):
             (writer.path / outdated).unlink(missing_ok=True)

@@ -17,7 +17,6 @@ import numpy as np
 import pandas as pd
 
 from opgraph.errors import InputError, ModelError, OptionError, RunError
-from opgraph.training.step import Training
 from shardtune.common.files import PathLike, user_path
 from shardtune.common.memory import explaining_memory_errors
 from shardtune.common.quantities import format_number
@@ -27,7 +26,7 @@ from shardtune.report.progress import training_display
 from shardtune.storage.checkpoints.writer import Writer, reserved
 from shardtune.storage.location import Location, check_outlives_job, locate
 from shardtune.storage.runs.reader import RunFolder
-from shardtune.storage.runs.results import operators_frame, steps_frame
+from shardtune.storage.runs.results import operators_frame, passes_of, steps_frame
 from shardtune.training.clipping import trial_with_room
 from shardtune.training.outputs import check_output
 from shardtune.training.recorded_model import RecordedModel
@@ -128,7 +127,7 @@ class Run:
             float(row["step_ms"]) if row["status"] == "ok" else None,
             float(row["predicted_ms"]),
             plan.mesh,
-            tuple(filter(None, row["passes"].split(","))),
+            passes_of(row),
             {node.name: sharding.strategy for node, sharding in pairs},
         )
 
@@ -173,7 +172,7 @@ class Run:
         The callback and a generator of batches may use this run too. `evaluate` then sees the
         current weights. Other calls get a second group of devices, and training is unaffected.
         """
-        self._training()
+        self._check_is_training()
         progress = switch("progress", progress)
         is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
         if isinstance(batches, Mapping) or not is_iterable:
@@ -238,7 +237,7 @@ class Run:
 
         It uses the weights of `checkpoint` if that is given, and the model's own before training.
         """
-        self._training()
+        self._check_is_training()
         session = self._sessions.training
         if checkpoint is None and session:
             return session.evaluate(batch)
@@ -247,12 +246,11 @@ class Run:
         with self._sessions.borrow() as session:
             return session.evaluate_stored(number, batch, folder)
 
-    def _training(self) -> Training:
+    def _check_is_training(self) -> None:
         if not self._folder.training:
             raise OptionError(
                 f"'{self.location}' is an inference run. Search with --train to train."
             )
-        return self._folder.training
 
     def _runnable(self, trial: int | None) -> int:
         number, idle = self._folder.trial(trial), self._sessions.idle

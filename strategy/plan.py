@@ -201,7 +201,6 @@ def plan_to_json(plan: Plan) -> Json:
 
 
 def plan_from_json(data: Json, graph: Graph) -> Plan:
-
     mesh = tuple(data["mesh"])
     layouts = [Layout(mesh, **decode_fields(entry)) for entry in data["layouts"]]
     shardings = tuple(

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from opgraph.errors import InputError, ModelError, OptionError
+from opgraph.ir.dims import Sizes
 
 logger = logging.getLogger(__name__)
 
-Sizes = Mapping[str, int]
 Captured = TypeVar("Captured")
 
 _REFUSALS = InputError, ModelError, OptionError

@@ -39,6 +39,14 @@ def group_of(mesh: Sequence[int], axes: Sequence[int], rank: int) -> list[int]:
     return np.arange(np.prod(mesh)).reshape(mesh)[index].ravel().tolist()
 
 
+def position_in(mesh: Sequence[int], axes: Sequence[int]) -> Dim:
+    """A device's place in its group along these axes, in terms of its coordinates."""
+    position: Dim = 0
+    for axis in axes:
+        position = position * mesh[axis] + coordinate(axis)
+    return position
+
+
 def chunk(size: Dim, parts: int, index: Dim) -> tuple[Dim, Dim]:
     """Start and extent of one of `parts` near-equal chunks. The first get the remainder."""
     least = size // parts

@@ -52,10 +52,10 @@ class Expr:
         return Expr, (self.terms,)
 
     def __add__(self, other: Dim) -> Dim:
-        return _sum(self, other) if isinstance(other, _SIZES) else NotImplemented
+        return _sum(self, other) if isinstance(other, _KINDS_OF_DIM) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        return _times(self, other) if isinstance(other, _SIZES) else NotImplemented
+        return _times(self, other) if isinstance(other, _KINDS_OF_DIM) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -87,7 +87,9 @@ class Expr:
 
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
-_SIZES = (int, Expr, Integral)
+Sizes: TypeAlias = Mapping[str, int]
+"""The values of named sizes."""
+_KINDS_OF_DIM = (int, Expr, Integral)
 _Result = TypeVar("_Result")
 
 

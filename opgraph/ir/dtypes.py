@@ -6,8 +6,6 @@ values: numpy kernels always compute in float32.
 
 from __future__ import annotations
 
-from typing import Literal
-
 import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
@@ -38,7 +36,7 @@ def saturated(x: np.ndarray) -> np.ndarray:
     return np.where(np.isinf(x), x, x.clip(-LARGEST_BFLOAT16, LARGEST_BFLOAT16))
 
 
-def stored_as(values: np.ndarray, dtype: np.dtype, order: Literal["C", "K"] = "K") -> np.ndarray:
+def stored_as(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """A weight's values in the type in which a graph holds them."""
     rounds = dtype == BFLOAT16 and values.dtype != BFLOAT16
-    return np.asarray(saturated(values) if rounds else values, dtype, order)
+    return np.asarray(saturated(values) if rounds else values, dtype)

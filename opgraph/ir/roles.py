@@ -22,8 +22,6 @@ class Role:
     form: Form = "same"
     """How it holds that parameter. `rearranged` is reshaped or sliced, `computed` is the result of
     arithmetic on it, and `absent` stands for a parameter that no tensor of the file holds."""
-    exact: bool = False
-    """It is the source model's own tensor, which no exporter can have merged or duplicated."""
     copy_of: str = ""
     """An earlier tensor that holds the same parameter. The graph reads that one instead."""
     repeated: tuple[int, ...] = ()

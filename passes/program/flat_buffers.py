@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
 
-from opgraph.ir.box import Box, coordinate, coordinates, group_of
-from opgraph.ir.dims import Dim, minimum, product, substitute
+from opgraph.ir.box import Box, coordinate, coordinates, group_of, position_in
+from opgraph.ir.dims import minimum, product, substitute
 
 
 def _members(mesh: Sequence[int], axes: Sequence[int]) -> list[dict[str, int]]:
@@ -22,15 +21,11 @@ def of_each_member(box: Box, mesh: tuple[int, ...], axes: tuple[int, ...]) -> tu
     return tuple(box.at(member) for member in _members(mesh, axes))
 
 
-def whole_buffer(size: Dim) -> Box:
-    return Box(((size,),), (0,), (size,))
-
-
 def own_chunk(boxes: Sequence[Box], mesh: Sequence[int], axes: Sequence[int]) -> Box:
     """The range of the buffer that holds a member's `boxes`. Chunks may differ in size."""
     extent = sum(product(box.extents) for box in boxes)
     sizes = [substitute(extent, member) for member in _members(mesh, axes)]
-    position = sum(coordinate(a) * prod(mesh[b] for b in axes if b > a) for a in axes)
+    position = position_in(mesh, axes)
     # The start is piecewise linear in the position, and bends wherever the chunk size changes.
     start = position * sizes[-1]
     for index in range(1, len(sizes)):

@@ -11,14 +11,14 @@ from dataclasses import replace
 from math import prod
 
 from opgraph.build.rewrite import Rewriter
-from opgraph.ir.box import coordinate, coordinates
+from opgraph.ir.box import coordinate, coordinates, whole_box
 from opgraph.ir.dims import symbols_in
 from opgraph.ir.graph import Graph, Node, Phase
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
 from opgraph.ops.packing import JOIN_RANKS, PACK, UNPACK
 from opgraph.ops.record import nbytes
-from passes.program.flat_buffers import of_each_member, own_chunk, whole_buffer
+from passes.program.flat_buffers import of_each_member, own_chunk
 from passes.program.regroup import Group, dependencies, independent_groups, regrouped
 from passes.program.split_scatter_inputs import split_scatter_inputs
 from strategy.layouts.layout import Mesh
@@ -103,10 +103,10 @@ def _fuse(b: Rewriter, bucket: Group, mesh: Mesh) -> None:
     haves, wants = (tuple(node.attrs[side] for node in bucket) for side in ("have", "want"))
     flat = b.apply(PACK, *b.tensors(node.inputs[0] for node in bucket))
     attrs = {**first.attrs, "fusion": _fusion_id(first), "rank_size": prod(mesh[a] for a in axes)}
-    attrs["have"] = attrs["want"] = whole = whole_buffer(flat.shape[0])
+    attrs["have"] = attrs["want"] = whole = whole_box(flat.shape)
     if first.op is ALL_GATHER:
         chunk = own_chunk(haves, mesh, axes)
-        attrs |= {"have": chunk, "want": whole_buffer(chunk.global_shape[0])}
+        attrs |= {"have": chunk, "want": whole_box(chunk.global_shape)}
         _reassemble(b, bucket, b.apply(first.op, flat, **attrs), mesh)
         return
     if first.op is REDUCE_SCATTER:

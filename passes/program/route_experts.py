@@ -22,7 +22,7 @@ from math import ceil, prod
 from typing import Any
 
 from opgraph.build.rewrite import Rewriter, without_dead_code
-from opgraph.ir.box import Box, chunk, coordinate
+from opgraph.ir.box import Box, chunk, coordinate, position_in
 from opgraph.ir.dims import Dim, evaluate, product, substitute, symbols_in
 from opgraph.ir.graph import Graph, Node, Origin, Value
 from opgraph.ir.tensor import Tensor
@@ -145,8 +145,7 @@ class _Router:
 
     def _members(self, axes: Axes) -> tuple[int, Dim]:
         """How many ranks a group has, and which of them this one is."""
-        sizes = [self._mesh[axis] for axis in axes]
-        return prod(sizes), sum(coordinate(a) * prod(sizes[n + 1 :]) for n, a in enumerate(axes))
+        return prod(self._mesh[axis] for axis in axes), position_in(self._mesh, axes)
 
     def _sharing(self, node: Node, routing: _Routing, width: Dim) -> Axes:
         """The axes among whose ranks the columns of a product's tokens are dealt out to travel."""

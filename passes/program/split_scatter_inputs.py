@@ -9,10 +9,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from opgraph.build.rewrite import Rewriter
+from opgraph.ir.box import whole_box
 from opgraph.ir.graph import Graph, Node
 from opgraph.ops.collectives import REDUCE_SCATTER
 from opgraph.ops.packing import PACK, SPLIT_BY_RANK
-from passes.program.flat_buffers import of_each_member, own_chunk, whole_buffer
+from passes.program.flat_buffers import of_each_member, own_chunk
 from strategy.layouts.layout import Mesh
 
 
@@ -50,5 +51,5 @@ def _reorder(b: Rewriter, pack: Node, node: Node, mesh: Mesh) -> None:
         ]
         flat = b.apply(PACK, *(piece for member in zip(*split, strict=True) for piece in member))
     chunk = own_chunk([want for _, want in parts], mesh, axes)
-    attrs |= {"have": whole_buffer(flat.shape[0]), "want": chunk, "fusion": 1, "fused": True}
+    attrs |= {"have": whole_box(flat.shape), "want": chunk, "fusion": 1, "fused": True}
     b.keep(replace(node, inputs=(flat.value,), attrs=attrs))

@@ -14,6 +14,7 @@ import site
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants, utils, worker
@@ -30,16 +31,6 @@ _ATTEMPTS = 3
 """Ray gives its processes fixed times to start, which a busy machine can miss."""
 
 logger = logging.getLogger(__name__)
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 def _reread_authentication() -> None:
@@ -78,7 +69,7 @@ def loopback_settings() -> Iterator[Mapping[str, str]]:
         _reread_authentication()
         # Ray reads two of the settings when it is imported, which may have happened long ago.
         for name in ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"):
-            stack.enter_context(_replaced(ray_constants, name, False))
+            stack.enter_context(patch.object(ray_constants, name, False))
         yield {"HOME": scratch, "PYTHONUSERBASE": site.getuserbase()}
 
 
@@ -126,7 +117,7 @@ def _deaf_to_sigterm() -> Iterator[None]:
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
-        with _replaced(utils, "set_sigterm_handler", lambda handler: None):
+        with patch.object(utils, "set_sigterm_handler", lambda handler: None):
             yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -77,7 +77,7 @@ class RecipeTrial:
         self.global_rows = self.rows * self.recipe.degrees[0] * self.micro_batches
         self.is_mixed = folder.identity["dtype"] == "bfloat16"
         self.software = (folder.identity["cluster"] or {}).get("software", {})
-        per_host = folder.description.get("hardware", {}).get("devices_per_host")
+        per_host = folder.hardware.get("devices_per_host")
         self.per_host = min(per_host or self.plan.devices, self.plan.devices)
         self.hosts = ceil(self.plan.devices / self.per_host)
         if self.plan.devices % self.per_host:

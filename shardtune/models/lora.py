@@ -13,6 +13,7 @@ from opgraph.errors import OptionError
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Graph, Node
 from opgraph.structure.layers import layer_paths
+from shardtune.models.seeds import fixed_seed
 
 
 def with_adapters(model: Graph, rank: int) -> Graph:
@@ -45,8 +46,6 @@ def with_peft(module: Any, rank: int) -> Any:
             "--lora needs peft, which is not installed. "
             "Install it with: pip install 'shardtune[trainers]'"
         ) from error
-    import torch
-
     kind = type(module).__name__
     tasks = {
         "ForCausalLM": "CAUSAL_LM",
@@ -56,8 +55,7 @@ def with_peft(module: Any, rank: int) -> Any:
     }
     task = next((task for suffix, task in tasks.items() if kind.endswith(suffix)), None)
     config = peft.LoraConfig(task_type=task, r=rank, target_modules="all-linear")
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    with fixed_seed():
         try:
             return peft.get_peft_model(module, config)
         except ValueError as error:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from opgraph.evaluation.evaluate import Arrays
+from opgraph.ir.dims import Sizes
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.sources import Source
 from opgraph.serialize import Json
@@ -16,7 +17,6 @@ from shardtune.models.seeds import chosen_seed
 if TYPE_CHECKING:
     from opgraph.frontends.torch.tensors import OwnedTensor
 
-Sizes = Mapping[str, int]
 Given = Mapping[str, Any] | None
 """The user's sample inputs, if there are any."""
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeGuard, cast
 from opgraph.build.rewrite import with_sizes, without_dead_code
 from opgraph.errors import Error, ModelError, OptionError
 from opgraph.frontends.builtin import BUILT_IN
-from opgraph.ir.dims import concrete
+from opgraph.ir.dims import Sizes, concrete
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.guards import guarded
 from opgraph.ir.roles import Roles
@@ -29,7 +29,8 @@ from shardtune.common.extras import needing_torch
 from shardtune.common.files import PathLike, bytes_in, user_path
 from shardtune.models.code_files import hashes_of, running
 from shardtune.models.lora import with_adapters
-from shardtune.models.model import Given, Model, Sizes
+from shardtune.models.model import Given, Model
+from shardtune.models.seeds import fixed_seed
 
 if TYPE_CHECKING:
     from torch import nn
@@ -150,9 +151,8 @@ class GraphModel(Model):
 
 def _called(function: Callable[[], object]) -> object:
     """A module's random weights must be the same each time that a run opens its model."""
-    if torch := sys.modules.get("torch"):
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+    if sys.modules.get("torch"):
+        with fixed_seed():
             return function()
     built = function()
     return _called(function) if _is_module(built) else built  # it imported torch itself

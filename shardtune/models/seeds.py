@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from opgraph.build.builder import STEP_COUNTER
 from opgraph.ir.graph import Graph
@@ -27,6 +29,26 @@ def next_seed() -> int | None:
     if chosen_seed() is None:
         return None
     return int(sys.modules["torch"].randint(2**62, (), device="cpu"))
+
+
+@contextmanager
+def fixed_seed() -> Iterator[None]:
+    """Weights that are drawn in the block are the same each time that a run opens its model.
+
+    Afterwards the user's generators go on as before. A GPU that PyTorch has not used yet has no
+    state to put back, so it gets the user's seed again.
+    """
+    torch = sys.modules["torch"]
+    seed, gpus = (
+        torch.initial_seed(),
+        torch.cuda.device_count() if torch.cuda.is_initialized() else 0,
+    )
+    with torch.random.fork_rng(devices=range(gpus)):
+        torch.manual_seed(0)
+        try:
+            yield
+        finally:
+            torch.manual_seed(seed)
 
 
 def with_seed(graph: Graph, seed: int) -> Graph:

@@ -20,6 +20,7 @@ from opgraph.frontends.torch.tensors import OwnedTensors
 from opgraph.ir.dims import format_shape
 from opgraph.ir.sources import Shape
 from opgraph.names import some_of
+from opgraph.structure.layers import LAYER_NUMBER
 from shardtune.storage.checkpoints.reader import StoredTensors
 
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ _WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=
 """What peft puts into the name of a tensor whose layer it has wrapped."""
 _ADAPTER = re.compile(r"(^|[._])(lora|adapters?|ia3|prompt_encoder)([._]|$)", re.IGNORECASE)
 _HEAD = re.compile(r"(\w+_)?(head|classifier)|fc|score")
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @dataclass(frozen=True)
@@ -189,8 +189,8 @@ def _is_left_to_the_module(name: str, owned: OwnedTensors, stored: StoredTensors
 
 
 def _check_depth(owned: OwnedTensors, unused: list[str], stored: StoredTensors) -> None:
-    kinds = {_LAYER_NUMBER.sub("*", name) for name in owned}
-    extra = [key for key in unused if key not in owned and _LAYER_NUMBER.sub("*", key) in kinds]
+    kinds = {LAYER_NUMBER.sub("*", name) for name in owned}
+    extra = [key for key in unused if key not in owned and LAYER_NUMBER.sub("*", key) in kinds]
     if extra:
         raise RunError(
             f"'{stored.path}' is of a model with more layers: the module lacks {some_of(extra)}."

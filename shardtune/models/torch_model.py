@@ -19,12 +19,12 @@ from opgraph.evaluation.evaluate import Arrays
 from opgraph.frontends.torch.archive import Archive
 from opgraph.frontends.torch.arguments import (
     Arguments,
+    arrays_among,
     as_arrays,
     as_call,
     check_constants,
     flatten_call,
     named_inputs,
-    split_arguments,
 )
 from opgraph.frontends.torch.importer import import_program
 from opgraph.frontends.torch.skeleton import is_hugging_face
@@ -35,13 +35,14 @@ from opgraph.frontends.torch.tensors import (
     sharing_memory,
 )
 from opgraph.frontends.torch.tracing import Imported, float_dtype, import_module
+from opgraph.ir.dims import Sizes
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.sources import Source, blocks_of
 from opgraph.names import some_of
 from opgraph.serialize import Json
 from opgraph.training.step import LABELS, Training
 from shardtune.common.files import bytes_in
-from shardtune.models.model import Given, Model, Sizes
+from shardtune.models.model import Given, Model
 from shardtune.models.oracle.in_search import check_import
 from shardtune.models.usual_inputs import usual_inputs
 
@@ -119,7 +120,7 @@ class ModuleModel(_TorchModel):
         arrays = as_arrays(tensors)
         inputs = named_inputs(arrays, compute_dtype(float_dtype(self.module)))
         called = replace(self, arguments=Arguments(inputs, form), training=training)
-        return called, arrays | split_arguments(for_the_loss)[0]
+        return called, arrays | arrays_among(for_the_loss)
 
     @property
     def details(self) -> Json:
@@ -161,7 +162,7 @@ class ArchiveModel(_TorchModel):
     archive: Archive
 
     def called_with(self, given: Given, training: Training | None) -> tuple[Model, Given]:
-        arrays = None if given is None else split_arguments(given)[0]
+        arrays = None if given is None else arrays_among(given)
         return replace(self, training=training), arrays
 
     def graph(self, static: Sizes, dynamic: Sizes) -> Graph:

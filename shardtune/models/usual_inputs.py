@@ -8,10 +8,9 @@ import numpy as np
 
 from opgraph.evaluation.inputs import size_names
 from opgraph.frontends.torch.arguments import BATCH, SEQUENCE
-from opgraph.ir.dims import Dim, symbol
+from opgraph.ir.dims import Dim, Sizes, symbol
 from opgraph.ir.graph import Value
 from opgraph.training.step import LABELS, Training
-from shardtune.models.model import Sizes
 
 _ROWS, _LENGTH, _IMAGE_SIZE = 8, 512, 224
 _LABEL_PER_TOKEN = ("LM", "LMHeadModel", "ConditionalGeneration", "TokenClassification")

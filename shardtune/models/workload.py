@@ -24,7 +24,7 @@ from opgraph.evaluation.inputs import (
 )
 from opgraph.frontends.builtin import SWITCHES
 from opgraph.frontends.dynamic_first import prefer_dynamic
-from opgraph.ir.dims import concrete, symbol_name
+from opgraph.ir.dims import Sizes, concrete, symbol_name
 from opgraph.ir.graph import Graph
 from opgraph.ir.sources import Seeded
 from opgraph.names import matching, some_of
@@ -36,7 +36,6 @@ from passes.graph.fuse_attention import is_striped
 from passes.variants import StepVariants
 from shardtune.common.quantities import format_bytes
 from shardtune.models.memory_needs import bytes_of, check_driver_can_hold
-from shardtune.models.model import Sizes
 from shardtune.models.model_kinds import Model, OnnxModel
 from shardtune.options.settings import Settings
 from shardtune.options.values import whole

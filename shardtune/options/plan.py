@@ -4,14 +4,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf
-from os import PathLike
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, PlainValidator
+from pydantic import PlainValidator
 
 from shardtune.options.listing import option, options_of
 from shardtune.options.search import PlanOptions, TrainingOptions
-from shardtune.options.values import Location, must_be
+from shardtune.options.values import LISTED, Location, must_be
 
 _NOT_FOR_PREDICTIONS = ("backend", "accelerator", "transport", "device_profile", "predict_only")
 _NOT_FOR_RANKING = ("sampler", "seed")
@@ -24,6 +23,7 @@ DEFAULTS = {"dtype": "bfloat16", "optimizer": "adamw"}
 """Where they differ from a search's."""
 EVERY_CLUSTER = ""
 """The key of a price that names no cluster."""
+Locations = Annotated[tuple[Location, ...], LISTED, must_be("a list of presets or files")]
 _SCALES = {"": 1.0, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 
 
@@ -62,17 +62,11 @@ def _prices(value: Any) -> dict[str, float]:
     return prices
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | PathLike) else value
-
-
 @dataclass(frozen=True, kw_only=True)
 class Question:
     """What `plan` takes besides the model and the options of a search."""
 
-    clusters: Annotated[
-        tuple[Location, ...], BeforeValidator(_listed), must_be("a list of presets or files")
-    ] = option(
+    clusters: Locations = option(
         (),
         "A cluster to plan for. A preset without a size gives the fewest GPUs that fit, and two "
         "doublings.",

@@ -54,8 +54,8 @@ def _refuse_bool(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    """A lone string is one item, and not its letters."""
-    return [value] if isinstance(value, str) else value
+    """A lone string or path is one item."""
+    return [value] if isinstance(value, str | os.PathLike) else value
 
 
 def _bytes(value: Any) -> int:
@@ -81,7 +81,7 @@ def _by_name(value: Any) -> Any:
 
 
 _NUMBER = BeforeValidator(_refuse_bool)
-BY_NAME = BeforeValidator(_by_name)
+BY_NAME, LISTED = BeforeValidator(_by_name), BeforeValidator(_listed)
 
 Switch = Annotated[bool, must_be("True or False")]
 """Text such as "false", "no" and "0" is off, and text that is neither on nor off is refused."""
@@ -93,7 +93,7 @@ FromOne = Annotated[float, Field(ge=1, allow_inf_nan=False), _NUMBER, must_be("a
 Bytes = Annotated[int, PlainValidator(_bytes)]
 Location = Annotated[str | os.PathLike[str], PlainValidator(_path)]
 Text = Annotated[str, must_be("text")]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_listed), must_be("text, or a list of texts")]
+Texts = Annotated[tuple[str, ...], LISTED, must_be("text, or a list of texts")]
 Names = Annotated[Texts, AfterValidator(lambda names: tuple(sorted(set(names))))]
 """The values of a repeatable option whose order does not matter."""
 NamesOrNone = Annotated[Names, AfterValidator(lambda names: () if names == ("none",) else names)]

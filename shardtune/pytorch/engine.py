@@ -18,7 +18,7 @@ from opgraph.build.builder import STEP_COUNTER
 from opgraph.errors import ModelError, OptionError
 from opgraph.frontends.torch.arguments import flatten_call
 from opgraph.frontends.torch.outputs import wanted
-from opgraph.frontends.torch.state import changed
+from opgraph.frontends.torch.state import HOOKS, changed
 from opgraph.names import some_of
 from opgraph.training.step import LABELS, LOSS, Training
 from runtime.torch_backend.tensors import from_numpy, to_device
@@ -28,7 +28,7 @@ from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.shards import tensors_of
 from shardtune.pytorch.steps import batches
 from shardtune.pytorch.steps.batches import Batch
-from shardtune.pytorch.steps.captures import ROOT_HOOKS, Capture, Guards, capture, state_of
+from shardtune.pytorch.steps.captures import Capture, Guards, capture, state_of
 from shardtune.pytorch.steps.checking import check_batch_first, check_padding, check_step
 from shardtune.pytorch.steps.decisions import Decisions, Goal
 from shardtune.pytorch.steps.faults import LateFaults
@@ -195,7 +195,7 @@ class Engine:
             )
             # `train_step` goes round the module's `__call__`, so its graph holds the root's hooks.
             root_hooks = is_whole and _has_hooks(self.module)
-            state = state_of(self.module, () if root_hooks else ROOT_HOOKS)
+            state = state_of(self.module, () if root_hooks else HOOKS)
         given = {
             name: from_numpy(x) if isinstance(x, np.ndarray) else x
             for name, x in (given | labels).items()
@@ -319,8 +319,8 @@ class Engine:
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    own = [vars(module)[name] for name in ROOT_HOOKS]
-    return any(own) or any(getattr(nn.modules.module, f"_global{name}") for name in ROOT_HOOKS)
+    own = [vars(module)[name] for name in HOOKS]
+    return any(own) or any(getattr(nn.modules.module, f"_global{name}") for name in HOOKS)
 
 
 def _cause(before: Guards, after: Guards) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable
 from functools import cached_property, lru_cache
 
 import torch
 
 from opgraph.ir.box import Box
+from opgraph.ir.dims import Sizes
 from opgraph.ir.program import Program
 from opgraph.ops.attention import ATTENTION
 from passes.compile import compile_plan
@@ -18,8 +19,6 @@ from runtime.torch_backend.tensors import torch_dtype
 from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.world import World
 from strategy.plan import Plan
-
-Sizes = Mapping[str, int]
 
 
 class RankJob:

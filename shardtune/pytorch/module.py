@@ -298,7 +298,7 @@ class Parallelized:
         written = {name for name, x in tensors_of(self._module).items() if id(x) in changed}
         shards = shards_of(self._module, lambda _, x: placement_of(x, world), written)
         placement = placement_of(counter, world)
-        shards[STEP_COUNTER] = Shard((STEP_COUNTER,), "step state", placement, counter.dtype)
+        shards[STEP_COUNTER] = Shard((STEP_COUNTER,), placement, counter.dtype)
         return shards, tensors_of(self._module) | {STEP_COUNTER: counter}
 
 

@@ -65,7 +65,7 @@ def beginning_of(
 ) -> Beginning:
     """`weights` is what `parallelize` read, and `earlier` is from a sharding before this one."""
     parts = _parts(shards, tensors, world)
-    sizes = {name: tensors[name].numel() for name in shards if shards[name].kind == "parameter"}
+    sizes = {name: x.numel() for name, x in tensors.items() if isinstance(x, nn.Parameter)}
     frozen = [name for name in sizes if not tensors[name].requires_grad]
     if 2 * sum(sizes[name] for name in frozen) <= sum(sizes.values()):
         frozen = []

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import nn
@@ -20,8 +19,6 @@ class Shard:
 
     names: tuple[str, ...]
     """Several for a tied weight."""
-    kind: Literal["parameter", "buffer", "step state"]
-    """Step state belongs to the plan and not to the module, as dropout's counter does."""
     placement: Placement
     dtype: torch.dtype
     in_state_dict: bool = False
@@ -51,7 +48,6 @@ def shards_of(
     return {
         name: Shard(
             tuple(names[id(x)]),
-            "parameter" if isinstance(x, nn.Parameter) else "buffer",
             place(name, x),
             x.dtype,
             id(x) in in_state,

@@ -6,12 +6,10 @@ from collections.abc import Iterator
 
 from shardtune.common.quantities import format_ms, format_number
 from shardtune.report.explain import caution, changes
-from shardtune.report.sentence import listed
+from shardtune.report.sentence import first_few, listed
 from shardtune.report.time_parts import modules_apart
 from shardtune.report.trial import TrialView
-from shardtune.storage.runs.results import best_recipe
-
-_MOST_NAMED = 3
+from shardtune.storage.runs.results import best_recipe, passes_of
 
 
 def against_recipe(view: TrialView) -> Iterator[str]:
@@ -44,7 +42,7 @@ def _differences(view: TrialView, recipe: TrialView) -> Iterator[str]:
         yield f"has {listed(added)}" + (f" instead of {listed(dropped)}" if dropped else "")
     elif dropped:
         yield f"does without {listed(dropped)}"
-    passes = [set(filter(None, each.row["passes"].split(","))) for each in (view, recipe)]
+    passes = [set(passes_of(each.row)) for each in (view, recipe)]
     for verb, names in (("adds", passes[0] - passes[1]), ("leaves out", passes[1] - passes[0])):
         if names:
             yield f"{verb} {listed(sorted(names))}"
@@ -52,8 +50,5 @@ def _differences(view: TrialView, recipe: TrialView) -> Iterator[str]:
     if view.plan.mesh == recipe.plan.mesh:
         found = changes(*(modules_apart(each, view.source) for each in (view, recipe)))
     if found:
-        named = [
-            f"{each.label} ({format_ms(each.extra_ms, '+')} ms)" for each in found[:_MOST_NAMED]
-        ]
-        more = [f"{len(found) - _MOST_NAMED} more"] if len(found) > _MOST_NAMED else []
-        yield f"splits or communicates differently in {listed(named + more)}"
+        named = [f"{each.label} ({format_ms(each.extra_ms, '+')} ms)" for each in found]
+        yield f"splits or communicates differently in {first_few(named)}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from opgraph.ops.collectives import COLLECTIVES, SEND
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES, MICRO_BATCH
 from opgraph.ops.record import nbytes
 from opgraph.serialize import Json
+from opgraph.structure.layers import LAYER_NUMBER
 from passes.lower import lower
 from shardtune.common.quantities import format_bytes
 from shardtune.models.parameters import parameter_of
@@ -32,7 +32,6 @@ _PHASES = {
 }
 _BOOKKEEPING = ("Constant", MICRO_BATCH.name, ACCUMULATE.name, JOIN_MICRO_BATCHES.name)
 """Operators that say nothing about how a module is split."""
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -151,10 +150,12 @@ def fold(contents: Mapping[str, Key]) -> list[tuple[str, list[str]]]:
     """Groups the names that differ only in a layer's number and have equal contents, under a
     label like `layers.{0-11}.mlp`. The innermost numbers are folded first."""
     groups = [(name, [name]) for name in contents]
-    for depth in reversed(range(max((len(_INDEX.findall(name)) for name in contents), default=0))):
+    for depth in reversed(
+        range(max((len(LAYER_NUMBER.findall(name)) for name in contents), default=0))
+    ):
         alike: dict[tuple[str, str, bool, Key], list[tuple[str, list[str]]]] = defaultdict(list)
         for label, members in groups:
-            indices = list(_INDEX.finditer(label))[depth:]
+            indices = list(LAYER_NUMBER.finditer(label))[depth:]
             start, end = indices[0].span() if indices else (0, 0)
             key = label[:start], label[end:], bool(indices), contents[members[0]]
             alike[key].append((label[start:end], members))

@@ -36,6 +36,11 @@ def listed(words: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
+def first_few(words: Sequence[str]) -> str:
+    more = [f"{len(words) - _MOST_NAMED} more"] if len(words) > _MOST_NAMED else []
+    return listed([*words[:_MOST_NAMED], *more])
+
+
 def _percent(share: float) -> str:
     return f"{min(max(share, 0.01), 0.99):.0%}"
 
@@ -115,8 +120,7 @@ class PlanWords:
         yield _SPLITS[main] + (f" for {_percent(share)} of the arithmetic" if others else "")
         for kind, share in others:
             labels = [label for label, _ in fold(dict.fromkeys(purpose.modules[kind]))]
-            more = [f"{len(labels) - _MOST_NAMED} more"] if len(labels) > _MOST_NAMED else []
-            yield f"{_SPLITS[kind]} for {_percent(share)}, in {listed(labels[:_MOST_NAMED] + more)}"
+            yield f"{_SPLITS[kind]} for {_percent(share)}, in {first_few(labels)}"
         if purpose.work.get(AxisKind.TENSOR, 0) > 1 - _NEGLIGIBLE:
             if purpose.between_products in _BETWEEN:
                 yield f"{_SPLITS[purpose.between_products]} in the norms"

@@ -66,18 +66,14 @@ def _cells(row: pd.Series, predicted: bool) -> dict[str, str]:
     """A prediction never stands in a column for measurements."""
     cells = {"trial": row["trial"], "status": _status(row), "mesh": row["mesh"]}
     if predicted:
-        cells |= {"predicted ms": _number(row["predicted_ms"])}
-        cells |= {"predicted peak": _bytes(row["predicted_peak_bytes"])}
-    else:
-        cells |= {
-            "step ms": _number(row["step_ms"]),
-            "95% interval": _interval(row),
-        }
-        cells |= {
-            "comm ms": _number(round(row["comm_ms"], 3)),
-            "peak memory": _bytes(row["peak_bytes"]),
-        }
-    return cells
+        peak = _bytes(row["predicted_peak_bytes"])
+        return cells | {"predicted ms": _number(row["predicted_ms"]), "predicted peak": peak}
+    return cells | {
+        "step ms": _number(row["step_ms"]),
+        "95% interval": _interval(row),
+        "comm ms": _number(round(row["comm_ms"], 3)),
+        "peak memory": _bytes(row["peak_bytes"]),
+    }
 
 
 def print_rows(rows: list[dict[str, str]]) -> None:

@@ -30,7 +30,7 @@ class TrialView:
 
     @cached_property
     def words(self) -> PlanWords:
-        per_host = self.run.description.get("hardware", {}).get("devices_per_host")
+        per_host = self.run.hardware.get("devices_per_host")
         purposes = purposes_of_axes(self.plan, self._modules, self._split_words)
         return PlanWords(self.plan, purposes, per_host or self.plan.devices)
 

@@ -16,13 +16,14 @@ from pathlib import Path
 
 import opgraph
 from opgraph.frontends.torch.arguments import Arguments
+from opgraph.ir.dims import Sizes
 from opgraph.ir.graph import Graph, Value
 from opgraph.ir.sources import Source
 from opgraph.serialize import Json, graph_from_json, graph_to_json
 from opgraph.training.step import Training
 from shardtune.common.cache import cache_folder
 from shardtune.common.files import user_path, write_atomically
-from shardtune.models.model import Given, Model, Sizes
+from shardtune.models.model import Given, Model
 from shardtune.models.model_kinds import ModelSpec, open_model
 from shardtune.options.settings import Settings
 from shardtune.storage.runs.identity import importer_versions

@@ -20,7 +20,7 @@ from opgraph.ir.box import whole_box
 from opgraph.ir.dims import concrete, format_shape
 from opgraph.ir.graph import Graph, Value, Weight
 from opgraph.ir.region import Region
-from opgraph.ir.sources import Seeded, Shape, Source, blocks_of
+from opgraph.ir.sources import InMemory, Seeded, Shape, Source, blocks_of
 from opgraph.names import some_of
 from opgraph.serialize import Json
 from runtime.dispatch import OnDevice
@@ -280,10 +280,7 @@ def _write_own(
     folder: Location, parts: str, unchecked: Collection[str], rank: int, types: Types, own: Arrays
 ) -> dict[str, int] | Error:
     """On a device. It returns its error, so that the driver waits for the other writers."""
-
-    def blocks(key: str) -> Iterator[np.ndarray]:
-        return (own[key][block.index] for block in Region.whole(own[key].shape).blocks())
-
+    blocks = partial(_blocks, {key: InMemory(x.view) for key, x in own.items()}, types)
     try:
         return write_pieces(folder, parts, rank, types, blocks, unchecked)
     except Error as error:

@@ -7,7 +7,6 @@ So a run keeps its graphs, and they are used only once they are found to compute
 from __future__ import annotations
 
 import logging
-import re
 from collections import defaultdict, namedtuple
 from dataclasses import replace
 from typing import Any, cast
@@ -18,13 +17,14 @@ from opgraph.errors import Error, RunError
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.torch.arguments import Arguments
-from opgraph.ir.dims import concrete, symbol
+from opgraph.ir.dims import Sizes, concrete, symbol
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import flag_name, flag_values
 from opgraph.ir.roles import Role
 from opgraph.ir.sources import Detached
 from opgraph.names import some_of
 from opgraph.serialize import graph_from_json
+from opgraph.structure.layers import LAYER_NUMBER
 from opgraph.training.selection import with_unfrozen
 from opgraph.training.step import LABELS, Training
 from passes.graph.balance_loss import balance_loss, has_balance_loss
@@ -34,7 +34,7 @@ from shardtune.models.graph_differences import (
     numerical_difference,
     structural_difference,
 )
-from shardtune.models.model import Model, Sizes
+from shardtune.models.model import Model
 from shardtune.models.model_kinds import (
     OnnxModel,
 )
@@ -77,6 +77,15 @@ def is_read_anew(folder: RunFolder, model: Model) -> bool:
     if model.state_dict is not None:
         return folder.identity.get("importer") != importer_versions()
     return isinstance(model, OnnxModel) and folder.description["versions"]["shardtune"] != VERSION
+
+
+def left_to_model(graph: Graph) -> list[str]:
+    """The model's weights whose values a run folder does not store."""
+    return [
+        name
+        for name, weight in graph.weights.items()
+        if isinstance(weight.source, Detached) and not graph.is_optimizer_state(name)
+    ]
 
 
 def another_model(folder: RunFolder, model: Model, difference: str) -> RunError:
@@ -200,11 +209,7 @@ def _numerical_difference(
     folder: RunFolder, model: Model, plan: Plan, fresh: Workload
 ) -> str | None:
     stored, sources = plan.graph, model.sources()
-    left = [
-        name
-        for name, weight in stored.weights.items()
-        if isinstance(weight.source, Detached) and not stored.is_optimizer_state(name)
-    ]
+    left = left_to_model(stored)
     if lacking := [name for name in left if name not in sources]:
         return f"the model lacks {some_of(lacking)}"
     step = fresh.step
@@ -228,7 +233,7 @@ def _changed_setting(folder: RunFolder, model: Model) -> str | None:
     module = getattr(model, "module", None)
     found: dict[str, set[float]] = defaultdict(set)
     for path, owner in module.named_modules() if module is not None else ():
-        path = re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
+        path = LAYER_NUMBER.sub("*", path)
         for name, value in vars(owner).items():
             if type(value) in (int, float):
                 found[f"{path}.{name}".removeprefix(".")].add(float(value))

@@ -23,6 +23,7 @@ from opgraph.ir.sources import Shape, Source, blocks_of
 from opgraph.serialize import Json
 from shardtune.common.files import bytes_in, write_atomically
 from shardtune.models.model_kinds import Model, OnnxModel
+from shardtune.storage.checkpoints.rearranged import Window
 from shardtune.storage.checkpoints.safetensors_file import encoded
 
 if TYPE_CHECKING:
@@ -32,14 +33,6 @@ Weights = Mapping[str, Weight]
 
 _LARGEST_EMBEDDED = 1800 << 20
 """A protobuf cannot reach 2 GiB."""
-
-
-@dataclass(frozen=True)
-class _Transposed(Source):
-    original: Source
-
-    def read(self, shape: Shape, region: Region) -> np.ndarray:
-        return self.original.read(shape[::-1], Region(region.axes[::-1])).T
 
 
 @dataclass(frozen=True)
@@ -59,12 +52,14 @@ def with_copies(trained: Weights, roles: Roles) -> Weights:
     weights = dict(trained)
     for name, role in roles.items():
         if role.repeated and name in trained:
-            source = _Repeated(trained[name].source, role.repeated)
-            weights[name] = replace(trained[name], source=source)
+            repeated = _Repeated(trained[name].source, role.repeated)
+            weights[name] = replace(trained[name], source=repeated)
     for name, role in roles.items():
         if (original := weights.get(role.copy_of)) is not None:
-            value = replace(original.value, shape=original.value.shape[::-1])
-            transposed = Weight(value, _Transposed(original.source))
+            shape = concrete(original.value.shape, {})
+            axes = tuple(reversed(range(len(shape))))
+            source = Window(original.source, shape, axes, (0,) * len(shape))
+            transposed = Weight(replace(original.value, shape=shape[::-1]), source)
             weights[name] = transposed if is_transposed_copy(roles, name) else original
     return weights
 

@@ -14,9 +14,8 @@ from opgraph.build.builder import STEP_COUNTER
 from opgraph.errors import InputError, ShapeError
 from opgraph.evaluation.evaluate import Arrays
 from opgraph.frontends.torch.arguments import Arguments
-from opgraph.ir.graph import Graph, Weight
+from opgraph.ir.graph import Weight
 from opgraph.ir.job import Job
-from opgraph.ir.sources import Detached
 from opgraph.training.step import LOSS
 from passes.compile import compile_plan
 from runtime.group import DeviceGroup
@@ -31,20 +30,12 @@ from shardtune.training.controls import with_controls
 from shardtune.training.devices import Devices, outputs_of
 from shardtune.training.forward_only import forward_only
 from shardtune.training.recent_steps import RecentSteps
+from shardtune.training.reimporting import left_to_model
 from shardtune.training.trainer import Trainer
 from shardtune.training.training import LoopOptions, Progress, TrainingLoop
 from strategy.plan import Plan
 
 Batch = Mapping[str, ArrayLike]
-
-
-def _left_to_model(graph: Graph) -> list[str]:
-    """The model's weights whose values a run folder does not store."""
-    return [
-        name
-        for name, weight in graph.weights.items()
-        if isinstance(weight.source, Detached) and not graph.is_optimizer_state(name)
-    ]
 
 
 def _job_of(folder: RunFolder, trial: int, is_training: bool) -> Job:
@@ -139,7 +130,7 @@ class Session:
         def export() -> None:
             if save:
                 graph = self._folder.plan(trial).graph
-                changed = (name for name in _left_to_model(graph) if name in graph.updates)
+                changed = (name for name in left_to_model(graph) if name in graph.updates)
                 trainer.export(save, (*graph.gradients, *changed))
 
         try:
@@ -214,7 +205,7 @@ class Session:
     def _attached(self, trial: int, seed: int | None = None) -> Plan:
         """The plan with the weights that the run folder leaves to the model, and with its seed."""
         plan = self._folder.plan(trial)
-        detached = _left_to_model(plan.graph)
+        detached = left_to_model(plan.graph)
         stored = self._model().sources() if detached else {}
         graph = plan.graph.with_sources({n: stored[n] for n in detached})
         if self._searched_seed is not None:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opgraph.errors import OptionError, StrategyError
-from opgraph.ir.box import Box, coordinate
-from opgraph.ir.dims import Dim, Shape
+from opgraph.ir.box import Box, position_in
+from opgraph.ir.dims import Shape
 from opgraph.ir.dtypes import BFLOAT16, is_float
 from opgraph.ops import tile_formats
 from opgraph.ops.collectives import COLLECTIVES
@@ -112,9 +112,7 @@ def mindspore_format(op: str, stored: Format, shape: Shape, parallel_optimizer: 
 def _in_rank_order(transfer: Transfer) -> bool:
     """Whether, at all sizes, the members' pieces are equal, consecutive ranges of axis 0."""
     piece, whole = transfer.piece_and_whole
-    position: Dim = 0
-    for axis in transfer.axes:
-        position = position * transfer.mesh[axis] + coordinate(axis)
+    position = position_in(transfer.mesh, transfer.axes)
     members = math.prod(transfer.mesh[axis] for axis in transfer.axes)
     return (
         (piece.starts[1:], piece.extents[1:]) == (whole.starts[1:], whole.extents[1:])

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import shardtune
+from shardtune.models.seeds import fixed_seed
 
 
 class Dropping(nn.Module):
@@ -109,3 +110,16 @@ def test_an_image_that_shrinks_to_one_pixel(on_threads, tmp_path):
     )
     batch = {"x": torch.randn(8, 3, 2, 2), "labels": torch.arange(8) % 4}
     assert_trains_as_in_pytorch(Classifier(layers, nn.CrossEntropyLoss()), batch, tmp_path)
+
+
+def test_drawing_new_weights_leaves_the_seeds_of_the_user(monkeypatch):
+    of_gpus = []
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", of_gpus.append)
+    drawn = []
+    for seed in (7, 8):
+        before = torch.manual_seed(seed).get_state()
+        with fixed_seed():
+            drawn.append(torch.rand(3))
+        assert torch.equal(torch.get_rng_state(), before)
+        assert of_gpus[-1] == seed
+    assert torch.equal(*drawn)

@@ -7,7 +7,7 @@ import torch
 from opgraph.evaluation.compare import error_scale, is_exact, relative_error
 from opgraph.evaluation.evaluate import evaluate
 from opgraph.evaluation.inputs import bind_sizes, conform
-from opgraph.frontends.torch.arguments import split_arguments
+from opgraph.frontends.torch.arguments import arrays_among
 from opgraph.frontends.torch.outputs import take_apart
 from opgraph.frontends.torch.tensors import named_tensors, owned_tensors
 from opgraph.ir.sources import InMemory
@@ -28,7 +28,7 @@ def imported(model, batch, training=None, dynamic=()):
 
 
 def run_graph(graph, batch):
-    return evaluate(graph, conform(graph, split_arguments(batch)[0]))
+    return evaluate(graph, conform(graph, arrays_among(batch)))
 
 
 def assert_close(got, want, name="", floor=1e-7):

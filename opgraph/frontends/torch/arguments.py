@@ -269,10 +269,9 @@ def as_arrays(tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return arrays
 
 
-def split_arguments(given: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], Mapping[str, Any]]:
-    """The tensors among keyword arguments, as arrays, and the constants. Both are by path."""
-    tensors, form = _flatten({}, given)
-    return as_arrays(tensors), form.constants
+def arrays_among(given: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The tensors among keyword arguments, as arrays by path."""
+    return as_arrays(_flatten({}, given)[0])
 
 
 def check_constants(constants: Mapping[str, Any]) -> None:

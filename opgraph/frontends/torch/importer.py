@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import ChainMap, defaultdict
-from collections.abc import Container, Iterable, Mapping, MutableMapping
+from collections.abc import Container, Iterable, MutableMapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,14 +23,12 @@ from opgraph.frontends.torch.dispatch import Dispatcher, result_of
 from opgraph.frontends.torch.draws import Draws, by_position, number_random_calls, random_calls
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.tensors import OwnedTensor, to_numpy
-from opgraph.ir.dims import Expr, substitute
+from opgraph.ir.dims import Expr, Sizes, substitute
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import check_guards, guarded
 from opgraph.ir.roles import Role
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import require
-
-Sizes = Mapping[str, int]
 
 _NOT_COMPLEX = "{} is complex. Use torch.view_as_real there, and torch.view_as_complex to go back."
 
@@ -94,7 +92,7 @@ class _Importer:
         graph = replace(graph, sizes=dict(builder.sizes), guards=guards)
         graph = guarded(without_dead_code(graph), builder.sizes)
         roles = {
-            name: Role(weight.trainable, parameter=name, exact=True)
+            name: Role(weight.trainable, parameter=name)
             for name, weight in graph.weights.items()
             if name in self._weights
         }

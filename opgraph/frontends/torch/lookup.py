@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from opgraph.families import families
 from opgraph.frontends import ADDED_CONVERTERS
 from opgraph.frontends.torch.calls import complex_numbers, markers, scalars
+from opgraph.frontends.torch.capture.writes import writes
 from opgraph.frontends.torch.converters.call import Converters
 from opgraph.frontends.torch.sizes import ARITHMETIC
 
@@ -54,10 +55,6 @@ def converter(target: Any) -> Callable[..., Any] | None:
         return None
     name = str(target).removeprefix("aten.")
     return CONVERTERS.get(name) or CONVERTERS.get(name.rpartition(".")[0])
-
-
-def writes(target: Any) -> bool:
-    return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
 def is_supported(target: Any) -> bool:

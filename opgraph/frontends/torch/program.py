@@ -18,10 +18,11 @@ from opgraph.frontends.torch.capture.writes import (
     add_before,
     spell_out_gradients,
     work_on_copy,
+    writes,
     written_placeholders,
 )
 from opgraph.frontends.torch.converters.recurrent_ops import with_recurrent_dropout
-from opgraph.frontends.torch.lookup import is_effect, is_supported, writes
+from opgraph.frontends.torch.lookup import is_effect, is_supported
 from opgraph.frontends.torch.tensors import OwnedTensor
 from opgraph.ir.graph import Guard, Value
 

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.converters.call import AtenCall
-from opgraph.ir.dims import Dim, Expr, minimum, never_negative, product
+from opgraph.ir.dims import Dim, Expr, maximum, minimum, never_negative, product
 from opgraph.ir.graph import Guard
 from opgraph.ir.tensor import Tensor
 
@@ -64,7 +64,7 @@ _FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: product(factors),
     "Min": lambda *sizes: reduce(minimum, sizes),
-    "Max": lambda *sizes: -reduce(minimum, [-size for size in sizes]),
+    "Max": lambda *sizes: reduce(maximum, sizes),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), _ON_SIZES[operator.mod]),
     **dict.fromkeys(("Pow", "PowByNatural"), _ON_SIZES[operator.pow]),
@@ -133,8 +133,12 @@ def _as_guards(
             yield from _as_guards(part, symbols, samples)
     elif condition.is_Relational and not (condition.rel_op == "!=" and 1 in condition.args):
         gap = as_dim(condition.lhs, symbols) - as_dim(condition.rhs, symbols)
-        at_least = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}
-        size = at_least.get(condition.rel_op, gap)
-        relation = ">=" if condition.rel_op in at_least else condition.rel_op
-        if isinstance(size, Expr) and not (relation == ">=" and never_negative(size)):
-            yield Guard(size, relation, "forward", "the model was traced on that assumption")
+        yield from guard_for(gap, condition.rel_op, "the model was traced on that assumption")
+
+
+def guard_for(gap: Dim, relation: str, reason: str) -> Iterator[Guard]:
+    """The guard that `gap` has this relation to 0. Nothing if that always holds."""
+    at_least = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}
+    size, relation = (at_least[relation], ">=") if relation in at_least else (gap, relation)
+    if isinstance(size, Expr) and not (relation == ">=" and never_negative(size)):
+        yield Guard(size, relation, "forward", reason)

@@ -31,7 +31,10 @@ _ITEMS = 4096
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype})
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 _IMMUTABLE = tuple, frozenset, type, MethodType, partial
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
+HOOKS = (*FORWARD_HOOKS, *BACKWARD_HOOKS)
+"""A module's tables of hooks. PyTorch's global ones have `_global` before these names."""
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _LIBRARIES = (*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")), "<frozen")
 _OPAQUE = frozenset({"torch", "opgraph", "shardtune", "random", "threading", "_thread", "_io"})
@@ -96,7 +99,7 @@ class State:
             self._seen |= {id(owner): (path, owner) for path, owner in modules}
             for path, owner in modules:
                 self._module(path, owner, skip if owner is module else (), _DEPTH)
-            for name in _HOOKS:
+            for name in HOOKS:
                 if hooks := getattr(nn.modules.module, f"_global{name}"):
                     self._value(f"global{name}", hooks, _DEPTH)
 
@@ -108,7 +111,7 @@ class State:
             self._class(type(module))
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             entries[prefix + name] = None if tensor is None else _tensor(tensor)
-        for name in _HOOKS:
+        for name in HOOKS:
             if attributes[name] and name not in skip:
                 self._value(prefix + name, attributes[name], depth)
         for name in [name for name in attributes if name not in _BOOKKEEPING]:

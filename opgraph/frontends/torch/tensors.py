@@ -21,13 +21,13 @@ from opgraph.ir.sources import InMemory, Seeded, Source
 _LARGEST_CONSTANT = 8192
 """Elements."""
 
+HALVES = (torch.bfloat16, torch.float16)
 _NUMPY_DTYPES = {
     **{
         getattr(torch, name): np.dtype(name)
         for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
     },
-    torch.bfloat16: np.dtype("float32"),
-    torch.float16: np.dtype("float32"),
+    **dict.fromkeys(HALVES, np.dtype("float32")),
     torch.complex64: np.dtype("float32"),
     torch.complex128: np.dtype("float64"),
 }

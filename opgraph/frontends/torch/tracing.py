@@ -22,12 +22,12 @@ from opgraph.frontends.torch.capture.refusals import explained
 from opgraph.frontends.torch.draws import Draws
 from opgraph.frontends.torch.forward.calling import Call
 from opgraph.frontends.torch.forward.hooks import watching_hooks
-from opgraph.frontends.torch.importer import Sizes, import_program
+from opgraph.frontends.torch.importer import import_program
 from opgraph.frontends.torch.outputs import Rebuild
 from opgraph.frontends.torch.program import Exported
 from opgraph.frontends.torch.sizes import guards
 from opgraph.frontends.torch.tensors import OwnedTensor, owned_tensors, sharing_memory
-from opgraph.ir.dims import Expr, concrete, substitute
+from opgraph.ir.dims import Expr, Sizes, concrete, substitute
 from opgraph.ir.graph import Graph, Value
 from opgraph.training.step import Training
 

@@ -20,7 +20,8 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from opgraph.errors import ModelError
-from opgraph.frontends.torch.tensors import OwnedTensor, owned_tensors, to_numpy
+from opgraph.frontends.torch.tensors import HALVES, OwnedTensor, owned_tensors, to_numpy
+from opgraph.ir.dims import Sizes
 from opgraph.ir.graph import Graph
 from opgraph.ir.sources import Deferred, InMemory, Source
 from shardtune.common.digests import remembered_digest
@@ -28,13 +29,11 @@ from shardtune.common.files import user_path
 from shardtune.models.fresh_tensors import fresh_tensors
 from shardtune.models.hugging_face.config import CONFIG, built, model_class, read_config
 from shardtune.models.lora import with_peft
-from shardtune.models.model import Sizes
 from shardtune.models.repeated_layers import imported_by_kinds
+from shardtune.models.seeds import fixed_seed
 from shardtune.models.stored_weights import Matched, match_weights
 from shardtune.models.torch_model import ModuleModel
-from shardtune.storage.checkpoints.reader import StoredTensors
-
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+from shardtune.storage.checkpoints.reader import INDEX_FILE, WEIGHTS_FILE, StoredTensors
 
 
 class _Repository:
@@ -70,26 +69,26 @@ class _Weights:
 
     @cached_property
     def folder(self) -> Path:
-        folder = self.repository.folder(_WEIGHTS, _INDEX)
-        if not (folder / _WEIGHTS).exists() and not (folder / _INDEX).exists():
+        folder = self.repository.folder(WEIGHTS_FILE, INDEX_FILE)
+        if (folder / WEIGHTS_FILE).exists():
+            return folder
+        if not (folder / INDEX_FILE).exists():
             raise ModelError(
-                f"'{self.repository.name}' has no {_WEIGHTS}. Weights in other files are pickles, "
-                "which can run code, so they are not read. Without weights, search with "
+                f"'{self.repository.name}' has no {WEIGHTS_FILE}. Weights in other files are "
+                "pickles, which can run code, so they are not read. Without weights, search with "
                 "--predict-only."
             )
-        if (folder / _WEIGHTS).exists():
-            return folder
         with self._reading():
-            shards = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+            shards = set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values())
             if not all(shard.endswith(".safetensors") for shard in shards):
-                raise ValueError(f"{_INDEX} lists files that are not safetensors")
-        return self.repository.folder(_INDEX, *map(glob.escape, sorted(shards)))
+                raise ValueError(f"{INDEX_FILE} lists files that are not safetensors")
+        return self.repository.folder(INDEX_FILE, *map(glob.escape, sorted(shards)))
 
     @cached_property
     def _stored(self) -> StoredTensors:
         """The folder may hold a checkpoint of ours too, which transformers would not read."""
-        single = self.folder / _WEIGHTS
-        return StoredTensors.open(single if single.exists() else self.folder / _INDEX)
+        single = self.folder / WEIGHTS_FILE
+        return StoredTensors.open(single if single.exists() else self.folder / INDEX_FILE)
 
     @cached_property
     def _matched(self) -> Matched:
@@ -97,9 +96,8 @@ class _Weights:
 
     @cached_property
     def _drawn(self) -> dict[str, torch.Tensor]:
-        """A new head. Its seed is fixed, so that the model is the same each time it is opened."""
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+        """A new head, and adapters."""
+        with fixed_seed():
             return fresh_tensors(self.module, self._matched.new, self.repository.config.dtype)
 
     @contextmanager
@@ -136,7 +134,7 @@ class _HubModel(ModuleModel):
         if not self.hashes_values:
             return super().digest()
         folder = self.weights.folder
-        files = [folder / CONFIG, *folder.glob(_INDEX), *folder.glob("*.safetensors")]
+        files = [folder / CONFIG, *folder.glob(INDEX_FILE), *folder.glob("*.safetensors")]
         what = f"state dict under transformers {transformers.__version__}"
         return remembered_digest(what, sorted(files), super().digest)
 
@@ -146,10 +144,8 @@ def hub_model(name: str, predict_only: bool, lora: int | None = None) -> ModuleM
     repository = _Repository(name)
     module = built(model_class(repository.config), repository.config)
     module = with_peft(module, lora) if lora else module
-    if repository.config.dtype in (torch.bfloat16, torch.float16):
-        dtype = repository.config.dtype  # `from_pretrained` would give the parameters this dtype.
-    else:
-        dtype = torch.float32
+    # `from_pretrained` would give the parameters this dtype.
+    dtype = repository.config.dtype if repository.config.dtype in HALVES else torch.float32
     weights = _Weights(repository, module, owned_tensors(module))
     owned = {
         path: replace(each, source=Deferred(partial(weights.source, each.name)))

@@ -12,7 +12,7 @@ convolution over large images, so such a gradient may instead agree with the mod
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from math import inf, isfinite, sqrt
@@ -24,9 +24,10 @@ from torch import nn
 from opgraph.errors import Error, InputError, ModelError
 from opgraph.evaluation.inputs import bind_sizes
 from opgraph.frontends.torch.arguments import BATCH
+from opgraph.frontends.torch.capture.saving import left_as_it_was
 from opgraph.frontends.torch.draws import same_draws
 from opgraph.frontends.torch.tracing import Imported
-from opgraph.ir.dims import concrete
+from opgraph.ir.dims import Sizes, concrete
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import check_guards
 from opgraph.ops.experts import DISPATCH
@@ -37,12 +38,10 @@ from shardtune.models.oracle.own_code import (
     Tensors,
     holding,
     in_float64,
-    left_as_it_was,
     without_other_generators,
 )
 from shardtune.models.oracle.routers import LowestIndexFirst, MovedWeights
 
-Sizes = Mapping[str, int]
 Planned = Callable[[Tensors, Tensors, int, Tensors], tuple[Tensors, Tensors]]
 """Takes a step of the graph, given the module's tensors, the inputs, dropout's counter and the
 cotangents. It gives the outputs and the gradients, and changes the tensors as the step does."""
@@ -82,7 +81,7 @@ class Holder(Protocol):
 
 def with_noise(values: torch.Tensor, noise: float, seed: int) -> torch.Tensor:
     """The noise follows from the values, so that ranks which hold the same part get the same."""
-    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    wide = _wide(values)
     return (wide + noise * wide * torch.sin(wide * (1e5 + 1234.5 * seed))).to(values.dtype)
 
 
@@ -330,10 +329,10 @@ class _Unusable(Exception):
 
 def _cotangent(output: torch.Tensor, step: int) -> torch.Tensor:
     """A fixed pattern of mixed signs. It draws no random number, which the module would notice."""
-    if not output.ndim:  # float16 would overflow
-        return torch.full_like(output, _COTANGENTS[step] if output.dtype != torch.float16 else 1)
+    scale = _COTANGENTS[step] if output.dtype != torch.float16 else 1  # float16 would overflow
+    if not output.ndim:
+        return torch.full_like(output, scale)
     pattern = torch.arange(output.numel(), device=output.device, dtype=torch.float64).mul(2.4).sin()
-    scale = _COTANGENTS[step] if output.dtype != torch.float16 else 1
     return (scale * pattern / sqrt(output.numel() or 1)).reshape(output.shape).to(output.dtype)
 
 

@@ -15,7 +15,8 @@ from opgraph.build.rewrite import without_dead_code
 from opgraph.evaluation.evaluate import Arrays, evaluate
 from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.torch.arguments import Arguments
-from opgraph.frontends.torch.tensors import OwnedTensor, named_tensors, to_numpy
+from opgraph.frontends.torch.capture.saving import left_as_it_was
+from opgraph.frontends.torch.tensors import HALVES, OwnedTensor, named_tensors, to_numpy
 from opgraph.frontends.torch.tracing import Imported, float_dtype
 from opgraph.ir.graph import Graph
 from opgraph.ir.sources import InMemory
@@ -24,7 +25,7 @@ from opgraph.training.step import COTANGENT, Training, training_step, with_cotan
 from runtime.system.host import free_memory, process_allowance
 from shardtune.models.memory_needs import bytes_of, weight_bytes
 from shardtune.models.oracle.comparison import FULL, HALF, Oracle, small_sizes, with_noise
-from shardtune.models.oracle.own_code import Tensors, forward_of, left_as_it_was
+from shardtune.models.oracle.own_code import Tensors, forward_of
 
 _COPIES = 6
 """Each side of the check has the weights, their gradients, and their first values."""
@@ -86,7 +87,7 @@ def check_import(
     arrays = sample or make_up(replace(graph, sizes=next(small_sizes(graph, graph.sizes))))
     batch = {value.name: torch.tensor(arrays[value.name]) for value in graph.inputs}
     batch = {name: x.to(floats) if x.is_floating_point() else x for name, x in batch.items()}
-    is_half = any(each.dtype in (torch.bfloat16, torch.float16) for each in owned.values())
+    is_half = any(each.dtype in HALVES for each in owned.values())
     holder = _Whole(dict(named_tensors(module)), owned, trained)
     forward = forward_of(arguments, None)
     oracle = Oracle(module, imported, graph, forward, holder, HALF if is_half else FULL, export)

@@ -1,4 +1,4 @@
-"""Runs a module's own code on other tensors than its own, and leaves it as it was."""
+"""Runs a module's own code on other tensors than its own."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from torch.nn import functional
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.arguments import Arguments
 from opgraph.frontends.torch.capture.generators import Generators
-from opgraph.frontends.torch.capture.saving import Saved
 from opgraph.frontends.torch.outputs import take_apart
 from opgraph.frontends.torch.state import State
 from opgraph.frontends.torch.tensors import named_tensors
@@ -65,16 +64,6 @@ def _built_in_loss(training: Training, y: torch.Tensor, labels: torch.Tensor) ->
         y, labels = y[..., :-1, :], labels[..., 1:]
     scores = y.reshape(-1, y.shape[-1])
     return functional.cross_entropy(scores, labels.reshape(-1).long(), ignore_index=IGNORED)
-
-
-@contextmanager
-def left_as_it_was(module: nn.Module) -> Iterator[None]:
-    """Whatever the block changes in the module's Python state, or in a generator, is undone."""
-    saved = Saved(module)
-    try:
-        yield
-    finally:
-        saved.restore()
 
 
 @contextmanager

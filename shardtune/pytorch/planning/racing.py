@@ -64,4 +64,4 @@ def record(folder: RunFolder, measured: Mapping[int, Measurement]) -> None:
             }
         )
         writer.settle(winner, ())
-        write_report(RunFolder(writer.path, writer.name))
+        write_report(writer.folder())

@@ -21,7 +21,7 @@ from opgraph.frontends.torch.arguments import Arguments, Form, named_inputs
 from opgraph.frontends.torch.state import snapshot
 from opgraph.frontends.torch.tensors import compute_dtype, named_tensors, owned_tensors
 from opgraph.frontends.torch.tracing import Imported, float_dtype, import_module
-from opgraph.ir.dims import concrete
+from opgraph.ir.dims import Sizes, concrete
 from opgraph.ir.graph import Graph
 from opgraph.ir.guards import check_guards
 from opgraph.ops.losses import CROSS_ENTROPY
@@ -34,10 +34,8 @@ from shardtune.pytorch.steps.batches import Shapes
 from shardtune.pytorch.steps.decisions import Goal
 from shardtune.pytorch.steps.output_rows import OutputRows
 
-Sizes = Mapping[str, int]
 WRITTEN = "written/"
 """Before the name of a trained parameter, for the output that holds what `forward` writes to it."""
-ROOT_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class Guards(NamedTuple):

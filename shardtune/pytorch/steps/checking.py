@@ -14,7 +14,9 @@ from torch import nn
 from opgraph.errors import Error, InputError
 from opgraph.evaluation.inputs import size_names
 from opgraph.frontends.torch.arguments import BATCH
+from opgraph.frontends.torch.capture.saving import left_as_it_was
 from opgraph.frontends.torch.forward.balance_loss import balance_loss
+from opgraph.frontends.torch.tensors import HALVES
 from opgraph.ir.dims import Expr
 from opgraph.ir.job import MICRO
 from opgraph.names import some_of
@@ -22,7 +24,7 @@ from passes.graph.balance_loss import has_balance_loss
 from runtime.torch_backend.checks import without_tf32
 from runtime.torch_backend.tensors import take
 from shardtune.models.oracle.comparison import FULL, HALF, Oracle, cut_to, with_noise
-from shardtune.models.oracle.own_code import Forward, Tensors, holding, left_as_it_was
+from shardtune.models.oracle.own_code import Forward, Tensors, holding
 from shardtune.pytorch.steps.batches import Batch, Shapes, padded_to
 from shardtune.pytorch.steps.captures import Capture
 from shardtune.pytorch.steps.step import Step
@@ -67,8 +69,8 @@ class _Parts:
 
 
 def _oracle(module: nn.Module, step: Step, is_mixed: bool) -> Oracle:
-    capture, halves = step.capture, (torch.bfloat16, torch.float16)
-    is_half = is_mixed or any(x.dtype in halves for x in step.tensors.values())
+    capture = step.capture
+    is_half = is_mixed or any(x.dtype in HALVES for x in step.tensors.values())
     holder, precision = _Parts(step.tensors, step.world), HALF if is_half else FULL
 
     def by_row(module: nn.Module, inputs: Mapping[str, torch.Tensor]) -> Tensors:

@@ -60,7 +60,7 @@ class Decisions:
 
     @classmethod
     def of(cls, folder: RunFolder, trial: int) -> Decisions:
-        figures = folder.description.get("hardware") or folder.identity["cluster"] or {}
+        figures = folder.hardware or folder.identity["cluster"] or {}
         fits = folder.results["status"][trial] != "over_memory"
         return cls(
             folder.plan(trial),

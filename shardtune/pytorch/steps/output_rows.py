@@ -8,21 +8,18 @@ it. Examples are a scalar, two batches that were concatenated, and the similarit
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 from opgraph.evaluation.inputs import size_names
 from opgraph.frontends.torch.arguments import BATCH
 from opgraph.ir.box import Box
-from opgraph.ir.dims import Dim, Expr, Shape, concrete, symbol
+from opgraph.ir.dims import Dim, Expr, Shape, Sizes, concrete, symbol
 from opgraph.ir.graph import Graph, Value
 from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.steps.batches import Batch, Shapes
 from strategy.layouts.batch import Place, linked_places
 from strategy.layouts.factoring import FactoredGraph
-
-Sizes = Mapping[str, int]
 
 
 class _Rows(NamedTuple):

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from opgraph.build.builder import STEP_COUNTER
 from opgraph.errors import InputError, OptionError, RunError
+from opgraph.ir.dims import Sizes
 from opgraph.training.step import COTANGENT, GRADIENT
 from passes.stages.pause import SAVED
 from runtime.torch_backend.checks import Checked
@@ -25,7 +26,7 @@ from runtime.torch_backend.runner import StepResults, Tensors
 from shardtune.pytorch.jobs import RankJob
 from shardtune.pytorch.placement import Placement
 from shardtune.pytorch.steps.batches import Batch
-from shardtune.pytorch.steps.captures import WRITTEN, Capture, Sizes
+from shardtune.pytorch.steps.captures import WRITTEN, Capture
 from shardtune.pytorch.steps.decisions import KEPT, Goal
 from shardtune.pytorch.steps.deferred import DeferredOutputs
 from shardtune.pytorch.steps.faults import LateFaults

@@ -135,7 +135,7 @@ def render(run: RunFolder, best: TrialView | None, timeline: Json | None) -> str
         precision=describe_precision(run.identity),
         model=run.description["model"]["name"],
         identity=run.identity,
-        processor=run.description.get("hardware", {}).get("processor"),
+        processor=run.hardware.get("processor"),
         caveats=caveats(run),
         best=best and _about_best(best, timeline),
         no_best=None if best else _why_no_best(run),

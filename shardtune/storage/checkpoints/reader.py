@@ -28,7 +28,7 @@ from shardtune.storage.checkpoints.format import (
 from shardtune.storage.checkpoints.safetensors_file import Entry, read_entries
 from shardtune.storage.location import Location, locate, reporting
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 
 class _Stored(NamedTuple):
@@ -128,14 +128,14 @@ class StoredTensors:
 def _safetensors_files(path: Location) -> list[Location]:
     if path.size() is None:
         names = path.names()
-        for name in (_SINGLE, _INDEX):
+        for name in (WEIGHTS_FILE, INDEX_FILE):
             if name in names and (path / name).size() is not None:
                 return _safetensors_files(path / name)
         if not names:
             raise RunError(f"there is no file or folder '{path}', or it is empty.")
         raise RunError(
-            f"'{path}' has no {MANIFEST}, {_SINGLE} or {_INDEX}. Files such as pytorch_model.bin "
-            "are pickles, which can run code, so they are never read."
+            f"'{path}' has no {MANIFEST}, {WEIGHTS_FILE} or {INDEX_FILE}. Files such as "
+            "pytorch_model.bin are pickles, which can run code, so they are never read."
         )
     if not path.name.endswith(".json"):
         return [path]

@@ -100,11 +100,16 @@ class RunFolder:
         return Training(**stored) if (stored := self.identity["training"]) else None
 
     @property
+    def hardware(self) -> Json:
+        """What the search knew of its devices. Empty if time ran out before they started."""
+        return self.description.get("hardware", {})
+
+    @property
     def memory_limit(self) -> int | None:
         """Bytes per device. By default it is what the devices had or, if plans are only predicted,
         most of what those of the cluster have. Runs of format 2 filled all of that."""
         cluster = self.identity["cluster"] if self.identity["predict_only"] else None
-        found = self.description.get("hardware", {}).get("memory_limit")
+        found = self.hardware.get("memory_limit")
         return self.identity["memory_limit"] or found or (cluster and cluster["memory"])
 
     def trial(self, trial: int | None) -> int:

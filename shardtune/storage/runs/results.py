@@ -122,15 +122,18 @@ def quiet_ms(results: pd.DataFrame) -> pd.Series:
     return results["step_ms"] - results["lost_ms"].where(results["disturbed"], 0)
 
 
+def passes_of(row: pd.Series) -> tuple[str, ...]:
+    return tuple(filter(None, row["passes"].split(",")))
+
+
 def complexity(row: pd.Series) -> tuple[int, ...]:
     """Of two tied plans, the one for which this is less wins: the simpler, and then the smaller."""
     techniques = row[["stages", "micro_batches", "recomputed_layers"]]
-    passes = len(list(filter(None, row["passes"].split(","))))
     return (
         row["mesh"] != "1" or row["stages"] > 1,
         not row["recipe"],
         *techniques,
-        passes,
+        len(passes_of(row)),
         row["peak_bytes"],
     )
 

@@ -69,9 +69,13 @@ class RunWriter:
         self._best: int | None = None
         self._begun = False
         if (path / DESCRIPTION).exists():
-            self._resume(RunFolder(path, self.name))
+            self._resume(self.folder())
         else:
             self._check_unused()
+
+    def folder(self) -> RunFolder:
+        """A reader of the run as it stands."""
+        return RunFolder(self.path, self.name)
 
     def _resume(self, stored: RunFolder) -> None:
         if changes := differences(stored.identity, self.description["identity"]):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from opgraph.evaluation.inputs import conform
-from opgraph.frontends.torch.arguments import split_arguments
+from opgraph.frontends.torch.arguments import arrays_among
 from opgraph.training.step import Training
 from tests.support import torch_models, torch_oracle
 from tests.support.attention import assert_same_step, attention_nodes, fused, quadratic_values
@@ -18,7 +18,7 @@ HEADS, SIZE, CONTEXT = 4, 3, 80
 
 
 def arrays_of(graph, batch):
-    return conform(graph, split_arguments(batch)[0])
+    return conform(graph, arrays_among(batch))
 
 
 @pytest.mark.sample(0, "t5")

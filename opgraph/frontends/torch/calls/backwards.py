@@ -19,7 +19,6 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._ops import OpOverload
 from torch.autograd.function import Function, FunctionCtx, _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
@@ -29,7 +28,8 @@ from opgraph.build.rewrite import as_tuple
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.calls import markers
 from opgraph.frontends.torch.capture.refusals import Refusal, summary
-from opgraph.frontends.torch.capture.saving import Saved
+from opgraph.frontends.torch.capture.saving import left_as_it_was
+from opgraph.frontends.torch.capture.writes import may_have_gradient, writes
 from opgraph.frontends.torch.draws import random_calls
 from opgraph.frontends.torch.state import Same, State, changed
 from opgraph.frontends.torch.tensors import named_tensors
@@ -136,7 +136,7 @@ class OwnGradients(TorchFunctionMode):
         live = [
             index
             for index, y in enumerate(outputs)
-            if trained and _has_gradient(y) and not _is_among(y, context.non_differentiable)
+            if trained and may_have_gradient(y) and not _is_among(y, context.non_differentiable)
         ]
         results = [outputs[index] for index in live]
         marked = markers.FUNCTION(len(self._backwards), results, operands) if live else ()
@@ -151,7 +151,7 @@ class OwnGradients(TorchFunctionMode):
             if index in passed:
                 is_dirty = _is_among(y, context.dirty_tensors)
                 outputs[index] = y.copy_(passed[index]) if is_dirty else passed[index]
-            elif _has_gradient(y):
+            elif may_have_gradient(y):
                 outputs[index] = y.detach()
         return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
 
@@ -174,15 +174,12 @@ class OwnGradients(TorchFunctionMode):
 
     def trace_backwards(self) -> None:
         code = [each.code for each in self._backwards]
-        saved = Saved(code)
-        try:
+        with left_as_it_was(code) as saved:
             with self._without_gradients():
                 for number, backward in reversed(list(enumerate(self._backwards))):
                     self._trace(number, backward)
             before, drawer = saved.state.entries, saved.generators.drawn_from()
             paths = changed(before, State(code).entries) or _iterators_in_use(before)
-        finally:
-            saved.restore()
         if drawer:
             raise ModelError(
                 f"a backward or a hook draws random numbers from {drawer}, which a plan would "
@@ -236,10 +233,6 @@ def _set_grad_unseen(enabled: bool) -> None:
         torch._C._set_grad_enabled(enabled)
 
 
-def _has_gradient(y: Any) -> bool:
-    return isinstance(y, torch.Tensor) and (y.is_floating_point() or y.is_complex())
-
-
 def _is_among(y: Any, tensors: Sequence[Any]) -> bool:
     return any(y is each for each in tensors)
 
@@ -272,7 +265,7 @@ def _run_hooks(hooks: dict[int, Any], g: torch.Tensor) -> list[torch.Tensor]:
         last = next(reversed(graph.nodes))
         result = hook(g)
         added = list(takewhile(lambda node: node is not last, reversed(graph.nodes)))  # noqa: B023
-        if result is None and not any(_writes(node) for node in added):
+        if result is None and not any(writes(node.target) for node in added):
             raise ModelError(
                 "it only watches the gradient, and a plan would not call it. Remove it"
             )
@@ -298,17 +291,13 @@ def _iterators_in_use(state: dict[str, Any]) -> list[str]:
     return [p for p, x in state.items() if isinstance(x, Same) and isinstance(x.target, Iterator)]
 
 
-def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
-
-
 def _writes_outside(node: fx.Node, added: set[fx.Node]) -> bool:
     """Whether the node writes to a tensor that is, or is a view of, one from before `added`."""
-    if not _writes(node):
+    if not writes(node.target):
         return False
     written: Any = node.kwargs.get("out", node.args[0])
     while isinstance(written, fx.Node) and written in added:
-        if not (_writes(written) or getattr(written.target, "is_view", False)):
+        if not (writes(written.target) or getattr(written.target, "is_view", False)):
             return False
         written = written.args[0]
     return True

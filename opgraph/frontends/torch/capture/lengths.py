@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.arguments import SEQUENCE, TARGET_SEQUENCE
-from opgraph.frontends.torch.sizes import as_dim, conditions
-from opgraph.ir.dims import Dim, Expr, never_negative, symbol
+from opgraph.frontends.torch.sizes import as_dim, conditions, guard_for
+from opgraph.ir.dims import Dim, Expr, symbol
 from opgraph.ir.graph import Guard, Value
 
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -55,7 +55,7 @@ class Comparisons:
                     a, b = (x.node.expr if isinstance(x, torch.SymInt) else x for x in sides)
                     relation = _RELATIONS[name]
                     held = relation if getattr(operator, name)(*hints) else _OPPOSITES[relation]
-                    self._made.append((a - b, held, f"{frame.f_code.co_qualname}"))
+                    self._made.append((a - b, held, frame.f_code.co_qualname))
             return original(size, *others)
 
         return compare
@@ -64,14 +64,9 @@ class Comparisons:
         known = {size.node._expr: size.node.expr for _, _, size in _symbolic_axes(program)}
         for difference, relation, function in self._made:
             difference = difference.xreplace(known)
-            if not difference.free_symbols <= symbols.keys():
-                continue
-            gap = as_dim(difference, symbols)
-            at_least = {">=": gap, ">": gap - 1, "<=": -gap, "<": -gap - 1}
-            size = at_least.get(relation, gap)
-            if isinstance(size, Expr) and not (relation in at_least and never_negative(size)):
+            if difference.free_symbols <= symbols.keys():
                 reason = f"{function} compares that size, and was traced on that assumption"
-                yield Guard(size, ">=" if relation in at_least else relation, "forward", reason)
+                yield from guard_for(as_dim(difference, symbols), relation, reason)
 
 
 def _symbolic_axes(program: ExportedProgram) -> Iterator[tuple[int, int, torch.SymInt]]:

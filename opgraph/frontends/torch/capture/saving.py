@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CellType
 from typing import Any
@@ -33,6 +34,16 @@ class Saved:
             undo()
         if self.generators.drawn_from():
             self.generators.restore()
+
+
+@contextmanager
+def left_as_it_was(module: object) -> Iterator[Saved]:
+    """Whatever the block changes in the module's Python state, or in a generator, is undone."""
+    saved = Saved(module)
+    try:
+        yield saved
+    finally:
+        saved.restore()
 
 
 def _undoing(holder: Any) -> Iterator[Callable[[], object]]:

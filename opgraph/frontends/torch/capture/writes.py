@@ -53,6 +53,15 @@ def spell_out_gradients(graph: fx.Graph, fixed: Collection[fx.Node]) -> None:
         _pass_gradients_through_writes(graph, fixed)
 
 
+def writes(target: Any) -> bool:
+    """Whether an operator's schema says that it changes an operand."""
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def may_have_gradient(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
 def written_placeholders(graph: fx.Graph) -> list[fx.Node]:
     roots = (_aliases(target)[-1] for node in graph.nodes for target in _written(node))
     return [root for root in dict.fromkeys(roots) if root.op == "placeholder"]
@@ -148,14 +157,16 @@ def _arguments(node: fx.Node) -> Iterator[tuple[Any, Any]]:
 
 def _written(node: fx.Node) -> list[fx.Node]:
     """The operands whose values the node changes."""
-    op = node.target
+    op: Any = node.target
     if _packet(node) in _WITH_STATISTICS:
         named = {argument.name: value for argument, value in _arguments(node)}
         is_training = named.get("training") or named.get("use_input_stats")
         found = [named["running_mean"], named["running_var"]] if is_training else []
-    elif isinstance(op, OpOverload) and op._schema.is_mutable:
-        writes = (x for each, x in _arguments(node) if each.alias_info and each.alias_info.is_write)
-        found = [] if torch.Tag.inplace_view in op.tags else list(writes)
+    elif writes(op):
+        changed = (
+            x for each, x in _arguments(node) if each.alias_info and each.alias_info.is_write
+        )
+        found = [] if torch.Tag.inplace_view in op.tags else list(changed)
     else:
         return []
     return [each for each in torch.utils._pytree.tree_leaves(found) if each is not None]
@@ -217,5 +228,4 @@ def _is_detach(node: fx.Node) -> bool:
 
 
 def _is_float(node: fx.Node) -> bool:
-    value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+    return may_have_gradient(node.meta.get("val"))

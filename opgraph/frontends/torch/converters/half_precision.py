@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from opgraph.frontends.torch.tensors import HALVES
 from opgraph.ir.tensor import Tensor
 
-_HALVES = (torch.bfloat16, torch.float16)
 _CASTS = (torch.ops.aten._to_copy, torch.ops.aten.to, torch.ops.aten.type_as)
 
 
@@ -28,7 +28,7 @@ def rounded(node: fx.Node, result: Any, given: Collection[torch.dtype | None]) -
     """A node's converted result, rounded as in PyTorch if it has a half precision that is not
     among the `given` dtypes, or if it is narrowed only to be widened again."""
     dtype = _dtype(node)
-    if dtype not in _HALVES or not isinstance(result, Tensor):
+    if dtype not in HALVES or not isinstance(result, Tensor):
         return result
     operands = node.all_input_nodes
     if getattr(node.target, "is_view", False) and _dtype(operands[0]) == dtype:

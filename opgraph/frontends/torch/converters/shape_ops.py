@@ -177,7 +177,7 @@ def _stack(call: AtenCall, parts: Sequence[Tensor], dim: int) -> Tensor:
     return _cat(call, [with_axis(part, axis) for part in parts], axis)
 
 
-def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+def _flip(call: AtenCall, x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in dims:
         x = cut(x, dim, x.shape[dim] - 1, x.shape[dim], -1)
     return x
@@ -216,7 +216,7 @@ def _margin(call: AtenCall, x: Tensor, axis: int, start: Dim, width: Dim, mode: 
     return cut(x, axis, width if before else size - 2, width, -1)
 
 
-def pad(
+def _pad(
     call: AtenCall, x: Tensor, widths: Sequence[Dim], mode: str = "constant", value: Any = None
 ) -> Tensor:
     """`widths` has a pair for each axis, from the last axis back. A negative width cuts."""
@@ -265,14 +265,14 @@ CONVERTERS: Converters = {
     **_filling("ones", 1),
     **_filling("zeros", 0),
     **{
-        f"{name}_pad{rank}d": lambda call, x, widths, mode=mode: pad(call, x, widths, mode)
+        f"{name}_pad{rank}d": lambda call, x, widths, mode=mode: _pad(call, x, widths, mode)
         for name, mode in (("reflection", "reflect"), ("replication", "replicate"))
         for rank in (1, 2, 3)
     },
     "arange": _arange,
     "cat": _cat,
     "chunk": _chunk,
-    "constant_pad_nd": lambda call, x, widths, value: pad(call, x, widths, value=value),
+    "constant_pad_nd": lambda call, x, widths, value: _pad(call, x, widths, value=value),
     "copy": lambda call, x, source, non_blocking: _full(call, x.shape, source),
     "detach": lambda call, x: call.builder.detached(x),
     "opgraph.overwritten": lambda call, old, new: old.apply("Overwritten", new),
@@ -281,11 +281,11 @@ CONVERTERS: Converters = {
     "expand_as": lambda call, x, like: x.expand(like.shape),
     "fill": lambda call, x, value: _full(call, x.shape, value),
     "flatten.using_ints": _flatten,
-    "flip": lambda call, x, dims: flip(x, dims),
+    "flip": _flip,
     "full": _full,
     "full_like": lambda call, like, value: _full(call, like.shape, value),
     "new_full": lambda call, like, shape, value: _full(call, shape, value),
-    "pad": pad,
+    "pad": _pad,
     "permute": lambda call, x, order: x.transpose(order),
     "repeat": lambda call, x, counts: repeated(x, counts),
     "roll": _roll,

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from opgraph.build.transposed_conv import conv_transpose
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.converters.call import (
     AtenCall,
     Converters,
-    moved,
     with_axis,
     without_axes,
 )
-from opgraph.frontends.torch.converters.shape_ops import flip, pad
 from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
 
@@ -73,23 +72,12 @@ def _conv_transpose(
     groups: int,
     dilation: Ints,
 ) -> Tensor:
-    """A plain convolution of the image, spread out with zeros, and the mirrored kernel."""
-    inputs, outputs, *kernel = weight.shape
-    settings = (_per_axis(e, len(kernel)) for e in (stride, padding, output_padding, dilation))
-    widths: list[Dim] = []
-    for axis, (size, step, cropped, added, gap) in enumerate(
-        zip(kernel, *settings, strict=True), 2
-    ):
-        if step > 1:
-            x = x.apply(
-                "Unslice", axis=axis, start=0, size=(x.shape[axis] - 1) * step + 1, step=step
-            )
-        width = (size - 1) * gap - cropped
-        widths = [width, width + added, *widths]
-    grouped = weight.reshape((groups, inputs // groups, outputs, *kernel))
-    swapped = moved(grouped, 2, 1).reshape((groups * outputs, inputs // groups, *kernel))
-    mirrored = flip(swapped, range(2, x.rank))
-    return _conv(call, pad(call, x, widths), mirrored, bias, [1], [0], dilation, groups)
+    strides, dilations, cropped, added = (
+        _per_axis(each, x.rank - 2) for each in (stride, dilation, padding, output_padding)
+    )
+    crops = (*cropped, *(low - more for low, more in zip(cropped, added, strict=True)))
+    y = conv_transpose(x, weight, groups, strides, dilations, crops)
+    return y if bias is None else y.apply("BiasAdd", bias, axis=1)
 
 
 def _convolution(

@@ -21,7 +21,7 @@ from opgraph.frontends.torch.calls.backwards import OwnGradients
 from opgraph.frontends.torch.calls.markers import traced_graph
 from opgraph.frontends.torch.capture.lengths import Comparisons
 from opgraph.frontends.torch.capture.regions import mark_grad_modes
-from opgraph.frontends.torch.capture.saving import Saved
+from opgraph.frontends.torch.capture.saving import Saved, left_as_it_was
 from opgraph.frontends.torch.capture.slots import Changes, move_attributes, put_stand_ins, slots_of
 from opgraph.frontends.torch.forward.balance_loss import balance_loss
 from opgraph.frontends.torch.forward.checkpoints import without_checkpoints
@@ -74,7 +74,7 @@ class Call:
 
     def export(self, examples: tuple[Tensor, ...], dynamic_shapes: Any) -> ExportedProgram:
         """A call that draws from Python or numpy is made again, to find the line."""
-        with self._restoring() as saved:
+        with left_as_it_was(self._module) as saved:
             put_stand_ins(self._slots, FakeTensorMode(), _needs_stand_in)
             move_attributes(self._slots, to_buffers=True)
             root = _Root(self._module, lambda inputs: self._traced(inputs, saved))
@@ -148,18 +148,10 @@ class Call:
             return (self._module if self._root_hooks else self._module.forward)(*args, **kwargs)
 
     @contextmanager
-    def _restoring(self) -> Iterator[Saved]:
-        saved = Saved(self._module)
-        try:
-            yield saved
-        finally:
-            saved.restore()
-
-    @contextmanager
     def _on_fake_tensors(self) -> Iterator[Callable[[Sequence[Tensor]], Mapping[str, Tensor]]]:
         """Gives a function that calls the module as export does, but without tracing it."""
         fake = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
-        with self._restoring() as saved, _compiling_state_context():
+        with left_as_it_was(self._module) as saved, _compiling_state_context():
             put_stand_ins(self._slots, fake, lambda tensor: True)
             with fake:
                 yield lambda inputs: take_apart(self._call(inputs, saved))[0]

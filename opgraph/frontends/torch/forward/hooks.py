@@ -14,10 +14,8 @@ from torch.utils._pytree import tree_leaves
 
 from opgraph.frontends.torch.capture.refusals import Refusal
 from opgraph.frontends.torch.forward.idioms import TraceableIdioms
-from opgraph.frontends.torch.state import Same, State
+from opgraph.frontends.torch.state import BACKWARD_HOOKS, FORWARD_HOOKS, Same, State
 
-_FORWARD = ("_forward_pre_hooks", "_forward_hooks")
-_BACKWARD = ("_backward_pre_hooks", "_backward_hooks")
 _TRUSTED = ("torch", "transformers", "peft", "diffusers", "accelerate")
 """These packages leave hooks in place that do nothing until a feature is used."""
 
@@ -30,32 +28,28 @@ def watching_hooks(
 
     PyTorch's global hooks see only the user's modules, and not those that export makes.
     """
-    with ExitStack() as undo:
-        _wrap_hooks(module, idioms, differentiates, undo)
-        yield
-
-
-def _wrap_hooks(
-    module: nn.Module, idioms: TraceableIdioms, differentiates: bool, undo: ExitStack
-) -> None:
     owners = {id(owner) for owner in module.modules()}
 
     def watching(hook: Any, owner: nn.Module, *given: Any) -> Any:
         return _watched(idioms, hook, owner, *given) if id(owner) in owners else None
 
-    shared = [getattr(nn.modules.module, f"_global{name}") for name in _FORWARD]
-    own = [getattr(owner, name) for owner in module.modules() for name in _FORWARD]
-    for table in filter(None, (*shared, *own)):
-        wrapped = {key: partial(watching, hook) for key, hook in table.items()}
-        undo.enter_context(patch.dict(table, wrapped))
+    with ExitStack() as undo:
+        shared = [getattr(nn.modules.module, f"_global{name}") for name in FORWARD_HOOKS]
+        own = [getattr(owner, name) for owner in module.modules() for name in FORWARD_HOOKS]
+        for table in filter(None, (*shared, *own)):
+            wrapped = {key: partial(watching, hook) for key, hook in table.items()}
+            undo.enter_context(patch.dict(table, wrapped))
 
-    everywhere = [getattr(nn.modules.module, f"_global{name}") for name in _BACKWARD]
-    for owner in module.modules() if differentiates else ():
-        tables = (*everywhere, *(getattr(owner, name) for name in _BACKWARD))
-        if hooks := [hook for table in tables for hook in table.values()]:
-            undo.enter_context(owner.register_forward_pre_hook(partial(_refuse_backward, hooks[0])))
-    for table in filter(None, everywhere):
-        undo.enter_context(patch.dict(table, clear=True))
+        everywhere = [getattr(nn.modules.module, f"_global{name}") for name in BACKWARD_HOOKS]
+        for owner in module.modules() if differentiates else ():
+            tables = (*everywhere, *(getattr(owner, name) for name in BACKWARD_HOOKS))
+            if hooks := [hook for table in tables for hook in table.values()]:
+                undo.enter_context(
+                    owner.register_forward_pre_hook(partial(_refuse_backward, hooks[0]))
+                )
+        for table in filter(None, everywhere):
+            undo.enter_context(patch.dict(table, clear=True))
+        yield
 
 
 def _refuse_backward(hook: Any, *given: Any) -> None:
