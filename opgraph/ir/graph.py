@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -177,6 +177,17 @@ class Weight:
         return self.source.load(concrete(self.value.shape, {}))
 
 
+def floats_from(
+    nodes: Iterable[Node], names: Iterable[str], starts: Callable[[Node], bool] = lambda node: False
+) -> set[str]:
+    """`names`, the results of the nodes that `starts` accepts, and the floats made from them."""
+    found = set(names)
+    for node in nodes:
+        if any(value.name in found for value in node.inputs) or starts(node):
+            found.update(value.name for value in node.outputs if value.is_float)
+    return found
+
+
 def master_name(weight: str) -> str:
     return f"{weight}/master"
 
@@ -246,6 +257,15 @@ class Graph:
             for value in node.inputs:
                 readers[value.name].append(node)
         return readers
+
+    @cached_property
+    def of_weights(self) -> frozenset[str]:
+        """The weights, and the values that are made from weights alone."""
+        names = set(self.weights)
+        for node in self.nodes:
+            if node.inputs and all(value.name in names for value in node.inputs):
+                names.update(value.name for value in node.outputs)
+        return frozenset(names)
 
     def at_rest(self, name: str) -> Value:
         """A value in the dtype in which devices keep it. See `Weight.own_dtype`."""

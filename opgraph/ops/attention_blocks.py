@@ -38,10 +38,13 @@ class Band(NamedTuple):
     def of(cls, attrs: Mapping[str, Any]) -> Band:
         return cls(*(attrs[name] for name in cls._fields))
 
+    def end(self, queries: int) -> int:
+        """The position after that of the last of these queries."""
+        return self.offset + (self.stripes - 1) * self.stride + queries // self.stripes
+
     def among(self, queries: int) -> Band:
         """Without a window that even the last of these queries does not reach past."""
-        end = self.offset + (self.stripes - 1) * self.stride + queries // self.stripes
-        return self._replace(window=0) if self.window and end <= self.window else self
+        return self._replace(window=0) if self.window and self.end(queries) <= self.window else self
 
     def runs(self, queries: int, longest: int) -> Iterator[tuple[slice, int]]:
         """Runs of queries at consecutive positions, each with the position of its first."""

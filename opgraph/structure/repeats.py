@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from opgraph.build.rewrite import without_dead_code
-from opgraph.ir.graph import Graph, Node, Value, Weight
+from opgraph.ir.graph import Graph, Node, Value, Weight, floats_from
 from opgraph.ops.dropout import HASH
 from opgraph.structure.chunks import main_nodes
 from opgraph.structure.layers import layer_paths
@@ -84,10 +84,7 @@ class Layers:
     def repeats(self, trained: Collection[str], marks: Mapping[str, Hashable]) -> Repeats:
         """Layers also differ in which weights are `trained`, in whether a gradient flows through
         them, and in the `marks` of their nodes, which are given by name."""
-        active = set(trained)
-        for node in self._model.nodes:
-            if any(value.name in active for value in node.inputs):
-                active.update(value.name for value in node.outputs if value.is_float)
+        active = floats_from(self._model.nodes, trained)
         alike: dict[Hashable, list[str]] = defaultdict(list)
         found = {}
         for number, name in enumerate(self.names):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from opgraph.build.rewrite import Replacement, Rewriter, as_tuple, rewrite, without_dead_code
 from opgraph.errors import ModelError
-from opgraph.ir.graph import Graph, Node, Phase, Value
+from opgraph.ir.graph import Graph, Node, Phase, Value, floats_from
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.own_gradient import OWN_GRADIENT, own_gradient_inputs
 from opgraph.ops.torch_call import TORCH_CALL
@@ -38,11 +38,9 @@ def gradients(
     again, so the caller can add its update at once, which frees the gradient's memory early. Values
     on which the loss does not depend are left out.
     """
-    active = set(wrt)
+    active = floats_from(nodes, wrt)
     first_reader: dict[str, str] = {}
     for node in nodes:
-        if any(value.name in active for value in node.inputs):
-            active.update(value.name for value in node.outputs if value.is_float)
         for value in node.inputs:
             if value.name in wrt:
                 first_reader.setdefault(value.name, node.name)

@@ -9,7 +9,6 @@ update reads the widened gradient and changes the master, and the weight is the 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +16,17 @@ import numpy as np
 from opgraph.build.rewrite import Rewriter, without_dead_code
 from opgraph.ir.dims import evaluate
 from opgraph.ir.dtypes import BFLOAT16, FLOAT32, LARGEST_BFLOAT16
-from opgraph.ir.graph import Graph, Node, Origin, Phase, Value, Weight, master_name, written_name
+from opgraph.ir.graph import (
+    Graph,
+    Node,
+    Origin,
+    Phase,
+    Value,
+    Weight,
+    floats_from,
+    master_name,
+    written_name,
+)
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.elementwise import CAST
 from opgraph.ops.record import Precision
@@ -25,15 +34,6 @@ from opgraph.ops.record import Precision
 
 def mixed_precision(graph: Graph, dtype: str = "bfloat16") -> Graph:
     return graph if dtype == "float32" else _Conversion(graph).result()
-
-
-def _downstream(graph: Graph, names: set[str], starts: Callable[[Node], bool]) -> set[str]:
-    """`names`, the results of the nodes that `starts` accepts, and the floats made from them."""
-    found = set(names)
-    for node in graph.nodes:
-        if any(value.name in found for value in node.inputs) or starts(node):
-            found.update(value.name for value in node.outputs if value.is_float)
-    return found
 
 
 def _matrices(graph: Graph) -> set[str]:
@@ -54,13 +54,13 @@ def _exact_values(graph: Graph) -> set[str]:
     integer stays in float32, but for activations, which a product with a weight matrix has made.
     So does a trained weight that the forward pass writes to, since its update starts from there.
     """
-    from_matrices = _downstream(graph, _matrices(graph), lambda node: False)
+    from_matrices = floats_from(graph.nodes, _matrices(graph))
 
     def is_layer(node: Node) -> bool:
         reads_matrix = any(value.name in from_matrices for value in node.inputs)
         return node.op.precision is Precision.LOW and reads_matrix and _sums_products(node, graph)
 
-    activations = _downstream(graph, set(), is_layer)
+    activations = floats_from(graph.nodes, (), is_layer)
     written = (graph.updates.get(written_name(name)) for name in graph.gradients)
     exact = {value.name for value in written if value}
     for node in reversed(graph.nodes):
@@ -81,14 +81,14 @@ class _Conversion:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._exact = _exact_values(graph)
-        self._bulk = _downstream(
-            graph, _matrices(graph), lambda node: node.op.precision is Precision.LOW
+        self._bulk = floats_from(
+            graph.nodes, _matrices(graph), lambda node: node.op.precision is Precision.LOW
         )
         """Large values, whose precision a float32 operand beside them must follow. In contrast, a
         vector of slopes does not round the positions that it multiplies."""
-        self._masks = graph.values.keys() - _downstream(
-            graph,
-            set(),
+        self._masks = graph.values.keys() - floats_from(
+            graph.nodes,
+            (),
             lambda node: node.op.precision is Precision.LOW or node.origin.phase != Phase.FORWARD,
         )
         """The values that could be masks, near float32's limit: those that no product has made."""

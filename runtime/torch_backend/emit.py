@@ -21,7 +21,7 @@ from torch import fx
 from opgraph.build.composites import body_of, has_body
 from opgraph.build.rewrite import as_tuple
 from opgraph.evaluation.evaluate import run_node
-from opgraph.ir.dims import symbol
+from opgraph.ir.dims import Sizes, symbol
 from opgraph.ir.graph import Node, Value
 from opgraph.ops.collectives import AMONG_RANKS, SEND, STAGE_TRANSFERS, WAIT, awaited
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
@@ -29,7 +29,7 @@ from opgraph.ops.routing import GROUPED_MATMUL, SORT_ROWS
 from runtime.torch_backend.collectives import Place, start_collective, start_exchange
 from runtime.torch_backend.forms import FORMS
 from runtime.torch_backend.forms.site import IndexCheck, Operand, Site
-from runtime.torch_backend.sizes import Shape, Sizes, SizeTrace
+from runtime.torch_backend.sizes import Shape, SizeTrace
 from runtime.torch_backend.stage_links import StageLink
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
 from runtime.torch_backend.tracer import Emitted, Tracer, graph_module, varying_call

@@ -18,7 +18,7 @@ from torch import fx
 
 from opgraph.errors import InputError
 from opgraph.ir.box import Box, coordinates
-from opgraph.ir.dims import concrete
+from opgraph.ir.dims import Sizes, concrete
 from opgraph.ir.graph import Node, Value
 from opgraph.ir.job import MICRO, Job, Stage
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
@@ -26,7 +26,6 @@ from runtime.torch_backend.checks import Checked
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import SEED, Target, emit, operands_of
 from runtime.torch_backend.size_constants import fold_constants, nodes_of_sizes
-from runtime.torch_backend.sizes import Sizes
 from runtime.torch_backend.stage_links import stage_links
 from runtime.torch_backend.tensors import torch_dtype
 from runtime.torch_backend.tracer import Binding, Emitted

@@ -15,7 +15,7 @@ every guard holds, emitting again would therefore take the same path and give th
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from numbers import Real
 from typing import Any, NamedTuple
@@ -24,9 +24,8 @@ import torch
 from torch import fx
 
 from opgraph.ir.box import Box
-from opgraph.ir.dims import Dim, Expr, Opaque, substitute
+from opgraph.ir.dims import Dim, Expr, Opaque, Sizes, substitute
 
-Sizes = Mapping[str, int]
 _Binary = Callable[[Any, Any], Any]
 
 

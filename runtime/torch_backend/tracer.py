@@ -15,12 +15,12 @@ import torch
 from torch import fx
 
 from opgraph.frontends.torch.capture.fx_source import forget_source
-from opgraph.ir.dims import MayBeZero, symbol
+from opgraph.ir.dims import MayBeZero, Sizes, symbol
 from opgraph.ir.graph import Node, Value
 from opgraph.ops.routing import with_rows
 from opgraph.ops.shapes import with_dim
 from runtime.torch_backend.forms.site import IndexCheck
-from runtime.torch_backend.sizes import Shape, Size, Sizes, SizeTrace, filled_in, has_sizes
+from runtime.torch_backend.sizes import Shape, Size, SizeTrace, filled_in, has_sizes
 
 _ROWS = MayBeZero("@rows")
 _KEPT_GRAPHS = 8

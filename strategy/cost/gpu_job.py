@@ -199,12 +199,12 @@ class _Stage:
 
     def hide_tensor_collectives(self) -> None:
         """Those that gather a product's activations or scatter its result, up to its own time."""
-        of_weights, chosen = set(self._graph.weights), defaultdict(list)
+        chosen = defaultdict(list)
         products: dict[Hashable, float] = defaultdict(float)
         for index, node in enumerate(self._nodes):
-            if node.inputs and all(value.name in of_weights for value in node.inputs):
-                of_weights.update(value.name for value in node.outputs)
-            elif is_gemm(node):
+            if any(value.name in self._graph.of_weights for value in node.outputs):
+                continue
+            if is_gemm(node):
                 products[node.origin.when] += self.seconds[index]
             elif node.op in (ALL_GATHER, REDUCE_SCATTER) and node.outputs[0].rank == 3:
                 chosen[node.origin.when].append(index)

@@ -187,14 +187,12 @@ def _uses(graph: Graph, plan: MemoryPlan) -> dict[Block, Use]:
     uses = {plan.own[value.name]: Use.ACTIVATIONS for value in graph.inputs}
     for name in graph.weights:
         uses[plan.own[name]] = Use.OPTIMIZER if graph.is_optimizer_state(name) else Use.WEIGHTS
-    gradients, of_weights = _gradient_values(graph), set(graph.weights)
+    gradients = _gradient_values(graph)
     for node in graph.nodes:
-        if node.inputs and all(value.name in of_weights for value in node.inputs):
-            of_weights.update(value.name for value in node.outputs)
         for name in (value.name for value in node.outputs if value.name in plan.own):
             block = plan.own[name]
             reader = graph.nodes[min(block.last, len(graph.nodes) - 1)]
-            if name in of_weights:
+            if name in graph.of_weights:
                 use = Use.WEIGHTS
             elif name in gradients:
                 use = Use.GRADIENTS

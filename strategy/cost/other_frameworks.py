@@ -102,13 +102,10 @@ def _with_log_probabilities(graph: Graph) -> Graph:
 
 def _gathering_activations_once(graph: Graph) -> Graph:
     """The backward pass reads the forward pass's gathered copy, and does not gather its own."""
-    of_weights = set(graph.weights)
     gathered: dict[Value, Value] = {}
     nodes = []
     for node in graph.nodes:
-        if node.inputs and all(value.name in of_weights for value in node.inputs):
-            of_weights.update(value.name for value in node.outputs)
-        elif node.op is ALL_GATHER:
+        if node.op is ALL_GATHER and node.outputs[0].name not in graph.of_weights:
             shard, result = _behind_views(graph, node.inputs[0])[0], node.outputs[0]
             if node.origin.phase == Phase.FORWARD:
                 gathered[shard] = result

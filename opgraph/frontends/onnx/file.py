@@ -106,6 +106,7 @@ class OnnxFile:
                 raise ModelError(f"in '{path}', {node.op_type} '{node.name}' has no output.")
         restore_parameters(self.model)
         self.record = Record(self.graph)
+        self.is_from_pytorch = self.model.producer_name == "pytorch"
 
     def with_sample(self, given: Mapping[str, ArrayLike]) -> OnnxFile:
         """The same file, with these inputs to tell the ranks and flags that it leaves open."""

@@ -80,7 +80,7 @@ class Guesser:
     def role(self, name: str) -> Role:
         if name not in self._initializers and self._weights_are_initializers:
             # PyTorch never writes a parameter as a Constant node. Other exporters might.
-            is_certain = self._file.model.producer_name == "pytorch" or self.size(name) == 1
+            is_certain = self._file.is_from_pytorch or self.size(name) == 1
             return Role(trained=False, guessed=not is_certain)
         values = self._values(name)
         if not np.isfinite(values).all():
@@ -125,7 +125,7 @@ class Guesser:
     def _weights_are_initializers(self) -> bool:
         """Only a file that has no parameter among its initializers keeps them in Constant nodes."""
         stored = [name for name in self.candidates if name in self._initializers]
-        if self._file.model.producer_name == "pytorch":
+        if self._file.is_from_pytorch:
             return bool(stored)
         return any(self.role(name).trained for name in stored)
 

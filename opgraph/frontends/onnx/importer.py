@@ -99,7 +99,7 @@ class _Importer(FoldingBuilder):
         """Nodes that turn a quantised weight into floats, by their result. Files list them all
         first. Each waits for its reader, so that the floats of all weights never exist at once."""
         self._bits: dict[str, int] = {}
-        self._as_in_pytorch = training and file.model.producer_name == "pytorch"
+        self._as_in_pytorch = training and file.is_from_pytorch
         self._statistics = norm_ops.running_statistics(file.graph, self._as_in_pytorch)
         self._tensors: dict[str, Result] = {}
         self._names.update(self._stored)

@@ -188,7 +188,7 @@ class _Faults:
         return len(readers) > 1 and not all(map(is_meant, readers))
 
     def _is_unnamed(self, name: str) -> bool:
-        return self._file.model.producer_name == "pytorch" and bool(UNNAMED.fullmatch(name))
+        return self._file.is_from_pytorch and bool(UNNAMED.fullmatch(name))
 
     def _final_readers(self, name: str) -> Iterator[onnx.NodeProto]:
         for node in self._readers[name]:
@@ -216,10 +216,9 @@ class _Faults:
                 alike[*sorted(values.shape), float(values[0, 0]), float(values[-1, -1])].append(
                     name
                 )
-        from_pytorch = self._file.model.producer_name == "pytorch"
         for pair in (pair for group in alike.values() for pair in combinations(group, 2)):
             # PyTorch stores a tied parameter under one name, so two names are two parameters.
-            are_apart = from_pytorch and all(name.endswith("weight") for name in pair)
+            are_apart = self._file.is_from_pytorch and all(name.endswith("weight") for name in pair)
             if are_apart or not any(name in self._trained for name in pair):
                 continue
             a, b = map(self._file.values, pair)

@@ -58,7 +58,7 @@ class GpuAttention:
     def _may_be_blind(self) -> bool:
         """Otherwise each query sees at least the key at its own position."""
         band, scores = self._scores.band, self._scores
-        end = band.offset + (band.stripes - 1) * band.stride + scores.queries // band.stripes
+        end = band.end(scores.queries)
         by_position = self._calls[0].by_position and (band.offset < 0 or end > scores.keys)
         return self._masked or by_position
 
