@@ -249,7 +249,7 @@ class _Router:
             x = self._in_order(value, origin)
             with self._b.naming(f"{value.name}/SortRows", origin):
                 if sharing:
-                    own, whole = self._own_columns(*value.shape, sharing)
+                    own, whole = self._own_columns(value.shape[0], value.shape[1], sharing)
                     x = x.apply("LocalSlice", have=whole, want=own)
                 x = x.apply("SortRows", routing.order, slots=slots)
             if routing.exchange:
@@ -293,7 +293,7 @@ class _Router:
         """Over the axes `sharing`, the result is a pending sum. So a rank may give the whole sum of
         some columns, and zeros for the others."""
         if sharing:
-            own, whole = self._own_columns(*rows.shape, sharing)
+            own, whole = self._own_columns(rows.shape[0], rows.shape[1], sharing)
             with self._b.naming(f"{result.name}/columns", self._on_rows(origin, routing, (0,))):
                 rows = rows.apply(
                     "ReduceScatter", axes=sharing, reduction="sum", have=whole, want=own
