@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants, utils, worker
+from ray._private.node import Node
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from opgraph.deadline import check_deadline
@@ -29,6 +30,13 @@ from runtime.system.host import usable_cores
 
 _ATTEMPTS = 3
 """Ray gives its processes fixed times to start, which a busy machine can miss."""
+_NO_MONITORING = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": str(24 * 3_600_000),
+}
+"""Nothing reads the private Ray's metrics or forwards its logs. Collecting them takes turns on the
+devices' cores, and while one device is held up, its peers wait too."""
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +103,12 @@ def _start(devices: int, gpus: bool) -> ExitStack:
         for_children = stack.enter_context(loopback_settings())
         processes = RayProcesses(for_children["HOME"], stack.enter_context(removing([])))
         stack.callback(_shut_down, processes)
-        with environment(for_children), processes.watching(), _deaf_to_sigterm():
+        with (
+            environment({**for_children, **_NO_MONITORING}),
+            _replaced(Node, "start_log_monitor", lambda node: None),
+            processes.watching(),
+            _deaf_to_sigterm(),
+        ):
             ray.init(
                 "local",
                 num_cpus=min(devices, usable_cores()),
