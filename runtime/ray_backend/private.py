@@ -105,7 +105,7 @@ def _start(devices: int, gpus: bool) -> ExitStack:
         stack.callback(_shut_down, processes)
         with (
             environment({**for_children, **_NO_MONITORING}),
-            _replaced(Node, "start_log_monitor", lambda node: None),
+            patch.object(Node, "start_log_monitor", lambda node: None),
             processes.watching(),
             _deaf_to_sigterm(),
         ):
