@@ -5,18 +5,15 @@ with random cuts and layouts. The devices are threads. If `overlap` changes the 
 and without that pass, and the losses must be the same to the bit.
 """
 
-import json
 from itertools import product
 
 import numpy as np
 import pytest
 
-from opgraph.evaluation.inputs import conform
 from opgraph.ir.schedules import SCHEDULES
-from opgraph.training.step import Training
 from passes.compile import compile_plan
 from tests.support.overlap import with_passes
-from tests.support.plans import CASES, arrays, load_case, plan_losses, variant_plan
+from tests.support.plans import case_plan, plan_losses
 
 MODELS = ("vit", "llama", "bert")
 SHAPES = ((2, 1), (3, 1), (4, 1), (2, 2))
@@ -26,14 +23,8 @@ TOLERANCE = 1e-3
 
 def loss_errors(name: str, width: int, seed: int, choices: dict) -> list[np.ndarray]:
     """For each step, without `overlap` and then with it."""
-    model = CASES / "models" / f"{name}.onnx"
-    training = json.loads(model.with_suffix(".training.json").read_text())
-    want = training.pop("losses")
-    plain = variant_plan(load_case(model), Training(**training), (width,), seed, **choices)
-    batch, overlapped = (
-        conform(plain.graph, arrays(model, "training")),
-        with_passes(plain, "overlap"),
-    )
+    plain, batch, want = case_plan(name, (width,), seed, **choices)
+    overlapped = with_passes(plain, "overlap")
     plans = [plain, overlapped] if "overlap" in compile_plan(overlapped).passes else [plain]
     return [np.subtract(plan_losses(plan, batch, len(want)), want) for plan in plans]
 

@@ -4,7 +4,6 @@ Each plan has a random mesh of 1 to 4 devices, random layouts, 1 to 3 micro-batc
 recomputation, and fused or written-out attention. Devices are threads.
 """
 
-import json
 import random
 from itertools import cycle
 
@@ -14,7 +13,7 @@ import pytest
 from opgraph.evaluation.inputs import conform
 from opgraph.training.recompute import POLICIES
 from opgraph.training.step import Training
-from tests.support.plans import CASES, arrays, load_case, plan_losses, variant_plan
+from tests.support.plans import CASES, arrays, load_case, plan_losses, training_of, variant_plan
 
 PLANS = 12
 MESHES = [(1,), (2,), (3,), (4,), (2, 2)]
@@ -27,8 +26,7 @@ def test_losses_are_those_of_pytorch(name, dtype):
     """Every value of every choice comes up in turn, each list in an order of its own."""
     rng = random.Random(name)
     path = CASES / "models" / f"{name}.onnx"
-    settings = json.loads(path.with_suffix(".training.json").read_text())
-    want, model = np.array(settings.pop("losses")), load_case(path, dynamic=True)
+    (settings, want), model = training_of(path), load_case(path, dynamic=True)
     options = MESHES, [1, 2, 3], ["none", *POLICIES]
     turns = zip(
         range(PLANS), *(cycle(rng.sample(each, len(each))) for each in options), strict=False

@@ -1,5 +1,6 @@
 """Loading the cases, making plans, and running them on threads."""
 
+import json
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +9,10 @@ import numpy as np
 
 from opgraph.evaluation.compare import error_scale, ordinary_magnitude, relative_error
 from opgraph.evaluation.evaluate import evaluate
-from opgraph.evaluation.inputs import bind_sizes
+from opgraph.evaluation.inputs import bind_sizes, conform
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.frontends.onnx.importer import import_onnx
+from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import StepVariants
 from runtime.group import DeviceGroup, assemble
@@ -30,6 +32,13 @@ TRAPS = sorted(CASES.glob("traps/*.onnx"))
 def arrays(model, kind):
     """A case's `inputs`, `expected` outputs or `training` batch."""
     return dict(np.load(model.with_suffix(f".{kind}.npz")))
+
+
+def training_of(model):
+    """The settings with which plain PyTorch trained a case, and the losses that it got."""
+    settings = json.loads(model.with_suffix(".training.json").read_text())
+    losses = settings.pop("losses")
+    return settings, losses
 
 
 def load_case(model, dynamic=False):
@@ -74,6 +83,14 @@ def variant_plan(model, training, mesh, seed=None, dtype="float32", **choices):
         cuts = rng.sample([node.name for node in cut_places(graph)[1:]], rewrites.chunks - 1)
         rewrites = replace(rewrites, cuts=tuple(cuts))
     return space.plan(list(map(rng.randrange, space.choice_counts)), rewrites)
+
+
+def case_plan(name, mesh, seed, dynamic=False, **choices):
+    """A `variant_plan` that trains one of `MODELS`, with its batch and PyTorch's losses."""
+    model = CASES / "models" / f"{name}.onnx"
+    settings, losses = training_of(model)
+    plan = variant_plan(load_case(model, dynamic), Training(**settings), mesh, seed, **choices)
+    return plan, conform(plan.graph, arrays(model, "training")), losses
 
 
 def run_program(job, weights, inputs, sizes, steps=1):

@@ -1,16 +1,14 @@
 """PyTorch devices on the tests' Gloo ranks: the real device, without Ray."""
 
-import json
-
 import torch
 import torch.distributed as dist
 
-from opgraph.evaluation.inputs import bind_sizes, conform
-from opgraph.training.step import LOSS, Training
+from opgraph.evaluation.inputs import bind_sizes
+from opgraph.training.step import LOSS
 from passes.compile import compile_plan
 from runtime.group import Backend, DeviceGroup, assemble
 from runtime.torch_backend.device import TorchDevice
-from tests.support.plans import CASES, arrays, load_case, variant_plan
+from tests.support.plans import case_plan
 
 _DEVICE = []
 """In a rank's process, its device."""
@@ -60,10 +58,6 @@ def loaded(ranks, plan, size=None):
 
 def case_losses(ranks, name, mesh, seed, **choices):
     """An ONNX case's losses under a plan, and those that plain PyTorch gave."""
-    model = CASES / "models" / f"{name}.onnx"
-    training = json.loads(model.with_suffix(".training.json").read_text())
-    want = training.pop("losses")
-    plan = variant_plan(load_case(model), Training(**training), mesh, seed, **choices)
-    batch = conform(plan.graph, arrays(model, "training"))
+    plan, batch, want = case_plan(name, mesh, seed, **choices)
     steps = loaded(ranks, plan).run(batch, bind_sizes(plan.graph.inputs, batch), len(want))
     return [float(assemble(outputs[LOSS])) for outputs, _ in steps], want

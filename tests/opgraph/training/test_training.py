@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 from scipy.special import log_softmax
@@ -15,7 +13,7 @@ from passes.compile import compile_plan
 from passes.variants import expanded, prepare
 from strategy.space.space import Request
 from tests.support.layouts import collectives
-from tests.support.plans import CASES, arrays, load_case, make_space, run_plan
+from tests.support.plans import CASES, arrays, load_case, make_space, run_plan, training_of
 
 RNG = np.random.default_rng
 
@@ -33,8 +31,7 @@ def take_steps(step, inputs, count):
 @pytest.mark.parametrize("name", ["bert", "llama", "vit"])
 def test_losses_are_those_of_pytorch(name):
     model = CASES / "models" / f"{name}.onnx"
-    settings = json.loads(model.with_suffix(".training.json").read_text())
-    want = settings.pop("losses")
+    settings, want = training_of(model)
     step = prepare(load_case(model, dynamic=True), Training(**settings))[-1].graph
     losses, _ = take_steps(step, conform(step, arrays(model, "training")), len(want))
     np.testing.assert_allclose(losses, want, rtol=1e-5)

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 
@@ -7,22 +5,14 @@ from opgraph.build.builder import Builder
 from opgraph.build.rewrite import with_sizes
 from opgraph.errors import OptionError
 from opgraph.evaluation.evaluate import evaluate
-from opgraph.evaluation.inputs import conform, make_up
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import gpt, mlp
 from opgraph.training.step import Training
 from passes.compile import compile_plan
 from passes.variants import prepare
 from strategy.cost.memory import Use, footprints
 from tests.support.layouts import collectives
-from tests.support.plans import (
-    CASES,
-    arrays,
-    assert_close,
-    load_case,
-    plan_losses,
-    run_plan,
-    variant_plan,
-)
+from tests.support.plans import assert_close, case_plan, plan_losses, run_plan, variant_plan
 
 
 @pytest.mark.sample(2)
@@ -38,13 +28,9 @@ from tests.support.plans import (
     ],
 )
 def test_random_plans_give_the_losses_of_pytorch(name, mesh, micro_batches, recompute, passes):
-    model = CASES / "models" / f"{name}.onnx"
-    settings = json.loads(model.with_suffix(".training.json").read_text())
-    want = settings.pop("losses")
     choices = {"micro_batches": micro_batches, "recompute": recompute, "passes": passes}
-    plan = variant_plan(load_case(model, dynamic=True), Training(**settings), mesh, 1, **choices)
-    losses = plan_losses(plan, conform(plan.graph, arrays(model, "training")), len(want))
-    np.testing.assert_allclose(losses, want, rtol=1e-4)
+    plan, batch, want = case_plan(name, mesh, 1, dynamic=True, **choices)
+    np.testing.assert_allclose(plan_losses(plan, batch, len(want)), want, rtol=1e-4)
 
 
 @pytest.mark.parametrize("micro_batches", [2, 3, 5])

@@ -1,4 +1,3 @@
-import json
 from collections import Counter
 
 import numpy as np
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 from opgraph.build.builder import Builder
 from opgraph.build.rewrite import with_sizes
 from opgraph.evaluation.evaluate import evaluate
-from opgraph.evaluation.inputs import conform, make_up
+from opgraph.evaluation.inputs import make_up
 from opgraph.frontends.builtin import mlp
 from opgraph.ir.graph import Section
 from opgraph.ir.schedules import SCHEDULES
@@ -18,15 +17,7 @@ from passes.compile import compile_plan
 from passes.variants import prepare
 from runtime.group import DeviceGroup, assemble
 from strategy.cost.memory import Use, footprints
-from tests.support.plans import (
-    CASES,
-    arrays,
-    assert_close,
-    load_case,
-    plan_losses,
-    run_plan,
-    variant_plan,
-)
+from tests.support.plans import assert_close, case_plan, plan_losses, run_plan, variant_plan
 from tests.support.threads import ThreadPool, shared_links, tcp_links
 
 
@@ -44,14 +35,10 @@ from tests.support.threads import ThreadPool, shared_links, tcp_links
 def test_random_pipelines_give_the_losses_of_pytorch(
     name, mesh, stages, schedule, micro_batches, recompute, passes
 ):
-    model = CASES / "models" / f"{name}.onnx"
-    training = json.loads(model.with_suffix(".training.json").read_text())
-    want, batch = training.pop("losses"), arrays(model, "training")
     choices = {"stages": stages, "schedule": schedule, "micro_batches": micro_batches}
     choices |= {"recompute": recompute, "passes": passes}
-    plan = variant_plan(load_case(model), Training(**training), mesh, 2, **choices)
-    losses = plan_losses(plan, conform(plan.graph, batch), len(want))
-    np.testing.assert_allclose(losses, want, rtol=1e-4)
+    plan, batch, want = case_plan(name, mesh, 2, **choices)
+    np.testing.assert_allclose(plan_losses(plan, batch, len(want)), want, rtol=1e-4)
 
 
 def u_net(rows, width=8):

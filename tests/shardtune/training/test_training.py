@@ -1,6 +1,5 @@
 """Training searches and `run --steps`, on threads."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +15,7 @@ from runtime.execution import executor
 from shardtune.models.model_kinds import open_model
 from shardtune.training import saving
 from tests.support.cli import invoke, refusal
-from tests.support.plans import CASES, arrays, assert_close, load_case
+from tests.support.plans import CASES, arrays, assert_close, load_case, training_of
 
 pytestmark = pytest.mark.usefixtures("on_threads")
 
@@ -26,8 +25,7 @@ TEXT = {"batch": 2, "sequence": 5, "width": 8, "heads": 2, "layers": 1, "vocab":
 
 
 def search_case(model, devices, out, **options):
-    settings = json.loads(model.with_suffix(".training.json").read_text())
-    losses = settings.pop("losses")
+    settings, losses = training_of(model)
     batch = arrays(model, "training")
     options = {**settings, "trials": 2, **options}
     return shardtune.search(model, devices, out=out, inputs=batch, train=True, **options), losses
