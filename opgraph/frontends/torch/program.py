@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from opgraph.errors import Error, ModelError
 from opgraph.frontends.torch.calls.sorted_experts import unsort_experts
+from opgraph.frontends.torch.capture.fx_source import without_stack_traces
 from opgraph.frontends.torch.capture.refusals import summary
 from opgraph.frontends.torch.capture.regions import dissolve_regions
 from opgraph.frontends.torch.capture.writes import (
@@ -91,7 +92,7 @@ class Exported:
             return exported
         table = with_recurrent_dropout(torch.export.default_decompositions().materialize())
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), without_stack_traces():
                 program = self.program.run_decompositions(
                     {op: rule for op, rule in table.items() if not is_supported(op)}
                 )

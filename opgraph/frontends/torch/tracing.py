@@ -16,7 +16,7 @@ from torch.export import Dim as ExportDim
 
 from opgraph.errors import Error, ModelError
 from opgraph.frontends.torch.arguments import SEQUENCE, TARGET_SEQUENCE, Arguments
-from opgraph.frontends.torch.capture.fx_source import forgetting_source
+from opgraph.frontends.torch.capture.fx_source import forgetting_source, without_stack_traces
 from opgraph.frontends.torch.capture.lengths import size_symbols, untied
 from opgraph.frontends.torch.capture.refusals import explained
 from opgraph.frontends.torch.draws import Draws
@@ -134,8 +134,7 @@ def _ready_for_export(module: nn.Module, keeps_modes: bool, grad: bool) -> Itera
 
         for owner in () if keeps_modes else module.modules():
             change(owner, "training", False)
-        # Noting each node's stack would take a good part of export's time.
-        change(torch.fx.config, "do_not_emit_stack_traces", True)
+        undo.enter_context(without_stack_traces())
         # Without those stacks, export warns that it cannot find the line that our own error gives.
         change(logging.getLogger("torch.fx.experimental.symbolic_shapes"), "disabled", True)
         # It logs a traceback for each error that it also raises.

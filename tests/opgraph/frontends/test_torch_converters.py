@@ -188,6 +188,7 @@ REDUCTIONS = {
     "count": lambda x, y: (x > 0).sum(-1) + (x > 0).cumsum(1)[:, 2],
     "cosine": lambda x, y: F.cosine_similarity(x, y) + F.normalize(x)[:, 0],
     "cumsum": lambda x, y: x.cumsum(0),
+    "diff": lambda x, y: x.diff(2, 1, y[:, :1], y) + (x > 0).diff(dim=0).sum() + x.diff(0).sum(),
     "histc": lambda x, y: x.detach().histc(5, -1, 1),
     "logsumexp": lambda x, y: (x * 100).logsumexp(1) + y.logsumexp(0)[:4],
     "max_along": lambda x, y: x.max(1).values + x.min(0, keepdim=True).indices[:, :4],

@@ -1,11 +1,13 @@
-"""Frees the source that `torch.fx` generates for each graph, which PyTorch would keep for ever."""
+"""Spares the source that `torch.fx` generates or notes for each graph, and would keep for ever."""
 
 from __future__ import annotations
 
 import linecache
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from unittest.mock import patch
 
+from torch.fx import config
 from torch.fx.graph_module import _loader
 
 
@@ -24,3 +26,8 @@ def forgetting_source() -> Iterator[None]:
     finally:
         for name in _loader.eval_cache.keys() - before:
             forget_source(name)
+
+
+def without_stack_traces() -> AbstractContextManager[object]:
+    """Noting the lines that made each node would take a good part of a trace's time."""
+    return patch.object(config, "do_not_emit_stack_traces", True)

@@ -177,6 +177,21 @@ def _stack(call: AtenCall, parts: Sequence[Tensor], dim: int) -> Tensor:
     return _cat(call, [with_axis(part, axis) for part in parts], axis)
 
 
+def _diff(
+    call: AtenCall, x: Tensor, order: int, dim: int, before: Tensor | None, after: Tensor | None
+) -> Tensor:
+    """transformers calls it for every batch without a mask, to find packed documents. PyTorch's
+    decomposition would trace the whole model a second time."""
+    axis = axis_of(x, dim)
+    if order:
+        x = _cat(call, [part for part in (before, x, after) if part is not None], axis)
+    for _ in range(order):
+        later = _slice(call, x, axis, 1, None, 1)
+        earlier = cut(x, axis, 0, later.shape[axis])
+        x = later.apply("Equal", earlier).apply("Not") if call.dtype == bool else later - earlier
+    return x
+
+
 def _flip(call: AtenCall, x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in dims:
         x = cut(x, dim, x.shape[dim] - 1, x.shape[dim], -1)
@@ -277,6 +292,7 @@ CONVERTERS: Converters = {
     "detach": lambda call, x: call.builder.detached(x),
     "opgraph.overwritten": lambda call, old, new: old.apply("Overwritten", new),
     "diagonal": _diagonal,
+    "diff": _diff,
     "expand": _expand,
     "expand_as": lambda call, x, like: x.expand(like.shape),
     "fill": lambda call, x, value: _full(call, x.shape, value),
