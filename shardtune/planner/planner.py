@@ -22,6 +22,7 @@ from shardtune.planner.table import CannotCompile, Table
 from strategy.cost.hardware import MAX_CHUNK_RUNS, MAX_MICRO_BATCHES, MAX_STAGES
 from strategy.cost.model import CostModel
 from strategy.layouts.batch import batch_size
+from strategy.layouts.factoring import FactoredGraph
 from strategy.layouts.layout import Layout, Mesh
 from strategy.layouts.splits import Strategy
 from strategy.plan import Plan, Rewrites, Variant
@@ -32,7 +33,7 @@ from strategy.space.meshes import meshes
 from strategy.space.pins import impossible_pins, pinned_choices, resolve_pins
 from strategy.space.recipes import expert_counts, recipe_limits
 from strategy.space.repeating import for_all_layers
-from strategy.space.space import FactoredGraph, Request, Space
+from strategy.space.space import Request, Space
 
 _USUAL_PASSES = ("fuse-attention", "chunk-loss", "fuse-collectives", "overlap")
 """What the frameworks that train by recipes do. A recipe has those that are not switched off."""

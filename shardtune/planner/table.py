@@ -36,9 +36,12 @@ class CannotCompile(Exception):
         self.candidate = candidate
 
 
+def _is_whole(rewrites: Rewrites) -> bool:
+    return rewrites.micro_batches == rewrites.stages == 1
+
+
 def actions_of(rewrites: Rewrites) -> Sequence[Sequence[Action]]:
-    is_whole = rewrites.micro_batches == rewrites.stages == 1
-    return [_ONE_MICRO_BATCH] if is_whole else rewrites.actions
+    return [_ONE_MICRO_BATCH] if _is_whole(rewrites) else rewrites.actions
 
 
 @lru_cache(maxsize=64)
@@ -130,10 +133,14 @@ class Table:
         if late is not None:
             is_chosen = Call(*columns).is_late == late
             columns, blocks = columns[:, is_chosen], blocks[is_chosen]
-        calls, streams = Call(*columns), self._streams
-        is_read = calls.kind == Kind.READ
-        is_kernel = (calls.kind == Kind.KERNEL) | is_read
-        seconds = calls.seconds + host_waits(calls.launch, calls.seconds, is_kernel, is_read)
+        before = columns[:, :0]
+        if section == Section.BACKWARD and _is_whole(self.rewrites):
+            # Both passes are one section of the job, so the host keeps its lead over the device.
+            before, _ = in_sequence([x.calls[Section.FORWARD] for x in chunk], Section.FORWARD)
+        calls, both, streams = Call(*columns), Call(*np.hstack([before, columns])), self._streams
+        is_kernel = (both.kind == Kind.KERNEL) | (both.kind == Kind.READ)
+        waits = host_waits(both.launch, both.seconds, is_kernel, both.kind == Kind.READ)
+        is_kernel, seconds = is_kernel[before.shape[1] :], calls.seconds + waits[before.shape[1] :]
         computed = np.append(0, np.cumsum(seconds * is_kernel)).tolist()
         middle = int(np.flatnonzero(calls.hands_on).max(initial=-1)) + 1
         axes_of = cache(lambda bits: tuple(n for n in range(bits.bit_length()) if bits >> n & 1))

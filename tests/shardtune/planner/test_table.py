@@ -48,6 +48,11 @@ def test_a_transformer_with_a_pipeline_costs_what_the_whole_one_does():
     assert_priced_as_whole(*planner_for("llama", cluster="h100:2x4", dims=LLAMA), recipe)
 
 
+def test_the_host_keeps_its_lead_from_the_forward_pass_for_the_many_kernels_of_the_loss():
+    dims = LLAMA | {"width": 512, "hidden": 16_384, "vocab": 16_000, "layers": 12}
+    assert_priced_as_whole(*planner_for("llama", cluster="h100:1x2", dims=dims), "dp=2")
+
+
 @pytest.mark.parametrize(
     "recipe",
     [
