@@ -37,6 +37,7 @@ from opgraph.evaluation.evaluate import Arrays
 from opgraph.evaluation.inputs import make_up, size_names
 from opgraph.frontends.onnx.file import OnnxFile
 from opgraph.ops.channels_last import CHANNELS_LAST_CONV
+from opgraph.ops.head_loss import HEAD_LOSS
 from runtime.group import DeviceGroup, assemble
 from shardtune.training.devices import start_group
 from shardtune.trials.calibration import load_replicated
@@ -124,7 +125,7 @@ def anatomy(group: DeviceGroup, plan: Plan, seconds: float, peak: float, idle: i
     profile = group.profile()[0]
     products = [node.op.work(node).flops if node.op.kernel else 0 for node in plan.graph.nodes]
     heavy = {node.op for node, flops in zip(plan.graph.nodes, products, strict=True) if flops}
-    heavy.add(CHANNELS_LAST_CONV)
+    heavy |= {CHANNELS_LAST_CONV, HEAD_LOSS}
     local = zip(group.program.graph.nodes, profile.node_seconds, strict=True)
     in_gemm = sum(t for n, t in local if n.op in heavy)
     return {
