@@ -21,23 +21,25 @@ search: install
 
 # The tests fill the cores with processes, and start Python many times.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
-# The tests of clusters run alone, since Ray gives up starting on a busy machine. These start no Ray.
-WITHOUT_RAY := $(patsubst %,tests/cluster/test_%.py,hierarchical remote run_folder stored_runs uris)
-ALONE := $(filter-out $(WITHOUT_RAY),$(sort $(wildcard tests/cluster/test_*.py)))
-# The others run side by side, with each file in one process so that its fixtures are set up once.
-SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder \
-	$(addprefix --ignore=,$(ALONE) tests/slow)
+# Each file stays in one process, so that its fixtures are set up once.
+BY_FILE := --dist loadfile --no-loadscope-reorder
+# Ray gives up starting on a busy machine, so its tests have a phase of their own. They wait much,
+# which leaves room for two at a time. These tests of clusters start no Ray.
+WITHOUT_RAY := $(patsubst %,tests/cluster/test_%.py,hierarchical racing_saves remote run_folder stored_runs uris)
+WITH_RAY := $(filter-out $(WITHOUT_RAY),$(sort $(wildcard tests/cluster/test_*.py)))
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8 $(BY_FILE) \
+	$(addprefix --ignore=,$(WITH_RAY) tests/slow)
 
 # These tests are of CPUs, also on a machine that has GPUs.
 test test-all: export CUDA_VISIBLE_DEVICES :=
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow" $(SIDE_BY_SIDE)
-	$(PYTEST) -m "not slow" $(ALONE)
+	$(PYTEST) -m "not slow" --numprocesses auto --maxprocesses 2 $(BY_FILE) $(WITH_RAY)
 
 test-all: test
 	$(PYTEST) -m slow $(SIDE_BY_SIDE)
-	$(PYTEST) -m slow $(ALONE) tests/slow
+	$(PYTEST) -m slow $(WITH_RAY) tests/slow
 
 test-gpu: $(VENV)/.installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU on this machine.")'
