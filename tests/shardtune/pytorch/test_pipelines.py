@@ -20,7 +20,7 @@ from tests.support import torch_training
 from tests.support.torch_training import assert_trains_alike, parallelize, random_plan
 
 
-@pytest.mark.sample(0, "gpt2")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mesh", "stages", "schedule"), [("gpt2", (2,), 2, "1f1b"), ("t5", (1,), 3, "gpipe")]
 )
@@ -55,6 +55,7 @@ def test_a_rank_holds_only_its_stages_and_a_tied_weight_counts_once(ranks, run, 
     assert sorted((first["frozen.weight"], last["frozen.weight"])) == [0, 100]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_moves_into_a_pipeline_and_out_of_it(ranks, tmp_path):
     flat = search(Small(0.3), 2, tmp_path / "flat", stages=1)
     staged = search(Small(0.3), 3, tmp_path / "staged", stages=3)

@@ -26,13 +26,14 @@ def assert_saved_alike(folder, name):
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.sample(0, "stock")
 @pytest.mark.parametrize(
     ("make", "settings", "file"),
     [
         (stock_trainer, {}, "model.safetensors"),
         (sft_trainer, {"with_lora": True}, "adapter_model.safetensors"),
     ],
-    ids=["Trainer", "SFTTrainer"],
+    ids=["stock", "SFT"],
 )
 def test_a_killed_pipeline_resumes_under_another_plan(ranks, tmp_path, make, settings, file):
     wanted = with_trainer(make, tmp_path / "plain", None, settings)
