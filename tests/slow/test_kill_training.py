@@ -5,7 +5,6 @@ checkpoint, and one from 2 devices must continue on 3 devices and in a pipeline.
 """
 
 import contextlib
-import json
 import os
 import random
 import signal
@@ -20,6 +19,8 @@ import psutil
 import pytest
 
 import shardtune
+from shardtune.storage.checkpoints.format import has_manifest, read_manifest
+from shardtune.storage.location import locate
 
 STEPS, EVERY, KILLS = 600, 3, 20
 PLANS = {
@@ -56,9 +57,8 @@ class Training:
 
     @property
     def saved_steps(self) -> int:
-        manifest = Path(self._name, "checkpoint.json")
-        data = json.loads(manifest.read_text())["data"] if manifest.exists() else {}
-        return data.get("training", {}).get("step", 0)
+        folder = locate(self._name)
+        return len(read_manifest(folder).contents.history.losses) if has_manifest(folder) else 0
 
     @property
     def output(self) -> str:
