@@ -58,7 +58,7 @@ GRAPH_PASSES = (
         ("pinned",),
         optional=True,
         applies=lambda situation: situation.has("ReduceMean") and situation.has("Sqrt"),
-        may_gain=lambda situation: bool(situation.hardware.gpu),
+        may_gain=lambda situation: bool(situation.hardware.gpu) or situation.backend == "torch",
         is_searched=False,
         shows_in=_has_fused_norms,
     ),

@@ -22,7 +22,7 @@ from opgraph.build.composites import body_of, has_body
 from opgraph.build.rewrite import as_tuple
 from opgraph.evaluation.evaluate import run_node
 from opgraph.ir.dims import Sizes, symbol
-from opgraph.ir.graph import Node, Value
+from opgraph.ir.graph import Node, Phase, Value
 from opgraph.ops.collectives import AMONG_RANKS, SEND, STAGE_TRANSFERS, WAIT, awaited
 from opgraph.ops.micro_batches import ACCUMULATE, JOIN_MICRO_BATCHES
 from opgraph.ops.routing import GROUPED_MATMUL, SORT_ROWS
@@ -216,6 +216,7 @@ class _Emitter:
     def _node(self, node: Node, operands: Sequence[_Local]) -> Sequence[_Local]:
         site = self._target.site(node, (self._trace.bind(value.shape) for value in node.outputs))
         site.precomputed = self._tracer.precomputed
+        site.is_backward = node.origin.phase == Phase.BACKWARD
         site.ranks_along = self._target.place.ranks_along
         if node.op in (SEND, JOIN_MICRO_BATCHES):  # done by the Receive, and by the runner
             return operands

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,24 @@ from numpy.typing import DTypeLike
 
 from opgraph.ir.box import Box
 from opgraph.ir.dims import concrete
+
+
+def one_operator(results: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes `torch.compile` take a function as one operator, and neither look into it nor break
+    its graph there. `results` allocates what the function returns, given the same arguments."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        name = f"shardtune::{function.__name__}"
+        operator = torch.library.custom_op(name, function, mutates_args=())
+        operator.register_fake(results)
+
+        def call(*arguments: Any) -> Any:
+            return (operator if torch.compiler.is_compiling() else function)(*arguments)
+
+        call.__name__ = function.__name__
+        return call
+
+    return decorate
 
 
 def torch_dtype(dtype: DTypeLike) -> torch.dtype:

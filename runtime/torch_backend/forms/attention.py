@@ -6,17 +6,112 @@ This file has the CPU's kernel, and `gpu_attention.py` those of a GPU. The other
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from opgraph.ops.attention_calls import is_masked
 from runtime.torch_backend.forms import attention_scores
 from runtime.torch_backend.forms.attention_scores import Scores
 from runtime.torch_backend.forms.gpu_attention import GpuAttention
 from runtime.torch_backend.forms.site import Form, Operand, Site, in_step
+from runtime.torch_backend.tensors import one_operator
 
-aten = torch.ops.aten
+_KERNEL = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_GRADIENT = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_RUN, _FEWEST, _MOST = 64, 128, 1024
+"""The kernel skips hidden keys only 512 at a time. So causal attention of between the fewest and
+the most positions takes a run of queries at a time, with only the keys up to the run's end."""
+
+
+def _runs(
+    q: Tensor, k: Tensor, mask: Tensor | None, causal: bool
+) -> list[tuple[slice, slice, Tensor]]:
+    """Each run's queries, its keys and its mask, or none if one call is faster."""
+    count, group, found = q.shape[2], q.shape[1] // k.shape[1], []
+    if not (causal and _FEWEST <= count <= _MOST) or (mask is not None and mask.shape[1] > 1):
+        return []
+    for start in range(0, count, _RUN):
+        stop = min(start + _RUN, count)
+        own = q.new_full((1, 1, stop - start, stop), -torch.inf).triu_(start + 1)
+        if mask is not None:
+            own = own + mask.expand(-1, -1, count, -1)[:, :, start:stop, :stop]
+        found.append((slice(start, stop), slice(stop), own.repeat(1, 1, group, 1)))
+    return found
+
+
+def _by_key_head(x: Tensor, k: Tensor) -> Tensor:
+    """The queries of the heads that share their keys, as those of one head."""
+    return x.reshape(*k.shape[:2], -1, *x.shape[3:])
+
+
+def _by_position(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """New memory in the order in which the kernel stores its results."""
+    return like.new_empty(shape[0], shape[2], shape[1], *shape[3:], dtype=dtype).transpose(1, 2)
+
+
+def _results(q: Tensor, *others: Any) -> list[Tensor]:
+    wide = torch.promote_types(q.dtype, torch.float32)
+    return [_by_position(q, q.shape, q.dtype), _by_position(q, q.shape[:3], wide)]
+
+
+def _gradients(*arguments: Any) -> list[Tensor]:
+    return [_by_position(x, x.shape, x.dtype) for x in arguments[:3]]
+
+
+def _stored_by_position(results: Sequence[Tensor]) -> list[Tensor]:
+    return [x.transpose(1, 2).contiguous().transpose(1, 2) for x in results]
+
+
+@one_operator(_results)
+def cpu_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> list[Tensor]:
+    q, k, v = map(_dense_rows, (q, k, v))
+    if not (runs := _runs(q, k, mask, causal)):
+        return _stored_by_position(_KERNEL(q, k, v, 0.0, causal, attn_mask=mask, scale=scale))
+    results = _results(q)
+    for rows, keys, own in runs:
+        operands = _by_key_head(q[:, :, rows], k), k[:, :, keys], v[:, :, keys]
+        parts = _KERNEL(*operands, attn_mask=own, scale=scale)
+        for result, part in zip(results, parts, strict=True):
+            _store(result[:, :, rows], part)
+    return results
+
+
+@one_operator(_gradients)
+def cpu_attention_grad(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    y: Tensor,
+    logsumexp: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> list[Tensor]:
+    q, k, v, g, y = map(_dense_rows, (q, k, v, g, y))
+    if not (runs := _runs(q, k, mask, causal)):
+        found = _GRADIENT(g, q, k, v, y, logsumexp, 0.0, causal, attn_mask=mask, scale=scale)
+        return _stored_by_position(found)
+    of_q = _by_position(q, q.shape, q.dtype)
+    of_k, of_v = (_by_position(x, x.shape, logsumexp.dtype).zero_() for x in (k, v))
+    for rows, keys, own in runs:
+        grouped = [_by_key_head(x[:, :, rows], k) for x in (g, q, y, logsumexp)]
+        operands = *grouped[:2], k[:, :, keys], v[:, :, keys], *grouped[2:]
+        parts = _GRADIENT(*operands, 0.0, False, attn_mask=own, scale=scale)
+        _store(of_q[:, :, rows], parts[0])
+        of_k[:, :, keys] += parts[1]
+        of_v[:, :, keys] += parts[2]
+    return [of_q, of_k.to(k.dtype), of_v.to(v.dtype)]
+
+
+def _store(target: Tensor, by_key_head: Tensor) -> None:
+    part = by_key_head.unflatten(2, (-1, target.shape[2]))
+    target.unflatten(1, part.shape[1:3]).copy_(part)
 
 
 class _CpuAttention:
@@ -24,7 +119,7 @@ class _CpuAttention:
 
     def __init__(self, scores: Scores) -> None:
         self.scores, band = scores, scores.band
-        self.scale = scores.attrs["scale"]
+        self.operands, self.scale = (scores.q, scores.k, scores.v), scores.attrs["scale"]
         square = scores.queries == scores.keys and (band.offset, band.stripes) == (0, 1)
         self.causal = band.causal and not band.window and square
         by_position = (band.causal or bool(band.window)) and not self.causal
@@ -47,13 +142,8 @@ class _CpuAttention:
         mask = torch.where(visible, 0.0, -torch.inf).to(scores.q.dtype)
         return mask.expand(-1, -1, -1, scores.keys)
 
-    def operands(self) -> list[Operand]:
-        return [in_step(_dense_rows, x) for x in (self.scores.q, self.scores.k, self.scores.v)]
-
     def forward(self) -> list[Operand]:
-        found = aten._scaled_dot_product_flash_attention_for_cpu.default(
-            *self.operands(), 0.0, self.causal, attn_mask=self.mask(), scale=self.scale
-        )
+        found = in_step(cpu_attention, *self.operands, self.mask(), self.causal, self.scale)
         logsumexp = found[1]
         if self.masked:  # for a row that sees nothing, the kernel gives a logsumexp of 0
             visible: Operand = self.scores.visible(slice(0, self.scores.queries))
@@ -61,11 +151,9 @@ class _CpuAttention:
         return [found[0], logsumexp]
 
     def backward(self, g: Operand, y: Operand, logsumexp: Operand) -> list[Operand]:
-        g, y, operands = in_step(_dense_rows, g), in_step(_dense_rows, y), self.operands()
         logsumexp = torch.nan_to_num(logsumexp, neginf=0.0) if self.masked else logsumexp
-        found = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            g, *operands, y, logsumexp, 0.0, self.causal, attn_mask=self.mask(), scale=self.scale
-        )
+        settings = self.mask(), self.causal, self.scale
+        found = in_step(cpu_attention_grad, *self.operands, g, y, logsumexp, *settings)
         return [found[0], found[1], found[2]]
 
 

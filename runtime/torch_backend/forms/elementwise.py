@@ -135,6 +135,11 @@ def _keep_first(site: Site, x: Operand, position: int) -> Operand:
     return x.new_zeros(site.shape) if position else x
 
 
+def _unpack_bits(site: Site, x: Operand, bits: int, signed: bool) -> Operand:
+    raised = (x << (8 - bits * (field + 1)) for field in range(8 // bits))
+    return torch.stack([each.to(site.dtype) >> (8 - bits) for each in raised], -1)
+
+
 FORMS: dict[str, Form] = {
     **{name: _form_of(function) for name, function in _FUNCTIONS.items()},
     "Cast": _cast,
@@ -156,4 +161,5 @@ FORMS: dict[str, Form] = {
     "RoundTo": lambda site, x, to: x.to(getattr(torch, to)).to(site.dtype),
     "Silu": lambda site, x: torch.nn.functional.silu(x, inplace=site.spare is not None),
     "SiluGrad": lambda site, g, x: _backward(site, torch.ops.aten.silu_backward, g, x),
+    "UnpackBits": _unpack_bits,
 }

@@ -63,7 +63,17 @@ def _has_rms_kernels(site: Site, x: Operand, scale: Operand, axis: int) -> bool:
     return site.device.type != "cpu" and is_recent and _per_feature(x, axis, scale)
 
 
+def _is_plain_on_cpu(site: Site, x: Operand, scale: Operand, axis: int) -> bool:
+    """Whether a few of the CPU's kernels do the work in fewer passes than the expansion."""
+    is_wide = site.device.type == "cpu" and x.dtype.itemsize >= 4 and site.in_place
+    return is_wide and len(scale.shape) == 1 and _per_feature(x, axis, scale)
+
+
 def _rms_norm(site: Site, x: Operand, scale: Operand, axis: int, epsilon: float) -> list[Operand]:
+    if _is_plain_on_cpu(site, x, scale, axis):
+        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
+        inverse = squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        return [(x * inverse).mul_(scale), inverse]
     if not _has_rms_kernels(site, x, scale, axis):
         return NotImplemented
     results = aten._fused_rms_norm.default(x, list(x.shape[axis:]), scale, epsilon)
@@ -73,6 +83,10 @@ def _rms_norm(site: Site, x: Operand, scale: Operand, axis: int, epsilon: float)
 def _rms_norm_grad(
     site: Site, g: Operand, x: Operand, scale: Operand, inverse: Operand, axis: int, epsilon: float
 ) -> list[Operand]:
+    if _is_plain_on_cpu(site, x, scale, axis):
+        terms = (x * inverse).mul_(g)
+        along = (terms @ scale).unsqueeze(-1).mul_(inverse).div_(-x.shape[-1])
+        return [(g * scale).addcmul_(x, along).mul_(inverse), terms]
     if not _has_rms_kernels(site, x, scale, axis):
         return NotImplemented
     arguments = g, x, list(x.shape[axis:]), inverse.contiguous(), scale, [True, False]

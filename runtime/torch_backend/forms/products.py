@@ -14,11 +14,16 @@ from typing import Any
 import torch
 
 from runtime.torch_backend.forms.reductions import extremes
-from runtime.torch_backend.forms.site import Form, Operand, Site, for_adding
+from runtime.torch_backend.forms.site import Form, Operand, Site, for_adding, in_step
 
 aten = torch.ops.aten
 Ints = tuple[int, ...]
 
+_GLANCE = 16
+_FEWEST_SKIPPED = 12
+"""One in so many rows must be zero to pay for copying the others."""
+_SMALLEST_SKIPPING = 128
+"""A product with a shorter side takes little longer than those copies would."""
 _MAX_POOLS = {
     1: aten.max_pool1d_with_indices.default,
     2: aten.max_pool2d_with_indices.default,
@@ -31,13 +36,56 @@ def _lacks_kernels(site: Site) -> bool:
     return site.device.type == "cuda" and not site.dtype.is_floating_point
 
 
+def _rows_that_count(g: torch.Tensor) -> torch.Tensor | None:
+    """The numbers of the rows that are not all zero, or None if there is little to leave out. A
+    look at the first few columns usually settles that."""
+    is_nonzero = g[:, :_GLANCE].any(1)
+    if (len(g) - int(is_nonzero.sum())) * _FEWEST_SKIPPED < len(g):
+        return None
+    others = g.index_select(0, (~is_nonzero).nonzero()[:, 0])
+    return None if any(others.aminmax()) else is_nonzero.nonzero()[:, 0]
+
+
+def _is_large(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return min(*a.shape, *b.shape) >= _SMALLEST_SKIPPING
+
+
+def operand_gradient(g: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    """`g @ w`. Padding has a cotangent of exactly zero, so its rows need not be multiplied."""
+    rows = _rows_that_count(g) if _is_large(g, w) else None
+    if rows is None:
+        return torch.mm(g, w)
+    return g.new_zeros(len(g), w.shape[1]).index_copy_(0, rows, g.index_select(0, rows) @ w)
+
+
+def weight_gradient(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """`a.T @ b`, where either may be the cotangent."""
+    for g in (a, b) if _is_large(a, b) else ():
+        if (rows := _rows_that_count(g)) is not None:
+            return torch.mm(a.index_select(0, rows).T, b.index_select(0, rows))
+    return torch.mm(a.T, b)
+
+
 def _matmul(site: Site, a: Operand, b: Operand, transpose_a: bool, transpose_b: bool) -> Operand:
     if _lacks_kernels(site):
         return NotImplemented
     right = b.transpose(-1, -2) if transpose_b else b
-    if len(b.shape) == 2 and len(a.shape) > 2 and not transpose_a:  # one product, not a batch
-        return torch.mm(a.reshape(prod(a.shape[:-1]), a.shape[-1]), right).view(site.shape)
+    # To see which rows are zero, a GPU's host would have to wait, and a compiled graph to break.
+    skips = site.is_backward and site.device.type == "cpu" and site.in_place
+    if len(b.shape) == 2 and not transpose_a:  # one product, not a batch
+        rows = a if len(a.shape) == 2 else a.reshape(prod(a.shape[:-1]), a.shape[-1])
+        found = in_step(operand_gradient, rows, right) if skips else torch.mm(rows, right)
+        return found if len(a.shape) == 2 else found.view(site.shape)
+    if skips and len(a.shape) == len(b.shape) == 2 and not transpose_b:
+        return in_step(weight_gradient, a, b)
     return torch.matmul(a.transpose(-1, -2) if transpose_a else a, right)
+
+
+def _integer_matmul(
+    site: Site, a: Operand, b: Operand, a_zero: Operand, b_zero: Operand
+) -> Operand:
+    """In float64, which is exact here. Not every device multiplies matrices of integers."""
+    return torch.matmul(a.double() - a_zero, b.double() - b_zero).to(site.dtype)
 
 
 def _windowed(form: Form) -> Form:
@@ -138,6 +186,7 @@ FORMS: dict[str, Form] = {
     "Conv": _windowed(_conv),
     "ConvInputGrad": _windowed(_conv_input_grad),
     "ConvWeightGrad": _windowed(_conv_weight_grad),
+    "IntegerMatMul": _integer_matmul,
     "MatMul": _matmul,
     "MaxPool": _windowed(lambda site, x, **window: _maxima(x, **window)[0][0]),
     "MaxPoolGrad": _windowed(_max_pool_grad),

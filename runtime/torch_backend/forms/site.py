@@ -53,6 +53,8 @@ class Site:
     gets plain numbers, and runs before the step. Its result must not be overwritten."""
     seed: Operand | None = None
     """The step's seed, an integer, if the node's kernel may draw random numbers of its own."""
+    is_backward: bool = False
+    """Whether the node is one of the backward pass."""
     ranks_along: Callable[[Sequence[int]], Sequence[int]] = lambda axes: ()
     """The ranks of the world that differ from this one only along some axes of the mesh."""
 

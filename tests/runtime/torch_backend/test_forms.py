@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from opgraph.build.builder import Builder
 from opgraph.evaluation.evaluate import evaluate
@@ -14,6 +15,7 @@ from opgraph.ops.user import user_operator
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import Target, emit
 from runtime.torch_backend.forms import FORMS
+from runtime.torch_backend.forms.products import operand_gradient, weight_gradient
 from runtime.torch_backend.tensors import from_numpy, to_numpy
 from tests.support.plans import assert_close
 from tests.support.samples import one_node, sample_case, samples
@@ -77,3 +79,14 @@ def test_a_value_is_overwritten_only_once_its_views_are_dead():
     assert_close(run(graph, {"x": from_numpy(x)}), evaluate(graph, {"x": x}).outputs)
     module = emit(graph.nodes, TARGET, {}, [v.name for v in graph.outputs.values()]).module
     assert sum("out" in node.kwargs for node in module.graph.nodes) == 3
+
+
+@pytest.mark.parametrize("stray", [0.0, 1.0, float("nan")])
+def test_products_of_the_backward_pass_leave_out_only_rows_of_zeros(stray):
+    g, x, w = torch.randn(3, 160, 160, generator=torch.Generator().manual_seed(0))
+    g[::3], g[6, 100] = 0, stray
+    with FlopCounterMode(display=False) as counter:
+        got = operand_gradient(g, w), weight_gradient(g, x), weight_gradient(x, g)
+    want = g @ w, g.T @ x, x.T @ g
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
+    assert counter.get_total_flops() == 6 * 160**2 * (160 if stray else 106)
