@@ -12,12 +12,12 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _LARGEST_REUSED = 32 << 20
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(most: int = _LARGEST_REUSED) -> None:
     """A kernel's temporaries then come from the same pages in every step. Faulting them in anew
-    can take longer than the kernel."""
+    can take longer than the kernel. The heap shrinks only when `most` bytes at its end are free."""
     if _LIBC:
         _LIBC.mallopt(_MMAP_THRESHOLD, _LARGEST_REUSED)
-        _LIBC.mallopt(_TRIM_THRESHOLD, _LARGEST_REUSED)
+        _LIBC.mallopt(_TRIM_THRESHOLD, most)
 
 
 def release_idle_memory() -> None:

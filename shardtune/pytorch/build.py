@@ -19,6 +19,7 @@ from opgraph.frontends.torch.tensors import owned_tensors, sharing_memory
 from opgraph.frontends.torch.tracing import float_dtype
 from opgraph.names import matching, some_of
 from opgraph.training.step import LABELS, Training
+from runtime.system.allocator import keep_freed_memory
 from runtime.torch_backend.tensors import from_numpy
 from shardtune.common.files import PathLike
 from shardtune.pytorch.device import choose_device
@@ -40,6 +41,9 @@ from shardtune.storage.runs.reader import RunFolder
 
 if TYPE_CHECKING:
     from shardtune.run import Run
+
+_KEPT_HEAP = 1 << 30
+"""Bytes. Every step on a CPU frees its gradients and activations, and the next needs as many."""
 
 Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 """The positional and the keyword arguments of `forward`."""
@@ -111,6 +115,8 @@ def _parallelized(
     if len(set(report.of_ranks)) > 1:
         raise RunError("the ranks were given different plans. Give each the same run and options.")
     device = choose_device(request.device, world)
+    if device.type == "cpu":
+        keep_freed_memory(_KEPT_HEAP)
     earlier = _undo_earlier(model)
     training = decisions.training if decisions else Training()
     options = training, world, device, request.compile, request.outputs

@@ -45,6 +45,8 @@ from strategy.recipe import Recipe
 
 _TRIALS = 4
 """The planner's best few candidates. More would only be predicted to be slower."""
+_ALWAYS = ("fuse-collectives",)
+"""There are too few trials to try this both ways, and DDP and FSDP2 fuse their collectives too."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,7 @@ def _search(
             dtype=wishes.dtype,
             memory_limit=limit,
             recipes=[wishes.recipe] if wishes.recipe else [],
+            with_passes=_ALWAYS,
             trials=1 if wishes.recipe else _TRIALS,
             cluster=cluster,
             backend="torch",
