@@ -4,8 +4,8 @@
 
 A step is `model(**batch).loss.backward()`, `clip_grad_norm_`, fused AdamW and `zero_grad`, on one
 thread for each rank. Every step has another length, between three quarters of the longest and all
-of it, and no padding. The plan is the one that `parallelize` finds by itself; it is kept until
-`--plan` asks for a new one.
+of it. Only `lora-padded` has padding. The plan is the one that `parallelize` finds by itself, and
+is kept until `--plan` asks for a new one.
 
 The contenders take turns on the same batches in the same processes, and must give the same losses.
 The ratio is the median over the batches of our time over that of the faster peer. Memory is the
@@ -74,15 +74,17 @@ class Workload(NamedTuple):
     longest: int
     rounds: int
     compiled: bool = False
+    padded: bool = False
+    """A rank's rows are from half the step's length to all of it, and padded at the end."""
 
 
 WORKLOADS = {
     "llama-small": Workload(llama, 2, 64, 21),
     "llama-large": Workload(llama, 8, 256, 11),
-    "llama-small-compiled": Workload(llama, 2, 64, 21, compiled=True),
     "llama-large-compiled": Workload(llama, 8, 256, 11, compiled=True),
     "vocabulary-128k": Workload(partial(llama, 512, 1408, 128_000), 8, 256, 3),
     "lora": Workload(lora, 8, 256, 11),
+    "lora-padded": Workload(lora, 8, 256, 11, padded=True),
     "mixtral": Workload(mixtral, 8, 128, 15),
 }
 
@@ -96,6 +98,10 @@ def own_batches(workload: Workload, vocabulary: int, count: int) -> list[Batch]:
         ids = torch.randint(vocabulary, (workload.rows, longest - cut), generator=generator)
         own = ids.chunk(RANKS)[dist.get_rank()].clone()
         batches.append({"input_ids": own, "labels": own.clone()})
+        if workload.padded:
+            lengths = torch.linspace(0.5, 1, len(own))[:, None] * own.shape[1]
+            mask = torch.arange(own.shape[1]) < lengths
+            batches[-1] |= {"attention_mask": mask.long(), "labels": own.masked_fill(~mask, -100)}
     return batches
 
 
@@ -211,7 +217,7 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.workloads if options.plan else ():
         shutil.rmtree(OUT / name, ignore_errors=True)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "KINETO_LOG_LEVEL": "6"}
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(on_rank, (f"{scratch}/store", options), RANKS)
 
