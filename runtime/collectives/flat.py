@@ -93,6 +93,10 @@ class _Group:
         """Add the first call of each sequence, then the second of each, and so on."""
         self.schedule.calls += [call for turn in zip_longest(*sequences) for call in turn if call]
 
+    def run(self) -> None:
+        for call in self.schedule.calls:
+            call()
+
 
 def _all_reduce(group: _Group, ufunc: np.ufunc, x: np.ndarray, out: np.ndarray) -> None:
     flat, out = x.reshape(-1, copy=False), out.reshape(-1, copy=False)
@@ -173,19 +177,40 @@ def all_to_all(
     group = _Group(endpoint, members)
     incoming[group.me][...] = outgoing[group.me]
     group.interleave(*group.sends(outgoing), *group.takes(incoming))
-    for call in group.schedule.calls:
-        call()
+    group.run()
+
+
+def all_reduce(
+    endpoint: Endpoint, members: Sequence[int], reduction: str, x: np.ndarray, out: np.ndarray
+) -> None:
+    """Like `all_to_all`, this runs at once, for arrays that are known only during the step."""
+    group = _Group(endpoint, members)
+    _all_reduce(group, UFUNCS[reduction], x, out)
+    group.run()
+
+
+def exchange(
+    endpoint: Endpoint,
+    members: Sequence[int],
+    reduction: str,
+    x: np.ndarray,
+    out: np.ndarray,
+    have: Sequence[Box],
+    want: Sequence[Box],
+) -> None:
+    """The same for any other collective, given the boxes of all members."""
+    group = _Group(endpoint, members)
+    _exchange(group, UFUNCS.get(reduction), x, out, have, want)
+    group.run()
 
 
 def combined(
     endpoint: Endpoint, members: Sequence[int], own: np.ndarray, reduction: str
 ) -> np.ndarray:
-    """An AllReduce of a small array whose size is known only during the step."""
     if len(members) == 1:
         return own
-    terms = np.empty((len(members), *own.shape), own.dtype)
-    all_to_all(endpoint, members, [own] * len(members), list(terms))
-    return UFUNCS[reduction].reduce(terms)
+    all_reduce(endpoint, members, reduction, own, out := np.empty_like(own))
+    return out
 
 
 def barrier(endpoint: Endpoint, devices: int) -> list[Call]:

@@ -3,11 +3,12 @@
 On NCCL, equal boxes use its own all-gather and reduce-scatter. Everything else, whether uneven,
 empty or strided, is one all-to-all in which a rank sends each member what that member wants of its
 box. A collective starts where its node stands, and is waited for where its result is first needed.
+CPU ranks on one host use `host_links.py` instead.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from itertools import pairwise
 from math import prod
@@ -19,8 +20,17 @@ import torch.distributed._functional_collectives  # registers the operators for 
 from opgraph.ir.box import Box, coordinates, group_of
 from opgraph.ir.dims import concrete
 from opgraph.ir.graph import Node
-from opgraph.ops.collectives import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER
-from opgraph.ops.routing import exchanged_rows, owners
+from opgraph.ir.job import MICRO, Job
+from opgraph.ops.collectives import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    AMONG_RANKS,
+    REDUCE_SCATTER,
+    SEND,
+    STAGE_RECEIVE,
+)
+from opgraph.ops.routing import EXPERT_EXCHANGES, exchanged_rows, of_tokens, owners
+from runtime.torch_backend import host_links
 from runtime.torch_backend.forms.site import Operand, Site, in_step
 from runtime.torch_backend.forms.views import join, pack, unpack
 from runtime.torch_backend.groups import process_group
@@ -101,6 +111,9 @@ class _Collective:
         have, want, op = self._have, self._want, self._node.op
         if len(have) == 1 or not any(map(_size, have)):
             return lambda: take(x, want[self._me], have[self._me]).clone()
+        if host_links.are_linked(self._ranks, self._site.device):
+            result = self._within_host(x)
+            return lambda: result
         self._group = process_group(self._ranks).group_name
         if op is ALL_REDUCE:
             return self._all_reduce(x)
@@ -110,6 +123,14 @@ class _Collective:
         if native and op is REDUCE_SCATTER and _are_equal(want):
             return self._reduce_scatter(x)
         return self._exchange(x)
+
+    def _within_host(self, x: Operand) -> Operand:
+        function: Callable[..., torch.Tensor] = host_links.all_reduce
+        operands = [x]
+        if self._node.op is not ALL_REDUCE:
+            ranges = [n for box in self._have + self._want for n in (*box.starts, *box.extents)]
+            function, operands = host_links.exchange, [x, list(self._site.shape), ranges]
+        return in_step(function, *operands, self._reduction or "", self._ranks)
 
     def _all_reduce(self, x: Operand) -> Finish:
         kernel = functional.all_reduce if self._site.spare is None else functional.all_reduce_
@@ -189,11 +210,15 @@ def start_collective(node: Node, site: Site, x: Operand, place: Place, trace: Si
 def start_exchange(node: Node, x: Operand, counts: Operand, place: Place) -> Finish:
     """ToExperts or FromExperts. The `counts` are on the host."""
     experts = owners(node, place.mesh, place.rank)
-    group = process_group([place.first + member for member in experts]).group_name
+    ranks = [place.first + member for member in experts]
+    group = process_group(ranks).group_name
 
     @torch.compiler.disable
     def exchange_rows(rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         sent, received = exchanged_rows(counts.numpy(), node, experts, place.rank)
+        if host_links.are_linked(ranks, rows.device):
+            arrived = rows.new_empty(sum(received), *rows.shape[1:])
+            return host_links.all_to_all(arrived, rows, received, sent, ranks)
         return functional.all_to_all_single.default(rows.contiguous(), received, sent, group)
 
     @torch.compiler.disable
@@ -201,3 +226,31 @@ def start_exchange(node: Node, x: Operand, counts: Operand, place: Place) -> Fin
         return functional.wait_tensor.default(rows)
 
     return partial(in_step, wait_for_rows, in_step(exchange_rows, x, counts))
+
+
+def _elements(node: Node, mesh: tuple[int, ...], rank: int, sizes: Mapping[str, int]) -> int:
+    own = {**sizes, **coordinates(mesh, rank)}
+    whole = prod(concrete(node.outputs[0].shape, own))
+    if node.op is STAGE_RECEIVE:
+        return whole
+    others = [each for each in group_of(mesh, node.attrs["axes"], rank) if each != rank]
+    if node.op in EXPERT_EXCHANGES:  # if all experts are equally busy
+        return prod(concrete(of_tokens(node).shape, own)) * len(others) // (len(others) + 1)
+    if node.op is ALL_REDUCE:  # as in a ring
+        return 2 * whole * len(others) // (len(others) + 1)
+    want = node.attrs["want"].at(own)
+    held = (node.attrs["have"].at({**sizes, **coordinates(mesh, each)}) for each in others)
+    return sum(prod(concrete(want.overlap(box).extents, {})) for box in held)
+
+
+def received_bytes(job: Job, rank: int, sizes: Mapping[str, int]) -> int:
+    """The bytes that a rank receives in a step."""
+    number, local = divmod(rank, job.program.devices)
+    stage = job.stages[number]
+    return sum(
+        _elements(node, stage.program.mesh, local, {**sizes, MICRO: action.micro_batch})
+        * node.outputs[0].dtype.itemsize
+        for action in stage.actions
+        for node in stage.nodes(action)
+        if node.op in (*AMONG_RANKS, STAGE_RECEIVE) and node.op is not SEND
+    )

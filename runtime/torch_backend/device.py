@@ -22,12 +22,12 @@ from runtime.execution.tasks import Read
 from runtime.system.preemption import preemption_clock
 from runtime.system.slowdown import SlowdownMeter
 from runtime.torch_backend.checks import without_tf32
+from runtime.torch_backend.collectives import received_bytes
 from runtime.torch_backend.groups import create_groups, process_group
 from runtime.torch_backend.peak_memory import peak_bytes
 from runtime.torch_backend.runner import Runner, StepResults, Tensors
 from runtime.torch_backend.stopwatch import Stopwatch
 from runtime.torch_backend.tensors import from_numpy, to_numpy, torch_dtype
-from runtime.torch_backend.traffic import received_bytes
 from runtime.transport.link import PeerLost
 
 _HEADINGS = {**dict.fromkeys((*AMONG_RANKS, STAGE_SEND), "comm"), STAGE_RECEIVE: "idle"}

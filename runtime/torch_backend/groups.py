@@ -14,6 +14,7 @@ from opgraph.ir.box import group_of
 from opgraph.ir.job import Job
 from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
 from opgraph.ops.head_loss import HEAD_LOSS
+from runtime.torch_backend.host_links import connect_host
 
 _MADE: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
 """For each default process group, its subgroups by their ranks."""
@@ -68,6 +69,8 @@ def _create_link(source: int, target: int, device: torch.device) -> None:
 
 def create_groups(job: Job, device: torch.device) -> None:
     """Every rank of the world calls this before the job runs, also one that the job leaves idle."""
+    if device.type == "cpu" and job.program.devices > 1:
+        connect_host()
     for number, stage in enumerate(job.stages):
         mesh, size = stage.program.mesh, stage.program.devices
         nodes = stage.program.graph.nodes

@@ -153,7 +153,7 @@ def stage_memory(stage: Stage, backend: str, hardware: Hardware | None) -> Stage
     plan = MemoryPlan(graph, sizes, memory_orders(graph, on_gpu) if on_torch else None)
     uses = _uses(graph, plan)
     if on_torch:
-        scratch = scratch_blocks(graph, plan, hardware if on_gpu else None)
+        scratch = scratch_blocks(graph, plan, hardware or Hardware())
         uses |= dict.fromkeys(scratch, Use.TEMPORARIES)
     for index, node in enumerate(graph.nodes):
         if node.op is HEAD_LOSS:

@@ -43,15 +43,16 @@ def _is_fused_attention(node: Node, on_gpu: bool) -> bool:
     return not needs_our_masks and "bias" not in node.attrs["operands"]
 
 
-def scratch_blocks(graph: Graph, plan: MemoryPlan, gpus: Hardware | None) -> Iterator[Block]:
+def scratch_blocks(graph: Graph, plan: MemoryPlan, hardware: Hardware) -> Iterator[Block]:
     """The large temporaries, each of which lives while one node runs."""
+    gpus = hardware if hardware.gpu else None
     for index, node in enumerate(graph.nodes):
         if node.op.name in ("CrossEntropySums", "LogitsGrad"):
             logits = node.inputs[0]
             # The exponentials are float32. The gradient of float32 logits is written over them.
             if node.op.name == "CrossEntropySums" or logits.dtype.itemsize < FLOAT32.itemsize:
                 yield Block(prod(plan.shapes[logits.name]) * FLOAT32.itemsize, index, index)
-        elif node.op in (ALL_GATHER, REDUCE_SCATTER) and not gpus:
+        elif node.op in (ALL_GATHER, REDUCE_SCATTER) and not gpus and hardware.hosts > 1:
             # Over Gloo, what the other ranks send arrives in a buffer of its own.
             have, want = (prod(plan.shapes[side[0].name]) for side in (node.inputs, node.outputs))
             arriving = abs(want - have) - (want if node.op is REDUCE_SCATTER else 0)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from opgraph.ops.cross_entropy import IGNORED
 from opgraph.ops.head_loss import slicing
+from runtime.torch_backend import host_links
 from runtime.torch_backend.forms.losses import checked_labels
 from runtime.torch_backend.forms.site import Form, Operand, Site, in_step
 from runtime.torch_backend.groups import process_group
@@ -29,11 +30,14 @@ def _slices(labels: Tensor, most: int) -> Sequence[Tensor]:
     return rows.tensor_split(slicing(len(rows), most)[0]) if len(rows) else ()
 
 
-def _over_ranks(own: Tensor, reduction: Any, ranks: Sequence[int]) -> Tensor:
-    if len(ranks) > 1:
-        own = own.clone()
-        dist.all_reduce(own, reduction, process_group(ranks))
-    return own
+def _over_ranks(own: Tensor, reduction: str, ranks: Sequence[int]) -> Tensor:
+    if len(ranks) < 2:
+        return own
+    if host_links.are_linked(ranks, own.device):
+        return host_links.all_reduce(own, reduction, list(ranks))
+    total = own.clone()
+    dist.all_reduce(total, getattr(dist.ReduceOp, reduction.upper()), process_group(ranks))
+    return total
 
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
@@ -71,12 +75,12 @@ def head_loss(
         if cap is not None:
             slope = z.tanh_().square().neg_().add_(1)
             z *= cap
-        z -= _over_ranks(z.amax(1, keepdim=True), dist.ReduceOp.MAX, ranks)
+        z -= _over_ranks(z.amax(1, keepdim=True), "max", ranks)
         margins[rows] = torch.where(here, -z.gather(1, column), 0)
         totals[rows] = total = z.exp_().sum(1, keepdim=True)
         if not wanted:
             continue
-        total = _over_ranks(total, dist.ReduceOp.SUM, ranks)
+        total = _over_ranks(total, "sum", ranks)
         z.scatter_add_(1, column, torch.where(here, -total, 0))
         if cap is not None:
             z *= slope

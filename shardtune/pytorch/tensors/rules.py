@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opgraph.errors import OptionError
+from runtime.torch_backend import host_links
 from shardtune.pytorch.placement import broadcast
 from shardtune.pytorch.tensors.sharded import Distributed, Part, ShardedTensor, ShardedView
 
@@ -215,7 +216,11 @@ def _norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         world.meet("the norm of sharded tensors")
         own = torch.stack([norms[index].double() for index in split])
         of_ranks = own.new_empty(world.size * len(split))
-        dist.all_gather_single(of_ranks, own)
+        if host_links.are_linked(ranks := range(world.size), own.device):
+            counts = [len(split)] * world.size
+            host_links.all_to_all(of_ranks, own.repeat(world.size), counts, counts, ranks)
+        else:
+            dist.all_gather_single(of_ranks, own)
         totals = torch.linalg.vector_norm(of_ranks.view(world.size, -1), order, dim=0)
         for index, total in zip(split, totals, strict=True):
             norms[index] = total
