@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardtune
+from tests.support import experts as tiny
 from tests.support.gpus import is_simulated, never_waiting
 from tests.support.simulated_gpu import RECORD
 
@@ -144,3 +145,23 @@ def test_a_kernels_own_dropout_passes_the_check_and_has_the_right_gradient(gpu_r
     for result in gpu_ranks.run(2, with_dropout, run):
         assert isinstance(result, tuple), result
         assert result[0] == pytest.approx(result[1], rel=0.01)
+
+
+def with_chunked_loss(run):
+    model, plain = shardtune.parallelize(tiny.build("Llama"), run), tiny.build("Llama")
+    own = {name: x.chunk(2)[dist.get_rank()].clone() for name, x in tiny.batch(4).items()}
+    model(**own).loss.backward()
+    model.zero_grad()
+    with never_waiting():
+        model(**own).loss.backward()
+    plain(**tiny.batch(4)).loss.backward()
+    torch.testing.assert_close(gradients_of(model), gradients_of(plain), rtol=1e-4, atol=2e-5)
+    nodes = model.shardtune.first_job.job.program.graph.nodes
+    return [node.attrs["axes"] for node in nodes if node.op.name == "HeadLoss"]
+
+
+@pytest.mark.slow
+def test_a_chunked_loss_with_split_classes_never_waits(gpu_ranks, tmp_path):
+    options = {"cluster": "h100:1x2", "recipes": ["tp=2"], "with_passes": ["chunk-loss"]}
+    tiny.search(tiny.build("Llama"), 2, tmp_path, inputs=tiny.batch(4), **options)
+    assert gpu_ranks.run(2, with_chunked_loss, tmp_path) == [[(0,)]] * 2
