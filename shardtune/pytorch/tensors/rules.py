@@ -100,6 +100,8 @@ def _targets(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
 
 
 def _refuse(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if func is aten.set_.source_Tensor and args[0] is args[1]:
+        return args[0]  # Registering a parametrization does this, as PEFT does in every call.
     raise OptionError(f"{func} would change a sharded tensor's shape. Do it before `parallelize`.")
 
 
