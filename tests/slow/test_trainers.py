@@ -11,6 +11,9 @@ from tests.support.frameworks import (
     with_trainer,
 )
 
+BALANCED = {"router_aux_loss_coef": 0.5, "rows": 11}
+"""A balance loss that is large enough to show, and a last batch with one repeated row."""
+
 
 @pytest.mark.parametrize(
     ("make", "settings", "options"),
@@ -21,6 +24,9 @@ from tests.support.frameworks import (
         (sft_trainer, {}, {"recipe": "pp=2,micro_batch=1"}),
         (sft_trainer, {"pad_to_multiple_of": 16}, {"recipe": "tp=2"}),
         (sft_trainer, {"packing": True, "max_length": 16}, {"recipe": "dp=2,zero=3"}),
+        (sft_trainer, {"padding_free": True, "max_length": None, "rows": 11}, {"recipe": "dp=2"}),
+        (stock_trainer, {"family": "Olmoe"}, {"recipe": "dp=2,ep=2,zero=1"}),
+        (sft_trainer, {"family": "Mixtral", **BALANCED}, {"recipe": "dp=2,ep=2,micro_batch=1"}),
         (classifier_trainer, {}, {"recipe": "dp=2,zero=3"}),
     ],
 )

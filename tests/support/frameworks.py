@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 import shardtune
 from shardtune.trials.calibration import layout_of
-from tests.support import torch_models
+from tests.support import experts, torch_models
 from tests.support.habits import whole
 from tests.support.torch_models import IGNORED, VOCABULARY
 
@@ -105,15 +105,26 @@ def accuracy(prediction):
     return {"accuracy": (chosen == prediction.label_ids[:, 1:])[counted].mean()}
 
 
-def stock_trainer(folder, **others):
+def language_model(family):
+    return (
+        experts.build(family, layers=2, vocab_size=VOCABULARY)
+        if family
+        else torch_models.build("llama", layers=2)
+    )
+
+
+def stock_trainer(folder, family=None, **others):
     """Its 22 rows and its 7 rows for evaluation leave last batches that Accelerate fills up."""
+    model = language_model(family)
+    if family:
+        model.config.output_router_logits = True
     return transformers.Trainer(
-        torch_models.build("llama", layers=2),
+        model,
         transformers.TrainingArguments(**arguments(folder, **others)),
         collate,
         rows_of(22),
         rows_of(7, seed=1),
-        compute_metrics=accuracy,
+        compute_metrics=None if family else accuracy,
     )
 
 
@@ -146,14 +157,14 @@ def lora():
     return peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
 
 
-def sft_trainer(folder, with_lora=False, **others):
+def sft_trainer(folder, with_lora=False, family=None, rows=22, **others):
     import datasets
     import trl
 
     return trl.SFTTrainer(
-        torch_models.build("llama", layers=2),
+        language_model(family),
         trl.SFTConfig(**arguments(folder, **others)),
-        train_dataset=datasets.Dataset.from_list(rows_of(22)),
+        train_dataset=datasets.Dataset.from_list(rows_of(rows)),
         eval_dataset=datasets.Dataset.from_list(rows_of(7, seed=1)),
         processing_class=tokenizer(),
         peft_config=lora() if with_lora else None,
@@ -161,17 +172,19 @@ def sft_trainer(folder, with_lora=False, **others):
 
 
 def dpo_trainer(folder, **others):
+    """Of its last batch of 3 examples, the second rank has one and a repeat."""
     import datasets
     import trl
 
     columns = {
-        name: [" " + " ".join(map(str, text)) for text in texts(16, seed)]
+        name: [" " + " ".join(map(str, text)) for text in texts(15, seed)]
         for seed, name in enumerate(("prompt", "chosen", "rejected"))
     }
     return trl.DPOTrainer(
         torch_models.build("llama"),
         args=trl.DPOConfig(**arguments(folder, **others)),
         train_dataset=datasets.Dataset.from_dict(columns),
+        eval_dataset=datasets.Dataset.from_dict(columns).select(range(5)),
         processing_class=tokenizer(),
         peft_config=lora(),
     )

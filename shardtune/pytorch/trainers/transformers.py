@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -23,12 +23,14 @@ from torch.utils._pytree import tree_map_only
 from opgraph.errors import OptionError
 from opgraph.ops.losses import IGNORED
 from opgraph.training.step import LABELS, LOSS
-from shardtune.pytorch.trainers.accelerate import new_rows
+from shardtune.pytorch.trainers.accelerate import LastBatch, last_batch, note_draws
+from shardtune.pytorch.trainers.trl import balancing_all_ranks, is_trl
 
 if TYPE_CHECKING:
     from shardtune.pytorch.module import Parallelized
 
 PRIVATE = (
+    "_get_dataloader",
     "_get_num_items_in_batch",
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
@@ -39,6 +41,8 @@ PRIVATE = (
 _CHECKPOINT = "shardtune"
 """The folder in each of the trainer's checkpoints that holds ours."""
 _COUNT = "num_items_in_batch"
+_LAST = "shardtune_last_batch"
+"""The key under which a `LastBatch` travels with TRL's batch, as far as `compute_loss`."""
 _SAMPLED_BATCHES = 32
 """The largest of so many batches is the one for which memory is planned."""
 _KERNEL_HINTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -164,6 +168,17 @@ def _with_more_rows(count: int, x: torch.Tensor) -> torch.Tensor:
     return torch.cat([x, x.new_zeros(count, *x.shape[1:])]) if x.ndim else x
 
 
+def _is_of_pairs(batch: Mapping[str, Any], examples: int) -> bool:
+    """Whether a batch has the chosen texts of all examples, and then the rejected ones."""
+    is_text = all(torch.is_tensor(x) and x.ndim in (1, 2) for x in batch.values())
+    has_others = not {LABELS, "pixel_values"}.isdisjoint(batch)
+    return is_text and not has_others and _rows(batch) == 2 * examples
+
+
+def _examples(batch: Mapping[str, Any], examples: int, run: slice) -> dict[str, Any]:
+    return {n: x.unflatten(0, (-1, examples))[:, run].flatten(0, 1) for n, x in batch.items()}
+
+
 def _as_in_training(trainer: Any) -> None:
     """Make now the changes that `train` makes to the model, so that one capture serves both."""
     library, model, args = sys.modules["transformers.trainer"], trainer.model, trainer.args
@@ -183,7 +198,7 @@ def attach(trainer: Any, parallelized: Parallelized) -> None:
     kind = type(trainer)
     if not isinstance(trainer, _Parallelized):
         trainer.__class__ = type(kind.__name__, (_Parallelized, kind), {})
-    trainer.parallelized = parallelized
+    trainer.parallelized, trainer.latest_draws = parallelized, {}
     if parallelized.planned is trainer.model:
         trainer.model.register_forward_hook(_share_of_one_rank, with_kwargs=True)
 
@@ -210,6 +225,7 @@ class _Parallelized(_Base):
     """Stands before the trainer's own class."""
 
     parallelized: Parallelized
+    latest_draws: dict[int, list[int]]
 
     def autocast_smart_context_manager(self, *_: Any, **__: Any) -> AbstractContextManager[None]:
         """Accelerate adds its autocast only to a model that it prepares."""
@@ -222,38 +238,70 @@ class _Parallelized(_Base):
 
     def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's evaluation would give each rank's tokens another weight than one process does."""
+        last = inputs.get(_LAST) if isinstance(inputs, Mapping) else None
+        if last:
+            inputs = {name: x for name, x in inputs.items() if name != _LAST}
         if not model.training and len(args) < 2 and kwargs.get(_COUNT) is None:
             kwargs[_COUNT] = self._get_num_items_in_batch([inputs], self.args.device)
-        return super().compute_loss(model, inputs, *args, **kwargs)
+        compute, ranks = super().compute_loss, self.accelerator.num_processes
+        wants_outputs = args[0] if args else kwargs.get("return_outputs")
+        is_by_rounds = last and not wants_outputs and _is_of_pairs(inputs, last.rows)
+        is_balanced = ranks > 1 and getattr(self, "aux_loss_enabled", False)
+        rows = last.kept if last and LABELS in inputs else None
+        with balancing_all_ranks(rows) if is_balanced else nullcontext():
+            if not is_by_rounds:
+                return compute(model, inputs, *args, **kwargs)
+            # The trainer needs equally many rows on all ranks, and gives only their mean loss.
+            return sum(
+                ranks * share * compute(model, _examples(inputs, last.rows, run), *args, **kwargs)
+                for run, share in last.rounds()
+            )
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         rows = self.args.eval_batch_size
         fewer = self._without_repeats(inputs, rows)
         loss, *rest = super().prediction_step(model, fewer, *args, **kwargs)
-        if loss is not None and LABELS in inputs:
+        if loss is not None and (LABELS in inputs or _LAST in fewer):
             loss = self.accelerator.reduce(loss, "mean")
         # The trainer gathers equally many rows from all ranks, and then drops the repeated ones.
         if missing := _rows(inputs) - _rows(fewer):
             rest = tree_map_only(torch.Tensor, partial(_with_more_rows, missing), rest)
         return loss, *rest
 
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super()._get_dataloader(*args, **kwargs)
+        note_draws(loader, self.latest_draws)
+        return loader
+
     def _without_repeats(self, batch: Any, rows: int) -> Any:
-        """A batch without the rows by which Accelerate has filled it up. A loss outside the model
-        may need rows on every rank, so there the tokens' labels are ignored instead."""
+        """A batch without the rows by which Accelerate has filled it up."""
         if self.accelerator.split_batches:
             rows //= self.accelerator.num_processes
-        kept = new_rows(self.accelerator, rows)
-        if kept == rows or not isinstance(batch, Mapping):
+        last = last_batch(self.accelerator, rows)
+        if not last or not isinstance(batch, Mapping):
             return batch
+        fewer = batch if last.kept == rows else self._new_rows(batch, last)
+        return {**fewer, _LAST: last} if is_trl(self) else fewer
+
+    def _new_rows(self, batch: Mapping[str, Any], last: LastBatch) -> Mapping[str, Any]:
+        """A loss outside the model may need rows on every rank, so there the tokens' labels are
+        ignored instead."""
+        rows, kept = last.rows, last.kept
         if needs_only_the_loss(self) and _rows(batch) == rows:
             return {n: x[:kept] if _rows({n: x}) == rows else x for n, x in batch.items()}
         labels, ids = batch.get(LABELS), batch.get("input_ids")
         if not (torch.is_tensor(labels) and torch.is_tensor(ids) and labels.shape == ids.shape):
             return batch
-        if len(labels) == rows or not kept:  # Packing makes one row of them all.
+        if len(labels) == rows or not kept:
             labels = labels.clone()
             labels[kept:] = IGNORED
-        return {**batch, LABELS: labels}
+            return {**batch, LABELS: labels}
+        # Packing has made one row of them all, so the new ones are packed again.
+        loader = self.accelerator.gradient_state.active_dataloader
+        drawn = self.latest_draws.get(id(loader.dataset), [])[:kept]
+        if not drawn:
+            return batch
+        return self._prepare_inputs(loader.collate_fn([loader.dataset[index] for index in drawn]))
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         with self.parallelized.gathered_for_saving(state_dict) as state:
