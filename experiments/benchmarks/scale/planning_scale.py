@@ -1,9 +1,9 @@
-"""The processor time of whole predicted searches, beside another checkout's and over depth.
+"""The processor time of whole predicted searches, beside another checkout's and each other.
 
     python experiments/benchmarks/scale/planning_scale.py [--old CHECKOUT] [--only REGEX]
 
 The old search is stopped once it has taken so long that the target is met, so its time is then a
-lower bound. That keeps the whole benchmark to about six minutes.
+lower bound. That keeps the whole benchmark to about eight minutes.
 """
 
 import argparse
@@ -23,22 +23,27 @@ _LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14_33
 _LLAMA |= {"num_attention_heads": 32, "num_hidden_layers": 32, "vocab_size": 128_256}
 _QWEN = {"model_type": "qwen3", "hidden_size": 5120, "intermediate_size": 25_600, "head_dim": 128}
 _QWEN |= {"num_attention_heads": 64, "num_hidden_layers": 64, "vocab_size": 151_936}
-CONFIGS = {"8b": _LLAMA, "32b": _QWEN, "8b-deep": _LLAMA | {"num_hidden_layers": 320}}
+_DENSE = {"8b": _LLAMA, "32b": _QWEN, "8b-deep": _LLAMA | {"num_hidden_layers": 320}}
+CONFIGS = {name: sizes | {"num_key_value_heads": 8} for name, sizes in _DENSE.items()}
+CONFIGS["deepseek-v3"] = {"model_type": "deepseek_v3"}  # The class has its sizes as defaults.
 _HF_8B = "--cluster h100:1x8 --dim batch=128 --dim sequence=8192"
+_LARGEST = "llama3-405b --cluster h100:2048x8"
 AGAINST_OLD = {
     "llama3-8b --cluster h100:8x8": 0.2,
-    "llama3-405b --cluster h100:2048x8": 0.15,
+    _LARGEST: 0.15,
     f"hf:8b {_HF_8B}": 0.3,
     "hf:32b --cluster h100:4x8 --dim batch=256 --dim sequence=4096": 0.3,
 }
 """Each search, with the most that it may take of the old one's time."""
 _ROOM = "--memory-limit 711GiB"
-TEN_TIMES_THE_LAYERS = {
-    "llama3-8b --cluster h100:8x8": f"llama3-8b --cluster h100:8x8 --dim layers=320 {_ROOM}",
-    f"hf:8b {_HF_8B}": f"hf:8b-deep {_HF_8B} {_ROOM}",
+"""A model of ten times the layers gets ten times the memory, so that the searches are alike."""
+_DEEPSEEK = "hf:deepseek-v3 --cluster h100:128x8 --dim batch=8192 --dim sequence=4096"
+AGAINST_OWN = {
+    "llama3-8b --cluster h100:8x8": (f"llama3-8b --cluster h100:8x8 --dim layers=320 {_ROOM}", 1.5),
+    f"hf:8b {_HF_8B}": (f"hf:8b-deep {_HF_8B} {_ROOM}", 1.5),
+    _LARGEST: (_DEEPSEEK, 2),
 }
-"""The deeper model gets ten times the memory too, so that the two searches are alike."""
-_MOST_FOR_DEPTH = 1.5
+"""For some searches, another one and the most that it may take of their time."""
 
 
 def seconds_of(search: str, checkout: Path, folder: Path, most: float = 3600) -> tuple[float, bool]:
@@ -70,7 +75,7 @@ def main() -> None:
         folder = Path(name)
         for model, config in CONFIGS.items():
             (folder / model).mkdir()
-            shared = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
+            shared = {"max_position_embeddings": 131_072}
             (folder / model / "config.json").write_text(json.dumps(config | shared))
         for search, target in AGAINST_OLD.items():
             if not re.search(arguments.only, search):
@@ -83,11 +88,11 @@ def main() -> None:
                 )
                 ratio = f"{'at most ' if is_cut else ''}{own / old:.2f}"
                 print(f"    {ratio} of the old {old:.0f} s (target {target})", flush=True)
-            if search in TEN_TIMES_THE_LAYERS:
-                deep, _ = seconds_of(TEN_TIMES_THE_LAYERS[search], CHECKOUT, folder)
+            if search in AGAINST_OWN:
+                other, target = AGAINST_OWN[search]
+                took, _ = seconds_of(other, CHECKOUT, folder)
                 print(
-                    f"    {deep / own:.2f} for ten times the layers (target {_MOST_FOR_DEPTH})",
-                    flush=True,
+                    f"    {other}: {took:.1f} s, or {took / own:.2f} (target {target})", flush=True
                 )
 
 
