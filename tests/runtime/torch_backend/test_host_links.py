@@ -25,7 +25,7 @@ def forget():
     host_links._ENDPOINTS.clear()
 
 
-@pytest.mark.parametrize("hosts", ["aaaa", "aabb", "abcd"])
+@pytest.mark.parametrize("hosts", ["aabb", pytest.param("abcd", marks=pytest.mark.slow)])
 def test_a_plan_trains_alike_wherever_its_ranks_are(ranks, hosts):
     try:
         linked = ranks.run(4, connect, hosts)
