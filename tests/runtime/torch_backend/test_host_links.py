@@ -6,8 +6,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from opgraph.evaluation.evaluate import evaluate
+from opgraph.evaluation.inputs import make_up
+from opgraph.training.step import Training
+from runtime.group import assemble
 from runtime.torch_backend import host_links
-from tests.support.torch_pool import case_losses
+from tests.support.overlap import chain
+from tests.support.plans import assert_close, variant_plan
+from tests.support.torch_pool import loaded
 
 CPU = torch.device("cpu")
 
@@ -25,15 +31,18 @@ def forget():
     host_links._ENDPOINTS.clear()
 
 
-@pytest.mark.parametrize("hosts", ["aabb", pytest.param("abcd", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("hosts", ["aabb", "abcd"])
 def test_a_plan_trains_alike_wherever_its_ranks_are(ranks, hosts):
+    plan = variant_plan(chain(6, 6, 4), Training("mse"), (2, 2), 1)
+    inputs = make_up(plan.graph)
     try:
         linked = ranks.run(4, connect, hosts)
-        got, want = case_losses(ranks, "llama", (2, 2), seed=1)
+        [(_, shards)] = loaded(ranks, plan).run(inputs, plan.graph.sizes, with_gradients=True)
     finally:
         ranks.run(4, forget)
     assert linked == [[a == b for b in hosts] for a in hosts]
-    assert got == pytest.approx(want, rel=1e-4)
+    got = {name: assemble(each) for name, each in shards.items()}
+    assert_close(got, evaluate(plan.graph, inputs).gradients)
 
 
 def without_room_on_one_rank():
