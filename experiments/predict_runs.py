@@ -123,7 +123,9 @@ def model_of(row: Row) -> tuple[str, dict[str, int]]:
         return model, sizes
     hidden = number(row, "expert_ffn")
     top_k = number(row, "top_k") + round(number(row, "shared_ffn") / hidden)
-    return "moe", sizes | {"experts": number(row, "experts"), "top_k": top_k, "hidden": hidden}
+    del sizes["hidden"]
+    experts = {"experts": number(row, "experts"), "top_k": top_k, "expert_hidden": hidden}
+    return "moe", sizes | experts
 
 
 def recipe_of(row: Row) -> str:

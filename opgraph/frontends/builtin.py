@@ -243,8 +243,12 @@ def llama(
     return b.finish({"logits": _project(x, "lm_head", width, vocab)})
 
 
-def _llama(**sizes: int) -> BuiltIn:
-    return BuiltIn(llama, sizes, "causal-lm", ("tied", "head_size"))
+def moe(expert_hidden: int, **sizes: int) -> Graph:
+    return llama(hidden=expert_hidden, **sizes)
+
+
+def _llama(build: Callable[..., Graph] = llama, /, **sizes: int) -> BuiltIn:
+    return BuiltIn(build, sizes, "causal-lm", ("tied", "head_size"))
 
 
 def _gpt(**sizes: int) -> BuiltIn:
@@ -258,7 +262,7 @@ BUILT_IN = {
     "mlp": BuiltIn(mlp, {"batch": 64, "width": 512, "hidden": 2048, "layers": 2}, "mse"),
     "gpt": _gpt(**_LANGUAGE),
     "llama": _llama(**_LANGUAGE, kv_heads=2, hidden=768),
-    "moe": _llama(**_LANGUAGE, kv_heads=2, hidden=256, experts=8, top_k=2),
+    "moe": _llama(moe, **_LANGUAGE, kv_heads=2, expert_hidden=256, experts=8, top_k=2),
     "llama3-8b": _llama(batch=128, width=4096, heads=32, hidden=14_336, layers=32, **_LLAMA3),
     "llama3-70b": _llama(batch=512, width=8192, heads=64, hidden=28_672, layers=80, **_LLAMA3),
     "llama3-405b": _llama(

@@ -138,7 +138,7 @@ def test_an_exported_program_gets_expert_parallelism(on_threads, tmp_path):
 
 
 def test_a_measured_search_of_the_built_in_model_checks_its_plans(on_threads, tmp_path):
-    dims = {"batch": 4, "sequence": 8, "width": 32, "hidden": 16, "vocab": 64, "experts": 5}
+    dims = {"batch": 4, "sequence": 8, "width": 32, "vocab": 64, "experts": 5, "expert_hidden": 16}
     recipes = ["dp=2,ep=2,zero=1,micro_batch=1", "tp=2"]
     run = shardtune.search("moe", 2, dims=dims, train=True, recipes=recipes, trials=4, out=tmp_path)
     assert set(run.results["status"]) == {"ok"}

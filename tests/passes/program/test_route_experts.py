@@ -155,7 +155,7 @@ def test_the_search_finds_expert_parallelism_and_says_so(tmp_path):
     dims = {
         "experts": 64,
         "width": 2048,
-        "hidden": 1024,
+        "expert_hidden": 1024,
         "heads": 16,
         "kv_heads": 1,
         "sequence": 511,

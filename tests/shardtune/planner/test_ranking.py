@@ -43,7 +43,8 @@ def test_no_recipe_beats_the_planner_for_a_transformer_that_must_recompute():
     assert planner.rating(best)[1] <= 1.005 * brute_force(planner)[0]
 
 
-EXPERTS = LLAMA | {"batch": 4, "experts": 8, "top_k": 2, "hidden": 1024}
+EXPERTS = LLAMA | {"batch": 4, "experts": 8, "top_k": 2, "expert_hidden": 1024}
+del EXPERTS["hidden"]
 
 
 @pytest.mark.parametrize(
