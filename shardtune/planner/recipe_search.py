@@ -131,7 +131,7 @@ class RecipeSearch:
         estimate = recipes.estimate(own)
         if not even:
             estimate = replace(estimate, rewrites=replace(estimate.rewrites, recipe="")).balanced()
-        is_enough = estimate.peak_bytes <= planner.aim and not planner.bounds.recompute
+        is_enough = estimate.peak_bytes <= planner.aim and "none" in planner.policies()
         if is_enough != (policy == "none"):
             return
         if policy != "none":

@@ -62,6 +62,12 @@ def test_no_recipe_beats_the_planner_in_other_kinds_of_job(model, options):
     assert not excess and seconds <= 1.005 * brute_force(planner)[0] < inf
 
 
+@pytest.mark.parametrize("policy", ["none", "layers"])
+def test_the_best_recipe_has_the_policy_that_was_asked_for(policy):
+    _, planner = planner_for("mlp", cluster="h100:1x2", dims={"layers": 8}, recompute=policy)
+    assert next(RecipeSearch(planner).ranked()).plan.rewrites.recompute == policy
+
+
 def test_logits_are_chunked_only_where_memory_is_short():
     dims = LLAMA | {"batch": 8, "width": 512, "hidden": 1024, "vocab": 128_000}
     for limit, is_chunked in (("70GiB", False), ("4GiB", True)):
