@@ -249,7 +249,7 @@ class _Parallelized(_Base):
         is_balanced = ranks > 1 and getattr(self, "aux_loss_enabled", False)
         rows = last.kept if last and LABELS in inputs else None
         with balancing_all_ranks(rows) if is_balanced else nullcontext():
-            if not is_by_rounds:
+            if not (last and is_by_rounds):
                 return compute(model, inputs, *args, **kwargs)
             # The trainer needs equally many rows on all ranks, and gives only their mean loss.
             return sum(
