@@ -70,7 +70,8 @@ def _with_whole_logits(planner: Planner, recipes: Sequence[Candidate]) -> Iterat
     """A recipe has `chunk-loss`, which saves memory. With room, it may be faster without."""
     for best in recipes if "chunk-loss" in planner.free_passes else ():
         rewrites = best.plan.rewrites
-        if "chunk-loss" in best.passes and not any(rewrites.recomputed_layers):
+        may_have_room = planner.bounds.recompute or not any(rewrites.recomputed_layers)
+        if "chunk-loss" in best.passes and may_have_room:
             other = copy(planner)
             passes = {**planner.bounds.passes, "chunk-loss": False}
             other.bounds = replace(planner.bounds, passes=passes)

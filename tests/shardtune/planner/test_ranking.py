@@ -68,13 +68,16 @@ def test_the_best_recipe_has_the_policy_that_was_asked_for(policy):
     assert next(RecipeSearch(planner).ranked()).plan.rewrites.recompute == policy
 
 
-def test_logits_are_chunked_only_where_memory_is_short():
+@pytest.mark.parametrize(
+    ("limit", "recompute", "is_chunked"),
+    [("70GiB", None, False), ("70GiB", "layers", False), ("4GiB", None, True)],
+)
+def test_logits_are_chunked_only_where_memory_is_short(limit, recompute, is_chunked):
     dims = LLAMA | {"batch": 8, "width": 512, "hidden": 1024, "vocab": 128_000}
-    for limit, is_chunked in (("70GiB", False), ("4GiB", True)):
-        options = {"dims": dims, "memory_limit": limit, "micro_batches": 1}
-        _, planner = planner_for("llama", cluster="h100:1x2", **options)
-        best = ranked_plans(planner)[0]
-        assert ("chunk-loss" in best.passes) == is_chunked and not planner.rating(best)[0]
+    options = {"dims": dims, "memory_limit": limit, "micro_batches": 1, "recompute": recompute}
+    _, planner = planner_for("llama", cluster="h100:1x2", **options)
+    best = ranked_plans(planner)[0]
+    assert ("chunk-loss" in best.passes) == is_chunked and not planner.rating(best)[0]
 
 
 @pytest.mark.parametrize("rank", [0, 16])
