@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -13,7 +13,6 @@ from opgraph.errors import StrategyError
 from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
 from shardtune.planner.recipe_search import RecipeSearch
-from shardtune.planner.recipes import RecipePlanner
 from strategy.recipe import RECIPE_MARGIN, Recipe
 from strategy.space.baselines import sharded_state
 from strategy.space.space import Request
@@ -42,9 +41,6 @@ def leading_plans(planner: Planner, search: RecipeSearch) -> Iterator[tuple[str,
     for origin, candidate in leading_recipes(planner, search):
         found.append(candidate)
         yield origin, candidate
-    for candidate in _with_whole_logits(planner, found[:1]):
-        found.append(candidate)
-        yield "recipe", candidate
     if not planner.bounds.recipes_only:
         with suppress(StrategyError):
             yield "solver", _solved_near(planner, found)
@@ -53,31 +49,38 @@ def leading_plans(planner: Planner, search: RecipeSearch) -> Iterator[tuple[str,
 def leading_recipes(planner: Planner, search: RecipeSearch) -> Iterator[tuple[str, Candidate]]:
     """With their origins: the best recipe, a pipeline that beats it with stages that differ, and
     plain FSDP. If no recipe fits, the smallest stands in for the best."""
-    best = next(search.ranked(), None)
-    seconds = planner.rating(best)[1] if best else inf
+    searches = [search, *_with_whole_logits(planner, search)]
+
+    def best_of(ranking: Callable[[RecipeSearch], Iterator[Candidate]]) -> Candidate | None:
+        firsts = (first for each in searches for first in islice(ranking(each), 1))
+        return min(firsts, key=planner.rating, default=None)
+
+    best = best_of(RecipeSearch.ranked)
+    seconds = planner.rating(best)[1] * (1 - RECIPE_MARGIN) if best else inf
     best = best or search.smallest()
     if best:
         yield "recipe", best
-    if not planner.bounds.recipes_only:
-        for candidate in islice(search.balanced(seconds * (1 - RECIPE_MARGIN)), 1):
-            yield "balanced", candidate
-    if planner.is_training and planner.bounds.memory_limit:
-        for candidate in islice(search.ranked(Recipe.is_fsdp), 1):
-            yield "recipe", candidate
+    balanced = None if planner.bounds.recipes_only else best_of(lambda s: s.balanced(seconds))
+    if balanced:
+        yield "balanced", balanced
+    has_fsdp = planner.is_training and planner.bounds.memory_limit
+    fsdp = best_of(lambda each: each.ranked(Recipe.is_fsdp)) if has_fsdp else None
+    if fsdp:
+        yield "recipe", fsdp
 
 
-def _with_whole_logits(planner: Planner, recipes: Sequence[Candidate]) -> Iterator[Candidate]:
-    """A recipe has `chunk-loss`, which saves memory. With room, it may be faster without."""
-    for best in recipes if "chunk-loss" in planner.free_passes else ():
-        rewrites = best.plan.rewrites
-        may_have_room = planner.bounds.recompute or not any(rewrites.recomputed_layers)
-        if "chunk-loss" in best.passes and may_have_room:
-            other = copy(planner)
-            passes = {**planner.bounds.passes, "chunk-loss": False}
-            other.bounds = replace(planner.bounds, passes=passes)
-            candidate = RecipePlanner(other).follow(Recipe.parse(rewrites.recipe))
-            if planner.rating(candidate) < planner.rating(best):
-                yield candidate
+def _with_whole_logits(planner: Planner, search: RecipeSearch) -> Iterator[RecipeSearch]:
+    """Recipes have `chunk-loss`, which saves memory. Where it slows one device by more than
+    `RECIPE_MARGIN`, they are searched without it too. Measured trials decide that themselves."""
+    if "chunk-loss" in planner.free_passes and not planner.bounds.is_measured:
+        other = copy(planner)
+        other.bounds = replace(
+            planner.bounds, passes={**planner.bounds.passes, "chunk-loss": False}
+        )
+        second = RecipeSearch(other)
+        chunked, whole = (each.recipes.lower_bounds.with_stages(1, 1) for each in (search, second))
+        if whole < chunked * (1 - RECIPE_MARGIN):
+            yield second
 
 
 def _solved_near(planner: Planner, leading: Sequence[Candidate]) -> Candidate:

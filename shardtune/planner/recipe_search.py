@@ -29,7 +29,7 @@ from strategy.recipe import Recipe
 
 _TOLERANCE = 0.003
 """A recipe is not priced if it could gain no more than this share. Many differ by less."""
-_TABLE_ERROR = 0.03
+_TABLE_ERROR = 0.05
 """By this share a pipeline's compiled job may be faster than the table says."""
 _MOST_MEASURED_TABLES = 8
 """Where trials are measured, they decide, and the prices are too rough to be worth more rows."""

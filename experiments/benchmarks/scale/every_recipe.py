@@ -32,6 +32,7 @@ from shardtune.options.settings import read_settings
 from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
 from shardtune.planner.ranking import ranked_plans
+from shardtune.planner.recipe_search import RecipeSearch
 from shardtune.planner.recipes import RecipeClash, RecipePlanner
 from shardtune.planner.setup import make_planner
 from strategy.recipe import Recipe
@@ -165,8 +166,7 @@ def study(job: tuple, is_checked_whole: bool, folder: Path) -> str:
     start = time.process_time()
     plans = ranked_plans(planner)
     took, (excess, seconds) = time.process_time() - start, planner.rating(plans[0])
-    recipes = (each for each in plans if each.plan.rewrites.recipe)
-    recipe = next(each for each in recipes if "chunk-loss" in each.plan.rewrites.passes)
+    recipe = next(RecipeSearch(planner).ranked())
     own = planner.rating(recipe)[1]
     least, best, count = brute_force(planner, 1.01 * own)
     line = (

@@ -80,6 +80,16 @@ def test_logits_are_chunked_only_where_memory_is_short(limit, recompute, is_chun
     assert ("chunk-loss" in best.passes) == is_chunked and not planner.rating(best)[0]
 
 
+def test_smaller_micro_batches_may_make_room_for_whole_logits():
+    dims = LLAMA | {"width": 896, "heads": 14, "kv_heads": 2, "vocab": 151_936, "layers": 12}
+    options = {"cluster": "h100:1x2", "dims": dims, "memory_limit": "20GiB"}
+    planners = (
+        planner_for("llama", without_passes=off, **options)[1] for off in ([], ["chunk-loss"])
+    )
+    free, whole = (p.rating(next(leading_recipes(p, RecipeSearch(p)))[1]) for p in planners)
+    assert free <= whole
+
+
 @pytest.mark.parametrize("rank", [0, 16])
 def test_lower_bounds_are_under_the_prices_even_after_learning_from_them(rank):
     _, planner = planner_for("llama", cluster="a100-40gb:2x4", dims=LLAMA, lora=rank or None)
