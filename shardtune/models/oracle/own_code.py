@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.arguments import Arguments
@@ -42,6 +43,18 @@ def forward_of(arguments: Arguments, loss: Training | None, root_hooks: bool = T
     return forward
 
 
+class _StayingWide(TorchFunctionMode):
+    """Code that asks for float32, as transformers does before a loss, gets float64. PyTorch's
+    softmax over a large vocabulary would otherwise lose the small terms of its sum."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(each: Any) -> Any:
+            return torch.float64 if each is torch.float32 else each
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
+
+
 def in_float64(forward: Forward) -> Forward:
     """The same call on widened copies, through which gradients reach the module's tensors."""
 
@@ -49,7 +62,7 @@ def in_float64(forward: Forward) -> Forward:
         return {name: x.double() if x.is_floating_point() else x for name, x in tensors}
 
     def wide_forward(module: nn.Module, inputs: Mapping[str, torch.Tensor]) -> Tensors:
-        with holding(module, widened(named_tensors(module))):
+        with holding(module, widened(named_tensors(module))), _StayingWide():
             return forward(module, widened(inputs.items()))
 
     return wide_forward

@@ -135,6 +135,28 @@ def test_digits_that_pytorch_loses_in_a_long_sum_are_no_fault_of_the_graph(tmp_p
         torch.testing.assert_close(whole(ours.grad), exact.grad.float(), rtol=1e-4, atol=1e-5)
 
 
+class Confident(nn.Module):
+    """Most classes are each too unlikely to change a float32 sum, but together they do."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(2, 200_000, bias=False)
+        self.head.weight.data.zero_()[0] = 8.5
+
+    def forward(self, x, labels):
+        return {"loss": nn.functional.cross_entropy(self.head(x).float(), labels)}
+
+
+def test_a_cast_to_float32_does_not_spoil_the_comparison_in_float64(tmp_path):
+    inputs = {"x": torch.ones(3, 2), "labels": torch.arange(1, 4)}
+    search(Confident(), tmp_path, inputs=inputs, with_passes=["chunk-loss"])
+    model, exact = shardtune.parallelize(Confident(), tmp_path), Confident().double()
+    model.train_step(**inputs)
+    nn.functional.cross_entropy(exact.head(inputs["x"].double()), inputs["labels"]).backward()
+    ours = whole(model.head.weight.grad)
+    torch.testing.assert_close(ours, exact.head.weight.grad.float(), rtol=1e-4, atol=0)
+
+
 def test_in_bfloat16_each_tensor_is_bounded(tmp_path):
     search(Net(), tmp_path, dtype="bfloat16")
     shardtune.parallelize(Net(), tmp_path).train_step(**batch())
