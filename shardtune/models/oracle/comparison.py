@@ -194,17 +194,17 @@ class Oracle:
             first, second = (replace(self, holder=MovedWeights(self.holder, n)) for n in range(2))
             given = inputs, differentiated, other
             return first._faults(*given) and second._faults(*given)
-        for seed in range(_NOISY_RUNS if faults else 0):
-            spread = self._errors(inputs, differentiated, None, seed)
-            faults = {n: x for n, x in faults.items() if not x <= _MARGIN * spread.get(n, 0)}
         on_cpu = self.precision is FULL and all(x.is_cpu for x in inputs.values())
-        if faults and on_cpu and all(what.startswith(_GRADIENT_OF) for _, what in faults):
+        gradients = [name for name in faults if name[1].startswith(_GRADIENT_OF)]
+        if gradients and on_cpu:
             with suppress(_Unusable):
                 wide = replace(self, forward=in_float64(self.forward))
                 errors = wide._errors(inputs, differentiated, other)
-                faults = {
-                    n: x for n, x in faults.items() if not errors.get(n, inf) <= FULL.tolerance
-                }
+                right = {name for name in gradients if errors.get(name, inf) <= FULL.tolerance}
+                faults = {name: x for name, x in faults.items() if name not in right}
+        for seed in range(_NOISY_RUNS if faults else 0):
+            spread = self._errors(inputs, differentiated, None, seed)
+            faults = {n: x for n, x in faults.items() if not x <= _MARGIN * spread.get(n, 0)}
         return faults
 
     def _errors(
