@@ -56,12 +56,12 @@ def test_only_a_true_norm_is_fused_and_the_step_stays_the_same(case):
     assert_same_step(fused, model, DATA)
 
 
-def test_it_is_on_for_gpus_unless_it_is_refused_or_a_part_is_pinned():
+def test_it_is_on_for_gpus_and_pytorch_unless_it_is_refused_or_a_part_is_pinned():
     _, graph = model_and_graph(CASES["llama"][1])
 
-    def switch(hardware, *never):
-        return pass_switches(Situation(graph, True, "torch", hardware), (), never)["fuse-norms"]
+    def switch(hardware, *never, backend="numpy"):
+        return pass_switches(Situation(graph, True, backend, hardware), (), never)["fuse-norms"]
 
     found = switch(preset("h100")), switch(preset("h100"), "fuse-norms"), switch(Hardware())
-    assert found == (True, False, False)
+    assert found == (True, False, False) and switch(Hardware(), backend="torch")
     assert fuse_norms(graph, ["ReduceMean"]) is graph
