@@ -84,8 +84,8 @@ def test_bfloat16_is_priced_with_its_master_weights(tmp_path, cluster):
         ).results["predicted_peak_bytes"][0]
         for dtype in ("float32", "bfloat16")
     ]
-    # Either way the update reads a float32 weight, two moments and a gradient. In bfloat16, the last
-    # gradient also exists in 16 bits while it is widened.
+    # Either way the update reads a float32 weight, two moments and a gradient. In bfloat16, the
+    # last gradient also exists in 16 bits while it is widened.
     assert peaks == pytest.approx([weights * 16, weights * 16 + 2 * 4096**2], rel=0.01)
 
 
