@@ -116,54 +116,32 @@ def backward(
     drawn: tuple[Any, ...] = (),
 ) -> tuple[Tensor, ...]:
     """`results` are the result's gradient, the result and its logsumexp."""
+    q, k, v, mask = _operands(kernel, *inputs)
     # The backward kernels do not read all of these strides, but assume them.
-    g, y = (_by_position(_widened(each, inputs[1])) for each in results[:2])
-    found = _gradients(
-        kernel, inputs, (g, y, results[2].contiguous()), causal, scale, dropout, drawn
-    )
-    return found[0], found[1], _narrowed(found[2], inputs[2])
-
-
-def _gradients(
-    kernel: str,
-    inputs: tuple[Any, ...],
-    results: tuple[Tensor, Tensor, Tensor],
-    causal: bool,
-    scale: float,
-    dropout: float,
-    drawn: tuple[Any, ...],
-) -> tuple[Tensor, ...]:
-    (q, k, v, mask), (g, y, logsumexp) = _operands(kernel, *inputs), results
+    g, y = (_by_position(_widened(each, k)) for each in results[:2])
+    logsumexp = results[2].contiguous()
     drawn = drawn or (q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64))
     lengths = None, None, q.shape[2], k.shape[2]
     if kernel == "flash":
-        return aten._scaled_dot_product_flash_attention_backward.default(
+        of_q, of_k, of_v = aten._scaled_dot_product_flash_attention_backward.default(
             g, q, k, v, y, logsumexp, *lengths, dropout, causal, *drawn, scale=scale
         )
-    if kernel == "cudnn":
-        return aten._scaled_dot_product_cudnn_attention_backward.default(
-            g,
-            q,
-            k,
-            v,
-            y,
-            logsumexp[..., None],
-            *drawn,
-            mask,
-            *lengths,
-            dropout,
-            causal,
-            scale=scale,
+    elif kernel == "cudnn":
+        cudnn = aten._scaled_dot_product_cudnn_attention_backward.default
+        saved = y, logsumexp[..., None], *drawn, mask
+        of_q, of_k, of_v = cudnn(g, q, k, v, *saved, *lengths, dropout, causal, scale=scale)
+    else:
+        efficient = aten._scaled_dot_product_efficient_attention_backward.default
+        padding = [0, -q.shape[2] % _LOGSUMEXP_ALIGNMENT]
+        padded = aten.constant_pad_nd.default(logsumexp, padding, torch.inf)
+        wanted = [True, True, True, False]
+        of_q, of_k, of_v, _ = efficient(
+            g, q, k, v, mask, y, padded, *drawn, dropout, wanted, causal, scale=scale
         )
-    padding = [0, -q.shape[2] % _LOGSUMEXP_ALIGNMENT]
-    padded = aten.constant_pad_nd.default(logsumexp, padding, torch.inf)
-    of_q, of_k, of_v, _ = aten._scaled_dot_product_efficient_attention_backward.default(
-        g, q, k, v, mask, y, padded, *drawn, dropout, [True, True, True, False], causal, scale=scale
-    )
-    key_heads = inputs[1].shape[1]
-    if key_heads < q.shape[1]:
-        of_k, of_v = (x.unflatten(1, (key_heads, -1)).sum(2) for x in (of_k, of_v))
-    return of_q, of_k, of_v
+        key_heads = inputs[1].shape[1]
+        if key_heads < q.shape[1]:
+            of_k, of_v = (x.unflatten(1, (key_heads, -1)).sum(2) for x in (of_k, of_v))
+    return of_q, of_k, _narrowed(of_v, inputs[2])
 
 
 @contextmanager
