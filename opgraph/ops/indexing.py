@@ -182,6 +182,7 @@ SCATTER_ADD = Operator(
     _scatter_add,
     normalize=_scatter_form,
     localize=_local_scatter,
+    gradient=lambda g, y, x, index, shape, **attrs: (g.apply("Gather", index, **attrs), None),
     work=_scatter_work,
     index_bounds=axis_bound,
     gpu_passes=3.15,

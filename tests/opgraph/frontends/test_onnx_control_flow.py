@@ -11,6 +11,7 @@ import torch
 
 import shardtune
 from opgraph.errors import InputError, ModelError
+from opgraph.evaluation.evaluate import evaluate
 from opgraph.training.step import Training, training_step
 from tests.support.onnx_files import (
     assert_agrees_with_onnxruntime,
@@ -184,4 +185,11 @@ def test_bags_whose_offsets_are_data(mode, tmp_path):
     graph = assert_agrees_with_onnxruntime(onnx.load_from_string(file.getvalue()), sample, tmp_path)
     offsets = np.array([0, 4, 4])
     [got] = outputs_of(graph, ids=sample["ids"], offsets=offsets).values()
-    np.testing.assert_allclose(got, bag(tensors[0], torch.from_numpy(offsets)).detach(), 1e-5)
+    want = bag(tensors[0], torch.from_numpy(offsets))
+    np.testing.assert_allclose(got, want.detach(), 1e-5)
+
+    labels = normal(3, 4)
+    batch = {"ids": sample["ids"], "offsets": offsets, "labels": labels}
+    [gradient] = evaluate(training_step(graph, Training("mse")), batch).gradients.values()
+    torch.nn.functional.mse_loss(want, torch.from_numpy(labels)).backward()
+    np.testing.assert_allclose(gradient, bag.weight.grad, 1e-5, 1e-6)
