@@ -9,6 +9,7 @@ from opgraph.build.builder import Builder
 from opgraph.errors import OptionError
 from opgraph.ir.graph import Graph
 from opgraph.ir.tensor import Tensor
+from opgraph.ops.views import repeated_heads
 
 _LEAST_CONTEXT = 256
 _ROPE_BASE = 500_000.0
@@ -155,12 +156,6 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, size: int) -> Tensor:
     return x * cos + (-second).apply("Concat", first, axis=-1) * sin
 
 
-def _repeat_heads(x: Tensor, times: int) -> Tensor:
-    batch, heads, *rest = x.shape
-    shared = x.reshape((batch, heads, 1, *rest)).expand((batch, heads, times, *rest))
-    return shared.reshape((batch, heads * times, *rest))
-
-
 def _gated_mlp(x: Tensor, name: str, width: int, hidden: int) -> Tensor:
     gate, up = (_project(x, f"{name}.{part}_proj", width, hidden) for part in ("gate", "up"))
     with x.builder.scope(name):
@@ -225,7 +220,7 @@ def llama(
         )
         with b.scope(f"{name}.self_attn"):
             q, k = (_rotate(_split_heads(part, size), cos, sin, size) for part in (q, k))
-            k, v = (_repeat_heads(part, heads // kv_heads) for part in (k, _split_heads(v, size)))
+            k, v = (repeated_heads(part, heads) for part in (k, _split_heads(v, size)))
             mixed = _attend(q, k, v, mask, size)
         mixed = _project(mixed, f"{name}.self_attn.o_proj", heads * size, width)
         with b.scope(name):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,15 @@ from opgraph.ir.graph import Type, Value
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.record import Operator, Sample, no_work
 from opgraph.ops.rule import Rule, axis_rule, broadcast_labels
-from opgraph.ops.shapes import as_shape, broadcast, local_shape, require, with_dim, wrap_axis
+from opgraph.ops.shapes import (
+    as_shape,
+    broadcast,
+    local_shape,
+    require,
+    with_dim,
+    wrap_axes,
+    wrap_axis,
+)
 
 _LINEAR = [(0,)]
 
@@ -187,3 +195,29 @@ def repeated(x: Tensor, counts: Sequence[Dim]) -> Tensor:
     spaced = x.reshape([dim for _, size in pairs for dim in (1, size)])
     copies = spaced.expand([dim for pair in pairs for dim in pair])
     return copies.reshape([count * size for count, size in pairs])
+
+
+def repeated_heads(x: Tensor, heads: Dim) -> Tensor:
+    """Each key or value head of [..., heads, sequence, size], once for every query head of its
+    group."""
+    *batch, groups, length, size = x.shape
+    require(
+        divide(heads, groups), f"{heads} query heads cannot share {groups} key and value heads."
+    )
+    copies = with_axis(x, x.rank - 2).expand((*batch, groups, heads // groups, length, size))
+    return copies.reshape((*batch, heads, length, size))
+
+
+def with_axis(x: Tensor, axis: int) -> Tensor:
+    return x.reshape((*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def without_axes(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def as_matrices(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """A product in which a vector counts as a row on the left and as a column on the right."""
+    y = multiply(with_axis(a, 0) if a.rank == 1 else a, with_axis(b, 1) if b.rank == 1 else b)
+    added = [axis for axis, operand in ((-2, a), (-1, b)) if operand.rank == 1]
+    return without_axes(y, wrap_axes(added, y.rank))

@@ -8,9 +8,10 @@ from functools import reduce
 from typing import Any
 
 from opgraph.frontends.onnx.converters.node import OnnxNode
-from opgraph.ir.dims import Dim, divide
+from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import require
+from opgraph.ops.views import repeated_heads
 
 _SWAP_HEADS = (0, 2, 1, 3)
 
@@ -32,15 +33,6 @@ def _in_heads(call: OnnxNode, index: int, count: str) -> Tensor:
 
 def _like_first_input(call: OnnxNode, y: Tensor) -> Tensor:
     return y if call[0].rank == 4 else without_heads(y)
-
-
-def repeated_heads(x: Tensor, heads: Dim) -> Tensor:
-    """Each key or value head, once for every query head of its group."""
-    batch, groups, *rest = x.shape
-    repeats = divide(heads, groups)
-    require(repeats, f"{heads} query heads cannot share {groups} key and value heads.")
-    spaced = x.reshape((batch, groups, 1, *rest))
-    return spaced.expand((batch, groups, heads // groups, *rest)).reshape((batch, heads, *rest))
 
 
 def _conditions(call: OnnxNode, queries: Dim, keys: Dim) -> Iterator[Tensor]:

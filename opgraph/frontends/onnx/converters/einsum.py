@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from opgraph.frontends.onnx.converters.node import OnnxNode
-from opgraph.frontends.onnx.converters.shape_ops import drop_axes
 from opgraph.ir.dims import Dim, product
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import require
+from opgraph.ops.views import without_axes
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
@@ -31,7 +31,7 @@ class _Term(NamedTuple):
         if not axes:
             return self
         labels = [label for axis, label in enumerate(self.labels) if axis not in axes]
-        return _Term(drop_axes(self.tensor.sum(axes), tuple(axes)), labels)
+        return _Term(without_axes(self.tensor.sum(axes), tuple(axes)), labels)
 
     def keeping(self, labels: Collection[str]) -> _Term:
         return self.without([axis for axis, each in enumerate(self.labels) if each not in labels])

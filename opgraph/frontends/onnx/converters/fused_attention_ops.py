@@ -14,7 +14,6 @@ from opgraph.errors import ModelError
 from opgraph.frontends.onnx.converters.attention_ops import (
     attention_scores,
     in_heads,
-    repeated_heads,
     rotated,
     without_heads,
 )
@@ -25,6 +24,7 @@ from opgraph.frontends.onnx.converters.sequence_ops import item, stacked
 from opgraph.ir.dims import Dim, evaluate
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import require
+from opgraph.ops.views import repeated_heads
 
 
 def _refuse(call: OnnxNode, inputs: dict[int, str], *attributes: str) -> None:

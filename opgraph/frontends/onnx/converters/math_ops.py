@@ -8,10 +8,10 @@ from functools import reduce
 from typing import Any
 
 from opgraph.frontends.onnx.converters.node import OnnxNode
-from opgraph.frontends.onnx.converters.shape_ops import drop_axes
 from opgraph.frontends.onnx.file import compute_dtype
 from opgraph.ir.tensor import Tensor
-from opgraph.ops.shapes import require, wrap_axes
+from opgraph.ops.shapes import require
+from opgraph.ops.views import as_matrices
 
 _SAME_IN_THE_IR = (
     *("Abs", "Add", "And", "Cos", "Div", "Equal", "Erf", "Exp", "Greater", "GreaterOrEqual"),
@@ -32,12 +32,8 @@ def _variadic(op: str) -> Callable[[OnnxNode], Tensor]:
 
 
 def multiply(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    """A vector counts as a row on the left and as a column on the right."""
-    left = a.reshape((1, *a.shape)) if a.rank == 1 else a
-    right = b.reshape((*b.shape, 1)) if b.rank == 1 else b
-    y = left.apply("MatMul", right, transpose_a=transpose_a and a.rank > 1, transpose_b=transpose_b)
-    added = [axis for axis, operand in ((-2, a), (-1, b)) if operand.rank == 1]
-    return drop_axes(y, wrap_axes(added, y.rank))
+    flags = {"transpose_a": transpose_a and a.rank > 1, "transpose_b": transpose_b}
+    return as_matrices(lambda left, right: left.apply("MatMul", right, **flags), a, b)
 
 
 def _gemm(call: OnnxNode) -> Tensor:

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from opgraph.frontends.onnx.converters.node import OnnxNode
-from opgraph.frontends.onnx.converters.shape_ops import drop_axes
 from opgraph.frontends.onnx.converters.window_ops import convolved
 from opgraph.frontends.onnx.file import PACKED, compute_dtype
 from opgraph.ir.dims import Dim, divide
 from opgraph.ir.tensor import Tensor
-from opgraph.ops.shapes import require, with_dim, wrap_axes, wrap_axis
+from opgraph.ops.shapes import require, with_dim, wrap_axis
+from opgraph.ops.views import as_matrices
 
 
 def unpacked(packed: Tensor, bits: int, count: Dim, signed: bool = False) -> Tensor:
@@ -112,15 +112,12 @@ def _per_row(parameter: Tensor) -> Tensor:
 
 
 def integer_product(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    """A vector counts as a row on the left and as a column on the right."""
-    left = a.reshape((1, *a.shape)) if a.rank == 1 else a
-    right = b.reshape((*b.shape, 1)) if b.rank == 1 else b
-    zeros = (
-        _per_row(a_zero or a.builder.constant(0, a.dtype)),
-        b_zero or a.builder.constant(0, b.dtype),
-    )
-    y = left.apply("IntegerMatMul", right, *zeros)
-    return drop_axes(y, wrap_axes([axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1], y.rank))
+    def multiply(left: Tensor, right: Tensor) -> Tensor:
+        left_zero = _per_row(a_zero or a.builder.constant(0, a.dtype))
+        right_zero = b_zero or a.builder.constant(0, b.dtype)
+        return left.apply("IntegerMatMul", right, left_zero, right_zero)
+
+    return as_matrices(multiply, a, b)
 
 
 def scaled(product: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None = None) -> Tensor:

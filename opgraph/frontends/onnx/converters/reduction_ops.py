@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from opgraph.frontends.onnx.converters.node import OnnxNode
-from opgraph.frontends.onnx.converters.shape_ops import drop_axes
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.reductions import Axes
 from opgraph.ops.shapes import require, wrap_axes
+from opgraph.ops.views import without_axes
 
 
 def _norm(x: Tensor, axes: Axes) -> Tensor:
@@ -51,7 +51,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
 
 
 def _kept_or_dropped(call: OnnxNode, y: Tensor, axes: Axes) -> Tensor:
-    return y if call.attr("keepdims", 1) else drop_axes(y, axes)
+    return y if call.attr("keepdims", 1) else without_axes(y, axes)
 
 
 def _reduce(call: OnnxNode) -> Tensor:

@@ -10,6 +10,7 @@ from opgraph.frontends.onnx.converters.node import OnnxNode
 from opgraph.ir.dims import product
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import require, wrap_axis
+from opgraph.ops.views import with_axis
 
 
 def _summed(
@@ -59,7 +60,7 @@ def _one_hot(call: OnnxNode) -> Tensor:
     index, depth = call[0].cast("int64"), call.number(1, "depth")
     depth = int(depth) if isinstance(depth, float) else depth
     axis = wrap_axis(call.attr("axis", -1), index.rank + 1)
-    index = index.reshape((*index.shape[:axis], 1, *index.shape[axis:]))
+    index = with_axis(index, axis)
     classes = call.builder.apply("Range", shape=(depth,))
     classes = classes.reshape((depth, *[1] * (index.rank - axis - 1)))
     hot = index.apply("Less", 0).apply("Where", index + depth, index).apply("Equal", classes)

@@ -7,20 +7,20 @@ from typing import Any
 
 from opgraph.errors import ModelError
 from opgraph.frontends.onnx.converters.node import OnnxNode, TensorList
-from opgraph.frontends.onnx.converters.shape_ops import drop_axes
 from opgraph.frontends.onnx.functions import MOST_NODES
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import require, wrap_axis
+from opgraph.ops.views import with_axis, without_axes
 
 
 def item(x: Tensor, axis: int, index: int) -> Tensor:
-    return drop_axes(x.apply("Slice", axis=axis, start=index, count=1), (axis,))
+    return without_axes(x.apply("Slice", axis=axis, start=index, count=1), (axis,))
 
 
 def stacked(parts: Sequence[Tensor], axis: int) -> Tensor:
     """The tensors side by side along a new axis."""
     axis = wrap_axis(axis, parts[0].rank + 1)
-    spaced = [x.reshape((*x.shape[:axis], 1, *x.shape[axis:])) for x in parts]
+    spaced = [with_axis(x, axis) for x in parts]
     return spaced[0].apply("Concat", *spaced[1:], axis=axis)
 
 
@@ -69,7 +69,7 @@ def _split(call: OnnxNode) -> TensorList:
         sizes = sizes * whole + ([rest] if rest else [])
     parts = x.apply("Split", axis=axis, sizes=sizes) if len(sizes) > 1 else (x,)
     keeps = call.optional(1) or call.attr("keepdims", 1)
-    return TensorList(tuple(part if keeps else drop_axes(part, (axis,)) for part in parts))
+    return TensorList(tuple(part if keeps else without_axes(part, (axis,)) for part in parts))
 
 
 CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {

@@ -16,7 +16,7 @@ from opgraph.frontends.working_out import Ratio
 from opgraph.ir.dims import Dim, Expr, divide, product
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.shapes import as_shape, broadcast, require, wrap_axes, wrap_axis
-from opgraph.ops.views import repeated
+from opgraph.ops.views import repeated, without_axes
 
 _UNBOUNDED = 2**31 - 1
 """Exporters write the largest int32 or int64 for "to the end"."""
@@ -88,11 +88,7 @@ def _squeeze(call: OnnxNode) -> Tensor:
     x, axes = call[0], call.numbers(1, "axes")
     if axes is None:
         axes = [axis for axis, dim in enumerate(x.shape) if call.builder.equal(dim, 1)]
-    return drop_axes(x, wrap_axes(axes, x.rank))
-
-
-def drop_axes(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return x.reshape([dim for axis, dim in enumerate(x.shape) if axis not in axes])
+    return without_axes(x, wrap_axes(axes, x.rank))
 
 
 def _unsqueeze(call: OnnxNode) -> Tensor:
@@ -159,7 +155,7 @@ def _gather(call: OnnxNode) -> Tensor:
     if known is None or known.ndim or not isinstance(size, int) or known.dtype == object:
         return x.apply("Gather", index, axis=axis)
     require(-size <= known < size, f"index {known} is out of range for an axis of size {size}.")
-    return drop_axes(x.apply("Slice", axis=axis, start=int(known) % size, count=1), (axis,))
+    return without_axes(x.apply("Slice", axis=axis, start=int(known) % size, count=1), (axis,))
 
 
 CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from opgraph.frontends.torch.converters.call import AtenCall, Converters, with_axis
+from opgraph.frontends.torch.converters.call import AtenCall, Converters
 from opgraph.ir.tensor import Tensor
+from opgraph.ops.views import with_axis
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import fx
 
 from opgraph.frontends.torch.builder import TorchBuilder
 from opgraph.frontends.torch.tensors import compute_dtype
-from opgraph.ir.dims import Dim, Shape
+from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Operand, Tensor
 from opgraph.ops.shapes import wrap_axis
 
@@ -84,15 +84,6 @@ def axis_of(x: Tensor, dim: int) -> int:
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """A vector, shaped to broadcast along one axis of a tensor of this rank."""
     return vector.reshape((vector.value.size, *[1] * (rank - 1 - axis)))
-
-
-def without_axes(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return x.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
-
-
-def with_axis(x: Tensor, axis: int) -> Tensor:
-    shape: Shape = (*x.shape[:axis], 1, *x.shape[axis:])
-    return x.reshape(shape)
 
 
 def moved(x: Tensor, source: int, destination: int) -> Tensor:

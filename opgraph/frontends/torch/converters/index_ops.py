@@ -7,17 +7,12 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from opgraph.frontends.torch.converters.call import (
-    AtenCall,
-    Converters,
-    along,
-    axis_of,
-    without_axes,
-)
+from opgraph.frontends.torch.converters.call import AtenCall, Converters, along, axis_of
 from opgraph.frontends.torch.converters.shape_ops import cut
 from opgraph.ir.dims import Shape, product
 from opgraph.ir.tensor import Operand, Tensor
 from opgraph.ops.shapes import broadcast, require
+from opgraph.ops.views import without_axes
 
 Indices = Sequence[Tensor | None]
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from opgraph.frontends.torch.converters.call import AtenCall, Converters, moved, with_axis
+from opgraph.frontends.torch.converters.call import AtenCall, Converters, moved
 from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.activations import softplus
 from opgraph.ops.losses import IGNORED
+from opgraph.ops.views import with_axis
 
 _NONE, _MEAN = 0, 1
 """PyTorch's numbers for `reduction`. The third is the sum."""

@@ -6,24 +6,15 @@ import math
 from functools import partial, reduce
 from typing import Any
 
-from opgraph.frontends.torch.converters.call import (
-    AtenCall,
-    Converters,
-    along,
-    with_axis,
-    without_axes,
-)
+from opgraph.frontends.torch.converters.call import AtenCall, Converters, along
 from opgraph.frontends.torch.converters.norm_ops import zero_if_masked
-from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
-from opgraph.ops.shapes import require, wrap_axes
+from opgraph.ops.shapes import require
+from opgraph.ops.views import as_matrices, repeated_heads, with_axis
 
 
 def _matmul(call: AtenCall, a: Tensor, b: Tensor) -> Tensor:
-    """A vector counts as a row on the left and as a column on the right."""
-    y = (with_axis(a, 0) if a.rank == 1 else a) @ (with_axis(b, 1) if b.rank == 1 else b)
-    added = [axis for axis, operand in ((-2, a), (-1, b)) if operand.rank == 1]
-    return without_axes(y, wrap_axes(added, y.rank))
+    return as_matrices(Tensor.__matmul__, a, b)
 
 
 def _linear(call: AtenCall, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -66,12 +57,6 @@ def _of_experts(
     return x.apply(name, weights, ids, transposed=transposed)
 
 
-def _for_each_query_head(x: Tensor, heads: Dim) -> Tensor:
-    *batch, own, length, width = x.shape
-    repeated = with_axis(x, x.rank - 2).expand((*batch, own, heads // own, length, width))
-    return repeated.reshape((*batch, heads, length, width))
-
-
 def _as_bias(call: AtenCall, mask: Tensor) -> Tensor:
     if mask.dtype == bool:
         return mask.apply("Where", call.tensor(0), call.tensor(-math.inf))
@@ -91,7 +76,7 @@ def _attention(
 ) -> Tensor:
     """Written out, so that the reference does not depend on the `fuse-attention` pass."""
     if enable_gqa:
-        key, value = (_for_each_query_head(x, query.shape[-3]) for x in (key, value))
+        key, value = (repeated_heads(x, query.shape[-3]) for x in (key, value))
     scores = query.apply("MatMul", key, transpose_b=True)
     if scale != 1:
         scores *= call.tensor(query.shape[-1]).apply("Pow", -0.5) if scale is None else scale

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opgraph.frontends.torch.converters.call import AtenCall, Converters, with_axis
+from opgraph.frontends.torch.converters.call import AtenCall, Converters
 from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Operand, Tensor
 from opgraph.ops.shapes import broadcast, require
+from opgraph.ops.views import with_axis
 
 _LEVELS = 1 << 24
 """As many as a float32 tells apart below 1."""

@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opgraph.frontends.torch.converters.call import AtenCall, Converters, axis_of, without_axes
+from opgraph.frontends.torch.converters.call import AtenCall, Converters, axis_of
 from opgraph.ir.dims import product
 from opgraph.ir.tensor import Tensor
 from opgraph.ops.reductions import Axes
 from opgraph.ops.shapes import require
+from opgraph.ops.views import without_axes
 
 Dims = int | Sequence[int] | None
 

@@ -6,18 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opgraph.frontends.torch.converters.call import (
-    AtenCall,
-    Converters,
-    along,
-    axis_of,
-    with_axis,
-    without_axes,
-)
+from opgraph.frontends.torch.converters.call import AtenCall, Converters, along, axis_of
 from opgraph.ir.dims import Dim, product
 from opgraph.ir.tensor import Operand, Tensor
 from opgraph.ops.shapes import require, with_dim, wrap_axis
-from opgraph.ops.views import repeated
+from opgraph.ops.views import repeated, with_axis, without_axes
 
 _UNBOUNDED = 2**62
 """PyTorch writes the largest int64 for "to the end"."""

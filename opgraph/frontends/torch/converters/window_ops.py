@@ -12,14 +12,10 @@ import torch
 
 from opgraph.build.transposed_conv import conv_transpose
 from opgraph.errors import ModelError
-from opgraph.frontends.torch.converters.call import (
-    AtenCall,
-    Converters,
-    with_axis,
-    without_axes,
-)
+from opgraph.frontends.torch.converters.call import AtenCall, Converters
 from opgraph.ir.dims import Dim
 from opgraph.ir.tensor import Tensor
+from opgraph.ops.views import with_axis, without_axes
 
 Ints = Sequence[int]
 
