@@ -258,6 +258,14 @@ class Graph:
                 readers[value.name].append(node)
         return readers
 
+    def depending_on(self, names: Iterable[str]) -> frozenset[str]:
+        """These values, and all that are made from any of them."""
+        found = set(names)
+        for node in self.nodes:
+            if any(value.name in found for value in node.inputs):
+                found.update(value.name for value in node.outputs)
+        return frozenset(found)
+
     @cached_property
     def of_weights(self) -> frozenset[str]:
         """The weights, and the values that are made from weights alone."""

@@ -21,17 +21,10 @@ def main_nodes(graph: Graph) -> set[Node]:
     Each of them runs on one stage. Any other node runs on every stage that needs its result: masks
     and rotary tables are remade there, and a weight is updated wherever it is held.
     """
-    of_data = {value.name for value in graph.inputs}
-    of_weights = {name for name, weight in graph.weights.items() if weight.value.is_float}
-    found = set()
-    for node in graph.nodes:
-        reads = {value.name for value in node.inputs}
-        sources = [names for names in (of_data, of_weights) if not reads.isdisjoint(names)]
-        for names in sources:
-            names.update(value.name for value in node.outputs)
-        if len(sources) == 2 and _section(node).is_repeated:
-            found.add(node)
-    return found
+    of_data = graph.depending_on(value.name for value in graph.inputs)
+    of_weights = graph.depending_on(name for name, w in graph.weights.items() if w.value.is_float)
+    makers = (graph.producers[name] for name in of_data & of_weights)
+    return {node for node in makers if _section(node).is_repeated}
 
 
 def _section(node: Node) -> Section:

@@ -76,13 +76,10 @@ class _Cutter:
 
     def result(self) -> Graph:
         step = self._step
-        of_data = {value.name for value in batched_inputs(step)}
-        of_weights = {name for name, weight in step.weights.items() if _is_costly(weight)}
+        of_data = step.depending_on(value.name for value in batched_inputs(step))
+        of_weights = step.depending_on(name for name, w in step.weights.items() if _is_costly(w))
         for index, node in enumerate(step.nodes):
             reads = {value.name for value in node.inputs}
-            for names in (of_data, of_weights):
-                if reads & names:
-                    names.update(value.name for value in node.outputs)
             self._add(index, node, early=not (reads & of_data and reads & of_weights))
         groups = {
             kind: {name: self._complete(value) for name, value in getattr(step, kind).items()}
