@@ -170,18 +170,13 @@ def _localize(attrs: Mapping[str, Any], inputs: Sequence[Box], outputs: Sequence
 
 
 def _work(node: Node, inputs: Sequence[Value], products: tuple[int, int]) -> Work:
-    """The work of the shard that has most. Under a causal mask it holds the last queries.
-
-    `products` counts those as wide as a key and as a value.
-    """
+    """The work of the busiest shard. `products` counts those as wide as a key and as a value."""
     (batch, heads, queries, size), (_, key_heads, keys, value_size) = (
         concrete(inputs[index].shape, {}) for index in (0, 2)
     )
     if not heads:
         return Work()
-    causal, window, stripes = (node.attrs[name] for name in ("causal", "window", "stripes"))
-    offset = (keys - queries) // stripes if causal else 0
-    band = Band(causal, window, max(offset, 0), stripes, max(keys, queries) // stripes)
+    band = Band.busiest(node.attrs, queries, keys)
     scores = batch * heads * band.pairs(queries, keys, heads // key_heads)
     flops = 2.0 * scores * (products[0] * size + products[1] * value_size)
     return Work(flops, touched_bytes(node))

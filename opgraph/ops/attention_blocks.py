@@ -38,6 +38,13 @@ class Band(NamedTuple):
     def of(cls, attrs: Mapping[str, Any]) -> Band:
         return cls(*(attrs[name] for name in cls._fields))
 
+    @classmethod
+    def busiest(cls, attrs: Mapping[str, Any], queries: int, keys: int) -> Band:
+        """That of the shard with the most work, which under a causal mask has the last queries."""
+        causal, stripes = attrs["causal"], attrs["stripes"]
+        offset = max(keys - queries, 0) // stripes if causal else 0
+        return cls(causal, attrs["window"], offset, stripes, max(keys, queries) // stripes)
+
     def end(self, queries: int) -> int:
         """The position after that of the last of these queries."""
         return self.offset + (self.stripes - 1) * self.stride + queries // self.stripes

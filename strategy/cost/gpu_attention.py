@@ -64,11 +64,8 @@ class EmittedAttention:
         q, _, v = node.inputs[3:6] if self._backward else node.inputs[:3]
         self._shapes = shapes = _Shapes(*concrete(q.shape, {}), *concrete(v.shape, {})[1:])
         self._itemsize, self._masked = q.dtype.itemsize, attention_calls.is_masked(attrs)
-        queries, keys, stripes = shapes.queries, shapes.keys, attrs["stripes"]
-        offset = max(keys - queries, 0) // stripes if attrs["causal"] else 0
-        band = Band(
-            attrs["causal"], attrs["window"], offset, stripes, max(keys, queries) // stripes
-        )
+        queries, keys = shapes.queries, shapes.keys
+        band = Band.busiest(attrs, queries, keys)
         self.calls: list[Call] = []
         """Empty if the scores are written out."""
         if attention_calls.has_gpu_kernel(attrs, self._itemsize, shapes.size, shapes.value_size):

@@ -13,14 +13,11 @@ from strategy.layouts.batch import batch_size, batched_inputs
 from strategy.plan import Plan
 
 
-def flops_of(node: Node, plan: Plan, micro_batch: int = 0) -> float:
+def flops_of(node: Node, plan: Plan) -> float:
     """The operations in a node's matrix products, on all devices together."""
     if not node.op.product:
         return 0.0
-    return (
-        plan.repeats.count(node)
-        * node.op.work(node.at({**plan.graph.sizes, MICRO: micro_batch})).flops
-    )
+    return plan.repeats.count(node) * node.op.work(node.at({**plan.graph.sizes, MICRO: 0})).flops
 
 
 def model_flops(plan: Plan) -> float:
