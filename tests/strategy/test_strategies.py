@@ -17,8 +17,8 @@ def fill(*shape):
     return factoring_of("FillV2", (), shape=shape)
 
 
-def sharding_for(factoring, strategy, devices, policy=STRICT):
-    return on_own_matrix(factoring, counts_of(factoring, strategy, devices, policy), devices)
+def sharding_for(factoring, strategy, devices):
+    return on_own_matrix(factoring, counts_of(factoring, strategy, devices, STRICT), devices)
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,8 @@ LLAMA = CASES / "models" / "llama.onnx"
 SIZES = {"batch": 3, "sequence": 5}
 
 
-def small_gpt(training=None):
-    return prepare(with_sizes(gpt(3, 5, 12, 3, 1, 11), SIZES), training)[-1].graph
+def small_gpt():
+    return prepare(with_sizes(gpt(3, 5, 12, 3, 1, 11), SIZES), None)[-1].graph
 
 
 def nodes_of(plan, op):

@@ -39,8 +39,8 @@ def search(model, trials=1, **options):
     return shardtune.search(model, 1, trials=trials, **options)
 
 
-def executed(model=None, batch=BATCH, folder="run"):
-    with shardtune.load(folder, model=model) as run:
+def executed(model=None, batch=BATCH):
+    with shardtune.load("run", model=model) as run:
         [result] = run.execute(batch).values()
     return result
 
