@@ -22,9 +22,5 @@ def exchange_rows(
     """Runs ToExperts or FromExperts. The experts' side has room to spare, which is zeroed."""
     experts = owners(node, mesh, endpoint.rank)
     sent, received = exchanged_rows(counts, node, experts, endpoint.rank)
-    all_to_all(endpoint, list(experts), _parts(x, sent), _parts(out, received))
+    all_to_all(endpoint, list(experts), x, out, sent, received)
     out[sum(received) :] = 0
-
-
-def _parts(rows: np.ndarray, counts: Sequence[int]) -> list[np.ndarray]:
-    return np.split(rows, np.cumsum(counts))[:-1]

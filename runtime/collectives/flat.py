@@ -170,11 +170,14 @@ def schedule(
 def all_to_all(
     endpoint: Endpoint,
     members: Sequence[int],
-    outgoing: Sequence[np.ndarray],
-    incoming: Sequence[np.ndarray],
+    x: np.ndarray,
+    out: np.ndarray,
+    sent: Sequence[int],
+    received: Sequence[int],
 ) -> None:
-    """Send each member its part and take its part for this rank, at once."""
+    """Send each member so many rows of `x`, and take so many from it into `out`, at once."""
     group = _Group(endpoint, members)
+    outgoing, incoming = np.split(x, np.cumsum(sent))[:-1], np.split(out, np.cumsum(received))[:-1]
     incoming[group.me][...] = outgoing[group.me]
     group.interleave(*group.sends(outgoing), *group.takes(incoming))
     group.run()

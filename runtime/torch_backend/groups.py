@@ -1,4 +1,5 @@
-"""The process groups that a job's collectives and its transfers between stages use."""
+"""The process groups that a job's collectives and its transfers between stages use, and the
+collectives of code that runs outside a graph. Those use shared memory wherever they can."""
 
 from __future__ import annotations
 
@@ -14,7 +15,7 @@ from opgraph.ir.box import group_of
 from opgraph.ir.job import Job
 from opgraph.ops.collectives import COLLECTIVES, STAGE_SEND
 from opgraph.ops.head_loss import HEAD_LOSS
-from runtime.torch_backend.host_links import connect_host
+from runtime.torch_backend import host_links
 
 _MADE: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
 """For each default process group, its subgroups by their ranks."""
@@ -50,6 +51,35 @@ def process_group(ranks: Sequence[int]) -> Any:
     return made[tuple(ranks)]
 
 
+def all_reduce(own: torch.Tensor, reduction: str, ranks: Sequence[int]) -> torch.Tensor:
+    if len(ranks) < 2:
+        return own
+    if host_links.are_linked(ranks, own.device):
+        return host_links.all_reduce(own, reduction, list(ranks))
+    total = own.clone()
+    dist.all_reduce(total, getattr(dist.ReduceOp, reduction.upper()), process_group(ranks))
+    return total
+
+
+def all_to_all(out: torch.Tensor, x: torch.Tensor, received: list[int], sent: list[int]) -> None:
+    """Exchange so many rows with each rank of the world."""
+    if host_links.are_linked(ranks := range(len(sent)), x.device):
+        host_links.all_to_all(out, x, received, sent, ranks)
+    else:
+        dist.all_to_all_single(out, x, received, sent)
+
+
+def all_gather(own: torch.Tensor) -> torch.Tensor:
+    """A matrix with the vector of each rank of the world as a row."""
+    size = dist.get_world_size()
+    of_ranks, counts = own.new_empty(size * len(own)), [len(own)] * size
+    if host_links.are_linked(range(size), own.device):
+        host_links.all_to_all(of_ranks, own.repeat(size), counts, counts, range(size))
+    else:
+        dist.all_gather_single(of_ranks, own)
+    return of_ranks.view(size, -1)
+
+
 def link_group(source: int, target: int) -> Any:
     """The group that carries what one rank sends to another, and nothing else."""
     return _LINKS[dist.group.WORLD][source, target]
@@ -70,7 +100,7 @@ def _create_link(source: int, target: int, device: torch.device) -> None:
 def create_groups(job: Job, device: torch.device) -> None:
     """Every rank of the world calls this before the job runs, also one that the job leaves idle."""
     if device.type == "cpu" and job.program.devices > 1:
-        connect_host()
+        host_links.connect_host()
     for number, stage in enumerate(job.stages):
         mesh, size = stage.program.mesh, stage.program.devices
         nodes = stage.program.graph.nodes

@@ -118,9 +118,5 @@ def all_to_all(
     out: torch.Tensor, x: torch.Tensor, received: list[int], sent: list[int], ranks: Sequence[int]
 ) -> torch.Tensor:
     """Like PyTorch's `all_to_all_single`, whose counts are of rows."""
-    outgoing, incoming = (
-        np.split(to_numpy(rows), np.cumsum(counts)[:-1])
-        for rows, counts in ((x, sent), (out, received))
-    )
-    flat.all_to_all(_ENDPOINTS[dist.group.WORLD], ranks, outgoing, incoming)
+    flat.all_to_all(_ENDPOINTS[dist.group.WORLD], ranks, to_numpy(x), to_numpy(out), sent, received)
     return out

@@ -10,15 +10,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from opgraph.ops.cross_entropy import IGNORED
 from opgraph.ops.head_loss import slicing
-from runtime.torch_backend import host_links
 from runtime.torch_backend.forms.losses import checked_labels
 from runtime.torch_backend.forms.site import Form, Operand, Site, in_step
-from runtime.torch_backend.groups import process_group
+from runtime.torch_backend.groups import all_reduce
 
 
 def _slices(labels: Tensor, most: int) -> Sequence[Tensor]:
@@ -28,16 +26,6 @@ def _slices(labels: Tensor, most: int) -> Sequence[Tensor]:
     else:
         rows = torch.arange(len(labels), device=labels.device)
     return rows.tensor_split(slicing(len(rows), most)[0]) if len(rows) else ()
-
-
-def _over_ranks(own: Tensor, reduction: str, ranks: Sequence[int]) -> Tensor:
-    if len(ranks) < 2:
-        return own
-    if host_links.are_linked(ranks, own.device):
-        return host_links.all_reduce(own, reduction, list(ranks))
-    total = own.clone()
-    dist.all_reduce(total, getattr(dist.ReduceOp, reduction.upper()), process_group(ranks))
-    return total
 
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
@@ -75,12 +63,12 @@ def head_loss(
         if cap is not None:
             slope = z.tanh_().square().neg_().add_(1)
             z *= cap
-        z -= _over_ranks(z.amax(1, keepdim=True), "max", ranks)
+        z -= all_reduce(z.amax(1, keepdim=True), "max", ranks)
         margins[rows] = torch.where(here, -z.gather(1, column), 0)
         totals[rows] = total = z.exp_().sum(1, keepdim=True)
         if not wanted:
             continue
-        total = _over_ranks(total, "sum", ranks)
+        total = all_reduce(total, "sum", ranks)
         z.scatter_add_(1, column, torch.where(here, -total, 0))
         if cap is not None:
             z *= slope

@@ -12,10 +12,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from opgraph.ir.region import Region
-from runtime.torch_backend import host_links
+from runtime.torch_backend.groups import all_to_all
 from runtime.torch_backend.tensors import to_device
 from shardtune.pytorch.placement import Placement
 
@@ -126,10 +125,7 @@ def _exchange(moves: Mapping[str, Move], results: Mapping[str, torch.Tensor], ra
     incoming, receive_sizes, inboxes = _buffer(receives, ranks, device)
     for (_, part, region), outbox in zip(sends, outboxes, strict=True):
         outbox.copy_(part[_index(region, device)])
-    if host_links.are_linked(range(ranks), device):
-        host_links.all_to_all(incoming, outgoing, receive_sizes, send_sizes, range(ranks))
-    else:
-        dist.all_to_all_single(incoming, outgoing, receive_sizes, send_sizes)
+    all_to_all(incoming, outgoing, receive_sizes, send_sizes)
     for (_, result, region), inbox in zip(receives, inboxes, strict=True):
         result[_index(region, device)] = inbox
 

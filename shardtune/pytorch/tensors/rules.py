@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from opgraph.errors import OptionError
-from runtime.torch_backend import host_links
+from runtime.torch_backend.groups import all_gather
 from shardtune.pytorch.placement import broadcast
 from shardtune.pytorch.tensors.sharded import Distributed, Part, ShardedTensor, ShardedView
 
@@ -217,13 +217,7 @@ def _norm(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if split:
         world.meet("the norm of sharded tensors")
         own = torch.stack([norms[index].double() for index in split])
-        of_ranks = own.new_empty(world.size * len(split))
-        if host_links.are_linked(ranks := range(world.size), own.device):
-            counts = [len(split)] * world.size
-            host_links.all_to_all(of_ranks, own.repeat(world.size), counts, counts, ranks)
-        else:
-            dist.all_gather_single(of_ranks, own)
-        totals = torch.linalg.vector_norm(of_ranks.view(world.size, -1), order, dim=0)
+        totals = torch.linalg.vector_norm(all_gather(own), order, dim=0)
         for index, total in zip(split, totals, strict=True):
             norms[index] = total
     norms = [norm.to(dtype) for norm, dtype in zip(norms, dtypes, strict=True)]
