@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
-from math import inf, prod
+from math import prod
 from typing import Any
 
-from opgraph.errors import OptionError, StrategyError
+from opgraph.errors import OptionError
 from opgraph.ir.dims import evaluate
 from opgraph.ir.graph import Graph
-from opgraph.ir.schedules import SCHEDULES
 from opgraph.structure.repeats import Repeats
-from opgraph.training.recompute import POLICIES
 from passes.graph.micro_batch import MixesRows
 from passes.variants import StepVariants
+from shardtune.planner.bounds import Bounds, over_limit
 from shardtune.planner.estimate import Estimate
+from shardtune.planner.memory_limit import MemoryLimit
 from shardtune.planner.predict import Candidate, Predictor
 from shardtune.planner.table import CannotCompile, Table
-from strategy.cost.hardware import MAX_CHUNK_RUNS, MAX_MICRO_BATCHES, MAX_STAGES
 from strategy.cost.model import CostModel
 from strategy.layouts.batch import batch_size
 from strategy.layouts.factoring import FactoredGraph
-from strategy.layouts.layout import Layout, Mesh
+from strategy.layouts.layout import Mesh
 from strategy.layouts.splits import Strategy
 from strategy.plan import Plan, Rewrites, Variant
 from strategy.recipe import Recipe
@@ -42,55 +41,9 @@ _SAVE_MEMORY = ("fuse-attention", "shard-optimizer")
 _OVERLAP_SHARE = 1 / 8
 """The share of the memory limit that collectives in the background may take. That is room for a
 layer or two of most models, which is all that prefetching needs."""
-_ROUNDS = 3
-"""How often the solver's limit is corrected. Its own model of memory is off by a steady factor."""
-_ROOMY = 0.9
-"""A plan under this share of the limit may have given up more time than it had to."""
 _MAY_BE_GIVEN = ("micro_batches", "recompute", "stages", "schedule", "backend")
 
 Allowed = Mapping[int, Sequence[int]]
-
-
-def over_limit(stages: int, chunks: int, micro_batches: int) -> str | None:
-    """Why a step is too long to plan, if it is."""
-    if stages > MAX_STAGES:
-        return f"it has {stages} stages, but the limit is {MAX_STAGES}"
-    most = min(MAX_MICRO_BATCHES, MAX_CHUNK_RUNS // chunks)
-    if micro_batches > most:
-        where = f" for a pipeline of {chunks} parts" if most < MAX_MICRO_BATCHES else ""
-        return f"a step would have {micro_batches} micro-batches, but the limit is {most}{where}"
-    return None
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """What shapes the search space."""
-
-    devices: int
-    passes: Mapping[str, bool | None] = field(default_factory=dict)
-    """The optional passes that apply to the model: on, off, or None for the search to decide."""
-    pins: Mapping[str, Strategy] = field(default_factory=dict)
-    memory_limit: int | None = None
-    device_profile: str = "cpu"
-    expressible: Callable[[Layout], bool] | None = None
-    """If given, only layouts that it accepts are used."""
-    micro_batches: int | None = None
-    recompute: str | None = None
-    stages: int | None = None
-    schedule: str | None = None
-    """For these four, None leaves the choice to the search."""
-    backend: str = "numpy"
-    recipes: Sequence[Recipe] = ()
-    """The user's, which are the first trials."""
-    framework: str | None = None
-    """If given, all plans are recipes that this framework can follow, with this `optimizer`."""
-    optimizer: str = ""
-    is_measured: bool = False
-    """Plans will be run, so their prices only say which are worth a trial."""
-
-    @property
-    def recipes_only(self) -> bool:
-        return self.framework is not None
 
 
 class Planner:
@@ -121,6 +74,7 @@ class Planner:
         self.compile = self._predictor.compile
         step = variants.graph(Variant())
         self.node_count, self.is_training = len(step.nodes), bool(step.gradients)
+        self.memory = MemoryLimit(bounds, self._predictor, self.is_training)
         self._has_experts = bool(expert_counts(step))
         self.pinned = resolve_pins(variants.for_pins(bounds.pins), bounds.pins)
         self._with_pins = Rewrites(variants.with_nodes(bounds.pins).passes)
@@ -137,8 +91,6 @@ class Planner:
         """The counts of stages, beside the first, that could beat the best plan."""
         self.starts: dict[str, Plan] = {}
         """If there are any, trials keep the mesh, the pipeline and the micro-batches of one."""
-        self.headroom = 0.0
-        """The share of the memory limit that plans leave free, since measured peaks are higher."""
         self.refine_seconds = 0.0
         """How long the solver may refine an answer that it has not proven to be near the best."""
         self.meshes = self.meshes_for(self.stage_counts[0])
@@ -160,11 +112,6 @@ class Planner:
                 f"--stages is {rewrites.stages}{each}, but the model can be cut into at most "
                 f"{self.most_chunks}."
             )
-
-    @property
-    def aim(self) -> float:
-        """The bytes within which plans are made to fit."""
-        return (self.bounds.memory_limit or inf) * (1 - self.headroom)
 
     def meshes_for(self, stages: int) -> list[Mesh]:
         """The meshes of one stage on which the pins can hold, the most promising first."""
@@ -262,14 +209,13 @@ class Planner:
         def best() -> int:
             # With this many, a pipeline's bubble is about a fifth of the step.
             at = max(n for n, count in enumerate(counts) if count <= 4 * rewrites.stages - 3)
-            is_roomy = estimate(at).peak_bytes < _ROOMY * self.aim
-            if is_roomy and not (
+            if self.memory.leaves_room(estimate(at)) and not (
                 rewrites.is_pipelined or any(estimate(at).rewrites.recomputed_layers)
             ):
                 return counts[at]
             for direction in (1, -1):
                 while 0 <= at + direction < len(counts):
-                    here, there = (self._rated(estimate(n)) for n in (at, at + direction))
+                    here, there = (self.memory.rating(estimate(n)) for n in (at, at + direction))
                     if there >= here:
                         break
                     at += direction
@@ -332,6 +278,9 @@ class Planner:
         except CannotCompile as failure:
             return failure.candidate
 
+    def _best_within_limit(self, space: Space, request: Request) -> Estimate:
+        return self.memory.best(space, self.blocks(space.graph), request, bool(self.starts))
+
     def _without_limit(self, space: Space, request: Request) -> Candidate:
         """If there is a policy for recomputation, it applies to every layer."""
         rewrites = space.recomputing_all(request.rewrites)
@@ -359,87 +308,6 @@ class Planner:
     def _pinned_whole(self) -> Mapping[str, Strategy]:
         assert self._whole
         return resolve_pins(self._whole.for_pins(self.bounds.pins), self.bounds.pins)
-
-    def policies(self) -> Sequence[str]:
-        """Those for recomputation that plans may have, from the one that saves least."""
-        if self.bounds.recompute or not (self.bounds.memory_limit and self.is_training):
-            return [self.bounds.recompute or "none"]
-        return ["none", *POLICIES]
-
-    def fitted(self, plain: Estimate, policy: str, alike: bool = False) -> Estimate:
-        """With as few recomputed layers as the memory limit needs. Unless stages must be `alike`,
-        the cuts then move to even out what that adds."""
-        if not self.bounds.memory_limit:
-            return plain.recomputing(policy)
-        fewest = int(bool(self.bounds.recompute))
-        first = plain.fitted(policy, self.aim, fewest, alike)
-        if alike or not (first.rewrites.is_pipelined and any(first.rewrites.recomputed_layers)):
-            return first
-        second = first.balanced().fitted(policy, self.aim, fewest, alike)
-        return min(first, second, key=lambda each: (self._excess(each), each.least_seconds))
-
-    def _excess(self, estimate: Estimate) -> float:
-        return max(0, estimate.peak_bytes - self.aim) if self.bounds.memory_limit else 0
-
-    def _rated(self, estimate: Estimate) -> tuple[float, float]:
-        return self._excess(estimate), estimate.simulation.step
-
-    def _arrangements(self, table: Table, rewrites: Rewrites) -> Iterator[Estimate]:
-        """A table's blocks under each schedule and each policy that is left open."""
-        is_open = rewrites.is_pipelined and not (self.bounds.schedule or self.starts)
-        for schedule in SCHEDULES if is_open else [rewrites.schedule]:
-            each = replace(rewrites, schedule=schedule, recompute="none", recomputed_layers=())
-            is_too_long = over_limit(each.stages, each.chunks, each.micro_batches)
-            if each.chunks > len(table.blocks.sequence) or is_too_long:
-                continue
-            plain = Estimate(table, each).balanced()
-            for policy in self.policies() if rewrites.recompute == "none" else [rewrites.recompute]:
-                if policy == "none" or any(table.layers_of(policy)) or self.bounds.recompute:
-                    yield (estimate := self.fitted(plain, policy))
-                    if not (self._excess(estimate) or any(estimate.rewrites.recomputed_layers)):
-                        break
-
-    def _best_within_limit(self, space: Space, request: Request) -> Estimate:
-        """Memory can be saved by recomputing, and by letting the solver shard more."""
-        rewrites, blocks = request.rewrites, self.blocks(space.graph)
-        tried: dict[tuple[int, ...], Estimate] = {}
-
-        def arranged(picks: Sequence[int]) -> Estimate:
-            if tuple(picks) not in tried:
-                table = Table(space, picks, rewrites, blocks, self._predictor)
-                found = list(self._arrangements(table, rewrites))
-                if not found:
-                    raise StrategyError(f"the model cannot be cut into {rewrites.chunks} parts.")
-                tried[tuple(picks)] = min(found, key=self._rated)
-            return tried[tuple(picks)]
-
-        first = arranged(space.solve(request, track_memory=False).picks)
-        if not (
-            self._excess(first)
-            or sum(first.rewrites.recomputed_layers) > bool(self.bounds.recompute)
-        ):
-            return first
-        policies = self.policies() if rewrites.recompute == "none" else [rewrites.recompute]
-        cuts = () if self.repeats else first.plan.rewrites.cuts
-        for policy in dict.fromkeys([policies[0], policies[-1]]):
-            full = replace(first.rewrites, recompute=policy, cuts=cuts)
-            asked = replace(request, rewrites=space.recomputing_all(full))
-            solved = space.solve(asked, track_memory=True)
-            for turn in range(_ROUNDS):
-                peak = (
-                    replace(first, table=arranged(solved.picks).table)
-                    .recomputing(policy)
-                    .peak_bytes
-                )
-                if peak <= self.aim and (not turn or peak > _ROOMY * self.aim):
-                    break
-                # A hundredth less, so that the next round does not end just above the limit again.
-                budget = int(0.99 * solved.peak_bytes * self.aim / peak)
-                solved = space.solve(replace(asked, memory_limit=budget), track_memory=True)
-                if solved.peak_bytes > budget and policy != policies[-1]:
-                    break
-                arranged(solved.picks)
-        return min(tried.values(), key=self._rated)
 
     def _bounded(self, space: Space, request: Request) -> Request:
         forced = self.bounds.passes.get("shard-optimizer") and prod(space.mesh) > 1

@@ -18,23 +18,6 @@ from strategy.space.baselines import sharded_state
 from strategy.space.space import Request
 
 
-def ranked_plans(planner: Planner) -> list[Candidate]:
-    """The user's recipes and the planner's own plans, from the best on. Those that fit come first.
-
-    The first is not slower than any recipe that fits. A plan that gains less than `RECIPE_MARGIN`
-    comes after the recipe, which other frameworks can follow.
-    """
-    search = RecipeSearch(planner)
-    found = [*map(search.recipes.follow, planner.bounds.recipes)]
-    found += (candidate for _, candidate in leading_plans(planner, search))
-
-    def preference(candidate: Candidate) -> tuple[float, float]:
-        excess, seconds = planner.rating(candidate)
-        return excess, seconds * (1 - RECIPE_MARGIN if candidate.plan.rewrites.recipe else 1)
-
-    return sorted({each.key: each for each in reversed(found)}.values(), key=preference)
-
-
 def leading_plans(planner: Planner, search: RecipeSearch) -> Iterator[tuple[str, Candidate]]:
     """With their origins: the leading recipes, and the solver's plan near the best of them."""
     found = []

@@ -63,7 +63,7 @@ class RecipeSearch:
 
     def smallest(self) -> Candidate | None:
         """For when none fits: the recipe with the least bound on its memory, recomputing all."""
-        policy, peaks = self._planner.policies()[-1], dict[Recipe, float]()
+        policy, peaks = self._planner.memory.policies()[-1], dict[Recipe, float]()
         for group in self._by_stages(self.every):
             fewest = self.recipes.virtuals(group[0].pp)[0]
             found = (replace(each, virtual=fewest, recompute=policy) for each in group)
@@ -81,7 +81,7 @@ class RecipeSearch:
 
     def _bounds(self, recipes: list[Recipe], even: bool) -> tuple[np.ndarray, np.ndarray]:
         virtuals = self.recipes.virtuals(recipes[0].pp)[: None if even else _MOST_BALANCED_VIRTUAL]
-        return self.recipes.lower_bounds.of(recipes, virtuals, self._planner.aim, even)
+        return self.recipes.lower_bounds.of(recipes, virtuals, self._planner.memory.aim, even)
 
     def _best_first(
         self, recipes: Iterable[Recipe], even: bool, below: float
@@ -131,7 +131,9 @@ class RecipeSearch:
         estimate = recipes.estimate(own)
         if not even:
             estimate = replace(estimate, rewrites=replace(estimate.rewrites, recipe="")).balanced()
-        is_enough = estimate.peak_bytes <= planner.aim and "none" in planner.policies()
+        is_enough = (
+            estimate.peak_bytes <= planner.memory.aim and "none" in planner.memory.policies()
+        )
         if is_enough != (policy == "none"):
             return
         if policy != "none":
@@ -141,11 +143,11 @@ class RecipeSearch:
             if not self._has_row(recipe, policy):
                 return
             yield from latest()
-            estimate = planner.fitted(estimate, policy, alike=even)
+            estimate = planner.memory.fitted(estimate, policy, alike=even)
             if even:
                 own = recipes.with_layers(replace(own, recompute=policy), estimate)
                 estimate = recipes.estimate(own)
-        if estimate.peak_bytes <= planner.aim and not recipes.objection(own):
+        if estimate.peak_bytes <= planner.memory.aim and not recipes.objection(own):
             yield estimate.least_seconds * doubt
             yield estimate.simulation.step * doubt * (1 - _TOLERANCE)
             yield planner.candidate(estimate)

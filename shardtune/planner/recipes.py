@@ -10,10 +10,11 @@ from math import ceil, gcd, inf, isqrt
 
 from opgraph.errors import OptionError
 from opgraph.ir.graph import Phase
+from shardtune.planner.bounds import over_limit
 from shardtune.planner.estimate import Estimate
 from shardtune.planner.least_costs import LeastCosts
 from shardtune.planner.lower_bounds import LowerBounds
-from shardtune.planner.planner import Planner, over_limit
+from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
 from shardtune.planner.table import CannotCompile, Table
 from strategy.frameworks import OBJECTIONS, Step
@@ -27,7 +28,8 @@ from strategy.space.recipes import (
     recipe_holding,
     recipe_limits,
 )
-from strategy.space.space import Request, choices_within
+from strategy.space.space import Request
+from strategy.space.variables import choices_within
 
 _MOST_VIRTUAL = 8
 """The most chunks that a stage gets in a model that names no layers, which could be cut at every
@@ -75,7 +77,9 @@ class RecipePlanner:
         rewrites = replace(planner.usual_rewrites().in_one_piece, micro_batches=1, recompute="none")
         table = planner.table(planner.space_for(rewrites, (1,)), Request(rewrites=rewrites))
         useful = (
-            p for p in planner.policies() if self._bounds.recompute or any(table.layers_of(p))
+            p
+            for p in planner.memory.policies()
+            if self._bounds.recompute or any(table.layers_of(p))
         )
         policies = list(dict.fromkeys(["none", *useful]))
         costs = LeastCosts(table, policies, self._bounds.devices, planner.rows)

@@ -10,7 +10,10 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from optuna.trial import Trial
+from optuna import Study
+from optuna.distributions import BaseDistribution
+from optuna.samplers import RandomSampler, TPESampler
+from optuna.trial import FrozenTrial, Trial
 
 from opgraph.ir.graph import Phase
 from opgraph.training.recompute import POLICIES
@@ -18,6 +21,7 @@ from passes.graph.micro_batch import MixesRows
 from passes.variants import OPTIONAL_BEFORE_SOLVER
 from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
+from shardtune.storage.runs.trials import Record
 from strategy.cost.hardware import Hardware
 from strategy.cost.model import CostModel
 from strategy.layouts.layout import Mesh
@@ -223,3 +227,30 @@ def grid(planner: Planner) -> Iterator[Params]:
         frame["stages"] = rewrites.stages
         for picks in product(*(range(len(each)) for each in choices.values())):
             yield {**frame, **dict(zip(names, picks, strict=True))}
+
+
+class ResumingTPESampler(TPESampler):
+    """TPE fails on an earlier value that is no longer valid. Such a parameter is drawn at random.
+
+    That happens when another version of shardtune, or other hardware, offers other choices.
+    """
+
+    def __init__(self, history: Sequence[Record], seed: int, **options: Any) -> None:
+        super().__init__(seed=seed, multivariate=False, **options)
+        self._stored_params = [record.params for record in history]
+        self._at_random = RandomSampler(seed)
+
+    def sample_independent(
+        self,
+        study: Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        arguments = study, trial, param_name, param_distribution
+        try:
+            for value in {each[param_name] for each in self._stored_params if param_name in each}:
+                param_distribution.to_internal_repr(value)
+        except ValueError:
+            return self._at_random.sample_independent(*arguments)
+        return super().sample_independent(*arguments)

@@ -9,7 +9,8 @@ from passes.compile import pass_switches
 from passes.manager import Situation
 from shardtune.models.workload import Workload
 from shardtune.options.settings import Settings
-from shardtune.planner.planner import Bounds, Planner
+from shardtune.planner.bounds import Bounds
+from shardtune.planner.planner import Planner
 from strategy.cost.hardware import USABLE_SHARE, Hardware
 from strategy.cost.model import CostModel
 from strategy.layouts.layout import Layout

@@ -17,13 +17,14 @@ import optuna
 from optuna.trial import Trial, TrialState
 
 from opgraph.errors import StrategyError
-from shardtune.planner.planner import Planner, over_limit
+from shardtune.planner.bounds import over_limit
+from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
 from shardtune.planner.ranking import leading_plans, leading_recipes
 from shardtune.planner.recipe_search import RecipeSearch
-from shardtune.planner.resuming import ResumingTPESampler
 from shardtune.planner.samplers import (
     Params,
+    ResumingTPESampler,
     direct,
     grid,
     guided,
@@ -223,7 +224,10 @@ class Study:
         for origin, make in (("single", planner.single), ("data_parallel", planner.data_parallel)):
             if origin in self._done:
                 continue
-            if planner.prices_by_blocks and search.recipes.lower_bounds.state_bytes() > planner.aim:
+            if (
+                planner.prices_by_blocks
+                and search.recipes.lower_bounds.state_bytes() > planner.memory.aim
+            ):
                 continue
             candidate = self._unless_ruled_out(make)
             if candidate and self._is_fresh(candidate):

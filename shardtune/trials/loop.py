@@ -75,7 +75,7 @@ class Loop:
         self._is_resting = threading.Event()
         """Set while the calling thread only waits. Planning would disturb a trial's timing."""
         self._trial_seconds = 0.0
-        self.planner.headroom = _FIRST_HEADROOM if self.groups else 0
+        self.planner.memory.headroom = _FIRST_HEADROOM if self.groups else 0
 
     def run(self, trials: int | None, deadline: float) -> None:
         """Go on until the run has `trials` trials, or the monotonic clock reaches `deadline`.
@@ -179,6 +179,8 @@ class Loop:
         record = self._recorder.record(started, result)
         if record.excess_bytes and result.measured:
             missed = 1 - started.proposal.candidate.peak_bytes / result.measured.peak_bytes
-            self.planner.headroom = min(max(self.planner.headroom, missed), _MOST_HEADROOM)
+            self.planner.memory.headroom = min(
+                max(self.planner.memory.headroom, missed), _MOST_HEADROOM
+            )
         self.study.tell(started.proposal, record)
         self.progress.finished(record.row)

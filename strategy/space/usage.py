@@ -18,7 +18,8 @@ from opgraph.training.recompute import recomputed_name, with_recomputation
 
 if TYPE_CHECKING:
     from strategy.plan import Rewrites
-    from strategy.space.space import Port, Space
+    from strategy.space.space import Space
+    from strategy.space.variables import Port
 
 Span = tuple[int, int]
 """A half-open range of positions in the order of the nodes."""

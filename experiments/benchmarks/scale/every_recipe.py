@@ -31,11 +31,11 @@ from shardtune.models.workload import Workload, make_workload
 from shardtune.options.settings import read_settings
 from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Candidate
-from shardtune.planner.ranking import ranked_plans
+from shardtune.planner.ranking import leading_plans
 from shardtune.planner.recipe_search import RecipeSearch
 from shardtune.planner.recipes import RecipeClash, RecipePlanner
 from shardtune.planner.setup import make_planner
-from strategy.recipe import Recipe
+from strategy.recipe import RECIPE_MARGIN, Recipe
 from strategy.space.repeating import for_all_layers
 
 Priced = tuple[float, Recipe]
@@ -147,13 +147,25 @@ def brute_force(planner: Planner, below: float = inf) -> tuple[float, Recipe | N
     shardings were priced."""
     best: tuple[float, Recipe | None] = inf, None
     step, recipes = planner.step_of(planner.usual_rewrites()), RecipePlanner(planner)
-    shardings = [r for r in every_sharding(planner) if least_state(step, planner, r) <= planner.aim]
+    shardings = [
+        r for r in every_sharding(planner) if least_state(step, planner, r) <= planner.memory.aim
+    ]
     for sharding in shardings:
-        found = fastest_of(recipes, sharding, planner.aim, min(below, best[0]))
+        found = fastest_of(recipes, sharding, planner.memory.aim, min(below, best[0]))
         best = min(best, found, key=lambda x: x[0])
         recipes.tables.clear()
         recipes.estimate.cache_clear()
     return *best, len(shardings)
+
+
+def best_plan(planner: Planner) -> Candidate:
+    """The planner's answer. As in a run, a recipe wins unless another plan gains the margin."""
+
+    def preference(candidate: Candidate) -> tuple[float, float]:
+        excess, seconds = planner.rating(candidate)
+        return excess, seconds * (1 - RECIPE_MARGIN if candidate.plan.rewrites.recipe else 1)
+
+    return min((each for _, each in leading_plans(planner, RecipeSearch(planner))), key=preference)
 
 
 def study(job: tuple, is_checked_whole: bool, folder: Path) -> str:
@@ -164,8 +176,8 @@ def study(job: tuple, is_checked_whole: bool, folder: Path) -> str:
         cluster = folder / "pcie.toml"
     workload, planner = planner_for("llama", cluster=cluster, dims=dims, lora=rank or None)
     start = time.process_time()
-    plans = ranked_plans(planner)
-    took, (excess, seconds) = time.process_time() - start, planner.rating(plans[0])
+    best_found = best_plan(planner)
+    took, (excess, seconds) = time.process_time() - start, planner.rating(best_found)
     recipe = next(RecipeSearch(planner).ranked())
     own = planner.rating(recipe)[1]
     least, best, count = brute_force(planner, 1.01 * own)
@@ -174,7 +186,7 @@ def study(job: tuple, is_checked_whole: bool, folder: Path) -> str:
         f"its best recipe {own * 1e3:.0f} ms; the best of {count} shardings {least * 1e3:.0f} ms "
         f"({best}); gain {1 - seconds / least:+.1%}"
     )
-    for candidate in dict.fromkeys([plans[0], recipe]) if is_checked_whole else ():
+    for candidate in dict.fromkeys([best_found, recipe]) if is_checked_whole else ():
         whole = compiled_whole(workload, planner, candidate)
         error = planner.rating(candidate)[1] / planner.rating(whole)[1] - 1
         excess = candidate.peak_bytes / whole.peak_bytes - 1

@@ -9,7 +9,8 @@ from opgraph.frontends.builtin import gpt
 from opgraph.ir.graph import Phase
 from opgraph.training.step import Training
 from passes.variants import StepVariants
-from shardtune.planner.planner import Bounds, Planner
+from shardtune.planner.bounds import Bounds
+from shardtune.planner.planner import Planner
 from shardtune.planner.predict import Predictor
 from strategy.cost.hardware import Hardware
 from strategy.cost.memory import Use

@@ -7,11 +7,12 @@ from math import inf
 import pytest
 
 from experiments.benchmarks.scale.every_recipe import (
+    best_plan,
     brute_force,
     every_sharding,
     planner_for,
 )
-from shardtune.planner.ranking import leading_recipes, ranked_plans
+from shardtune.planner.ranking import leading_recipes
 from shardtune.planner.recipe_search import RecipeSearch
 from shardtune.planner.recipes import RecipePlanner
 from tests.support.planners import LLAMA, two_kinds
@@ -31,7 +32,7 @@ def test_no_recipe_beats_the_planner(seed, tmp_path):
     options = {"cluster": hosts(tmp_path, 2, 1, rng.choice([10, 200, 3000])), "dims": dims}
     state = dims["layers"] * 2 * 4096 * 8192 * 18
     _, planner = planner_for("mlp", memory_limit=int(state * rng.uniform(0.65, 1.2)), **options)
-    excess, seconds = planner.rating(ranked_plans(planner)[0])
+    excess, seconds = planner.rating(best_plan(planner))
     assert not excess and seconds <= 1.005 * brute_force(planner)[0]
 
 
@@ -58,7 +59,7 @@ del EXPERTS["hidden"]
 )
 def test_no_recipe_beats_the_planner_in_other_kinds_of_job(model, options):
     _, planner = planner_for(model, cluster="h100:1x2", **options)
-    excess, seconds = planner.rating(ranked_plans(planner)[0])
+    excess, seconds = planner.rating(best_plan(planner))
     assert not excess and seconds <= 1.005 * brute_force(planner)[0] < inf
 
 
@@ -76,7 +77,7 @@ def test_logits_are_chunked_only_where_memory_is_short(limit, recompute, is_chun
     dims = LLAMA | {"batch": 8, "width": 512, "hidden": 1024, "vocab": 128_000}
     options = {"dims": dims, "memory_limit": limit, "micro_batches": 1, "recompute": recompute}
     _, planner = planner_for("llama", cluster="h100:1x2", **options)
-    best = ranked_plans(planner)[0]
+    best = best_plan(planner)
     assert ("chunk-loss" in best.passes) == is_chunked and not planner.rating(best)[0]
 
 

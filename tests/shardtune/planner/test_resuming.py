@@ -5,7 +5,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 import shardtune
-from shardtune.planner.resuming import ResumingTPESampler
+from shardtune.planner.samplers import ResumingTPESampler
 from shardtune.storage.runs.trials import Record
 from shardtune.storage.runs.writer import RunWriter
 
