@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -38,6 +38,7 @@ from shardtune.pytorch.steps.step import Step, with_autograd
 from shardtune.pytorch.tensors.parameters import adopt
 from shardtune.pytorch.trainers.transformers import pad_token, without_kernel_hints
 from shardtune.pytorch.world import World
+from shardtune.report.progress import announcing
 
 _KEPT_CAPTURES = 8
 """Training, evaluation and a last batch of one row need three. Older ones are made again."""
@@ -163,13 +164,19 @@ class Engine:
 
     def check(self, step: Step) -> bool:
         adopt(self.module, self.world)
-        with self.as_given(), torch.inference_mode(False):
+        with self._checking():
             return check_step(self.module, step)
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        shown = announcing("checking the plan against the module", self.world.rank == 0)
+        with shown, self.as_given(), torch.inference_mode(False):
+            yield
 
     def _check_joining(self, step: Step) -> None:
         """Refuse a batch whose ranks' parts mean something else once they are joined."""
         padded, token = step.batch.padded, pad_token(self.module)
-        with self.as_given(), torch.inference_mode(False):
+        with self._checking():
             check_batch_first(self.module, step)
             if not padded or check_padding(self.module, step, token):
                 step.capture.checked.add(padded)
@@ -206,7 +213,8 @@ class Engine:
 
     def _capture(self, guards: Guards, batch: Batch) -> Capture:
         guards = guards._replace(dtypes={name: guards.dtypes[name] for name in batch.parts})
-        with self.world.together(is_slow=True) as report, self.as_given():
+        shown = announcing("capturing the module", self.world.rank == 0)
+        with shown, self.world.together(is_slow=True) as report, self.as_given():
             # To see whether a buffer on a GPU has changed, the host would have to wait for it.
             fed = tensors_of(self.module) if self.device.type == "cuda" else self._varying
             made = capture(self.module, guards, batch.shapes, fed)

@@ -48,6 +48,6 @@ def print_clusters(frame: pd.DataFrame) -> None:
     print_table(["", *rows[0]], cells, numbers)
     print_text()
     for number, row in frame.iterrows():
-        run = "" if pd.isna(row["run"]) else f"Run: {row['run']}"
-        print_text(" ".join(filter(None, (f"{number}:", row["note"], run))))
+        run = "" if pd.isna(row["run"]) else f"Its run is in {row['run']}"
+        print_text(" ".join(filter(None, (f"Row {number}:", row["note"], run))))
     print_text("\n".join(["", *frame.attrs["caveats"], f"Page: {frame.attrs['page']}"]))

@@ -6,7 +6,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -23,6 +24,26 @@ def _bar(console: Console) -> Progress:
     counts = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     text = TextColumn("{task.description}")
     return Progress(*counts, text, console=console, refresh_per_second=1, transient=True)
+
+
+def _say_still(what: str, since: float, prefix: str = "") -> None:
+    seconds = time.monotonic() - since
+    print(f"{prefix}still {what}, after {seconds:.0f} s", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _every(seconds: float, act: Callable[[], None]) -> Iterator[None]:
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            act()
+
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 def _line(row: Json, trials: int | None) -> str:
@@ -49,7 +70,6 @@ class _SearchLog(SearchDisplay):
 
     def __init__(self, trials: int | None) -> None:
         self._trials, self._work = trials, ("starting", time.monotonic())
-        self.ended = threading.Event()
 
     def doing(self, what: str) -> None:
         self._work = what, time.monotonic()
@@ -58,10 +78,9 @@ class _SearchLog(SearchDisplay):
         print(_line(row, self._trials), file=sys.stderr, flush=True)
 
     def report_long_work(self) -> None:
-        while not self.ended.wait(_MOST_SILENT_SECONDS):
-            what, since = self._work
-            if (seconds := time.monotonic() - since) >= _MOST_SILENT_SECONDS / 2:
-                print(f"still {what}, after {seconds:.0f} s", file=sys.stderr, flush=True)
+        what, since = self._work
+        if time.monotonic() - since >= _MOST_SILENT_SECONDS / 2:
+            _say_still(what, since)
 
 
 class _SearchBar(SearchDisplay):
@@ -88,11 +107,14 @@ def search_display(done: int, trials: int | None, shown: bool) -> Iterator[Searc
             yield _SearchBar(bar, done, trials)
     else:
         log = _SearchLog(trials)
-        threading.Thread(target=log.report_long_work, daemon=True).start()
-        try:
+        with _every(_MOST_SILENT_SECONDS, log.report_long_work):
             yield log
-        finally:
-            log.ended.set()
+
+
+def announcing(what: str, shown: bool) -> AbstractContextManager[None]:
+    """For work in the user's own program: if the block takes long, say now and then what it is."""
+    say = partial(_say_still, what, time.monotonic(), "shardtune: ")
+    return _every(_SECONDS_BETWEEN_LINES, say) if shown else nullcontext()
 
 
 @contextmanager

@@ -198,7 +198,7 @@ class _Sizing:
 
     def _place(self, devices: int | None) -> tuple[str, Settings]:
         label = self._cluster.label(devices)
-        self._display.doing("planning for a cluster" if devices is None else f"planning {label}")
+        self._display.doing(f"planning {label}")
         return label, self._runs.settings(label, devices)
 
     def _fewest(self) -> int | None:

@@ -74,5 +74,5 @@ def under_torchrun(count, *program, on_simulated_gpus=False):
         launch += ["-m", "tests.support.simulated_gpu"]
     done = subprocess.run([*launch, *program], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert "shardtune: " in done.stderr
+    assert "The run is in" in done.stderr
     return done.stdout

@@ -35,6 +35,7 @@ from shardtune.pytorch.steps.batches import Batch
 from shardtune.pytorch.steps.captures import Capture
 from shardtune.pytorch.steps.decisions import Decisions
 from shardtune.pytorch.world import World
+from shardtune.report.progress import announcing
 from shardtune.report.trial import TrialView
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.trials.calibration import calibrate
@@ -82,7 +83,8 @@ def plan_here(
     """The decisions of the run for this module, batch and machine, which is made unless it exists.
     `kept` names the outputs that a step must keep beside its loss."""
     pool, sizes = RanksPool(world, device), capture.sizes_for(batch.shapes) or {}
-    with torch.random.fork_rng(devices=[]), DeviceGroup(pool) as group:
+    shown = announcing("measuring the ranks and planning", world.rank == 0)
+    with shown, torch.random.fork_rng(devices=[]), DeviceGroup(pool) as group:
         # What the module takes up now is freed when it is sharded.
         owned = sum(x.nbytes for x in module.parameters() if x.device == device)
         limit = wishes.memory_limit or min(world.gather(pool.room + owned))

@@ -47,7 +47,7 @@ def test_it_plans_once_and_leaves_the_module_as_it_was(ranks, tmp_path):
     plain = build()
     plain(torch.arange(8 * 16.0).view(8, 16).sin()).square().mean().backward()
     torch.testing.assert_close(gradient, plain[0].weight.grad)
-    first, second = said.splitlines()
+    first, second = (line for line in said.splitlines() if ": still " not in line)
     assert first == second and first.startswith("shardtune: ") and not silent and not uses_ray
     run = shardtune.load(first.rpartition(" in ")[2].removesuffix("."))
     raced = run.results.dropna(subset="step_ms")
