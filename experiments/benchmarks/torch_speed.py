@@ -199,7 +199,6 @@ def compare(name: str, options: argparse.Namespace) -> str:
 
 
 def on_rank(rank: int, store: str, options: argparse.Namespace) -> None:
-    torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", world_size=RANKS, rank=rank)
     for name in options.workloads:
         torch.compiler.reset()
@@ -217,7 +216,8 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.workloads if options.plan else ():
         shutil.rmtree(OUT / name, ignore_errors=True)
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "KINETO_LOG_LEVEL": "6"}
+    # torchrun gives each rank one thread in this way.
+    os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "KINETO_LOG_LEVEL": "6"}
     with tempfile.TemporaryDirectory() as scratch:
         torch.multiprocessing.spawn(on_rank, (f"{scratch}/store", options), RANKS)
 

@@ -9,7 +9,7 @@ from opgraph.build.builder import Builder
 from opgraph.evaluation.evaluate import evaluate
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import Target, emit
-from runtime.torch_backend.forms.gpu_kernels import chosen_kernel
+from runtime.torch_backend.forms.attention.gpu_kernels import chosen_kernel
 from runtime.torch_backend.tensors import from_numpy, to_numpy
 from shardtune.pytorch.doctor.kernels import attention_errors
 

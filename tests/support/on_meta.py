@@ -14,7 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from opgraph.ir.box import coordinates
 from opgraph.ir.dims import concrete
-from runtime.torch_backend.forms import gpu_kernels
+from runtime.torch_backend.forms.attention import gpu_kernels
 from runtime.torch_backend.groups import create_groups
 from runtime.torch_backend.peak_memory import peak_bytes
 from runtime.torch_backend.runner import Runner

@@ -12,7 +12,7 @@ from opgraph.build.builder import Builder
 from opgraph.ir.graph import Graph
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import SEED, Target, emit
-from runtime.torch_backend.forms.gpu_kernels import chosen_kernel
+from runtime.torch_backend.forms.attention.gpu_kernels import chosen_kernel
 from shardtune.models.oracle.comparison import HALF
 
 _ROWS, _HEADS, _KEY_HEADS, _KEYS, _SIZE = 2, 4, 2, 64, 64

@@ -8,7 +8,7 @@ from opgraph.build.builder import Builder
 from opgraph.evaluation.evaluate import evaluate
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import Target, emit
-from runtime.torch_backend.forms import attention, attention_scores
+from runtime.torch_backend.forms.attention import fused, written_out
 from runtime.torch_backend.tensors import from_numpy, to_numpy
 from tests.support.plans import assert_close
 
@@ -36,7 +36,7 @@ def module_of(graph, device):
 
 
 @pytest.mark.parametrize(
-    ("attrs", "fused"),
+    ("attrs", "is_fused"),
     [
         ({}, True),
         ({"causal": True, "fill": LOWEST}, True),
@@ -51,14 +51,14 @@ def module_of(graph, device):
     ],
 )
 @pytest.mark.parametrize("fewest_for_runs", [2, 128])
-def test_results_and_gradients_agree_with_numpy(attrs, fused, fewest_for_runs, monkeypatch):
-    monkeypatch.setattr(attention, "_RUN", 3)
-    monkeypatch.setattr(attention, "_FEWEST", fewest_for_runs)
-    monkeypatch.setitem(attention_scores._MOST_SCORES, "cpu", 1)
-    monkeypatch.setattr(attention_scores, "_FEWEST_QUERIES", 3)
+def test_results_and_gradients_agree_with_numpy(attrs, is_fused, fewest_for_runs, monkeypatch):
+    monkeypatch.setattr(fused, "_RUN", 3)
+    monkeypatch.setattr(fused, "_FEWEST", fewest_for_runs)
+    monkeypatch.setitem(written_out._MOST_SCORES, "cpu", 1)
+    monkeypatch.setattr(written_out, "_FEWEST_QUERIES", 3)
     graph, arrays = with_gradient(**attrs)
     module = module_of(graph, "cpu")
     results, _ = module({name: from_numpy(array) for name, array in arrays.items()})
     got = dict(zip(graph.outputs, map(to_numpy, results), strict=True))
     assert_close(got, evaluate(graph, arrays).outputs, tolerance=1e-5)
-    assert ("cpu_attention(" in module.code) == fused
+    assert ("cpu_attention(" in module.code) == is_fused

@@ -14,8 +14,8 @@ import torch
 
 from opgraph.ops import attention_calls
 from opgraph.ops.attention_calls import Call
-from runtime.torch_backend.forms import gpu_kernels
-from runtime.torch_backend.forms.attention_scores import Scores, joined
+from runtime.torch_backend.forms.attention import gpu_kernels
+from runtime.torch_backend.forms.attention.written_out import Scores, joined
 from runtime.torch_backend.forms.site import Operand, Site, in_step
 
 _HIDDEN = -6e4

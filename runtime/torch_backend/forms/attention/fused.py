@@ -1,7 +1,7 @@
 """Forms of attention and its gradient: PyTorch's fused kernels wherever they mean the same.
 
-This file has the CPU's kernel, and `gpu_attention.py` those of a GPU. The other cases are in
-`attention_scores.py`.
+This file has the CPU's kernel, and `gpu.py` those of a GPU. The other cases are in
+`written_out.py`.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from opgraph.ops.attention_calls import is_masked
-from runtime.torch_backend.forms import attention_scores
-from runtime.torch_backend.forms.attention_scores import Scores
-from runtime.torch_backend.forms.gpu_attention import GpuAttention
+from runtime.torch_backend.forms.attention import written_out
+from runtime.torch_backend.forms.attention.gpu import GpuAttention
+from runtime.torch_backend.forms.attention.written_out import Scores
 from runtime.torch_backend.forms.site import Form, Operand, Site, in_step
 from runtime.torch_backend.tensors import one_operator
 
@@ -168,24 +168,24 @@ def _fused(site: Site, scores: Scores) -> _CpuAttention | GpuAttention:
 
 def _attention(site: Site, *inputs: Operand, **attrs: Any) -> list[Operand]:
     scores = Scores(site, inputs, **attrs)
-    if attention_scores.is_empty(scores):
+    if written_out.is_empty(scores):
         logsumexp = scores.q.new_full(site.shapes[1], -torch.inf, dtype=site.dtypes[1])
         return [scores.q.new_zeros(site.shape), logsumexp]
     fused = _fused(site, scores)
-    return fused.forward() if fused.is_possible else attention_scores.forward(scores)
+    return fused.forward() if fused.is_possible else written_out.forward(scores)
 
 
 def _attention_grad(
     site: Site, g: Operand, y: Operand, logsumexp: Operand, *inputs: Operand, **attrs: Any
 ) -> list[Operand]:
     scores = Scores(site, inputs, **attrs)
-    if attention_scores.is_empty(scores):
+    if written_out.is_empty(scores):
         types = zip(site.shapes, site.dtypes, strict=True)
         return [g.new_zeros(shape, dtype=dtype) for shape, dtype in types]
     fused = _fused(site, scores)
     if fused.is_possible:
         return fused.backward(g, y, logsumexp)
-    return attention_scores.backward(scores, g, y, logsumexp)
+    return written_out.backward(scores, g, y, logsumexp)
 
 
 FORMS: dict[str, Form] = {"Attention": _attention, "AttentionGrad": _attention_grad}
