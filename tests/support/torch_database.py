@@ -111,7 +111,10 @@ def _wanted(name, count, seed):
     edges = [_at_edges(call, rng) for call in (calls * count)[: count // 2]]
     exact = [x for d in (torch.int64, torch.bool) for x in _samples(op, d, count // 4, rng)]
     for call in calls + edges + exact:
-        with suppress(Exception), _NoDraws():
+        with suppress(Exception):
+            with _NoDraws():
+                call.results(call.copies())
+            # Outside that mode, under which PyTorch leaves out some of its checks.
             wanted.append((call, in_pytorch(call)))
     return [(call, want) for call, want in wanted if "result 0" in want]
 

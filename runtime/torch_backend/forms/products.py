@@ -140,6 +140,8 @@ def _conv(site: Site, x: Operand, w: Operand, pads: Ints, **attrs: Any) -> Opera
 def _conv_input_grad(
     site: Site, g: Operand, w: Operand, shape: Ints, pads: Ints, **attrs: Any
 ) -> Operand:
+    if not site.dtype.is_floating_point:  # PyTorch has no such kernel.
+        return NotImplemented
     padding = _Padding(pads)
     unread = g.new_empty(1).expand(padding.shape(shape))
     arguments = g, unread, w, None, *_settings(padding, **attrs), [True, False, False]
