@@ -153,7 +153,7 @@ class Estimate:
             target = (chunk + (1 if section == _FORWARD else -1)) % self.rewrites.stages
             runs.insert(1, self._sending((section, given), stage, target, sizes))
         if self._crossing(taken, section):
-            runs.insert(0, Run(0, 0, 0, True, Transfer((section, taken))))
+            runs.insert(0, Run(0, 0, True, Transfer((section, taken))))
         return runs
 
     def _chunk(self, number: int) -> Chunk:
@@ -171,7 +171,7 @@ class Estimate:
             hardware.kernel_overhead + n / hardware.memory_bandwidth for n in sizes
         )
         flight = pace * sum(link.latency + size / link.bandwidth for size in sizes)
-        return Run(copying, copying, 0, False, Transfer(channel, target, flight))
+        return Run(copying, copying, False, Transfer(channel, target, flight))
 
     def _exchanges(self, stage: int) -> Iterator[Run]:
         """Stages that hold the same weight send each other their terms of its gradient."""
@@ -184,7 +184,7 @@ class Estimate:
         }
         peers = [peer for peer in shared if peer != stage and shared[peer]]
         yield from (self._sending((stage, peer), stage, peer, shared[peer]) for peer in peers)
-        yield from (Run(0, 0, 0, True, Transfer((peer, stage))) for peer in peers)
+        yield from (Run(0, 0, True, Transfer((peer, stage))) for peer in peers)
 
     @cached_property
     def plan(self) -> Plan:

@@ -82,14 +82,13 @@ def _elements(value: Value, plan: Plan) -> int:
 def _readings(plan: Plan) -> Iterator[_Reading]:
     graph = plan.graph
     weight_of = {name: name for name, weight in graph.weights.items() if weight.value.is_float}
-    of_data = {value.name for value in graph.inputs}
+    of_data = graph.depending_on(value.name for value in graph.inputs)
     for node, sharding in zip(graph.nodes, plan.shardings, strict=True):
         if node.origin.phase != Phase.FORWARD:
             continue
         pairs = zip(node.inputs, sharding.inputs, strict=True)
         read = [(weight_of[v.name], layout) for v, layout in pairs if v.name in weight_of]
         if any(value.name in of_data for value in node.inputs):
-            of_data.update(value.name for value in node.outputs)
             if read:
                 yield _Reading(node, sharding, *read[0], flops_of(node, plan))
         elif read:  # such as the transpose of a tied weight

@@ -62,8 +62,6 @@ class Simulation:
     """For each stage, when it runs each action."""
     busy: tuple[float, ...]
     """For each stage, the time in which it does not wait for another."""
-    hidden_comm: float = 0.0
-    """Spent in collectives while computing, on the stage where that is longest."""
 
 
 class Transfer(NamedTuple):
@@ -81,7 +79,6 @@ class Run(NamedTuple):
 
     seconds: float
     comm: float
-    hidden: float
     is_empty: bool
     transfer: Transfer | None = None
 
@@ -135,7 +132,6 @@ def play(
         max(0.0, step - sum(busy) / len(busy)),
         tuple(tuple(each.timeline) for each in players),
         busy,
-        max(each.hidden for each in players),
     )
 
 
@@ -154,7 +150,7 @@ class Streams:
         self._latest: dict[Hashable, tuple[float, float]] = {}
         """For each stream, when its latest collective ends, and that collective's contention."""
         self._under_way: dict[Hashable, tuple[float, float]] = {}
-        self._real = self._comm = self._hidden = 0.0
+        self._real = self._comm = 0.0
 
     def compute(self, seconds: float) -> None:
         self._clock += seconds
@@ -178,15 +174,14 @@ class Streams:
         self._under_way[name] = start + seconds, contention
         self._latest |= dict.fromkeys(streams, self._under_way[name])
         self._real += contention * seconds
-        self._hidden += seconds
 
     def wait(self, name: Hashable) -> None:
         self._wait_until(*self._under_way.pop(name, _FREE))
 
     def run(self, is_empty: bool, transfer: Transfer | None = None) -> Run:
         """What was played since the last call."""
-        run = Run(self._real, self._comm, self._hidden, is_empty, transfer)
-        self._real = self._comm = self._hidden = 0.0
+        run = Run(self._real, self._comm, is_empty, transfer)
+        self._real = self._comm = 0.0
         return run
 
     def _streams_of(self, axes: Axes) -> tuple[Hashable, ...]:
@@ -199,7 +194,6 @@ class Streams:
             self._clock = end
             self._real += (1 - contention) * blocked
             self._comm += blocked
-            self._hidden -= blocked
 
 
 def _runs(
@@ -235,7 +229,7 @@ class _Player:
         """`arrivals` has the messages of all stages, by their channel and their micro-batch."""
         self._arrivals, self._overlaps = arrivals, overlaps
         self._link_free: dict[int, float] = defaultdict(float)
-        self.now = self.busy = self.comm = self.hidden = 0.0
+        self.now = self.busy = self.comm = 0.0
         self.timeline: list[Interval] = []
 
     def play(
@@ -244,10 +238,9 @@ class _Player:
         """Yields True whenever it needs a message that has not been sent yet."""
         for action in actions:
             start = None
-            for seconds, comm, hidden, is_empty, transfer in runs(action):
+            for seconds, comm, is_empty, transfer in runs(action):
                 start = self.now if start is None and not is_empty else start
                 self._spend(seconds, comm)
-                self.hidden += hidden
                 if transfer is None:
                     continue
                 message = transfer.channel, action.micro_batch

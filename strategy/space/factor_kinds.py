@@ -117,7 +117,7 @@ def _kept_whole(factored: FactoredGraph) -> Iterator[list[Place]]:
 def _between_layers(graph: Graph) -> Iterator[str]:
     """The forward values that a layer makes for what comes after it."""
     paths = layer_paths({node.origin.scope for node in graph.nodes})
-    of_data = {value.name for value in graph.inputs}
+    of_data = graph.depending_on(value.name for value in graph.inputs)
     for node in graph.nodes:
         if node.origin.phase == Phase.FORWARD:
             for value in node.inputs:
@@ -125,5 +125,3 @@ def _between_layers(graph: Graph) -> Iterator[str]:
                     layer = paths[maker.origin.scope].layer
                     if layer and layer != paths[node.origin.scope].layer and value.is_float:
                         yield value.name
-            if any(value.name in of_data for value in node.inputs):
-                of_data.update(value.name for value in node.outputs)

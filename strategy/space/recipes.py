@@ -95,12 +95,8 @@ def recipe_limits(factored: FactoredGraph, recipe: Recipe) -> list[Limit]:
 
 
 def _depending_on_data(graph: Graph) -> set[Node]:
-    names, nodes = {value.name for value in graph.inputs}, set()
-    for node in graph.nodes:
-        if any(value.name in names for value in node.inputs):
-            names.update(value.name for value in node.outputs)
-            nodes.add(node)
-    return nodes
+    of_data = graph.depending_on(value.name for value in graph.inputs)
+    return {node for node in graph.nodes if any(value.name in of_data for value in node.inputs)}
 
 
 def recipe_holding(space: Space, recipe: Recipe) -> dict[int, list[int]]:

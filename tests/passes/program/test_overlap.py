@@ -131,10 +131,10 @@ def test_the_predicted_gain_shrinks_with_contention(sharded, micro_batches):
     plan = split_batch(sharded, chain(1024), micro_batches=micro_batches)
     before = predicted(job_of(plan), two_hosts(0))
     free, half = (predicted(job_of(plan, "overlap"), two_hosts(share)) for share in (0, 0.5))
-    assert free.hidden_comm > 0.5 * before.exposed_comm
-    assert free.hidden_comm + free.exposed_comm == pytest.approx(before.exposed_comm)
-    assert before.step - free.step == pytest.approx(free.hidden_comm, rel=0.02)
-    assert before.step - half.step == pytest.approx(free.hidden_comm / 2, rel=0.02)
+    hidden = before.exposed_comm - free.exposed_comm
+    assert hidden > 0.5 * before.exposed_comm
+    assert before.step - free.step == pytest.approx(hidden, rel=0.02)
+    assert before.step - half.step == pytest.approx(hidden / 2, rel=0.02)
 
 
 @pytest.mark.parametrize("hardware", [Hardware(1, 2), two_hosts(1), two_hosts(0, overlaps=False)])
