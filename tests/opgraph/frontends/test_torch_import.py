@@ -124,6 +124,17 @@ def test_a_transformer_with_a_causal_mask_is_dynamic():
     assert_same_step(graph, model, sample(1, 7))
 
 
+def test_len_leaves_the_batch_dynamic():
+    def function(self, x):
+        scores = x.mean(1) @ x.amax(1).T / len(x[0]) ** 0.5
+        return F.cross_entropy(scores, torch.arange(len(scores))) * len([x, x]) / len(x)
+
+    model = Around(function)
+    graph = imported(model, sample(), Training(), ["batch", "sequence"])
+    assert_same_step(graph, model, sample(7, 3))
+    assert "len" not in globals()
+
+
 def test_a_branch_on_a_dynamic_size_becomes_a_guard():
     model = Around(lambda self, x: x * 2 if x.shape[1] % 2 and x.shape[0] < 9 else x)
     graph = imported(model, sample(), dynamic=["batch", "sequence"])

@@ -1,11 +1,12 @@
-"""Corrects two assumptions about dynamic sizes: that none is 1, and that equal ones stay equal."""
+"""Corrects what export assumes of dynamic sizes: that none is 1, that equal ones stay equal, and
+that one which `len` has read is a constant."""
 
 from __future__ import annotations
 
 import operator
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
@@ -69,6 +70,24 @@ class Comparisons:
                 yield from guard_for(as_dim(difference, symbols), relation, reason)
 
 
+def _length(item: Any) -> Any:
+    return item.shape[0] if isinstance(item, torch.Tensor) and item.ndim else len(item)
+
+
+@contextmanager
+def symbolic_len(module: torch.nn.Module) -> Iterator[None]:
+    """Python's `len` must give a plain integer. Within the block, the files that define the
+    module's classes have one that gives a tensor's symbolic size."""
+    names = {kind.__module__ for each in module.modules() for kind in type(each).__mro__}
+    with ExitStack() as undo:
+        for name in names & sys.modules.keys():
+            own = vars(sys.modules[name])
+            if name.partition(".")[0] != "torch" and "len" not in own:
+                own["len"] = _length
+                undo.callback(own.pop, "len")
+        yield
+
+
 def _symbolic_axes(program: ExportedProgram) -> Iterator[tuple[int, int, torch.SymInt]]:
     """The number of the input, the axis and the size, wherever an input's size is symbolic."""
     for number, node in enumerate(_input_nodes(program)):
@@ -92,7 +111,7 @@ def size_symbols(program: ExportedProgram, inputs: tuple[Value, ...]) -> dict[An
             if not (isinstance(size, torch.SymInt) and size.node.expr.is_Symbol):
                 raise ModelError(
                     f"the model only takes input '{value.name}' with {dim} = {size}. "
-                    f"Drop --dynamic {dim}, or write x.shape[0] where the model has len(x)."
+                    f"Drop --dynamic {dim}, or keep the model from making a plain number of it."
                 )
             symbols.setdefault(size.node.expr, dim)
     return symbols

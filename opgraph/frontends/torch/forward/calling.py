@@ -19,7 +19,7 @@ from opgraph.errors import InputError
 from opgraph.frontends.torch.arguments import Arguments
 from opgraph.frontends.torch.calls.backwards import OwnGradients
 from opgraph.frontends.torch.calls.markers import traced_graph
-from opgraph.frontends.torch.capture.lengths import Comparisons
+from opgraph.frontends.torch.capture.lengths import Comparisons, symbolic_len
 from opgraph.frontends.torch.capture.regions import mark_grad_modes
 from opgraph.frontends.torch.capture.saving import Saved, left_as_it_was
 from opgraph.frontends.torch.capture.slots import Changes, move_attributes, put_stand_ins, slots_of
@@ -141,6 +141,7 @@ class Call:
 
         with (
             tracing_experts(),
+            symbolic_len(self._module),
             balance_loss(self._module, inputs, by_row=False),
             self.idioms,
             without_checkpoints(writes, self._differentiates),
