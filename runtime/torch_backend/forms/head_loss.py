@@ -14,7 +14,6 @@ from torch import Tensor
 
 from opgraph.ops.cross_entropy import IGNORED
 from opgraph.ops.head_loss import slicing
-from runtime.torch_backend.forms.blas import add_product, multiply, multiply_into
 from runtime.torch_backend.forms.losses import checked_labels
 from runtime.torch_backend.forms.site import Form, Operand, Site, in_step
 from runtime.torch_backend.groups import all_reduce
@@ -27,6 +26,12 @@ def _slices(labels: Tensor, most: int) -> Sequence[Tensor]:
     else:
         rows = torch.arange(len(labels), device=labels.device)
     return rows.tensor_split(slicing(len(rows), most)[0]) if len(rows) else ()
+
+
+def _add_product(total: Tensor | None, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    if total is None:
+        return torch.mm(a, b).to(dtype)
+    return total.addmm_(a, b) if a.dtype == dtype else total.add_(torch.mm(a, b))
 
 
 @torch.compiler.disable
@@ -49,7 +54,7 @@ def head_loss(
     buffer = x.new_empty(max(map(len, slices), default=0), len(classes))
     for rows in slices:
         part, column, here = x[rows], columns[rows], is_here[rows]
-        logits = multiply_into(buffer[: len(rows)], part, matrix)
+        logits = torch.mm(part, matrix, out=buffer[: len(rows)])
         z = logits.to(wide)
         if "bias" in given:
             z += given["bias"]
@@ -71,12 +76,10 @@ def head_loss(
         torch.mul(z, factor.masked_fill_(is_ignored[rows], 0), out=logits)
         del z
         if "x" in wanted:
-            found["x"][rows] = multiply(logits, matrix.T).to(wide)
+            found["x"][rows] = torch.mm(logits, matrix.T).to(wide)
         if "w" in wanted:
             pair = (logits.T, part) if attrs["transposed"] else (part.T, logits)
-            found["w"] = (
-                add_product(found["w"], *pair) if "w" in found else multiply(*pair).to(wide)
-            )
+            found["w"] = _add_product(found.get("w"), *pair, wide)
         if "bias" in wanted:
             found["bias"] += logits.sum(0, dtype=wide)
     if "w" in wanted and not slices:

@@ -7,13 +7,12 @@ padding is applied beforehand.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, wraps
+from functools import wraps
 from math import prod
 from typing import Any
 
 import torch
 
-from runtime.torch_backend.forms.blas import multiply, prefers_numpy
 from runtime.torch_backend.forms.reductions import extremes
 from runtime.torch_backend.forms.site import Form, Operand, Site, for_adding, in_step
 
@@ -55,17 +54,16 @@ def operand_gradient(g: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
     """`g @ w`. Padding has a cotangent of exactly zero, so its rows need not be multiplied."""
     rows = _rows_that_count(g) if _is_large(g, w) else None
     if rows is None:
-        return multiply(g, w)
-    found = multiply(g.index_select(0, rows), w)
-    return g.new_zeros(len(g), w.shape[1]).index_copy_(0, rows, found)
+        return torch.mm(g, w)
+    return g.new_zeros(len(g), w.shape[1]).index_copy_(0, rows, g.index_select(0, rows) @ w)
 
 
 def weight_gradient(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """`a.T @ b`, where either may be the cotangent."""
     for g in (a, b) if _is_large(a, b) else ():
         if (rows := _rows_that_count(g)) is not None:
-            return multiply(a.index_select(0, rows).T, b.index_select(0, rows))
-    return multiply(a.T, b)
+            return torch.mm(a.index_select(0, rows).T, b.index_select(0, rows))
+    return torch.mm(a.T, b)
 
 
 def _matmul(site: Site, a: Operand, b: Operand, transpose_a: bool, transpose_b: bool) -> Operand:
@@ -74,13 +72,12 @@ def _matmul(site: Site, a: Operand, b: Operand, transpose_a: bool, transpose_b: 
     right = b.transpose(-1, -2) if transpose_b else b
     # To see which rows are zero, a GPU's host would have to wait, and a compiled graph to break.
     skips = site.is_backward and site.device.type == "cpu" and site.in_place
-    mm = partial(in_step, multiply) if prefers_numpy(site.device, site.dtype) else torch.mm
     if len(b.shape) == 2 and not transpose_a:  # one product, not a batch
         rows = a if len(a.shape) == 2 else a.reshape(prod(a.shape[:-1]), a.shape[-1])
-        found = in_step(operand_gradient, rows, right) if skips else mm(rows, right)
+        found = in_step(operand_gradient, rows, right) if skips else torch.mm(rows, right)
         return found if len(a.shape) == 2 else found.view(site.shape)
-    if len(a.shape) == len(b.shape) == 2:
-        return in_step(weight_gradient, a, b) if skips and not transpose_b else mm(a.T, right)
+    if skips and len(a.shape) == len(b.shape) == 2 and not transpose_b:
+        return in_step(weight_gradient, a, b)
     return torch.matmul(a.transpose(-1, -2) if transpose_a else a, right)
 
 

@@ -14,7 +14,7 @@ from opgraph.ops.record import Operator
 from opgraph.ops.user import user_operator
 from runtime.torch_backend.collectives import Place
 from runtime.torch_backend.emit import Target, emit
-from runtime.torch_backend.forms import FORMS, blas
+from runtime.torch_backend.forms import FORMS
 from runtime.torch_backend.forms.products import operand_gradient, weight_gradient
 from runtime.torch_backend.tensors import from_numpy, to_numpy
 from tests.support.plans import assert_close
@@ -82,8 +82,7 @@ def test_a_value_is_overwritten_only_once_its_views_are_dead():
 
 
 @pytest.mark.parametrize("stray", [0.0, 1.0, float("nan")])
-def test_products_of_the_backward_pass_leave_out_only_rows_of_zeros(stray, monkeypatch):
-    monkeypatch.setattr(blas, "_has_faster_blas", lambda: False)  # The counter sees only PyTorch.
+def test_products_of_the_backward_pass_leave_out_only_rows_of_zeros(stray):
     g, x, w = torch.randn(3, 160, 160, generator=torch.Generator().manual_seed(0))
     g[::3], g[6, 100] = 0, stray
     with FlopCounterMode(display=False) as counter:
