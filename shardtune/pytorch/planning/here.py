@@ -9,15 +9,18 @@ import hashlib
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from opgraph.build.rewrite import without_dead_code
-from opgraph.errors import Error, OptionError
+from opgraph.errors import Error, OptionError, RunError
 from opgraph.frontends.torch.arguments import as_arrays
 from opgraph.frontends.torch.tensors import owned_tensors
 from opgraph.ir.graph import Graph
@@ -37,6 +40,7 @@ from shardtune.pytorch.steps.decisions import Decisions
 from shardtune.pytorch.world import World
 from shardtune.report.progress import announcing
 from shardtune.report.trial import TrialView
+from shardtune.storage.location import locate
 from shardtune.storage.runs.reader import RunFolder
 from shardtune.trials.calibration import calibrate
 from shardtune.version import VERSION
@@ -97,8 +101,11 @@ def plan_here(
             with world.together(is_slow=True) as report:
                 if world.rank == 0:
                     model = _as_model(module, capture, sizes)
-                    folder = _search(model, hardware, replace(wishes, out=out), limit, kept or ())
-                    trials = racing.contenders(folder.results, pool.room) if world.joined else []
+                    given = model, hardware, replace(wishes, out=out), limit, kept or ()
+                    folder = _new_run(partial(_search, *given), out, capture, wishes)
+                    nodes = len(model.captured.nodes)
+                    trials = racing.contenders(folder.results, nodes, pool.room)
+                    trials = trials if world.joined else []
                     report.own = {trial: _as_json(folder.plan(trial)) for trial in trials}
             if plans := report.of_ranks[0]:
                 inputs = as_arrays(batch.whole(world.rank))
@@ -156,15 +163,38 @@ def _is_usable(out: PathLike, wishes: Wishes, devices: int, limit: int) -> bool:
     return False
 
 
-def _as_model(module: nn.Module, capture: Capture, sizes: dict[str, int]) -> CapturedModel:
-    graph: Graph = capture.imported.graph
+def _differentiable(capture: Capture) -> list[str]:
     live = [name for name, (_, has_gradient) in capture.outputs.items() if has_gradient]
     if not live:
         raise OptionError("there is nothing to train: no output depends on a trained parameter.")
-    scalars = [name for name in live if not graph.outputs[name].rank]
-    loss = LOSS if LOSS in scalars else next(iter(scalars), None)
-    if loss is None:  # The loss is computed outside the module, and costs what the user makes it.
-        graph, loss = with_stand_in_loss(graph, live[0]), LOSS
+    return live
+
+
+def _own_loss(capture: Capture) -> str | None:
+    """The output that is the loss, or None if that is computed outside the module."""
+    outputs = capture.imported.graph.outputs
+    scalars = [name for name in _differentiable(capture) if not outputs[name].rank]
+    return LOSS if LOSS in scalars else next(iter(scalars), None)
+
+
+def _new_run(
+    search_with: Callable[..., RunFolder], out: PathLike, capture: Capture, wishes: Wishes
+) -> RunFolder:
+    """With the loss outside the module, stages and micro-batches run the forward pass twice. Their
+    price leaves that out, so they are searched only if nothing else fits."""
+    if _own_loss(capture) is None and not wishes.recipe:
+        is_new = not locate(out).names()
+        with suppress(RunError):
+            return search_with(stages=1, micro_batches=1)
+        if is_new:
+            locate(out).remove_folder()
+    return search_with()
+
+
+def _as_model(module: nn.Module, capture: Capture, sizes: dict[str, int]) -> CapturedModel:
+    graph: Graph = capture.imported.graph
+    if (loss := _own_loss(capture)) is None:  # It costs what the user makes it.
+        graph, loss = with_stand_in_loss(graph, _differentiable(capture)[0]), LOSS
     graph = without_dead_code(replace(graph, outputs={loss: graph.outputs[loss], **graph.outputs}))
     name, owned = type(module).__name__, owned_tensors(module)
     return CapturedModel(
@@ -173,7 +203,12 @@ def _as_model(module: nn.Module, capture: Capture, sizes: dict[str, int]) -> Cap
 
 
 def _search(
-    model: CapturedModel, hardware: Hardware, wishes: Wishes, limit: int, kept: tuple[str, ...]
+    model: CapturedModel,
+    hardware: Hardware,
+    wishes: Wishes,
+    limit: int,
+    kept: tuple[str, ...],
+    **options: Any,
 ) -> RunFolder:
     assert wishes.out is not None
     with tempfile.TemporaryDirectory() as scratch:
@@ -196,6 +231,7 @@ def _search(
             cluster=cluster,
             backend="torch",
             predict_only=True,
+            **options,
         ).close()
     folder = RunFolder(wishes.out)
     folder.trial(None)  # It raises if no plan fits.

@@ -22,20 +22,23 @@ _MOST_PLANS, _STEPS = 3, 3
 """With one step each to warm up, a race takes at most 12 steps."""
 _WITHIN = 1.25
 """A plan that is predicted to take longer than this times the best's is unlikely to win."""
-_MOST_SECONDS = 60
+_MOST_SECONDS = 30
 """A longer race would hold up the start for more than a few percent of speed can repay soon."""
+_SECONDS_PER_NODE = 0.004
+"""About what it takes to make a plan ready to run, for each node of the model's graph."""
 _NOISE = 0.03
 """A plan must be faster by this share to overturn the prediction, since there are so few steps."""
 
 
-def contenders(results: pd.DataFrame, room: int) -> list[int]:
+def contenders(results: pd.DataFrame, nodes: int, room: int) -> list[int]:
     """The trials to race, or none. They must fit beside the module, which is still whole."""
     board = ranked(results)
     close = board["predicted_ms"] <= _WITHIN * board["predicted_ms"].iloc[0]
     board = board[close].head(_MOST_PLANS)
-    seconds = (_STEPS + 1) * board["predicted_ms"].sum() / 1e3
-    is_cheap = seconds <= _MOST_SECONDS and board["predicted_peak_bytes"].max() <= room
-    return list(map(int, board["trial"])) if is_cheap and len(board) > 1 else []
+    seconds = (_STEPS + 1) * board["predicted_ms"] / 1e3 + _SECONDS_PER_NODE * nodes
+    board = board[seconds.cumsum() <= _MOST_SECONDS]
+    is_possible = len(board) > 1 and board["predicted_peak_bytes"].max() <= room
+    return list(map(int, board["trial"])) if is_possible else []
 
 
 def timed(group: DeviceGroup, plan: Plan, batch: Arrays) -> Measurement:

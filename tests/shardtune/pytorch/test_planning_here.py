@@ -6,6 +6,7 @@ import random
 import sys
 from unittest import mock
 
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -53,6 +54,29 @@ def test_it_plans_once_and_leaves_the_module_as_it_was(ranks, tmp_path):
     raced = run.results.dropna(subset="step_ms")
     assert len(raced) > 1 and run.best.trial in set(raced["trial"])
     assert (run.path / "report.html").exists()
+
+
+def plan_for_an_outside_loss(out, fits_in_one_piece):
+    """Activations are nearly all of the memory, and only micro-batches can make them fewer."""
+    model = nn.Sequential(nn.Linear(4, 1024), nn.Tanh(), nn.Linear(1024, 1))
+    limit = "1GiB" if fits_in_one_piece else "600KiB"
+    shardtune.parallelize(model, inputs=torch.ones(256, 4), out=out, memory_limit=limit)
+    return RunFolder(out)
+
+
+def test_a_loss_outside_the_module_gets_micro_batches_only_if_nothing_else_fits(tmp_path):
+    """They, like stages, would run the forward pass twice."""
+    roomy = plan_for_an_outside_loss(tmp_path / "roomy", True)
+    assert (roomy.identity["stages"], roomy.identity["micro_batches"]) == (1, 1)
+    tight = plan_for_an_outside_loss(tmp_path / "tight", False)
+    assert tight.plan(tight.trial(None)).rewrites.micro_batches > 1
+
+
+@pytest.mark.parametrize(("nodes", "count"), [(10, 3), (2000, 2), (4000, 0)])
+def test_a_race_has_as_many_plans_as_can_be_made_ready_and_timed_soon(nodes, count):
+    board = pd.DataFrame({"trial": range(3), "predicted_ms": 1000.0, "predicted_peak_bytes": 1})
+    with mock.patch.object(racing, "ranked", lambda results: results):
+        assert racing.contenders(board, nodes, room=1) == list(range(count))
 
 
 def test_a_model_on_the_meta_device_is_planned_for_before_its_weights_are_read(tmp_path):
