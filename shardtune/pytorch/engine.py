@@ -19,13 +19,14 @@ from opgraph.errors import ModelError, OptionError
 from opgraph.frontends.torch.arguments import flatten_call
 from opgraph.frontends.torch.outputs import wanted
 from opgraph.frontends.torch.state import HOOKS, changed
+from opgraph.frontends.torch.tensors import named_tensors
 from opgraph.names import some_of
 from opgraph.training.step import LABELS, LOSS, Training
 from runtime.torch_backend.tensors import from_numpy, to_device
 from shardtune.common.quantities import format_bytes
 from shardtune.pytorch.jobs import RankJob
 from shardtune.pytorch.placement import Placement
-from shardtune.pytorch.shards import tensors_of
+from shardtune.pytorch.shards import tensors_of, under_first_names
 from shardtune.pytorch.steps import batches
 from shardtune.pytorch.steps.batches import Batch
 from shardtune.pytorch.steps.captures import Capture, Guards, capture, state_of
@@ -112,8 +113,9 @@ class Engine:
         """A call's capture and batch, the module's tensors, and the inputs that need gradients."""
         rank = self.world.rank
         with self.world.together() as report:
-            given, guards = self._guards(args, kwargs, is_whole=read is not None)
-            tensors = tensors_of(self.module)
+            named = list(named_tensors(self.module))
+            given, guards = self._guards(args, kwargs, named, is_whole=read is not None)
+            tensors = under_first_names(named)
             if read is None:
                 offers = batches.offers_of_own_rows(given)
             else:
@@ -190,7 +192,11 @@ class Engine:
         return found.jobs[goal]
 
     def _guards(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], is_whole: bool
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        named: Sequence[tuple[str, torch.Tensor]],
+        is_whole: bool,
     ) -> tuple[dict[str, torch.Tensor], Guards]:
         training = self.training
         loss = training if is_whole and training and training.loss else None
@@ -202,7 +208,7 @@ class Engine:
             )
             # `train_step` goes round the module's `__call__`, so its graph holds the root's hooks.
             root_hooks = is_whole and _has_hooks(self.module)
-            state = state_of(self.module, () if root_hooks else HOOKS)
+            state = state_of(self.module, named, () if root_hooks else HOOKS)
         given = {
             name: from_numpy(x) if isinstance(x, np.ndarray) else x
             for name, x in (given | labels).items()

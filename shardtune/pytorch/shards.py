@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -28,8 +28,12 @@ class Shard:
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     """Each of the module's tensors once, under its first name."""
+    return under_first_names(named_tensors(module))
+
+
+def under_first_names(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
     first: dict[int, tuple[str, torch.Tensor]] = {}
-    for name, tensor in named_tensors(module):
+    for name, tensor in named:
         first.setdefault(id(tensor), (name, tensor))
     return dict(first.values())
 

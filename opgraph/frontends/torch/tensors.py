@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
 from math import prod
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -77,12 +78,12 @@ class OwnedTensor:
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Parameters, buffers and tensors that are plain attributes, under each of their names."""
-    yield from module.named_parameters(remove_duplicate=False)
-    yield from module.named_buffers(remove_duplicate=False)
-    for path, owner in module.named_modules(remove_duplicate=False):
-        for name, value in vars(owner).items():
-            if isinstance(value, torch.Tensor):
-                yield f"{path}.{name}".removeprefix("."), value
+    owners = list(module.named_modules(remove_duplicate=False))  # Every step pays for this walk.
+    for table in (attrgetter("_parameters"), attrgetter("_buffers"), vars):
+        for path, owner in owners:
+            for name, value in table(owner).items():
+                if isinstance(value, torch.Tensor):
+                    yield f"{path}.{name}" if path else name, value
 
 
 OwnedTensors = Mapping[str, OwnedTensor]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -51,11 +51,14 @@ class Guards(NamedTuple):
     """If it is given, the graph ends with that built-in loss, which reads the input `labels`."""
 
 
-def state_of(module: nn.Module, skip: Collection[str]) -> dict[str, object]:
-    """A buffer's values are fed to each step, so another buffer of the same type is no change."""
+def state_of(
+    module: nn.Module, named: Iterable[tuple[str, torch.Tensor]], skip: Collection[str]
+) -> dict[str, object]:
+    """A buffer's values are fed to each step, so another buffer of the same type is no change.
+    `named` are the module's `named_tensors`."""
     state = snapshot(module, skip)
     first: dict[int, str] = {}
-    for name, x in named_tensors(module):
+    for name, x in named:
         if not isinstance(x, nn.Parameter):
             is_cache = x.grad_fn is not None
             state[name] = is_cache or (first.setdefault(id(x), name), x.shape, x.dtype)
