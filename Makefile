@@ -29,17 +29,21 @@ WITHOUT_RAY := $(patsubst %,tests/cluster/test_%.py,hierarchical racing_saves re
 WITH_RAY := $(filter-out $(WITHOUT_RAY),$(sort $(wildcard tests/cluster/test_*.py)))
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 8 $(BY_FILE) \
 	$(addprefix --ignore=,$(WITH_RAY) tests/slow)
+TWO_AT_A_TIME := --numprocesses auto --maxprocesses 2 $(BY_FILE)
+# This test would take the files of any other Ray for a leak.
+ALONE := tests/slow/test_kill_driver.py
 
 # These tests are of CPUs, also on a machine that has GPUs.
 test test-all: export CUDA_VISIBLE_DEVICES :=
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow" $(SIDE_BY_SIDE)
-	$(PYTEST) -m "not slow" --numprocesses auto --maxprocesses 2 $(BY_FILE) $(WITH_RAY)
+	$(PYTEST) -m "not slow" $(TWO_AT_A_TIME) $(WITH_RAY)
 
 test-all: test
 	$(PYTEST) -m slow $(SIDE_BY_SIDE)
-	$(PYTEST) -m slow $(WITH_RAY) tests/slow
+	$(PYTEST) -m slow $(TWO_AT_A_TIME) --ignore=$(ALONE) $(WITH_RAY) tests/slow
+	$(PYTEST) -m slow $(ALONE)
 
 test-gpu: $(VENV)/.installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: PyTorch sees no GPU on this machine.")'
