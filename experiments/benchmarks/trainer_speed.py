@@ -5,8 +5,8 @@
 Each contender is a whole launch on 2 CPU ranks of one thread, in float32, and they take turns.
 The start is the time from the built trainer to the end of its first step, less one steady step. A
 step's time is the median of the later ones, and all contenders see the same batches. The peers run
-without activation checkpointing, which is their faster setting. Trainer has FSDP2 only on GPUs, so
-here `fully_shard` is applied to each layer by hand.
+without activation checkpointing and without a search for unused parameters, which is faster.
+Trainer has FSDP2 only on GPUs, so here `fully_shard` is applied to each layer by hand.
 """
 
 import argparse
@@ -82,6 +82,7 @@ def launch(contender: str, options: argparse.Namespace, cache: Path) -> dict[str
         "--max_length=128",
     ]
     script += ["--use_cpu", "--bf16=false", "--activation_checkpointing=false", "--logging_steps=1"]
+    script += ["--ddp_find_unused_parameters=false"]
     script += ["--save_strategy=no", f"--output_dir={cache / 'out'}", "--disable_tqdm=true"]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "XDG_CACHE_HOME": str(cache)}
     variables |= {"CONTENDER": contender, "RESULT": str(result), "HF_HUB_DISABLE_TELEMETRY": "1"}
