@@ -52,10 +52,15 @@ def test_a_search_continues(stored):
     assert list(run.results["finished_at"][:4]) == list(before["finished_at"])
 
 
+@pytest.fixture(params=["format-2", "format-3"])
+def of_a_release(request):
+    """These releases' fixtures have the same names."""
+    return TESTS / "fixtures" / request.param
+
+
 @pytest.fixture
-def release_2(tmp_path, on_threads, monkeypatch):
-    """Works in a copy of the second release's fixtures."""
-    monkeypatch.chdir(shutil.copytree(TESTS / "fixtures/format-2", tmp_path / "copy"))
+def in_a_copy(of_a_release, tmp_path, on_threads, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(of_a_release, tmp_path / "copy"))
 
 
 def batches_in(file, *names):
@@ -64,7 +69,7 @@ def batches_in(file, *names):
     return [dict(zip(names, each, strict=True)) for each in columns], arrays
 
 
-@pytest.mark.usefixtures("release_2")
+@pytest.mark.usefixtures("in_a_copy")
 @pytest.mark.parametrize(
     ("name", "layers", "options"),
     [
@@ -76,7 +81,7 @@ def batches_in(file, *names):
         ),
     ],
 )
-def test_a_run_of_format_2_shows_trains_and_continues(name, layers, options):
+def test_a_run_shows_trains_and_continues(name, layers, options):
     batches, losses = batches_in("mlp.npz", "x", "labels")
     assert "layers." in invoke("show", name).stdout
     before = shardtune.load(name).results
@@ -89,8 +94,8 @@ def test_a_run_of_format_2_shows_trains_and_continues(name, layers, options):
             np.testing.assert_allclose(run.train(batches, trial), losses[name], rtol=1e-4)
 
 
-@pytest.mark.usefixtures("release_2")
-def test_a_pytorch_run_of_format_2_shows_trains_and_continues():
+@pytest.mark.usefixtures("in_a_copy")
+def test_a_pytorch_run_shows_trains_and_continues():
     batches, losses = batches_in("pytorch.npz", "ids", "labels")
     assert "hidden" in invoke("show", "pytorch").stdout
     options = {"inputs": batches[0], "train": True, "optimizer": "adamw", "out": "pytorch"}
@@ -99,8 +104,8 @@ def test_a_pytorch_run_of_format_2_shows_trains_and_continues():
         np.testing.assert_allclose(run.train(batches, 2), losses["train"], rtol=1e-4)
 
 
-@pytest.mark.usefixtures("release_2")
-def test_a_checkpoint_of_format_1_continues_on_our_devices():
+@pytest.mark.usefixtures("in_a_copy")
+def test_a_checkpoint_continues_on_our_devices():
     batches, losses = batches_in("pytorch.npz", "ids", "labels")
     for steps in (4, 6):  # the second call reads what the first has saved, in today's format
         with shardtune.load("pytorch") as run:
@@ -123,8 +128,8 @@ def continue_in_pytorch(folder, checkpoint):
     return extra, losses
 
 
-def test_a_checkpoint_of_format_1_continues_in_pytorch(ranks):
-    folder = TESTS / "fixtures/format-2"
+def test_a_checkpoint_continues_in_pytorch(ranks, of_a_release):
+    folder = of_a_release
     for extra, losses in ranks.run(2, continue_in_pytorch, folder, "checkpoint-parallelize"):
         assert extra == {"step": 3}
         expected = np.load(folder / "pytorch.npz")["parallelize"][3:]
