@@ -7,7 +7,6 @@ batch, and *context parallel* if it splits anything else, such as a sequence.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
@@ -49,7 +48,8 @@ class AxisPurpose:
     modules: Mapping[AxisKind, Sequence[str]]
     """The modules whose products are of each kind."""
     sharded: Mapping[Zero, float]
-    """Of the weights that products read whole along this axis, the share at each level or above."""
+    """Of the weights that products read whole along this axis, the share at each level or above.
+    Below the last level, only the trained ones count."""
     between_products: AxisKind
     """How it mostly splits the norms and biases whose weights it leaves whole."""
 
@@ -110,21 +110,14 @@ class _Analysis:
         self._readings = list(_readings(plan))
 
     def purpose(self, axis: int) -> AxisPurpose:
-        graph = self._graph
         whole = [each for each in self._readings if not _splits(each.layout, axis)]
         between = _shares(
             (self._kind(each, axis), _elements(each.node.outputs[0], self._plan))
             for each in whole
             if not each.flops
         )
-        levels = Counter[Zero]()
-        for name in {each.weight for each in whole}:
-            levels[self._zero(name, axis)] += _elements(graph.weights[name].value, self._plan)
-        sharded = {
-            level: sum(levels[each] for each in levels if each >= level) / (levels.total() or 1)
-            for level in Zero
-            if level
-        }
+        weights = {each.weight for each in whole}
+        sharded = {level: self._share_at(level, weights, axis) for level in Zero if level}
         work = self._work(axis)
         modules: dict[AxisKind, list[str]] = {}
         for node, kind, _ in work:
@@ -133,6 +126,14 @@ class _Analysis:
         shares = _shares((kind, amount) for _, kind, amount in work)
         size = self._plan.mesh[axis]
         return AxisPurpose(axis, size, shares, modules, sharded, next(iter(between)))
+
+    def _share_at(self, level: Zero, weights: set[str], axis: int) -> float:
+        """Only trained weights have gradients and optimizer state that could be sharded."""
+        graph = self._graph
+        names = weights if level == Zero.WEIGHTS else weights & graph.gradients.keys()
+        sizes = {name: _elements(graph.weights[name].value, self._plan) for name in names}
+        reached = sum(size for name, size in sizes.items() if self._zero(name, axis) >= level)
+        return reached / (sum(sizes.values()) or 1)
 
     def _work(self, axis: int) -> list[tuple[Node, AxisKind, float]]:
         """In a model that multiplies by no weight, every forward node counts by its size."""

@@ -41,8 +41,8 @@ def how_far_validated(cluster: Json | None) -> str:
     gpu = cluster["gpu"]
     if not gpu:
         return (
-            "The cluster file names no GPU, so it is priced by arithmetic and bandwidth alone, "
-            "which flatters a GPU."
+            "The devices are priced by their arithmetic and bandwidth alone. If they are GPUs, "
+            "that flatters them."
         )
     if not gpu["name"]:
         return "The cluster file's own GPU figures have not been compared with any training run."

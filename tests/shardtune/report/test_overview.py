@@ -53,6 +53,13 @@ def pinned(model, mesh, pins):
     return space.complete(Request(pinned_choices(space, resolve_pins(space.graph, strategies))))
 
 
+def test_frozen_weights_do_not_hide_the_level_of_zero(tmp_path):
+    options = {"dims": MLP | {"layers": 3}, "freeze": ["layers.[01].*"], "optimizer": "adam"}
+    options |= {"recipes": ["zero=1"], "trials": 1, "predict_only": True, "out": tmp_path}
+    run = shardtune.search("mlp", 2, train=True, **options)
+    assert "Data parallel on 2 devices with ZeRO 1" in invoke("show", run.path).stdout
+
+
 @pytest.mark.parametrize(
     ("level", "name", "deed"),
     [
