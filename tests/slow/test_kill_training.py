@@ -69,9 +69,9 @@ class Training:
             assert self.driver.poll() is None, f"it ended early:\n{self.output}"
             time.sleep(0.05)
 
-    def wait_for_a_save(self) -> None:
-        before = self.saved_steps
-        self.wait_for(lambda: self.saved_steps > before)
+    def wait_for_a_save(self, most_seconds: float = float("inf")) -> None:
+        before, deadline = self.saved_steps, time.monotonic() + most_seconds
+        self.wait_for(lambda: self.saved_steps > before or time.monotonic() > deadline)
 
     def devices(self) -> list[psutil.Process]:
         children = psutil.Process(self.driver.pid).children(recursive=True)
@@ -89,12 +89,12 @@ def with_kills(kills: int, rng: random.Random) -> np.ndarray:
     training, start_up = Training("killed", STEPS), 5.0
     for victim in victims:
         began = time.monotonic()
-        if victim == "starting driver":
-            time.sleep(rng.uniform(0, start_up))
+        if victim == "starting driver":  # A quicker start must not use up the steps.
+            training.wait_for_a_save(rng.uniform(0, start_up))
         else:
             training.wait_for_a_save()
             start_up = time.monotonic() - began
-            time.sleep(rng.uniform(0, 0.3))
+            time.sleep(rng.uniform(0, 0.1))
         assert training.driver.poll() is None, f"it ended early:\n{training.output}"
         if victim == "device":
             restarts = training.output.count("starting the devices again")

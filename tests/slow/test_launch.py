@@ -6,6 +6,8 @@ import os
 import shlex
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -60,7 +62,14 @@ def test_accelerate_trains_on_two_ranks_as_one_process_does(tmp_path):
             "--main_process_port",
             str(free.getsockname()[1]),
         ]
-    line = [*words[:2], *place, *words[2:], "--use_cpu", "true"]
+    line = [
+        Path(sys.executable).with_name(words[0]),
+        words[1],
+        *place,
+        *words[2:],
+        "--use_cpu",
+        "true",
+    ]
     subprocess.run(line, cwd=tmp_path, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     ranks, error, change = json.loads((tmp_path / "result.json").read_text())
     assert ranks == 2 and error < 1e-5 and change > 1e-3
