@@ -42,6 +42,7 @@ from shardtune.report.progress import announcing
 from shardtune.report.trial import TrialView
 from shardtune.storage.location import locate
 from shardtune.storage.runs.reader import RunFolder
+from shardtune.storage.runs.results import ranked
 from shardtune.trials.calibration import calibrate
 from shardtune.version import VERSION
 from strategy.cost.hardware import Hardware
@@ -103,6 +104,7 @@ def plan_here(
                     model = _as_model(module, capture, sizes)
                     given = model, hardware, replace(wishes, out=out), limit, kept or ()
                     folder = _new_run(partial(_search, *given), out, capture, wishes)
+                    folder.trial(None)  # It raises if no plan fits.
                     nodes = len(model.captured.nodes)
                     trials = racing.contenders(folder.results, nodes, pool.room)
                     trials = trials if world.joined else []
@@ -185,9 +187,11 @@ def _new_run(
     if _own_loss(capture) is None and not wishes.recipe:
         is_new = not locate(out).names()
         with suppress(RunError):
-            return search_with(stages=1, micro_batches=1)
-        if is_new:
-            locate(out).remove_folder()
+            folder = search_with(stages=1, micro_batches=1)
+            if not ranked(folder.results).empty:
+                return folder
+            if is_new:
+                locate(out).remove_folder()
     return search_with()
 
 
@@ -233,6 +237,4 @@ def _search(
             predict_only=True,
             **options,
         ).close()
-    folder = RunFolder(wishes.out)
-    folder.trial(None)  # It raises if no plan fits.
-    return folder
+    return RunFolder(wishes.out)
