@@ -88,9 +88,8 @@ def _readings(plan: Plan) -> Iterator[_Reading]:
             continue
         pairs = zip(node.inputs, sharding.inputs, strict=True)
         read = [(weight_of[v.name], layout) for v, layout in pairs if v.name in weight_of]
-        if any(value.name in of_data for value in node.inputs):
-            if read:
-                yield _Reading(node, sharding, *read[0], flops_of(node, plan))
+        if read and any(value.name in of_data for value in node.inputs):
+            yield _Reading(node, sharding, *read[0], flops_of(node, plan))
         elif read:  # such as the transpose of a tied weight
             weight_of |= {value.name: read[0][0] for value in node.outputs}
 

@@ -57,6 +57,12 @@ def changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[s
     return [path for path in {**before, **after} if before.get(path) != after.get(path)]
 
 
+def defining_files(module: nn.Module) -> list[ModuleType]:
+    """The Python modules that define the classes of the module and its submodules."""
+    names = {kind.__module__ for each in module.modules() for kind in type(each).__mro__}
+    return [sys.modules[name] for name in names if name in sys.modules]
+
+
 def is_users(code: CodeType) -> bool:
     """Whether the code is the user's own, and not that of Python or of an installed package."""
     return not code.co_filename.startswith(_LIBRARIES) and "site-packages" not in code.co_filename

@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from opgraph.errors import ModelError
 from opgraph.frontends.torch.arguments import SEQUENCE, TARGET_SEQUENCE
 from opgraph.frontends.torch.sizes import as_dim, conditions, guard_for
+from opgraph.frontends.torch.state import defining_files
 from opgraph.ir.dims import Dim, Expr, symbol
 from opgraph.ir.graph import Guard, Value
 
@@ -78,11 +79,9 @@ def _length(item: Any) -> Any:
 def symbolic_len(module: torch.nn.Module) -> Iterator[None]:
     """Python's `len` must give a plain integer. Within the block, the files that define the
     module's classes have one that gives a tensor's symbolic size."""
-    names = {kind.__module__ for each in module.modules() for kind in type(each).__mro__}
     with ExitStack() as undo:
-        for name in names & sys.modules.keys():
-            own = vars(sys.modules[name])
-            if name.partition(".")[0] != "torch" and "len" not in own:
+        for own in map(vars, defining_files(module)):
+            if own["__name__"].partition(".")[0] != "torch" and "len" not in own:
                 own["len"] = _length
                 undo.callback(own.pop, "len")
         yield

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -19,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from opgraph.frontends.torch.calls.markers import PICK_SHARES
+from opgraph.frontends.torch.state import defining_files
 
 _NAME = "load_balancing_loss_func"
 Loss = Callable[..., Any]
@@ -99,10 +99,10 @@ def balance_loss(module: nn.Module, inputs: Iterable[Tensor], by_row: bool) -> I
     """For a call of the module with these inputs, which is traced unless it is `by_row`."""
     rows = next((x.shape[0] for x in inputs if x.ndim), 1)
     with ExitStack() as undo:
-        for name in {kind.__module__ for each in module.modules() for kind in type(each).__mro__}:
-            own = vars(sys.modules[name]).get(_NAME) if name in sys.modules else None
+        for file in defining_files(module):
+            own = vars(file).get(_NAME)
             if own and _is_usual(own):
                 instead = partial(_by_row, own) if by_row else partial(_loss, PICK_SHARES)
                 replacement = _replacement(own, instead, rows)
-                undo.enter_context(patch.object(sys.modules[name], _NAME, replacement))
+                undo.enter_context(patch.object(file, _NAME, replacement))
         yield
